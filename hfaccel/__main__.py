@@ -1,0 +1,5 @@
+import sys
+
+from hfaccel.cli import main
+
+sys.exit(main())

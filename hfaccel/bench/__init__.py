@@ -1,0 +1,1 @@
+"""The benchmark's models, workloads, floor and measurements. `hfaccel bench` runs them."""

@@ -1,0 +1,55 @@
+"""Times one engine on one workload."""
+
+import statistics
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import torch
+
+import hfaccel
+from hfaccel.bench.floor import timed
+from hfaccel.bench.workloads import Workload
+
+ENGINES = ("hfaccel", "stock", "compiled")
+
+
+@dataclass
+class Timing:
+    seconds: float  # The median of the calls after the first.
+    first_call_seconds: float
+    peak_memory_bytes: int | None  # Weights included; on a GPU only.
+    report: dict[str, Any] | None  # hfaccel's.
+
+
+def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing:
+    device, on_gpu = model.device, model.device.type == "cuda"
+    options = {"cache_implementation": "static"} if engine == "compiled" else {}
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(device)
+    if engine == "hfaccel":
+        hfaccel.patch(model)
+
+    def call() -> float:
+        arguments = workload.arguments(model.get_input_embeddings().weight.shape[0], device)
+        return timed(lambda: model.generate(**arguments, **options), device)
+
+    try:
+        first, *later = (call() for _ in range(1 + repeats))
+        report = vars(hfaccel.report(model)) if engine == "hfaccel" else None
+    finally:
+        hfaccel.unpatch(model)
+        if engine == "compiled":  # Or the next workload inherits these shapes and graphs.
+            torch.compiler.reset()
+            vars(model).pop("_previous_max_cache_length", None)
+    peak = torch.cuda.max_memory_allocated(device) if on_gpu else None
+    return Timing(statistics.median(later), first, peak, report)
+
+
+def environment(device: torch.device) -> dict[str, Any]:
+    versions = {}
+    for package in ("torch", "triton", "transformers"):
+        for distribution in metadata.distributions(name=package):
+            versions.setdefault(package, distribution.version)
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return {"device": name, "versions": versions}

@@ -1,0 +1,35 @@
+"""Published model shapes with random weights, which run as fast as trained ones."""
+
+from typing import Any
+
+import torch
+import transformers
+
+
+def _shape(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocab: int) -> dict:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": inner,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+    }
+
+
+SHAPES = {
+    "1b": ("llama", _shape(2048, 8192, 16, 32, 8, 128_256) | {"tie_word_embeddings": True}),
+    "8b": ("llama", _shape(4096, 14336, 32, 32, 8, 128_256)),
+    "mistral-7b": ("mistral", _shape(4096, 14336, 32, 32, 8, 32_000)),
+    "qwen2.5-7b": ("qwen2", _shape(3584, 18944, 28, 28, 4, 152_064)),
+    "moe": ("mixtral", _shape(4096, 14336, 8, 32, 8, 32_000) | {"num_local_experts": 8}),
+}
+
+
+def random_model(name: str, device: torch.device, **overrides: Any) -> Any:
+    model_type, shape = SHAPES[name]
+    fixed = {"max_position_embeddings": 131_072, "eos_token_id": None}
+    config = transformers.AutoConfig.for_model(model_type, **shape | fixed | overrides)
+    torch.manual_seed(0)
+    with device:
+        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

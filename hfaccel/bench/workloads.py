@@ -1,0 +1,71 @@
+"""Each workload is one ordinary generate() call on random prompts."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import StoppingCriteriaList
+
+_SAMPLED = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 0}
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_lengths: tuple[int, ...]
+    new_tokens: int
+    options: dict[str, Any] = field(default_factory=dict)
+    stops: tuple[int, ...] | None = None  # New tokens per row, by a stopping criterion.
+
+    @property
+    def copies(self) -> int:
+        """Rows per prompt."""
+        return max(self.options.get("num_beams", 1), self.options.get("num_return_sequences", 1))
+
+    @property
+    def row_tokens(self) -> tuple[int, ...]:
+        """New tokens for each prompt's rows."""
+        return self.stops or (self.new_tokens,) * len(self.prompt_lengths)
+
+    def arguments(self, vocab: int, device: torch.device) -> dict[str, Any]:
+        """Fresh prompts, padded on the left, with every option of the call."""
+        lengths, width = torch.tensor(self.prompt_lengths), max(self.prompt_lengths)
+        mask = (torch.arange(width) >= width - lengths[:, None]).long()
+        arguments = {
+            "input_ids": (torch.randint(1, vocab, mask.shape) * mask).to(device),
+            "attention_mask": mask.to(device),
+            "max_new_tokens": self.new_tokens,
+            "do_sample": False,
+            "pad_token_id": 0,
+        }
+        if self.stops:
+            ends = (width + torch.tensor(self.stops)).to(device)
+
+            def reached_its_end(input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
+                return ends <= input_ids.shape[1]
+
+            arguments["stopping_criteria"] = StoppingCriteriaList([reached_its_end])
+            arguments["eos_token_id"] = vocab  # Never generated, but stopped rows are padded.
+        return arguments | self.options
+
+
+def _evenly(rows: int) -> tuple[int, ...]:
+    return tuple(64 + 960 * row // (rows - 1) for row in range(rows))
+
+
+WORKLOADS = {
+    "chat": Workload((128,), 256),
+    "sampled": Workload((128,), 256, _SAMPLED),
+    "batch": Workload(_evenly(32), 256),
+    "ragged": Workload(
+        _evenly(64), 512, stops=tuple(32 + 480 * (row * 37 % 64) // 63 for row in range(64))
+    ),
+    "long": Workload((16_384,), 128),
+    "rollouts": Workload((512,) * 8, 256, _SAMPLED | {"num_return_sequences": 8}),
+    "beam": Workload((512,), 128, {"num_beams": 4}),
+}
+# Run only when asked for.
+LARGE_WORKLOADS = {
+    "batch-320": Workload(_evenly(320), 256),
+    "long-120k": Workload((120_000,), 128),
+}

@@ -1,0 +1,34 @@
+"""Reference counts for numbered blocks."""
+
+import numpy as np
+
+
+class BlockAllocator:
+    def __init__(self) -> None:
+        self.holders = np.zeros(0, np.int64)  # Per block; 0 means free.
+        self._free: list[int] = []
+
+    @property
+    def capacity(self) -> int:
+        return len(self.holders)
+
+    @property
+    def available(self) -> int:
+        return len(self._free)
+
+    def grow(self, count: int) -> None:
+        self._free[:0] = reversed(range(self.capacity, self.capacity + count))
+        self.holders = np.pad(self.holders, (0, count))
+
+    def allocate(self, count: int) -> np.ndarray:
+        blocks = np.array([self._free.pop() for _ in range(count)], np.int64)
+        self.holders[blocks] = 1
+        return blocks
+
+    def hold(self, blocks: np.ndarray) -> None:
+        """A block may be named several times, here and in `release`."""
+        np.add.at(self.holders, blocks, 1)
+
+    def release(self, blocks: np.ndarray) -> None:
+        np.subtract.at(self.holders, blocks, 1)
+        self._free += set(blocks[self.holders[blocks] == 0].tolist())

@@ -1,0 +1,113 @@
+"""The description of one forward pass, built once on the host and passed down."""
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfaccel.cache.sequences import Sequences
+from hfaccel.kernels.flash_attention import WholeSpans
+from hfaccel.kernels.pages import PAGE, BlockShape, Pages
+
+
+class Phase(enum.Enum):
+    PREFILL = enum.auto()  # Any number of new tokens per sequence.
+    VERIFY = enum.auto()  # A few, such as a draft to check.
+    DECODE = enum.auto()  # One.
+
+
+@dataclass(frozen=True)
+class BatchInfo:
+    """Tokens are packed in one dimension, without padding."""
+
+    phase: Phase
+    angles: Tensor  # [tokens, 2, head_size] Cosines and sines of the tokens' position ids.
+    pages: Pages
+    whole_spans: WholeSpans | None = None  # Set where FlashAttention can serve.
+
+
+class Placement(NamedTuple):
+    """`Pages` on the host. It reaches the device as one buffer, in one copy."""
+
+    table_starts: np.ndarray
+    lengths: np.ndarray
+    window_starts: np.ndarray
+    span_bounds: np.ndarray
+    table: np.ndarray
+
+    def packed(self, tokens: int) -> np.ndarray:
+        """The buffer, with filler up to `tokens`."""
+        section = _section(tokens)
+        buffer = np.zeros(4 * section + len(self.table), np.int64)
+        for index, part in enumerate(self):
+            buffer[index * section : index * section + len(part)] = part
+        return buffer
+
+    def whole_spans(self, window: int | None, device: torch.device) -> WholeSpans | None:
+        """None if a span has history, or a mask's holes make its window differ in tokens."""
+        if (self.lengths[self.span_bounds[:-1]] != 1).any():
+            return None
+        if window and (self.window_starts != np.maximum(self.lengths - window, 0)).any():
+            return None
+        bounds = upload(self.span_bounds.astype(np.int32), device)
+        return WholeSpans(bounds, int(self.lengths.max()), window)
+
+
+def place(
+    sequences: Sequences, rows: np.ndarray, columns: np.ndarray, window: int | None
+) -> Placement:
+    """Reserve room for the tokens at these rows and columns, which come row by row."""
+    lengths = sequences.entries_before(rows, columns + 1)
+    # Stock's window counts columns, masked ones too.
+    window_starts = sequences.entries_before(rows, columns + 1 - window if window else 0)
+    begins_span = np.ones(len(rows) + 1, bool)
+    begins_span[1:-1] = rows[1:] != rows[:-1]
+    bounds = np.flatnonzero(begins_span)
+    span_rows = rows[bounds[:-1]]
+    sequences.reserve(span_rows, lengths[bounds[:-1]] - 1, lengths[bounds[1:] - 1])
+
+    width = -(-int(lengths.max()) // PAGE)
+    # An empty place gets the last block's address: harmless, since nothing there is visible.
+    table = sequences.pool.addresses[sequences.tables[span_rows, :width]]
+    table_starts = (begins_span[:-1].cumsum() - 1) * width
+    return Placement(table_starts, lengths, window_starts, bounds, table.ravel())
+
+
+def pages_in(
+    buffer: Tensor, tokens: int, spans: int, shape: BlockShape, storage: Tensor | None = None
+) -> Pages:
+    """View the device's copy of `Placement.packed(tokens)`."""
+    section = _section(tokens)
+    table_starts, lengths, window_starts, bounds = buffer[: 4 * section].view(4, section)
+    return Pages(
+        shape,
+        buffer[4 * section :],
+        table_starts[:tokens],
+        lengths[:tokens],
+        window_starts[:tokens],
+        bounds[: spans + 1],
+        storage,
+    )
+
+
+def upload_pages(placement: Placement, sequences: Sequences) -> Pages:
+    pool, tokens = sequences.pool, len(placement.lengths)
+    buffer = upload(placement.packed(tokens), pool.shape.device)
+    storage = pool.slabs[0] if pool.single_slab else None
+    return pages_in(buffer, tokens, len(placement.span_bounds) - 1, pool.shape, storage)
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """Copy to the device without waiting for the work queued on it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _section(tokens: int) -> int:
+    """Even, because Triton compiles anew for a pointer that is not aligned to 16 bytes."""
+    return tokens // 2 * 2 + 2

@@ -1,0 +1,52 @@
+"""Copies between pages and transformers' own caches: [rows, kv_heads, columns, head_size]."""
+
+import numpy as np
+import torch
+from transformers import Cache
+
+from hfaccel.cache.batch_info import upload
+from hfaccel.cache.pool import KVPool
+from hfaccel.cache.sequences import NO_BLOCK, Sequences
+from hfaccel.kernels.pages import PAGE
+
+
+def read_dense(dense: Cache, mask: np.ndarray, pool: KVPool) -> Sequences:
+    """Page the columns of `dense` that `mask` keeps. `pool` is empty."""
+    sequences = Sequences(pool, len(mask))
+    sequences.append(mask)
+    columns = sequences.columns
+    if not mask.any():
+        return sequences
+    # A sliding layer holds only its last columns, and a static one has room to spare.
+    firsts = [max(columns - layer.keys.shape[2], 0) for layer in dense.layers]
+    every = np.arange(len(mask))
+    begins, ends = (sequences.entries_before(every, column) for column in (min(firsts), columns))
+    sequences.reserve(every, begins, np.maximum(ends, begins + 1))
+
+    (slab,) = pool.slabs
+    for first in set(firsts):
+        rows, held = np.nonzero(mask[:, first:])
+        entries = sequences.entries_before(rows, first + held)
+        places = np.stack([rows, held, sequences.tables[rows, entries // PAGE], entries % PAGE])
+        row, column, block, entry = upload(places, pool.shape.device)
+        for index, layer in enumerate(dense.layers):
+            if firsts[index] == first:
+                for side, states in enumerate((layer.keys, layer.values)):
+                    slab[block, index, side, :, entry] = states[row, :, column].to(slab.dtype)
+    return sequences
+
+
+def extend_dense(dense: Cache, sequences: Sequences, first: int, dtype: torch.dtype) -> None:
+    """Append the columns from `first` on. Padding and forgotten entries become zeros."""
+    pool, mask = sequences.pool, sequences.mask[:, first:]
+    if not mask.size:
+        return
+    rows = np.arange(len(sequences))[:, None]
+    entries = sequences.entries_before(rows, np.arange(first, sequences.columns)) * mask
+    blocks = np.where(mask, sequences.tables[rows, entries // PAGE], NO_BLOCK)
+    block, entry = upload(np.stack([blocks, entries % PAGE]), pool.shape.device)
+    absent = (block == NO_BLOCK)[:, :, None, None, None]
+    for layer in range(pool.shape.layers):
+        states = pool.read(layer, block, entry).masked_fill_(absent, 0).to(dtype)
+        keys, values = states.permute(2, 0, 3, 1, 4)
+        dense.update(keys, values, layer)

@@ -1,0 +1,93 @@
+"""Which blocks each row of a batch holds.
+
+transformers counts *columns*, padding included. A row's *entries* are its real tokens
+alone, and only they are stored.
+"""
+
+import numpy as np
+
+from hfaccel.cache.pool import KVPool
+from hfaccel.kernels.pages import PAGE
+
+NO_BLOCK = -1
+
+
+class Sequences:
+    def __init__(self, pool: KVPool, rows: int) -> None:
+        self.pool = pool
+        self.columns = 0
+        self.tables = np.full((rows, 0), NO_BLOCK)  # [rows, pages]
+        self._counts = np.zeros((rows, 1), np.int64)  # Entries before each column.
+
+    def __len__(self) -> int:
+        return len(self.tables)
+
+    @property
+    def mask(self) -> np.ndarray:
+        """[rows, columns] True where there is an entry."""
+        return np.diff(self._counts[:, : self.columns + 1]) > 0
+
+    def entries_before(self, rows: np.ndarray | slice, columns: np.ndarray | int) -> np.ndarray:
+        return self._counts[rows, np.maximum(columns, 0)]
+
+    def append(self, mask: np.ndarray) -> None:
+        """Add columns. `reserve` gives their entries somewhere to go."""
+        begin, end = self.columns, self.columns + mask.shape[1]
+        self._counts = _widened(self._counts, end + 1, 0)
+        self._counts[:, begin + 1 : end + 1] = self._counts[:, begin, None] + mask.cumsum(1)
+        self.columns = end
+
+    def reserve(self, rows: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> None:
+        """Make each row's entries [begin, end) writable, copying a block that is shared."""
+        first, last = begins // PAGE, (ends - 1) // PAGE
+        self.tables = _widened(self.tables, int(last.max()) + 1, NO_BLOCK)
+        page = np.arange(self.tables.shape[1])
+        index, pages = np.nonzero((page >= first[:, None]) & (page <= last[:, None]))
+        held = self.tables[rows[index], pages]
+        missing = held == NO_BLOCK
+        allocator = self.pool.allocator
+        shared = np.flatnonzero(~missing)[allocator.holders[held[~missing]] > 1]
+        if not missing.any() and not len(shared):
+            return
+
+        self.pool.make_available(int(missing.sum()) + len(shared))
+        self.tables[rows[index[missing]], pages[missing]] = self.pool.allocate(int(missing.sum()))
+        for place in shared:
+            if allocator.holders[held[place]] > 1:  # The last holder keeps the original.
+                (copy,) = self.pool.allocate(1)
+                self.pool.copy(int(held[place]), int(copy), int(begins[index[place]]) % PAGE)
+                self.tables[rows[index[place]], pages[place]] = copy
+                allocator.release(held[place : place + 1])
+
+    def select(self, rows: np.ndarray) -> None:
+        """Become these rows. One named twice is forked: the copies share its blocks."""
+        old, self.tables, self._counts = self.tables, self.tables[rows], self._counts[rows]
+        self.pool.allocator.hold(self.tables[self.tables != NO_BLOCK])
+        self.pool.allocator.release(old[old != NO_BLOCK])
+
+    def truncate(self, columns: int) -> None:
+        self.columns = columns
+        self._release(self._page_starts() >= self._counts[:, columns, None])
+
+    def forget(self, entries: np.ndarray) -> None:
+        """Give up the blocks that lie wholly before each row's given entry."""
+        self._release(self._page_starts() + PAGE <= entries[:, None])
+
+    def retire(self, rows: np.ndarray) -> None:
+        """Give up all the blocks of rows that will not be read again."""
+        self._release(np.isin(np.arange(len(self)), rows)[:, None])
+
+    def _page_starts(self) -> np.ndarray:
+        return np.arange(self.tables.shape[1]) * PAGE
+
+    def _release(self, where: np.ndarray) -> None:
+        where = where & (self.tables != NO_BLOCK)
+        self.pool.allocator.release(self.tables[where])
+        self.tables[where] = NO_BLOCK
+
+
+def _widened(array: np.ndarray, width: int, fill: int) -> np.ndarray:
+    missing = width - array.shape[1]
+    if missing <= 0:
+        return array
+    return np.pad(array, ((0, 0), (0, missing + width // 4)), constant_values=fill)

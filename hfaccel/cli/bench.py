@@ -1,0 +1,132 @@
+"""Time hfaccel, stock and compiled stock transformers against the device's floor."""
+
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.table import Table
+from transformers import GenerationConfig
+
+from hfaccel.bench.floor import Ceilings, floor_seconds, measure_ceilings
+from hfaccel.bench.measure import ENGINES, environment, measure
+from hfaccel.bench.models import SHAPES, random_model
+from hfaccel.bench.workloads import LARGE_WORKLOADS, WORKLOADS
+from hfaccel.cli.common import CommandError, best_device, load_model, positive
+
+FORMAT_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.add_argument(
+        "--model",
+        **several,
+        help=f"random weights in a shape ({', '.join(SHAPES)}), a Hub name or a folder;"
+        " default: 1b",
+    )
+    parser.add_argument(
+        "--workload",
+        **several,
+        choices=[*WORKLOADS, *LARGE_WORKLOADS],
+        help=f"default: all but {' and '.join(LARGE_WORKLOADS)}; on a CPU, chat",
+    )
+    parser.add_argument("--engine", **several, choices=ENGINES, help="default: all three")
+    parser.add_argument(
+        "--repeats", type=positive, default=3, help="timed calls after the first; default: 3"
+    )
+    parser.add_argument(
+        "--json",
+        nargs="?",
+        const="-",
+        metavar="FILE",
+        help="also write JSON; with no FILE, print it",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    target = Path(arguments.json) if arguments.json not in (None, "-") else None
+    if target and (target.is_dir() or not os.access(target.parent, os.W_OK)):
+        raise CommandError(f"cannot write {arguments.json!r}")
+    device = best_device()
+    workloads = arguments.workload or (list(WORKLOADS) if device.type == "cuda" else ["chat"])
+    engines, results = arguments.engine or ENGINES, []
+    ceilings = measure_ceilings(device)
+    for name in arguments.model or ["1b"]:
+        results += _run_model(name, device, workloads, engines, arguments.repeats, ceilings)
+
+    document = {
+        "format_version": FORMAT_VERSION,
+        **environment(device),
+        "ceilings": ceilings._asdict(),
+        "repeats": arguments.repeats,
+        "results": results,
+    }
+    _print_table(document, sys.stderr if arguments.json == "-" else sys.stdout)
+    if target:
+        target.write_text(json.dumps(document, indent=1) + "\n")
+    elif arguments.json:
+        print(json.dumps(document, indent=1))
+
+
+def _run_model(
+    name: str, device: torch.device, workloads: Any, engines: Any, repeats: int, ceilings: Ceilings
+) -> list[dict[str, Any]]:
+    model = random_model(name, device) if name in SHAPES else load_model(name, device)
+    model.generation_config = GenerationConfig()  # No EOS or sampling of the model's own.
+    results = []
+    for workload_name in workloads:
+        workload = (WORKLOADS | LARGE_WORKLOADS)[workload_name]
+        floor = floor_seconds(model, workload, ceilings)
+        for engine in engines:
+            print(f"{name} {workload_name} {engine}: ", end="", file=sys.stderr, flush=True)
+            result = {"model": name, "workload": workload_name, "engine": engine}
+            try:
+                timing = measure(model, workload, engine, repeats)
+            except torch.OutOfMemoryError:
+                print("out of memory", file=sys.stderr)
+                results.append(result | {"floor_seconds": floor, "error": "out of memory"})
+                continue
+            print(f"{timing.seconds:.3f} s", file=sys.stderr)
+            tokens = sum(workload.row_tokens) * workload.options.get("num_return_sequences", 1)
+            figures = {
+                "floor_seconds": floor,
+                "share_of_floor": floor / timing.seconds,
+                "tokens_per_second": tokens / timing.seconds,
+            }
+            results.append(result | figures | vars(timing))
+    return results
+
+
+def _print_table(document: dict[str, Any], file: Any) -> None:
+    table = Table("model", "workload", "engine", box=None)
+    for title in ("seconds", "tokens/s", "floor", "share of floor", "first call", "peak GiB"):
+        table.add_column(title, justify="right")
+    for result in document["results"]:
+        names = [result["model"], result["workload"], result["engine"]]
+        if "error" in result:
+            table.add_row(*names, result["error"])
+            continue
+        if result["report"] and not result["report"]["accelerated"]:
+            names[2] += " (fell back)"
+        peak = result["peak_memory_bytes"]
+        table.add_row(
+            *names,
+            f"{result['seconds']:.3f}",
+            f"{result['tokens_per_second']:.0f}",
+            f"{result['floor_seconds']:.3f}",
+            f"{result['share_of_floor']:.2f}",
+            f"{result['first_call_seconds']:.2f}",
+            "-" if peak is None else f"{peak / 2**30:.1f}",
+        )
+    versions = ", ".join(f"{name} {version}" for name, version in document["versions"].items())
+    bandwidth, rate = document["ceilings"].values()
+    # Wide enough that no name or figure is ever cut short.
+    console = Console(file=file, markup=False, emoji=False, highlight=False, width=1000)
+    console.print(f"{document['device']}; {versions}")
+    console.print(f"Ceilings: {bandwidth / 1e9:.0f} GB/s, {rate / 1e12:.3g} TFLOP/s")
+    console.print(table)

@@ -1,0 +1,50 @@
+"""The two sets of operations that the decoder can run on."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hfaccel.kernels import decode_attention, prefill_attention, rope, runtime, sampler
+from hfaccel.kernels.operands import Heads
+from hfaccel.kernels.pages import Pages
+from hfaccel.kernels.projection import Projections
+
+
+class Backend(NamedTuple):
+    name: str
+    # Prefill keeps to torch's products, so that no prompt length compiles a kernel.
+    prefill_projections: Projections
+    step_projections: Projections
+    rope_and_store: Callable[..., tuple[Tensor, Tensor]]
+    prefill_attention: Callable[[Tensor, Heads, Pages], Tensor]
+    verify_attention: Callable[[Tensor, Heads, Pages], Tensor]
+    decode_attention: Callable[..., Tensor]
+    next_tokens: Callable[..., Tensor]
+
+
+TORCH = Backend(
+    "torch",
+    Projections(triton=False, few_rows=False),
+    Projections(triton=False, few_rows=False),
+    rope.rope_and_store_reference,
+    prefill_attention.prefill_attention_reference,
+    prefill_attention.prefill_attention_reference,
+    decode_attention.decode_attention_reference,
+    sampler.next_tokens_reference,
+)
+TRITON = Backend(
+    "triton",
+    Projections(triton=True, few_rows=False),
+    Projections(triton=True, few_rows=True),
+    rope.rope_and_store,
+    prefill_attention.prefill_attention,
+    decode_attention.verify_attention,
+    decode_attention.decode_attention,
+    sampler.next_tokens,
+)
+
+
+def backend_for(device: torch.device) -> Backend:
+    return TRITON if runtime.triton_runs_on(device) else TORCH

@@ -1,0 +1,285 @@
+"""Projections of a few rows, where reading the weights is the whole cost.
+
+One launch reads up to three weight matrices where they lie. It can take in the norm
+before them, and the bias, LoRA update, SwiGLU or residual add after them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hfaccel.kernels import runtime
+from hfaccel.kernels.operands import Linear, Norm
+from hfaccel.kernels.runtime import await_inputs, ceil_div, jit, tl
+from hfaccel.kernels.swiglu import gated
+from hfaccel.kernels.tiles import ProjectionTile, vector_tile
+
+
+def linear_reference(x: Tensor, linear: Linear) -> Tensor:
+    weight, bias, dtype, adapters = linear
+    if weight.dtype != dtype:
+        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+    result = F.linear(x, weight, bias)
+    for down, up, scale in adapters:
+        # As in PEFT, the sum is made in the adapter's precision.
+        result = result + F.linear(F.linear(x.to(down.dtype), down), up) * scale
+    return result.to(dtype) if adapters else result
+
+
+def project_few_rows(
+    x: Tensor,
+    linears: Sequence[Linear],
+    tile: ProjectionTile,
+    *,
+    norm: Norm | None = None,
+    swiglu: bool = False,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    """Project `x` [rows, inputs] by each linear, which has at most one adapter.
+
+    Returns [tile.splits, rows, outputs], to be summed over the first dimension. The
+    linears' outputs lie side by side, unless `swiglu` combines them. `norm` needs a tile
+    of one row; `swiglu` and `add_to` need one split.
+    """
+    rows, inputs = x.shape
+    card = runtime.card_of(x.device)
+    sizes = tuple(linear.weight.shape[0] for linear in linears)
+    written = sizes[:1] if swiglu else sizes
+    if add_to is None:
+        dtype = linears[0].dtype if tile.splits == 1 else torch.float32
+        result = x.new_empty((tile.splits, rows, sum(written)), dtype=dtype)
+    else:
+        result = add_to[None]
+
+    adapters = [linear.adapters[0] if linear.adapters else None for linear in linears]
+    downs = [Linear(adapter.down, None, torch.float32) for adapter in adapters if adapter]
+    low_rank = None
+    if downs:
+        ranks = sum(len(down.weight) for down in downs)
+        low_rank = project_few_rows(x, downs, vector_tile(ranks, inputs, False, card), norm=norm)
+
+    output_tiles = sum(ceil_div(size, tile.outputs) for size in written)
+    overlap = card.overlaps_launches and tile.overlap
+    _project[(output_tiles, ceil_div(rows, tile.rows), tile.splits)](
+        x,
+        tuple(linear.weight for linear in linears),
+        tuple(linear.bias for linear in linears),
+        low_rank,
+        tuple(adapter.up if adapter else None for adapter in adapters),
+        tuple(float(adapter.scale) if adapter else 0.0 for adapter in adapters),
+        norm.gain if norm else None,
+        norm.eps if norm else 0.0,
+        result,
+        rows,
+        SIZES=sizes,
+        RANKS=tuple(len(adapter.down) if adapter else 0 for adapter in adapters),
+        ALL_RANKS=0 if low_rank is None else low_rank.shape[-1],
+        INPUTS=inputs,
+        OUTPUTS=sum(written),
+        RAGGED=any(size % tile.outputs for size in sizes),
+        SWIGLU=swiglu,
+        ADD=add_to is not None,
+        TILE_ROWS=tile.rows,
+        TILE_OUT=tile.outputs,
+        TILE_IN=tile.inputs,
+        SPLITS=tile.splits,
+        OVERLAP=overlap,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        launch_pdl=overlap,
+    )
+    return result
+
+
+@jit("rows")
+def _project(
+    x: tl.tensor,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    low_rank: tl.tensor,
+    ups: tl.tuple,
+    scales: tl.tuple,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    result: tl.tensor,
+    rows: tl.tensor,
+    SIZES: tl.constexpr,
+    RANKS: tl.constexpr,
+    ALL_RANKS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    RAGGED: tl.constexpr,
+    SWIGLU: tl.constexpr,
+    ADD: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUT: tl.constexpr,
+    TILE_IN: tl.constexpr,
+    SPLITS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    # Find the matrix (`part`) that this program's outputs belong to.
+    tile, part, weight = tl.program_id(0), tl.program_id(0) * 0, weights[0]
+    size, first_column = part + SIZES[0], part
+    if not SWIGLU:
+        for index in tl.static_range(1, len(weights)):
+            tiles = tl.cdiv(size, TILE_OUT)
+            if (part == index - 1) & (tile >= tiles):
+                tile, part, weight = tile - tiles, part + 1, weights[index]
+                size, first_column = size * 0 + SIZES[index], first_column + size
+    output = tile * TILE_OUT + tl.arange(0, TILE_OUT)
+    inside = output < size if RAGGED else tl.full((TILE_OUT,), True, tl.int1)
+    row = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    live = row < rows
+
+    starts = output.to(tl.int64)[:, None] * INPUTS
+    first, second = weight + starts, weights[len(weights) - 1] + starts
+    if TILE_ROWS == 1:
+        vector = x + tl.program_id(1) * INPUTS
+        sums, up_sums = _vector_products(
+            vector, first, second, inside, gain, eps, INPUTS, SWIGLU, TILE_IN, OVERLAP
+        )
+    else:
+        await_inputs(OVERLAP)
+        matrix = x + row[:, None] * INPUTS
+        sums, up_sums = _matrix_products(
+            matrix, live, first, second, inside, INPUTS, SWIGLU, TILE_IN, SPLITS
+        )
+
+    first_rank = 0
+    for index in tl.static_range(len(weights)):
+        if biases[index] is not None or ups[index] is not None:
+            wanted = inside & (tl.program_id(2) == 0)
+            if not SWIGLU:
+                wanted &= part == index
+            extra = tl.zeros_like(sums)
+            if biases[index] is not None:
+                extra += tl.load(biases[index] + output, wanted, 0.0).to(tl.float32)[:, None]
+            if ups[index] is not None:
+                low = low_rank + row * ALL_RANKS + first_rank
+                update = _lora_update(low, live, ups[index], output, wanted, RANKS[index])
+                extra += scales[index] * update
+                first_rank += RANKS[index]
+            if SWIGLU and index == 1:
+                up_sums += extra
+            else:
+                sums += extra
+
+    if SWIGLU:
+        sums = gated(sums, up_sums)
+    result_row = (tl.program_id(2) * rows + row).to(tl.int64)
+    at = result + result_row[None, :] * OUTPUTS + (first_column + output)[:, None]
+    stored = inside[:, None] & live[None, :]
+    if ADD:
+        sums += tl.load(at, stored).to(tl.float32)
+    tl.store(at, sums, stored)
+
+
+@jit()
+def _load_weights(
+    starts: tl.tensor, inside: tl.tensor, channel: tl.tensor, INPUTS: tl.constexpr
+) -> tl.tensor:
+    """Weights are read once a step, so they should not push anything else out of L2."""
+    mask = inside[:, None]
+    if tl.constexpr(INPUTS) % channel.shape[1] != 0:
+        mask &= channel < INPUTS
+    return tl.load(starts + channel, mask, 0.0, eviction_policy="evict_first")
+
+
+@jit()
+def _vector_products(
+    x: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    inside: tl.tensor,
+    gain: tl.tensor,
+    eps: tl.tensor,
+    INPUTS: tl.constexpr,
+    BOTH: tl.constexpr,
+    TILE_IN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """One row times the tile's weights, by multiply-add in fp32: [outputs, 1]."""
+    channel = tl.arange(0, TILE_IN)[None, :]
+    weights = _load_weights(first, inside, channel, INPUTS)
+    up_weights = _load_weights(second, inside, channel, INPUTS) if BOTH else weights
+    await_inputs(OVERLAP)
+
+    squares = tl.zeros((1, TILE_IN), tl.float32)
+    sums = tl.zeros(weights.shape, tl.float32)
+    up_sums = tl.zeros(weights.shape, tl.float32)
+    for start in tl.static_range(0, INPUTS, TILE_IN):
+        at = start + channel
+        values = tl.load(x + at, at < INPUTS, 0.0).to(tl.float32)
+        if gain is not None:
+            squares += values * values
+            values *= tl.load(gain + at, at < INPUTS, 0.0).to(tl.float32)
+        sums += weights.to(tl.float32) * values
+        if BOTH:
+            up_sums += up_weights.to(tl.float32) * values
+        if start + TILE_IN < INPUTS:
+            weights = _load_weights(first, inside, at + TILE_IN, INPUTS)
+            if BOTH:
+                up_weights = _load_weights(second, inside, at + TILE_IN, INPUTS)
+
+    # The norm's divisor is one number, so it can be applied after the product.
+    scale = 1.0 if gain is None else tl.rsqrt(tl.sum(squares) / INPUTS + eps)
+    return tl.sum(sums, 1)[:, None] * scale, tl.sum(up_sums, 1)[:, None] * scale
+
+
+@jit()
+def _matrix_products(
+    x: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    second: tl.tensor,
+    inside: tl.tensor,
+    INPUTS: tl.constexpr,
+    BOTH: tl.constexpr,
+    TILE_IN: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Several rows times this split's share of the tile's weights: [outputs, rows]."""
+    share: tl.constexpr = (INPUTS + TILE_IN * SPLITS - 1) // (TILE_IN * SPLITS) * TILE_IN
+    begin = tl.program_id(2) * share
+    sums = tl.zeros((first.shape[0], x.shape[0]), tl.float32)
+    up_sums = tl.zeros_like(sums)
+    for start in range(begin, tl.minimum(begin + share, INPUTS), TILE_IN):
+        at = tl.multiple_of(start, TILE_IN) + tl.arange(0, TILE_IN)[None, :]
+        mask = live[:, None]
+        if INPUTS % TILE_IN != 0:
+            mask &= at < INPUTS
+        values = tl.trans(tl.load(x + at, mask, 0.0))
+        weights = _load_weights(first, inside, at, INPUTS).to(values.dtype)
+        sums = tl.dot(weights, values, sums, input_precision="ieee")
+        if BOTH:
+            weights = _load_weights(second, inside, at, INPUTS).to(values.dtype)
+            up_sums = tl.dot(weights, values, up_sums, input_precision="ieee")
+    return sums, up_sums
+
+
+@jit()
+def _lora_update(
+    low: tl.tensor,
+    live: tl.tensor,
+    up: tl.tensor,
+    output: tl.tensor,
+    wanted: tl.tensor,
+    RANK: tl.constexpr,
+) -> tl.tensor:
+    """The adapter's second product: [outputs, rows]."""
+    update = tl.zeros((output.shape[0], low.shape[0]), tl.float32)
+    for start in range(0, RANK, 16):
+        rank = start + tl.arange(0, 16)
+        inside = (rank < RANK)[None, :]
+        at = up + output[:, None] * RANK + rank[None, :]
+        weights = tl.load(at, wanted[:, None] & inside, 0.0).to(tl.float32)
+        values = tl.load(low[:, None] + rank[None, :], live[:, None] & inside, 0.0)
+        if low.shape[0] == 1:
+            update += tl.sum(weights * values, 1)[:, None]
+        else:
+            update = tl.dot(weights, tl.trans(values), update, input_precision="ieee")
+    return update

@@ -1,0 +1,90 @@
+"""A layer's projections with what comes before and after them, by the fastest route."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hfaccel.kernels import runtime, tiles
+from hfaccel.kernels.few_rows import linear_reference, project_few_rows
+from hfaccel.kernels.operands import Linear, Norm, Stream
+from hfaccel.kernels.rms_norm import add_rms_norm, add_rms_norm_reference
+from hfaccel.kernels.swiglu import swiglu, swiglu_reference
+
+
+class Projections(NamedTuple):
+    """With neither flag set, every method is its PyTorch reference."""
+
+    triton: bool  # Norms and SwiGLU are kernels.
+    few_rows: bool  # So are the products, where there are few enough rows.
+
+    def norm(self, stream: Stream, norm: Norm, dtype: torch.dtype) -> Tensor:
+        return (add_rms_norm if self.triton else add_rms_norm_reference)(stream, norm, dtype)
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        if tile := self._tile(x, [linear]):
+            return project_few_rows(x, [linear], tile)[0]
+        return linear_reference(x, linear)
+
+    def norm_linears(
+        self, stream: Stream, norm: Norm, linears: Sequence[Linear]
+    ) -> Sequence[Tensor]:
+        """linear(norm(stream)) for each linear."""
+        if tile := self._tile(stream.total, linears):
+            joined = self._norm_few_rows(stream, norm, linears, tile, swiglu=False)
+            return joined.split([len(linear.weight) for linear in linears], dim=1)
+        x = self.norm(stream, norm, linears[0].dtype)
+        return [linear_reference(x, linear) for linear in linears]
+
+    def norm_swiglu(self, stream: Stream, norm: Norm, gate: Linear, up: Linear) -> Tensor:
+        """silu(gate(x)) * up(x), where x = norm(stream)."""
+        if tile := self._tile(stream.total, [gate, up], swiglu=True):
+            return self._norm_few_rows(stream, norm, [gate, up], tile, swiglu=True)
+        x = self.norm(stream, norm, gate.dtype)
+        combine = swiglu if self.triton else swiglu_reference
+        return combine(linear_reference(x, gate), linear_reference(x, up))
+
+    def add_linear(self, stream: Stream, x: Tensor, linear: Linear) -> None:
+        """stream += linear(x)."""
+        tile = self._tile(x, [linear], may_split=True)
+        if tile is None:
+            stream.pending = linear_reference(x, linear)[None]
+        elif tile.splits == 1:
+            project_few_rows(x, [linear], tile, add_to=stream.total)
+        else:
+            stream.pending = project_few_rows(x, [linear], tile)
+
+    def _norm_few_rows(
+        self,
+        stream: Stream,
+        norm: Norm,
+        linears: Sequence[Linear],
+        tile: tiles.ProjectionTile,
+        swiglu: bool,
+    ) -> Tensor:
+        if tile.rows == 1 and stream.pending is None:
+            return project_few_rows(stream.total, linears, tile, norm=norm, swiglu=swiglu)[0]
+        x = self.norm(stream, norm, linears[0].dtype)
+        return project_few_rows(x, linears, tile, swiglu=swiglu)[0]
+
+    def _tile(
+        self, x: Tensor, linears: Sequence[Linear], swiglu: bool = False, may_split: bool = False
+    ) -> tiles.ProjectionTile | None:
+        """The few-row kernel's tile, or None where torch's product should run."""
+        rows, inputs = x.shape
+        if not self.few_rows or rows > tiles.MOST_FEW_ROWS:
+            return None
+        adapters = [adapter for linear in linears for adapter in linear.adapters]
+        if any(len(linear.adapters) > 1 for linear in linears):
+            return None
+        if len({adapter.down.dtype for adapter in adapters}) > 1:
+            return None
+        if linears[0].dtype == torch.float32 and rows > 16:
+            return None  # Exact fp32 has no tensor cores, so arithmetic becomes the cost.
+        card = runtime.card_of(x.device)
+        outputs = sum(len(linear.weight) for linear in (linears[:1] if swiglu else linears))
+        if rows == 1:
+            return tiles.vector_tile(outputs, inputs, swiglu, card)
+        itemsize = linears[0].weight.itemsize
+        return tiles.matrix_tile(rows, outputs, inputs, itemsize, swiglu, may_split, card)

@@ -1,0 +1,77 @@
+"""Triton where it is installed, and the facts about a card that launches depend on."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+try:
+    import triton
+    import triton.language as tl
+    from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+except ImportError:
+    triton = tl = None
+
+LOG2_E = 1.4426950408889634
+
+
+def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
+    """`triton.jit`, never recompiling for a new value of the `varying` arguments."""
+    if triton is None:
+        return lambda function: function
+    return triton.jit(do_not_specialize=varying)
+
+
+def triton_runs_on(device: torch.device) -> bool:
+    if triton is None or device.type != "cuda" or torch.version.hip:
+        return False
+    return card_of(device).generation >= 8 and _has_c_compiler()
+
+
+@functools.cache
+def _has_c_compiler() -> bool:
+    """Triton builds its launchers with one."""
+    return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+
+
+class Card(NamedTuple):
+    generation: int  # Major compute capability.
+    processors: int
+    shared_bytes: int  # The most that one program may use.
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether a kernel may start while the one before it drains."""
+        return self.generation >= 9
+
+
+@functools.cache
+def card_of(device: torch.device) -> Card:
+    if device.type != "cuda":  # Triton's interpreter.
+        return Card(generation=8, processors=8, shared_bytes=99 * 1024)
+    card = torch.cuda.get_device_properties(device)
+    return Card(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)
+
+
+@jit()
+def await_inputs(OVERLAP: tl.constexpr) -> None:
+    """Let the next kernel start, then wait until the earlier ones have finished.
+
+    Before this point a kernel may only read what no kernel of the step writes.
+    """
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -1,0 +1,1 @@
+"""Everything that knows transformers' models and its generate()."""

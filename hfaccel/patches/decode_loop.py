@@ -1,0 +1,159 @@
+"""The loop of every greedy or sampled call, in place of stock's `_sample`.
+
+On a GPU the next forward is queued before the host learns whether to stop, so the card never
+waits for Python. Nothing else runs ahead: callbacks and the generator see stock's calls.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from hfaccel.cache.batch_info import upload
+from hfaccel.cache.paged_cache import PagedCache
+from hfaccel.patches.runner import Runner
+from hfaccel.patches.sampling import Sampler
+from hfaccel.patches.versions import CACHE_KEYWORD
+
+
+class Stopping:
+    """The stopping criteria, sorted by who evaluates them."""
+
+    def __init__(self, criteria: list[Any], config: Any, device: torch.device) -> None:
+        known = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
+        self.lengths, eos = ([c for c in criteria if type(c) is cls] for cls in known)
+        self.called = transformers.StoppingCriteriaList(c for c in criteria if type(c) not in known)
+        self.max_length = min((limit.max_length for limit in self.lengths), default=math.inf)
+        ids = [criterion.eos_token_id.flatten().to(device, torch.int64) for criterion in eos]
+        self.eos_ids = torch.cat(ids) if ids else None
+        self.pad_id = int(config._pad_token_tensor) if pads_finished_rows(criteria) else None
+
+    def reached(self, length: int) -> bool:
+        for limit in self.lengths:
+            if length > (limit.max_position_embeddings or math.inf):
+                limit(torch.empty(0, length), None)  # For its warning.
+        return length >= self.max_length
+
+
+def pads_finished_rows(criteria: list[Any]) -> bool:
+    """Otherwise stock lets them go on generating."""
+    return any(hasattr(criterion, "eos_token_id") for criterion in criteria)
+
+
+class LiveRows:
+    """The rows that the model still runs on."""
+
+    def __init__(self, runner: Runner, cache: PagedCache, every_row: Tensor) -> None:
+        self.runner, self.cache = runner, cache
+        self.rows = np.arange(len(every_row))
+        self.index: Tensor | None = None  # `rows` on the device, once some have left.
+        self.logit_rows = every_row
+        self.first_positions, self.first_column = runner.positions + 1, cache.get_seq_length()
+
+    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """The next logits, and each row's place in them."""
+        steps = self.cache.get_seq_length() - self.first_column
+        positions = self.first_positions[self.rows, None] + steps
+        tokens = tokens if self.index is None else tokens[self.index]
+        logits = self.runner.step(self.cache, tokens[:, None], self.rows, positions)
+        return logits[:, 0], self.logit_rows
+
+    def keep(self, unfinished: np.ndarray) -> None:
+        if unfinished[self.rows].all():
+            return
+        assert self.cache.sequences is not None
+        self.cache.sequences.retire(np.flatnonzero(unfinished == 0))
+        self.rows, device = np.flatnonzero(unfinished), self.logit_rows.device
+        self.index = upload(self.rows, device)
+        self.logit_rows = upload(np.maximum(unfinished.cumsum() - 1, 0), device)
+
+
+def decode_loop(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: list[Any],
+    stopping_criteria: list[Any],
+    generation_config: Any,
+    *,
+    cache_is_kept: bool,
+    streamer: Any = None,
+    **model_kwargs: Any,
+) -> Any:
+    config, device = generation_config, input_ids.device
+    cache: PagedCache = model_kwargs[CACHE_KEYWORD]
+    runner: Runner = cache.runner
+    stopping = Stopping(stopping_criteria, config, device)
+    sampler = Sampler(logits_processor, config, input_ids, stopping.eos_ids, stopping.pad_id)
+    # An unknown pad id is an error, but only once a finished row feeds it back.
+    unobserved = runner.is_unobserved and 0 <= (stopping.pad_id or 0) < runner.vocab
+    # An assistant's drafts are too short for a wasted step to pay.
+    runs_ahead = unobserved and runner.uses_graphs and input_ids.is_cuda and not config.is_assistant
+    rows_leave = unobserved and sampler.ignores_finished_rows and not cache_is_kept
+    ids_are_read = bool(sampler.called or stopping.called)
+
+    first = model._prefill(input_ids, config, model_kwargs, not config.is_assistant)
+    logits, logit_rows = first.logits[:, -1], sampler.every_row
+    live = LiveRows(runner, cache, sampler.every_row)
+    unfinished, length, new_tokens = torch.ones_like(sampler.every_row), input_ids.shape[1], []
+    del first
+    while True:
+        status = sampler(input_ids, logits, logit_rows, unfinished)
+        tokens, unfinished, length = status[0], status[1], length + 1
+        if ids_are_read:
+            input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
+            if stopping.called:
+                unfinished *= ~stopping.called(input_ids, sampler.scores)
+            tokens = input_ids[:, -1]
+        is_last, columns = stopping.reached(length), cache.get_seq_length()
+
+        read_status = _start_reading(status)
+        goes_on = False
+        try:
+            if runs_ahead and not is_last:
+                logits, logit_rows = live.step(tokens)
+            host_tokens, host_unfinished, broken = read_status()
+            if broken.any():
+                raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+            new_tokens.append(host_tokens)
+            if streamer is not None:
+                streamer.put(torch.from_numpy(host_tokens.copy()))
+            goes_on = not is_last and bool(host_unfinished.any())
+        finally:
+            if not goes_on and cache.sequences is not None:
+                cache.sequences.truncate(columns)
+        if not goes_on:
+            break
+        if rows_leave:
+            live.keep(host_unfinished)
+        if not runs_ahead:
+            runner.check_ids(host_tokens)
+            logits, logit_rows = live.step(tokens)
+
+    if streamer is not None:
+        streamer.end()
+    if not ids_are_read:
+        input_ids = torch.cat([input_ids, upload(np.stack(new_tokens, 1), device)], dim=-1)
+    if not config.return_dict_in_generate:
+        return input_ids
+    return GenerateDecoderOnlyOutput(
+        sequences=input_ids, scores=sampler.scores, logits=sampler.logits, **{CACHE_KEYWORD: cache}
+    )
+
+
+def _start_reading(tensor: Tensor) -> Callable[[], np.ndarray]:
+    """Queue a copy to the host. The result waits for that copy, not for later work."""
+    if not tensor.is_cuda:
+        return lambda: tensor.cpu().numpy().copy()
+    host = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> np.ndarray:
+        copied.synchronize()
+        return host.numpy().copy()
+
+    return wait

@@ -1,0 +1,51 @@
+"""The replacement forwards: model, layer, attention and feed-forward, on packed tokens."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hfaccel.cache.batch_info import BatchInfo, Phase
+from hfaccel.kernels.backend import Backend
+from hfaccel.kernels.flash_attention import Varlen, flash_attention
+from hfaccel.kernels.operands import Stream
+from hfaccel.kernels.projection import Projections
+from hfaccel.patches.weights import Attention, FeedForward, Weights
+
+
+class Decoder(NamedTuple):
+    weights: Weights
+    backend: Backend
+    varlen: Varlen | None  # FlashAttention, if prefill should use it.
+
+    def forward(self, embedded: Tensor, batch: BatchInfo, wanted: Tensor | None = None) -> Tensor:
+        """The final hidden states of the `wanted` tokens, or of all. Overwrites `embedded`."""
+        layers, stream = self.weights.layers, Stream(embedded)
+        prefill = batch.phase is Phase.PREFILL
+        ops = self.backend.prefill_projections if prefill else self.backend.step_projections
+        for layer in layers:
+            self.attention(layer.attention, stream, batch, ops)
+            if wanted is not None and layer is layers[-1]:
+                stream = stream.select(wanted)  # The others' keys and values are stored.
+            self.feed_forward(layer.feed_forward, stream, ops)
+        return ops.norm(stream, self.weights.norm, self.weights.block.dtype)
+
+    def attention(
+        self, part: Attention, stream: Stream, batch: BatchInfo, ops: Projections
+    ) -> None:
+        backend, heads, pages = self.backend, part.heads, batch.pages
+        query, key, value = ops.norm_linears(stream, part.norm, part.qkv)
+        if batch.phase is Phase.DECODE:
+            mixed = backend.decode_attention(query, key, value, batch.angles, heads, pages)
+        else:
+            query, key = backend.rope_and_store(query, key, value, batch.angles, heads, pages)
+            if batch.phase is Phase.VERIFY:
+                mixed = backend.verify_attention(query, heads, pages)
+            elif self.varlen and batch.whole_spans:
+                value = value.view_as(key)
+                mixed = flash_attention(self.varlen, query, key, value, heads, batch.whole_spans)
+            else:
+                mixed = backend.prefill_attention(query, heads, pages)
+        ops.add_linear(stream, mixed, part.output)
+
+    def feed_forward(self, part: FeedForward, stream: Stream, ops: Projections) -> None:
+        ops.add_linear(stream, ops.norm_swiglu(stream, part.norm, part.gate, part.up), part.down)

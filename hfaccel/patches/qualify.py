@@ -1,0 +1,147 @@
+"""Decides, before any work starts, whether a call can have stock's result on hfaccel."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, StaticCache, cache_utils
+
+from hfaccel.cache.paged_cache import PagedCache
+from hfaccel.kernels import flash_attention
+from hfaccel.kernels.backend import TRITON, backend_for
+from hfaccel.patches.decoder import Decoder
+from hfaccel.patches.families import family_of
+from hfaccel.patches.outcome import Unsupported
+from hfaccel.patches.plainness import check_outer_call
+from hfaccel.patches.rotary import depends_on_length
+from hfaccel.patches.versions import CACHE_KEYWORD
+from hfaccel.patches.weights import Weights, read_weights
+
+_UNDERSTOOD = {
+    CACHE_KEYWORD,
+    "assistant_model",
+    "assistant_tokenizer",
+    "attention_mask",
+    "inputs_embeds",
+    "inputs_tensor",
+    "logits_to_keep",
+    "position_ids",
+    "streamer",
+    "synced_gpus",
+    "tokenizer",
+    "use_cache",
+}
+_DYNAMIC_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
+
+
+def decoder_for(model: Any, user_class: type) -> Decoder:
+    """Look at the model as it is now."""
+    family, stock = family_of(model)
+    autocast, device = check_outer_call(model, stock, user_class), model.device
+    if not autocast and device.type != "meta" and torch.is_autocast_enabled(device.type):
+        autocast = torch.get_autocast_dtype(device.type)
+    weights = read_weights(model, family, autocast)
+    backend, varlen = backend_for(device), None
+    if model.config._attn_implementation in flash_attention.PACKAGES:
+        varlen = flash_attention.package_varlen(model.config._attn_implementation)
+    elif backend is TRITON and flash_attention.bundled_is_faster(weights.block):
+        varlen = flash_attention.bundled_varlen
+    return Decoder(weights, backend, varlen)
+
+
+def check_call(
+    model: Any, weights: Weights, input_ids: Tensor, config: Any, kwargs: dict, assisted: bool
+) -> int:
+    """Check the arguments of a decoding method. Returns the prompt's columns, cached or not."""
+    for name, value in kwargs.items():
+        if name not in _UNDERSTOOD and value is not None and value is not False:
+            raise Unsupported(f"`{name}` was given")
+    for name in ("output_attentions", "output_hidden_states", "use_mtp", "speculation_type"):
+        if getattr(config, name, None):
+            raise Unsupported(f"`{name}` was given")
+    if not isinstance(kwargs.get("logits_to_keep", 1), int):
+        raise Unsupported("`logits_to_keep` is not a number")
+
+    embeds, cache = kwargs.get("inputs_embeds"), kwargs.get(CACHE_KEYWORD)
+    inputs = input_ids if embeds is None or config.is_assistant else embeds
+    if inputs is embeds:
+        gain = weights.norm.gain
+        usable = inputs.shape[2:] == gain.shape and inputs.dtype == gain.dtype
+    else:
+        usable = inputs.ndim == 2 and inputs.dtype in (torch.int32, torch.int64)
+    if not usable or not inputs.numel():
+        raise Unsupported("the inputs have an unexpected shape or dtype")
+    if not config.use_cache:
+        if cache is not None or assisted or config.prefill_chunk_size:
+            raise Unsupported("use_cache=False is combined with an option that needs a cache")
+        if depends_on_length(model.model.rotary_emb):
+            raise Unsupported("use_cache=False makes this RoPE kind rotate old keys anew")
+
+    rows, width = inputs.shape[:2]
+    past = 0 if cache is None else _check_cache(cache, weights, rows, config, assisted)
+    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    columns = getattr(config, "_mask_length", width) if mask is None else mask.shape[-1]
+    # After a cache, the ids may be the whole conversation or only what is new.
+    whole = columns == width > past and not (past and assisted)
+    only_new = columns == past + width and inputs is input_ids
+    if not (whole or only_new) or (mask is not None and mask.shape != (rows, columns)):
+        raise Unsupported("the inputs, the attention mask and the cache disagree in length")
+    if config.prefill_chunk_size and (past or inputs is embeds):
+        raise Unsupported("`prefill_chunk_size` is combined with a filled cache or embeddings")
+    if positions is None or positions.is_floating_point() or positions.ndim != 2:
+        raise Unsupported("`position_ids` are not a matrix of integers")
+    if len(positions) not in (1, rows) or positions.shape[1] < columns - past:
+        raise Unsupported("`position_ids` do not cover the inputs")
+    if mask is not None:
+        _check_mask(mask.cpu().bool(), weights, model.config._attn_implementation or "")
+    return columns
+
+
+def ends_in_tokens(mask: Tensor | None) -> bool:
+    """Otherwise stock predicts from a padding column, which hfaccel does not compute."""
+    return mask is None or bool(mask[:, -1].all())
+
+
+def _check_mask(mask: Tensor, weights: Weights, attention: str) -> None:
+    if not ends_in_tokens(mask):
+        raise Unsupported("the batch is padded on the right; set padding_side='left'")
+    if weights.window and "flash" in attention and (mask[:, :-1] > mask[:, 1:]).any():
+        raise Unsupported("FlashAttention's sliding window meets holes in the attention mask")
+
+
+def _check_cache(cache: Any, weights: Weights, rows: int, config: Any, assisted: bool) -> int:
+    """Returns how many columns it holds."""
+    block, dtype = weights.block, weights.norm.gain.dtype
+    past, pages = int(cache.get_seq_length()), None
+    if type(cache) is PagedCache:
+        cache, pages = cache.dense, cache.sequences
+    static = type(cache) is StaticCache
+    kinds = _STATIC_LAYERS if static else _DYNAMIC_LAYERS
+    if (not static and type(cache) is not DynamicCache) or any(
+        type(layer) not in kinds for layer in cache.layers
+    ):
+        raise Unsupported(f"the cache is a {type(cache).__name__} with layers of its own kind")
+    if cache.offloading:
+        raise Unsupported("the cache is offloaded")
+    if static and assisted and getattr(cache, "_is_user_defined", False):
+        raise Unsupported("a supplied StaticCache is combined with assisted decoding")
+
+    fits = len(cache.layers) == block.layers or not (cache.layers or (past and pages is None))
+    if pages is not None:
+        fits &= len(pages) == rows and pages.pool.shape[:3] == block[:3]
+        fits &= pages.pool.shape.device == block.device
+    for layer, own in zip(cache.layers, weights.layers, strict=False):
+        window = weights.window if own.attention.heads.windowed else None
+        if static and not (layer.is_sliding and layer.max_cache_len == window):
+            fits &= layer.max_cache_len >= config.max_length - 1
+        elif layer.is_sliding:
+            fits &= layer.get_max_length() == window
+        if pages is None and (past or layer.is_initialized and layer.keys.ndim == 4):
+            keys = layer.keys
+            fits = fits and int(layer.get_seq_length()) == past
+            fits = fits and (keys.dtype, keys.device) == (dtype, block.device)
+            fits = fits and (*keys.shape[:2], keys.shape[3]) == (rows, *block[1:3])
+    if not fits:
+        raise Unsupported("the cache does not fit this model, batch or length")
+    return past

@@ -1,0 +1,44 @@
+"""Cosines and sines, from the model's own rotary module so that every RoPE kind matches."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfaccel.cache.batch_info import upload
+
+STEPS_AHEAD = 128
+
+
+def depends_on_length(rotary: Any) -> bool:
+    """Whether its frequencies change with the highest position that it is given."""
+    return "dynamic" in rotary.rope_type or rotary.rope_type == "longrope"
+
+
+class Rotary:
+    def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
+        self.module = module
+        self.depends_on_length = depends_on_length(module)
+        self._like = torch.empty(0, dtype=dtype, device=device)
+        self._ahead = self._like  # [STEPS_AHEAD, rows, 2, head_size]
+        self._ahead_from = np.zeros(0, np.int64)
+
+    def angles(self, positions: np.ndarray, highest: int) -> Tensor:
+        """[tokens, 2, head_size]. `highest` is the highest position in stock's whole batch."""
+        position_ids = upload(np.append(positions, highest)[None], self._like.device)
+        cos, sin = self.module(self._like, position_ids)
+        return torch.stack([cos[0, :-1], sin[0, :-1]], 1)
+
+    def step_angles(self, positions: np.ndarray) -> Tensor:
+        """The same for a decode step. Many steps are computed at once, to save launches."""
+        if self.depends_on_length:
+            return self.angles(positions, int(positions.max()))
+        if len(positions) == len(self._ahead_from):
+            steps = positions - self._ahead_from
+            if 0 <= steps[0] < STEPS_AHEAD and (steps == steps[0]).all():
+                return self._ahead[int(steps[0])]
+        ahead = positions + np.arange(STEPS_AHEAD)[:, None]
+        self._ahead = self.angles(ahead.ravel(), 0).unflatten(0, ahead.shape)
+        self._ahead_from = positions.copy()
+        return self._ahead[0]

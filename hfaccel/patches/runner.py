@@ -1,0 +1,192 @@
+"""Stands in for the model's forward during one generate() call."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hfaccel.cache.batch_info import BatchInfo, Phase, place, upload, upload_pages
+from hfaccel.cache.paged_cache import PagedCache
+from hfaccel.cache.sequences import Sequences
+from hfaccel.kernels.backend import TORCH
+from hfaccel.patches.decoder import Decoder
+from hfaccel.patches.graphs import Graphs
+from hfaccel.patches.prefill import first_equal_rows, prefill
+from hfaccel.patches.rotary import Rotary
+
+MOST_VERIFIED_TOKENS = 64
+
+
+class Runner:
+    def __init__(self, model: Any, decoder: Decoder, graphs: Graphs, prompt_columns: int) -> None:
+        weights = decoder.weights
+        self.model, self.decoder, self.prompt_columns = model, decoder, prompt_columns
+        self.device, self.dtype = weights.block.device, weights.norm.gain.dtype
+        self.rotary = Rotary(model.model.rotary_emb, self.dtype, self.device)
+        self.vocab = len(model.model.embed_tokens.weight)
+        self.graphs = graphs
+        self.uses_graphs = decoder.backend is not TORCH and self.device.type == "cuda"
+        self._captured = graphs.matching(decoder) if self.uses_graphs else {}
+        self.positions = np.zeros(0, np.int64)  # Of each row's latest token.
+        self.prefill_tokens = 0
+        self.replayed = False
+
+    @property
+    def is_unobserved(self) -> bool:
+        """Whether a forward, or a row of one, can be added or left out unnoticed."""
+        weights = self.decoder.weights
+        plain = weights.embedding is not None and weights.head is not None
+        return plain and not self.rotary.depends_on_length
+
+    def forward(
+        self,
+        cache: PagedCache,
+        input_ids: Tensor | None = None,
+        *,
+        inputs_embeds: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        logits_to_keep: int = 1,
+        **ignored: Any,
+    ) -> Tensor:
+        """Logits of the last columns, [rows, kept, vocab], from a padded batch."""
+        inputs = input_ids if inputs_embeds is None else inputs_embeds
+        assert inputs is not None
+        (rows, width), past = inputs.shape[:2], cache.get_seq_length()
+        kept = min(max(logits_to_keep, 1), width)
+        mask = np.ones((rows, past + width), bool)
+        if attention_mask is not None:
+            mask &= attention_mask.cpu().bool().numpy()
+        positions = past + np.arange(width) if position_ids is None else position_ids.cpu().numpy()
+        positions = np.broadcast_to(positions, (rows, width)).astype(np.int64)
+        if inputs_embeds is None and past < self.prompt_columns:
+            self.check_ids(inputs.cpu().numpy())
+
+        block, single_slab = self.decoder.weights.block, self.decoder.backend is TORCH
+        sequences = cache.open(block, single_slab, mask[:, :past], self.dtype)
+        mask = mask[:, past:]
+        # Two columns: an assistant model catching up with an accepted draft.
+        short = width == 1 or (width <= max(kept, 2) and rows * width <= MOST_VERIFIED_TOKENS)
+        if past and short and mask.all():
+            logits = self.step(cache, inputs, np.arange(rows), positions)[:, -kept:]
+        else:
+            logits, mask = self._prefill(cache, sequences, inputs, mask, positions, kept)
+        self.prefill_tokens += int(mask[:, : max(self.prompt_columns - past, 0)].sum())
+        self.positions = positions[:, -1]
+        return logits
+
+    def step(
+        self, cache: PagedCache, inputs: Tensor, rows: np.ndarray, positions: np.ndarray
+    ) -> Tensor:
+        """Logits of new columns without padding. `inputs` and `positions` are for `rows` only."""
+        sequences, decoder, width = cache.sequences, self.decoder, positions.shape[1]
+        assert sequences is not None
+        phase = Phase.DECODE if width == 1 else Phase.VERIFY
+        columns = np.tile(sequences.columns + np.arange(width), len(rows))
+        embedded = self._embed(inputs).flatten(0, 1)
+        plain_head = decoder.weights.head is not None
+        consume = self._plain_head if plain_head else Tensor.clone
+        with self._appending(cache, sequences, np.ones((len(sequences), width), bool)):
+            placement = place(sequences, rows.repeat(width), columns, decoder.weights.window)
+            if phase is Phase.DECODE:
+                angles = self.rotary.step_angles(positions[:, 0])
+            else:
+                angles = self.rotary.angles(positions.ravel(), int(positions.max()))
+            if self.uses_graphs:
+                result = self.graphs.replay(
+                    self._captured, decoder, phase, placement, (embedded, angles), consume
+                )
+                self.replayed = True
+            else:
+                batch = BatchInfo(phase, angles, upload_pages(placement, sequences))
+                result = consume(decoder.forward(embedded.clone(), batch))
+        result = result.unflatten(0, positions.shape)
+        return result if plain_head else self._call(self.model.lm_head, result)
+
+    def check_ids(self, ids: np.ndarray) -> None:
+        outside = ids[(ids < 0) | (ids >= self.vocab)]
+        if len(outside):
+            raise IndexError(
+                f"token id {outside[0]} is out of range: the vocabulary has {self.vocab} tokens"
+            )
+
+    def _prefill(
+        self,
+        cache: PagedCache,
+        sequences: Sequences,
+        inputs: Tensor,
+        mask: np.ndarray,
+        positions: np.ndarray,
+        kept: int,
+    ) -> tuple[Tensor, np.ndarray]:
+        """Returns the logits, and the mask of the tokens that were computed."""
+        weights = self.decoder.weights
+        if inputs.ndim == 2 and weights.embedding is not None:
+            contents = inputs.cpu().numpy()
+        else:  # Embeddings are compared with the row above, which is where copies are.
+            inputs = self._embed(inputs)
+            differs = (inputs != inputs.roll(1, 0)).flatten(1).any(1)
+            contents = differs.cumsum(0).cpu().numpy()
+        inputs = inputs.to(self.device)
+        originals = first_equal_rows(contents, mask, positions, sequences.tables, sequences.mask)
+        distinct, copies = np.unique(originals, return_inverse=True)
+        computed = mask & (originals == np.arange(len(mask)))[:, None]
+
+        def embed(rows: np.ndarray, columns: np.ndarray) -> Tensor:
+            row, column = upload(np.stack([rows, columns]), self.device)
+            return self._embed(inputs[row, column][None])[0]
+
+        shape = (len(mask), kept, len(weights.norm.gain))
+        hidden = inputs.new_zeros(shape, dtype=weights.block.dtype)
+        with self._appending(cache, sequences, mask):
+            prefill(self.decoder, self.rotary, cache, sequences, embed, computed, positions, hidden)
+            sequences.select(originals)
+            if weights.head is not None:
+                logits = self._plain_head(hidden[upload(distinct, self.device)].flatten(0, 1))
+                return logits.unflatten(0, (-1, kept))[upload(copies, self.device)], computed
+        return self._call(self.model.lm_head, hidden[upload(originals, self.device)]), computed
+
+    def _embed(self, inputs: Tensor) -> Tensor:
+        """Token ids [rows, columns] to embeddings, which pass through."""
+        inputs, table = inputs.to(self.device), self.decoder.weights.embedding
+        if inputs.ndim == 3:
+            return inputs
+        if table is None:
+            return self._call(self.model.model.embed_tokens, inputs).to(self.dtype)
+        return F.embedding(inputs, table)
+
+    def _plain_head(self, hidden: Tensor) -> Tensor:
+        assert self.decoder.weights.head is not None
+        return self.decoder.backend.step_projections.linear(hidden, self.decoder.weights.head)
+
+    def _call(self, module: Any, x: Tensor) -> Tensor:
+        """Call one of the user's modules as stock would."""
+        dtype = self.decoder.weights.block.dtype
+        if dtype == self.dtype:
+            return module(x)
+        with torch.autocast(self.device.type, dtype):
+            return module(x.to(self.dtype) if x.is_floating_point() else x)
+
+    @contextlib.contextmanager
+    def _appending(
+        self, cache: PagedCache, sequences: Sequences, mask: np.ndarray
+    ) -> Iterator[None]:
+        """The setting for hfaccel's own work on new columns. If that fails, they go again."""
+        columns = sequences.columns
+        with contextlib.ExitStack() as stack:
+            if self.device.type == "cuda":
+                stack.enter_context(torch.cuda.device(self.device))
+            if torch.is_autocast_enabled(self.device.type):
+                # The operations cast for themselves; autocast's cached casts would go stale.
+                stack.enter_context(torch.autocast(self.device.type, enabled=False))
+            try:
+                sequences.append(mask)
+                yield
+            except BaseException:
+                sequences.truncate(columns)
+                raise
+        cache.slide(sequences.columns)

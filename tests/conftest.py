@@ -1,0 +1,54 @@
+"""Tests run on the CPU, with Triton's interpreter, unless HFACCEL_TEST_DEVICE=cuda."""
+
+import importlib.util
+import os
+import sys
+
+import pytest
+import torch
+
+ON_GPU = os.environ.get("HFACCEL_TEST_DEVICE", "cpu").startswith("cuda")
+
+if not ON_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "core: the plain generate() paths; select with `-m core`")
+    config.addinivalue_line("markers", "gpu: needs HFACCEL_TEST_DEVICE=cuda")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not ON_GPU:
+        pytest.skip("needs HFACCEL_TEST_DEVICE=cuda")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interpreter_repairs():
+    if ON_GPU or not importlib.util.find_spec("triton"):
+        return
+    from triton.runtime import interpreter
+
+    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+    patched_modules = set()
+
+    def patch_with_index(tensor, scope):
+        """Triton 3.6 turns a loop bound into an int in a way that numpy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def patch_once_per_launch(function):
+        """Triton patches its language again for each nested call, which is most of the time."""
+        if sys._getframe(1).f_locals.get("self").__class__ is interpreter.GridExecutor:
+            patched_modules.clear()
+        elif function.__module__ in patched_modules:
+            return None
+        patched_modules.add(function.__module__)
+        return patch_language(function)
+
+    interpreter._patch_lang_tensor, interpreter._patch_lang = (
+        patch_with_index,
+        patch_once_per_launch,
+    )

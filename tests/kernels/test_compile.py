@@ -1,0 +1,38 @@
+"""Every kernel compiles for Ampere and Hopper, and fits their shared memory."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+HERE = Path(__file__).parent
+KERNELS = {
+    "_add_rms_norm",
+    "_choose",
+    "_decode_attention",
+    "_prefill_attention",
+    "_project",
+    "_rope_and_store",
+    "_summarise",
+    "_swiglu",
+}
+
+
+@pytest.mark.parametrize("capability", [80, 86, 90])
+def test_kernels_compile_and_fit(capability):
+    # Another process, because this one's kernels may be defined for the interpreter.
+    run = subprocess.run(
+        [sys.executable, HERE / "compile_offline.py", str(capability)],
+        env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(HERE.parent.parent)},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    result = json.loads(run.stdout.splitlines()[-1])
+    assert {name for name, _ in result["kernels"]} == KERNELS
+    assert [kernel for kernel in result["kernels"] if kernel[1] > result["limit"]] == []
