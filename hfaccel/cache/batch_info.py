@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.cache.pool import KVPool
 from hfaccel.cache.sequences import Sequences
 from hfaccel.kernels.flash_attention import WholeSpans
 from hfaccel.kernels.pages import PAGE, BlockShape, Pages
@@ -29,6 +30,17 @@ class BatchInfo:
     whole_spans: WholeSpans | None = None  # Set where FlashAttention can serve.
 
 
+class Steps(NamedTuple):
+    """Decode steps, or one verify step, described on the device ahead of time."""
+
+    phase: Phase
+    rows: int
+    width: int  # New columns per step.
+    bucket: int  # Tokens per step, filler included.
+    buffers: Tensor  # [steps, size] See `Placement.packed`.
+    angles: Tensor  # [steps, rows * width, 2, head_size]
+
+
 class Placement(NamedTuple):
     """`Pages` on the host. It reaches the device as one buffer, in one copy."""
 
@@ -38,13 +50,14 @@ class Placement(NamedTuple):
     span_bounds: np.ndarray
     table: np.ndarray
 
-    def packed(self, tokens: int) -> np.ndarray:
-        """The buffer, with filler up to `tokens`."""
+    def packed(self, tokens: int, steps: int = 1) -> np.ndarray:
+        """[steps, size], with filler up to `tokens`. Step i has the i-th token of every span."""
         section = _section(tokens)
-        buffer = np.zeros(4 * section + len(self.table), np.int64)
-        for index, part in enumerate(self):
-            buffer[index * section : index * section + len(part)] = part
-        return buffer
+        buffers = np.zeros((steps, 4 * section + len(self.table)), np.int64)
+        parts = [part.reshape(-1, steps).T for part in self[:3]]
+        for index, part in enumerate([*parts, self.span_bounds // steps, self.table]):
+            buffers[:, index * section : index * section + part.shape[-1]] = part
+        return buffers
 
     def whole_spans(self, window: int | None, device: torch.device) -> WholeSpans | None:
         """None if a span has history, or a mask's holes make its window differ in tokens."""
@@ -79,7 +92,7 @@ def place(
 def pages_in(
     buffer: Tensor, tokens: int, spans: int, shape: BlockShape, storage: Tensor | None = None
 ) -> Pages:
-    """View the device's copy of `Placement.packed(tokens)`."""
+    """View the device's copy of one row of `Placement.packed(tokens)`."""
     section = _section(tokens)
     table_starts, lengths, window_starts, bounds = buffer[: 4 * section].view(4, section)
     return Pages(
@@ -93,11 +106,10 @@ def pages_in(
     )
 
 
-def upload_pages(placement: Placement, sequences: Sequences) -> Pages:
-    pool, tokens = sequences.pool, len(placement.lengths)
-    buffer = upload(placement.packed(tokens), pool.shape.device)
-    storage = pool.slabs[0] if pool.single_slab else None
-    return pages_in(buffer, tokens, len(placement.span_bounds) - 1, pool.shape, storage)
+def upload_pages(placement: Placement, pool: KVPool) -> Pages:
+    tokens, spans = len(placement.lengths), len(placement.span_bounds) - 1
+    buffer = upload(placement.packed(tokens)[0], pool.shape.device)
+    return pages_in(buffer, tokens, spans, pool.shape, pool.storage)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -13,8 +13,9 @@ from hfaccel.kernels.pages import PAGE
 def read_dense(dense: Cache, mask: np.ndarray, pool: KVPool) -> Sequences:
     """Page the columns of `dense` that `mask` keeps. `pool` is empty."""
     sequences = Sequences(pool, len(mask))
-    sequences.append(mask)
-    columns = sequences.columns
+    columns = mask.shape[1]
+    sequences.stage(mask)
+    sequences.advance(columns)
     if not mask.any():
         return sequences
     # A sliding layer holds only its last columns, and a static one has room to spare.

@@ -20,6 +20,10 @@ class KVPool:
         self.addresses = np.zeros(0, np.int64)  # Per block.
         self._slab_starts = np.zeros(0, np.int64)
 
+    @property
+    def storage(self) -> Tensor | None:
+        return self.slabs[0] if self.single_slab else None
+
     def make_available(self, count: int) -> None:
         missing = count - self.allocator.available
         if missing <= 0:

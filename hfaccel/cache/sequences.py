@@ -30,12 +30,14 @@ class Sequences:
     def entries_before(self, rows: np.ndarray | slice, columns: np.ndarray | int) -> np.ndarray:
         return self._counts[rows, np.maximum(columns, 0)]
 
-    def append(self, mask: np.ndarray) -> None:
-        """Add columns. `reserve` gives their entries somewhere to go."""
+    def stage(self, mask: np.ndarray) -> None:
+        """Describe the next columns. They count once they are computed and `advance` is called."""
         begin, end = self.columns, self.columns + mask.shape[1]
         self._counts = _widened(self._counts, end + 1, 0)
         self._counts[:, begin + 1 : end + 1] = self._counts[:, begin, None] + mask.cumsum(1)
-        self.columns = end
+
+    def advance(self, columns: int) -> None:
+        self.columns += columns
 
     def reserve(self, rows: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> None:
         """Make each row's entries [begin, end) writable, copying a block that is shared."""

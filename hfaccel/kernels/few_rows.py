@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.operands import Linear, Norm
-from hfaccel.kernels.runtime import await_inputs, ceil_div, jit, tl
+from hfaccel.kernels.runtime import await_inputs, ceil_div, jit, prefetch, tl
 from hfaccel.kernels.swiglu import gated
 from hfaccel.kernels.tiles import ProjectionTile, vector_tile
 
@@ -88,6 +88,8 @@ def project_few_rows(
         TILE_IN=tile.inputs,
         SPLITS=tile.splits,
         OVERLAP=overlap,
+        EAGER=tile.eager,
+        PREFETCH=tile.prefetch,
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=overlap,
@@ -120,6 +122,8 @@ def _project(
     TILE_IN: tl.constexpr,
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
+    EAGER: tl.constexpr,
+    PREFETCH: tl.constexpr,
 ) -> None:
     # Find the matrix (`part`) that this program's outputs belong to.
     tile, part, weight = tl.program_id(0), tl.program_id(0) * 0, weights[0]
@@ -143,7 +147,14 @@ def _project(
             vector, first, second, inside, gain, eps, INPUTS, SWIGLU, TILE_IN, OVERLAP
         )
     else:
-        await_inputs(OVERLAP)
+        if OVERLAP and PREFETCH > 0:
+            share: tl.constexpr = (INPUTS + TILE_IN * SPLITS - 1) // (TILE_IN * SPLITS) * TILE_IN
+            ahead = tl.minimum(tl.program_id(2) * share + tl.arange(0, PREFETCH) * 64, INPUTS - 1)
+            lines = tl.minimum(output, size - 1).to(tl.int64)[:, None] * INPUTS + ahead[None, :]
+            prefetch(weight + lines)
+            if SWIGLU:
+                prefetch(weights[1] + lines)
+        await_inputs(OVERLAP, EAGER)
         matrix = x + row[:, None] * INPUTS
         sums, up_sums = _matrix_products(
             matrix, live, first, second, inside, INPUTS, SWIGLU, TILE_IN, SPLITS

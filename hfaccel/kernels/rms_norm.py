@@ -63,7 +63,7 @@ def _add_rms_norm(
     inside = channel < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + channel
     gains = tl.load(gain + channel, inside).to(tl.float32)
-    await_inputs(OVERLAP)
+    await_inputs(OVERLAP, EAGER=False)
 
     x = tl.load(total + at, inside, 0.0).to(tl.float32)
     if TERMS > 0:

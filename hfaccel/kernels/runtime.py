@@ -6,6 +6,7 @@ import functools
 import os
 import shutil
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -58,15 +59,32 @@ def card_of(device: torch.device) -> Card:
     return Card(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 
-@jit()
-def await_inputs(OVERLAP: tl.constexpr) -> None:
-    """Let the next kernel start, then wait until the earlier ones have finished.
+def launching_on(device: torch.device) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors are."""
+    return torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
 
-    Before this point a kernel may only read what no kernel of the step writes.
+
+@jit()
+def await_inputs(OVERLAP: tl.constexpr, EAGER: tl.constexpr = True) -> None:
+    """Wait until the earlier kernels have finished, and let the next one start.
+
+    Before this point a kernel may only read what no kernel of the step writes. Unless EAGER,
+    the next kernel starts after the wait, and so spreads evenly over an empty card.
     """
     if OVERLAP:
-        gdc_launch_dependents()
+        if EAGER:
+            gdc_launch_dependents()
         gdc_wait()
+        if not EAGER:
+            gdc_launch_dependents()
+
+
+@jit()
+def prefetch(pointers: tl.tensor) -> None:
+    """Start bringing these 128-byte lines into L2."""
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+    )
 
 
 def ceil_div(numerator: int, denominator: int) -> int:

@@ -18,6 +18,8 @@ class ProjectionTile(NamedTuple):
     stages: int
     splits: int = 1  # Programs that share one tile's inputs.
     overlap: bool = True
+    eager: bool = False
+    prefetch: int = 0
 
 
 class DecodeTile(NamedTuple):
@@ -37,9 +39,11 @@ class PrefillTile(NamedTuple):
 
 def vector_tile(outputs: int, inputs: int, swiglu: bool, card: Card) -> ProjectionTile:
     """For one row."""
-    width = min(power_of_two(inputs), 2048 if inputs % 2048 == 0 else 1024)
-    height = 4096 // width if outputs >= 8 * card.processors else 1
-    return ProjectionTile(1, min(height, 16), width, warps=4, stages=1)
+    if outputs < 4 * card.processors:  # An adapter's first half: few programs, so wide ones.
+        return ProjectionTile(1, 1, min(power_of_two(inputs), 4096), warps=8, stages=1)
+    # A narrowing product has few enough programs to be resident before its input is ready.
+    height = 8 if inputs >= outputs >= 12 * card.processors else 2
+    return ProjectionTile(1, height, min(power_of_two(inputs), 1024), warps=4, stages=1)
 
 
 def matrix_tile(
@@ -47,23 +51,24 @@ def matrix_tile(
 ) -> ProjectionTile:
     """For 2 to `MOST_FEW_ROWS` rows."""
     rows = max(power_of_two(rows), 16)
-    height = 64 if may_split or outputs >= 48 * card.processors else 32
+    height = 64 if may_split or outputs >= 16 * card.processors else 32
     width = min(256 // itemsize, max(power_of_two(inputs), 16))
     splits = 1
     if may_split:
         wanted = card.processors // ceil_div(outputs, height)
         splits = max(min(wanted, inputs // (4 * width), 4), 1)
     stage_bytes = (height * (1 + swiglu) + rows) * width * itemsize
-    stages = min(4, card.shared_bytes // stage_bytes)
+    stages = min(3 if swiglu or outputs > 128 * card.processors else 5, card.shared_bytes // stage_bytes)
     return ProjectionTile(rows, height, width, 4, stages, splits)
 
 
 def decode_tile(programs: int, head_bytes: int, card: Card) -> DecodeTile:
     """`programs` is rows times KV heads; `head_bytes` is one padded key."""
     keys = min(64, max(16384 // head_bytes, 16))
-    stages = 3 if head_bytes <= 256 else 2
+    stages = 5 if head_bytes <= 256 else 2  # Following the table takes up every other stage.
     splits = min(max(2 * card.processors // programs, 1), 64)
-    return DecodeTile(keys, 4, stages, splits, least_tiles=2)
+    warps = 2 if programs > card.processors else 8 if head_bytes >= 256 else 4
+    return DecodeTile(keys, warps, stages, splits, least_tiles=1)
 
 
 def prefill_tile(head_size: int, itemsize: int, card: Card) -> PrefillTile:
@@ -73,4 +78,4 @@ def prefill_tile(head_size: int, itemsize: int, card: Card) -> PrefillTile:
         return PrefillTile(64, 32, 4, 2)
     if card.shared_bytes < 160 * 1024:
         return PrefillTile(64, 64, 4, 2)
-    return PrefillTile(128, 64, 8, 3)
+    return PrefillTile(128, 64, 8, 5)

@@ -5,7 +5,7 @@ waits for Python. Nothing else runs ahead: callbacks and the generator see stock
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,13 @@ import transformers
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from hfaccel.cache.batch_info import upload
+from hfaccel.cache.batch_info import Steps, upload
 from hfaccel.cache.paged_cache import PagedCache
 from hfaccel.patches.runner import Runner
 from hfaccel.patches.sampling import Sampler
 from hfaccel.patches.versions import CACHE_KEYWORD
+
+PLANNED_STEPS = 32
 
 
 class Stopping:
@@ -48,29 +50,36 @@ def pads_finished_rows(criteria: list[Any]) -> bool:
 class LiveRows:
     """The rows that the model still runs on."""
 
-    def __init__(self, runner: Runner, cache: PagedCache, every_row: Tensor) -> None:
-        self.runner, self.cache = runner, cache
+    def __init__(self, cache: PagedCache, every_row: Tensor) -> None:
+        assert cache.sequences is not None
+        self.runner: Runner = cache.runner
+        self.cache, self.sequences = cache, cache.sequences
         self.rows = np.arange(len(every_row))
         self.index: Tensor | None = None  # `rows` on the device, once some have left.
         self.logit_rows = every_row
-        self.first_positions, self.first_column = runner.positions + 1, cache.get_seq_length()
+        self.offsets = self.runner.positions + 1 - self.sequences.columns  # Position - column.
+        self.planned: Iterator[tuple[Steps, int]] = iter(())
 
-    def step(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def step(self, tokens: Tensor, most_steps: float) -> tuple[Tensor, Tensor]:
         """The next logits, and each row's place in them."""
-        steps = self.cache.get_seq_length() - self.first_column
-        positions = self.first_positions[self.rows, None] + steps
-        tokens = tokens if self.index is None else tokens[self.index]
-        logits = self.runner.step(self.cache, tokens[:, None], self.rows, positions)
-        return logits[:, 0], self.logit_rows
+        runner = self.runner
+        if (step := next(self.planned, None)) is None:
+            count = 1 if runner.rotary.depends_on_length else int(min(most_steps, PLANNED_STEPS))
+            positions = self.offsets[self.rows, None] + self.sequences.columns
+            steps = runner.plan(self.cache, self.rows, positions, count)
+            self.planned = ((steps, index) for index in range(count))
+            step = next(self.planned)
+        tokens = tokens if self.index is None else tokens.index_select(0, self.index)
+        return runner.step(self.sequences, *step, tokens.to(runner.device)), self.logit_rows
 
     def keep(self, unfinished: np.ndarray) -> None:
-        if unfinished[self.rows].all():
+        if np.count_nonzero(unfinished) == len(self.rows):
             return
-        assert self.cache.sequences is not None
-        self.cache.sequences.retire(np.flatnonzero(unfinished == 0))
+        self.sequences.retire(np.flatnonzero(unfinished == 0))
         self.rows, device = np.flatnonzero(unfinished), self.logit_rows.device
         self.index = upload(self.rows, device)
         self.logit_rows = upload(np.maximum(unfinished.cumsum() - 1, 0), device)
+        self.planned = iter(())
 
 
 def decode_loop(
@@ -98,7 +107,7 @@ def decode_loop(
 
     first = model._prefill(input_ids, config, model_kwargs, not config.is_assistant)
     logits, logit_rows = first.logits[:, -1], sampler.every_row
-    live = LiveRows(runner, cache, sampler.every_row)
+    live = LiveRows(cache, sampler.every_row)
     unfinished, length, new_tokens = torch.ones_like(sampler.every_row), input_ids.shape[1], []
     del first
     while True:
@@ -115,7 +124,7 @@ def decode_loop(
         goes_on = False
         try:
             if runs_ahead and not is_last:
-                logits, logit_rows = live.step(tokens)
+                logits, logit_rows = live.step(tokens, stopping.max_length - length)
             host_tokens, host_unfinished, broken = read_status()
             if broken.any():
                 raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
@@ -124,15 +133,15 @@ def decode_loop(
                 streamer.put(torch.from_numpy(host_tokens.copy()))
             goes_on = not is_last and bool(host_unfinished.any())
         finally:
-            if not goes_on and cache.sequences is not None:
-                cache.sequences.truncate(columns)
+            if not goes_on:
+                live.sequences.truncate(columns)
         if not goes_on:
             break
         if rows_leave:
             live.keep(host_unfinished)
         if not runs_ahead:
             runner.check_ids(host_tokens)
-            logits, logit_rows = live.step(tokens)
+            logits, logit_rows = live.step(tokens, stopping.max_length - length)
 
     if streamer is not None:
         streamer.end()

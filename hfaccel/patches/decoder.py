@@ -29,6 +29,10 @@ class Decoder(NamedTuple):
             self.feed_forward(layer.feed_forward, stream, ops)
         return ops.norm(stream, self.weights.norm, self.weights.block.dtype)
 
+    def logits(self, hidden: Tensor) -> Tensor:
+        assert self.weights.head is not None
+        return self.backend.step_projections.linear(hidden, self.weights.head)
+
     def attention(
         self, part: Attention, stream: Stream, batch: BatchInfo, ops: Projections
     ) -> None:

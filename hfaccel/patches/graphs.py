@@ -1,21 +1,21 @@
-"""CUDA graphs of the decoder's layers, one per bucket of token counts.
+"""CUDA graphs of a decode step, one per bucket of token counts.
 
 A graph holds the weights' addresses and its own buffers. Lengths and block tables are data
 in those buffers, so it serves every cache and context length.
 """
 
 import threading
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hfaccel.cache.batch_info import BatchInfo, Phase, Placement, pages_in
+from hfaccel.cache.batch_info import BatchInfo, Phase, Steps, pages_in
 from hfaccel.kernels.runtime import ceil_div, power_of_two
 from hfaccel.patches.decoder import Decoder
 
 KEPT_MODEL_STATES = 4  # So that switching adapters back and forth captures nothing.
+MOST_KEPT_LOGIT_ROWS = 64  # A graph keeps its result, so larger ones stop before the head.
 
 # torch allows one capture at a time, and no CUDA random numbers during it.
 CAPTURE_LOCK = threading.Lock()
@@ -32,32 +32,38 @@ class StepGraph:
     def __init__(
         self,
         decoder: Decoder,
-        phase: Phase,
-        like: tuple[Tensor, Tensor],
-        tokens: int,
-        buffer_size: int,
+        steps: Steps,
         capture_stream: torch.cuda.Stream,
         memory_pool: Any,
     ) -> None:
-        self.embedded, angles = (x.new_zeros(tokens, *x.shape[1:]) for x in like)
-        self.buffer = angles.new_zeros(buffer_size, dtype=torch.int64)
-        pages = pages_in(self.buffer, tokens, tokens, decoder.weights.block)
-        self.batch = BatchInfo(phase, angles, pages)
+        weights, tokens = decoder.weights, steps.bucket
+        self.embedded = weights.norm.gain.new_zeros(tokens, len(weights.norm.gain))
+        self.buffer = steps.buffers.new_zeros(max(4 * steps.buffers.shape[1], 512 * tokens, 16384))
+        angles = steps.angles.new_zeros(tokens, *steps.angles.shape[2:])
+        pages = pages_in(self.buffer, tokens, tokens, weights.block)
+        self.batch = BatchInfo(steps.phase, angles, pages)
+        self.has_head = weights.head is not None and tokens <= MOST_KEPT_LOGIT_ROWS
         self.graph = torch.cuda.CUDAGraph()
+
+        def forward() -> Tensor:
+            hidden = decoder.forward(self.embedded, self.batch)
+            return decoder.logits(hidden) if self.has_head else hidden
 
         own_stream = torch.cuda.current_stream()
         capture_stream.wait_stream(own_stream)
         with torch.cuda.stream(capture_stream):
-            # Every token is filler yet, so this compiles the kernels and touches no cache.
-            decoder.forward(self.embedded, self.batch)
-            # Not `torch.cuda.graph`, which would empty the allocator's cache and collect garbage.
+            forward()  # Every token is filler yet: this compiles the kernels and stores nothing.
+            # Not `torch.cuda.graph`, which would empty the allocator's cache.
             with CAPTURE_LOCK:
                 self.graph.capture_begin(memory_pool, capture_error_mode="relaxed")
                 try:
-                    self.hidden = decoder.forward(self.embedded, self.batch)
+                    self.result = forward()
                 finally:
                     self.graph.capture_end()
         own_stream.wait_stream(capture_stream)
+
+
+Captured = dict[tuple[Phase, int], StepGraph]
 
 
 class Graphs:
@@ -65,11 +71,11 @@ class Graphs:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_fingerprint: dict[Any, dict[tuple[Phase, int], StepGraph]] = {}
+        self._by_fingerprint: dict[Any, Captured] = {}
         self._capture_streams: dict[torch.device, torch.cuda.Stream] = {}
-        self._last_stream: torch.cuda.Stream | None = None
+        self._last_stream: torch.Stream | None = None
 
-    def matching(self, decoder: Decoder) -> dict[tuple[Phase, int], StepGraph]:
+    def matching(self, decoder: Decoder) -> Captured:
         """The graphs captured for the model as it is now."""
         key = (decoder.weights.fingerprint, torch.backends.cuda.matmul.fp32_precision)
         with self._lock:
@@ -83,48 +89,37 @@ class Graphs:
             self._by_fingerprint.clear()
 
     def replay(
-        self,
-        graphs: dict[tuple[Phase, int], StepGraph],
-        decoder: Decoder,
-        phase: Phase,
-        placement: Placement,
-        inputs: tuple[Tensor, Tensor],
-        consume: Callable[[Tensor], Tensor],
+        self, captured: Captured, decoder: Decoder, steps: Steps, index: int, inputs: Tensor
     ) -> Tensor:
-        """Run a step on embeddings and angles. `consume` may not keep the hidden states."""
-        count = len(inputs[0])
-        tokens = bucket_of(count)
-        buffer = torch.from_numpy(placement.packed(tokens)).pin_memory()
+        """Run one step on packed ids or embeddings.
+
+        Returns the logits, or the hidden states if the head's module has to be called.
+        """
+        count, size, weights = inputs.shape[0], steps.buffers.shape[1], decoder.weights
         with self._lock:
-            stream = torch.cuda.current_stream()
+            stream = torch.accelerator.current_stream(inputs.device.index)
             if self._last_stream is not None and self._last_stream != stream:
                 stream.wait_stream(self._last_stream)
             self._last_stream = stream
 
-            step = graphs.get((phase, tokens))
-            if step is None or len(step.buffer) < len(buffer):
-                size = max(4 * len(buffer), 512 * tokens, 16384)
-                step = self._capture(graphs, decoder, phase, inputs, tokens, size)
-                graphs[phase, tokens] = step
-            step.buffer[: len(buffer)].copy_(buffer, non_blocking=True)
-            torch._foreach_copy_([step.embedded[:count], step.batch.angles[:count]], list(inputs))
+            step = captured.get((steps.phase, steps.bucket))
+            if step is None or step.buffer.shape[0] < size:
+                step = captured[steps.phase, steps.bucket] = self._capture(captured, decoder, steps)
+            step.buffer[:size] = steps.buffers[index]
+            step.batch.angles[:count] = steps.angles[index]
+            if inputs.ndim == 1 and weights.embedding is not None:
+                torch.index_select(weights.embedding, 0, inputs, out=step.embedded[:count])
+            else:
+                step.embedded[:count] = inputs
             step.graph.replay()
-            return consume(step.hidden[:count])
+            result = step.result[:count]
+            return result.clone() if step.has_head or not weights.head else decoder.logits(result)
 
-    def _capture(
-        self,
-        graphs: dict[tuple[Phase, int], StepGraph],
-        decoder: Decoder,
-        phase: Phase,
-        like: tuple[Tensor, Tensor],
-        tokens: int,
-        buffer_size: int,
-    ) -> StepGraph:
+    def _capture(self, captured: Captured, decoder: Decoder, steps: Steps) -> StepGraph:
         device = decoder.weights.block.device
         if device not in self._capture_streams:
             self._capture_streams[device] = torch.cuda.Stream(device)
         # Only one of them runs at a time, so they share their scratch memory.
-        pool = next((other.graph.pool() for other in graphs.values()), None)
-        stream = self._capture_streams[device]
+        pool = next((other.graph.pool() for other in captured.values()), None)
         with torch.inference_mode(False), torch.no_grad():
-            return StepGraph(decoder, phase, like, tokens, buffer_size, stream, pool)
+            return StepGraph(decoder, steps, self._capture_streams[device], pool)

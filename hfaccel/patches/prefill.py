@@ -31,12 +31,12 @@ def prefill(
     positions: np.ndarray,
     result: Tensor,
 ) -> None:
-    """Compute the tokens that `mask` [rows, new columns] keeps; the columns are appended.
+    """Compute the tokens that `mask` [rows, new columns] keeps; the columns are staged.
 
     `result` [rows, kept, width] receives the final hidden states of the last columns.
     """
     window, device = decoder.weights.window, result.device
-    past, first_kept = sequences.columns - mask.shape[1], mask.shape[1] - result.shape[1]
+    past, first_kept = sequences.columns, mask.shape[1] - result.shape[1]
     all_rows, all_columns = np.nonzero(mask)
     highest, progress = int(positions.max()), np.zeros(len(mask), np.int64)
     for chunk in _chunks(all_rows):
@@ -45,7 +45,7 @@ def prefill(
         batch = BatchInfo(
             Phase.PREFILL,
             rotary.angles(positions[rows, columns], highest),
-            upload_pages(placement, sequences),
+            upload_pages(placement, sequences.pool),
             placement.whole_spans(window, device) if decoder.varlen else None,
         )
         kept = np.flatnonzero(columns >= first_kept)

@@ -30,15 +30,15 @@ class Rotary:
         cos, sin = self.module(self._like, position_ids)
         return torch.stack([cos[0, :-1], sin[0, :-1]], 1)
 
-    def step_angles(self, positions: np.ndarray) -> Tensor:
-        """The same for a decode step. Many steps are computed at once, to save launches."""
+    def decode_angles(self, positions: np.ndarray, steps: int) -> Tensor:
+        """[steps, rows, 2, head_size] from `positions` on. More are computed, to save launches."""
         if self.depends_on_length:
-            return self.angles(positions, int(positions.max()))
+            return self.angles(positions, int(positions.max()))[None]
         if len(positions) == len(self._ahead_from):
-            steps = positions - self._ahead_from
-            if 0 <= steps[0] < STEPS_AHEAD and (steps == steps[0]).all():
-                return self._ahead[int(steps[0])]
+            moved = positions - self._ahead_from
+            if 0 <= moved[0] <= STEPS_AHEAD - steps and (moved == moved[0]).all():
+                return self._ahead[int(moved[0]) : int(moved[0]) + steps]
         ahead = positions + np.arange(STEPS_AHEAD)[:, None]
         self._ahead = self.angles(ahead.ravel(), 0).unflatten(0, ahead.shape)
         self._ahead_from = positions.copy()
-        return self._ahead[0]
+        return self._ahead[:steps]

@@ -1,7 +1,6 @@
 """Stands in for the model's forward during one generate() call."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hfaccel.cache.batch_info import BatchInfo, Phase, place, upload, upload_pages
+from hfaccel.cache.batch_info import BatchInfo, Phase, Steps, pages_in, place, upload
 from hfaccel.cache.paged_cache import PagedCache
 from hfaccel.cache.sequences import Sequences
 from hfaccel.kernels.backend import TORCH
+from hfaccel.kernels.runtime import launching_on
 from hfaccel.patches.decoder import Decoder
-from hfaccel.patches.graphs import Graphs
+from hfaccel.patches.graphs import Graphs, bucket_of
 from hfaccel.patches.prefill import first_equal_rows, prefill
 from hfaccel.patches.rotary import Rotary
 
@@ -72,40 +72,56 @@ class Runner:
         # Two columns: an assistant model catching up with an accepted draft.
         short = width == 1 or (width <= max(kept, 2) and rows * width <= MOST_VERIFIED_TOKENS)
         if past and short and mask.all():
-            logits = self.step(cache, inputs, np.arange(rows), positions)[:, -kept:]
+            steps = self.plan(cache, np.arange(rows), positions)
+            inputs = inputs.to(self.device).flatten(0, 1)
+            logits = self.step(sequences, steps, 0, inputs).unflatten(0, (rows, width))[:, -kept:]
         else:
             logits, mask = self._prefill(cache, sequences, inputs, mask, positions, kept)
         self.prefill_tokens += int(mask[:, : max(self.prompt_columns - past, 0)].sum())
         self.positions = positions[:, -1]
         return logits
 
-    def step(
-        self, cache: PagedCache, inputs: Tensor, rows: np.ndarray, positions: np.ndarray
-    ) -> Tensor:
-        """Logits of new columns without padding. `inputs` and `positions` are for `rows` only."""
-        sequences, decoder, width = cache.sequences, self.decoder, positions.shape[1]
+    def plan(
+        self, cache: PagedCache, rows: np.ndarray, positions: np.ndarray, count: int = 1
+    ) -> Steps:
+        """Prepare `count` steps of `rows`, the first at `positions` [rows, width].
+
+        Doing this for many decode steps at once keeps the host ahead of the card.
+        """
+        sequences, width = cache.sequences, positions.shape[1]
         assert sequences is not None
-        phase = Phase.DECODE if width == 1 else Phase.VERIFY
-        columns = np.tile(sequences.columns + np.arange(width), len(rows))
-        embedded = self._embed(inputs).flatten(0, 1)
-        plain_head = decoder.weights.head is not None
-        consume = self._plain_head if plain_head else Tensor.clone
-        with self._appending(cache, sequences, np.ones((len(sequences), width), bool)):
-            placement = place(sequences, rows.repeat(width), columns, decoder.weights.window)
-            if phase is Phase.DECODE:
-                angles = self.rotary.step_angles(positions[:, 0])
-            else:
-                angles = self.rotary.angles(positions.ravel(), int(positions.max()))
+        cache.slide(sequences.columns)
+        sequences.stage(np.ones((len(sequences), width * count), bool))
+        columns = np.tile(sequences.columns + np.arange(width * count), len(rows))
+        window = self.decoder.weights.window
+        placement = place(sequences, rows.repeat(width * count), columns, window)
+        if width == 1:
+            phase, angles = Phase.DECODE, self.rotary.decode_angles(positions[:, 0], count)
+        else:
+            phase = Phase.VERIFY
+            angles = self.rotary.angles(positions.ravel(), int(positions.max()))[None]
+        bucket = bucket_of(positions.size) if self.uses_graphs else positions.size
+        buffers = upload(placement.packed(bucket, count), self.device)
+        return Steps(phase, len(rows), width, bucket, buffers, angles)
+
+    def step(self, sequences: Sequences, steps: Steps, index: int, inputs: Tensor) -> Tensor:
+        """Run a planned step on packed ids or embeddings. Returns [tokens, vocab]."""
+        decoder, grid = self.decoder, (steps.rows, steps.width)
+        if decoder.weights.embedding is None or not self.uses_graphs:
+            inputs = self._embed(inputs.unflatten(0, grid)).flatten(0, 1).clone()
+        with self._own_work():
             if self.uses_graphs:
-                result = self.graphs.replay(
-                    self._captured, decoder, phase, placement, (embedded, angles), consume
-                )
+                result = self.graphs.replay(self._captured, decoder, steps, index, inputs)
                 self.replayed = True
             else:
-                batch = BatchInfo(phase, angles, upload_pages(placement, sequences))
-                result = consume(decoder.forward(embedded.clone(), batch))
-        result = result.unflatten(0, positions.shape)
-        return result if plain_head else self._call(self.model.lm_head, result)
+                pool, buffer = sequences.pool, steps.buffers[index]
+                pages = pages_in(buffer, steps.bucket, steps.rows, pool.shape, pool.storage)
+                result = decoder.forward(inputs, BatchInfo(steps.phase, steps.angles[index], pages))
+                result = decoder.logits(result) if decoder.weights.head else result
+        sequences.advance(steps.width)
+        if decoder.weights.head:
+            return result
+        return self._call(self.model.lm_head, result.unflatten(0, grid)).flatten(0, 1)
 
     def check_ids(self, ids: np.ndarray) -> None:
         outside = ids[(ids < 0) | (ids >= self.vocab)]
@@ -142,11 +158,13 @@ class Runner:
 
         shape = (len(mask), kept, len(weights.norm.gain))
         hidden = inputs.new_zeros(shape, dtype=weights.block.dtype)
-        with self._appending(cache, sequences, mask):
+        with self._own_work():
+            sequences.stage(mask)
             prefill(self.decoder, self.rotary, cache, sequences, embed, computed, positions, hidden)
             sequences.select(originals)
-            if weights.head is not None:
-                logits = self._plain_head(hidden[upload(distinct, self.device)].flatten(0, 1))
+            sequences.advance(mask.shape[1])
+            if weights.head:
+                logits = self.decoder.logits(hidden[upload(distinct, self.device)].flatten(0, 1))
                 return logits.unflatten(0, (-1, kept))[upload(copies, self.device)], computed
         return self._call(self.model.lm_head, hidden[upload(originals, self.device)]), computed
 
@@ -159,10 +177,6 @@ class Runner:
             return self._call(self.model.model.embed_tokens, inputs).to(self.dtype)
         return F.embedding(inputs, table)
 
-    def _plain_head(self, hidden: Tensor) -> Tensor:
-        assert self.decoder.weights.head is not None
-        return self.decoder.backend.step_projections.linear(hidden, self.decoder.weights.head)
-
     def _call(self, module: Any, x: Tensor) -> Tensor:
         """Call one of the user's modules as stock would."""
         dtype = self.decoder.weights.block.dtype
@@ -171,22 +185,10 @@ class Runner:
         with torch.autocast(self.device.type, dtype):
             return module(x.to(self.dtype) if x.is_floating_point() else x)
 
-    @contextlib.contextmanager
-    def _appending(
-        self, cache: PagedCache, sequences: Sequences, mask: np.ndarray
-    ) -> Iterator[None]:
-        """The setting for hfaccel's own work on new columns. If that fails, they go again."""
-        columns = sequences.columns
-        with contextlib.ExitStack() as stack:
-            if self.device.type == "cuda":
-                stack.enter_context(torch.cuda.device(self.device))
-            if torch.is_autocast_enabled(self.device.type):
-                # The operations cast for themselves; autocast's cached casts would go stale.
-                stack.enter_context(torch.autocast(self.device.type, enabled=False))
-            try:
-                sequences.append(mask)
-                yield
-            except BaseException:
-                sequences.truncate(columns)
-                raise
-        cache.slide(sequences.columns)
+    def _own_work(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        stack.enter_context(launching_on(self.device))
+        if torch.is_autocast_enabled(self.device.type):
+            # The operations cast for themselves; autocast's cached casts would go stale.
+            stack.enter_context(torch.autocast(self.device.type, enabled=False))
+        return stack

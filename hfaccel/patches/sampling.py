@@ -8,6 +8,7 @@ import transformers
 from torch import Tensor
 
 from hfaccel.kernels.backend import backend_for
+from hfaccel.kernels.runtime import launching_on
 from hfaccel.kernels.sampler import Filters, Rows
 from hfaccel.patches.graphs import CAPTURE_LOCK
 
@@ -112,5 +113,5 @@ class Sampler:
             with CAPTURE_LOCK:
                 noise = scores.new_empty(shape, dtype=noise_dtype).exponential_().float()
         rows = Rows(logit_rows, unfinished, self.seen, self.eos_ids, self.pad_id)
-        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+        with launching_on(self.device):
             return self.next_tokens(scores.contiguous(), noise, self.filters, rows)

@@ -51,8 +51,8 @@ def launch_projections(dtype, rows, rank):
 
 def launch_attention(dtype, size, windowed):
     sequences = Sequences(KVPool(BlockShape(1, 8, size, dtype, torch.device("cpu")), False), 1)
-    sequences.append(np.ones((1, 1), bool))
-    pages = upload_pages(place(sequences, np.zeros(1, int), np.zeros(1, int), None), sequences)
+    sequences.stage(np.ones((1, 1), bool))
+    pages = upload_pages(place(sequences, np.zeros(1, int), np.zeros(1, int), None), sequences.pool)
     norms = [Norm(torch.empty(size, dtype=dtype), 1e-6)] * (2 * windowed)
     heads = Heads(0, 0.1, windowed, *norms)
     query, key, value = (torch.empty(1, count * size, dtype=dtype) for count in (32, 8, 8))

@@ -50,7 +50,7 @@ class Case:
         sequences = Sequences(KVPool(shape, single_slab=backend is TORCH), len(self.lengths))
         width = self.lengths.max()
         mask = np.arange(width) >= width - self.lengths[:, None]
-        sequences.append(mask)
+        sequences.stage(mask)
         if backend is TRITON:  # Several slabs, full of what must never be read.
             for count in (1, 2, 40):
                 sequences.pool.make_available(count)
@@ -59,7 +59,7 @@ class Case:
         def operands(wanted):
             rows, columns = np.nonzero(mask & wanted)
             self.placement = place(sequences, rows, columns, self.window)
-            pages = upload_pages(self.placement, sequences)
+            pages = upload_pages(self.placement, sequences.pool)
             return *(x[rows, columns] for x in tokens), heads, pages
 
         self.sequences = sequences
