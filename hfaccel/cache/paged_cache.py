@@ -64,7 +64,7 @@ class PagedCache(DynamicCache):
             return
         if cropped or not self._is_recording:
             window = max(layer.get_max_length() for layer in layers)
-            # One column of slack, so that a step run ahead can be undone.
+            # One column of slack: a static sliding layer holds a whole window.
             sequences.forget(
                 sequences.entries_before(np.arange(len(sequences)), next_columns - window)
             )

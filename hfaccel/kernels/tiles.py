@@ -58,7 +58,9 @@ def matrix_tile(
         wanted = card.processors // ceil_div(outputs, height)
         splits = max(min(wanted, inputs // (4 * width), 4), 1)
     stage_bytes = (height * (1 + swiglu) + rows) * width * itemsize
-    stages = min(3 if swiglu or outputs > 128 * card.processors else 5, card.shared_bytes // stage_bytes)
+    stages = min(
+        3 if swiglu or outputs > 128 * card.processors else 5, card.shared_bytes // stage_bytes
+    )
     return ProjectionTile(rows, height, width, 4, stages, splits)
 
 

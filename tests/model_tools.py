@@ -1,0 +1,65 @@
+"""Additions to the contract's helpers."""
+
+import pytest
+import test_dropin
+import torch
+import transformers
+from test_dropin import TOLERANCE
+
+import hfaccel
+from hfaccel.cache.pool import KVPool
+from hfaccel.patches.runner import Runner
+
+test_dropin.FAMILIES |= {
+    "qwen2": transformers.Qwen2ForCausalLM,
+    "qwen3": transformers.Qwen3ForCausalLM,
+}
+ON_GPU = test_dropin.DEVICE.type == "cuda"
+RETURNED = {"return_dict_in_generate": True}
+
+
+def ids_of(length, seed=0):
+    return test_dropin.prompts(length, seed=seed)["input_ids"]
+
+
+def assert_on_graphs(model):
+    test_dropin.assert_accelerated(model)
+    assert hfaccel.report(model).cuda_graph == ON_GPU
+
+
+def assert_same_layers(actual, expected, mask=None):
+    """Compare two caches' contents, except at the columns that `mask` hides."""
+    assert actual.get_seq_length() == expected.get_seq_length()
+    for own, stock in zip(actual.layers, expected.layers, strict=True):
+        assert type(own) is type(stock)
+        for states, wanted in ((own.keys, stock.keys), (own.values, stock.values)):
+            if mask is not None:
+                shown = mask[:, None, -wanted.shape[2] :, None]
+                states, wanted = states * shown, wanted * shown
+            torch.testing.assert_close(states, wanted, **TOLERANCE)
+
+
+@pytest.fixture
+def pools(monkeypatch):
+    """Every KV pool that is made."""
+    made, init = [], KVPool.__init__
+
+    def recording_init(self, *args):
+        init(self, *args)
+        made.append(self)
+
+    monkeypatch.setattr(KVPool, "__init__", recording_init)
+    return made
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The rows and columns of every decode or verify step."""
+    seen, step = [], Runner.step
+
+    def recording_step(self, sequences, planned, *args):
+        seen.append((planned.rows, planned.width))
+        return step(self, sequences, planned, *args)
+
+    monkeypatch.setattr(Runner, "step", recording_step)
+    return seen

@@ -1,0 +1,51 @@
+"""Whole calls on the Triton backend, interpreted where there is no GPU."""
+
+import pytest
+import torch
+from model_tools import ids_of
+from test_dropin import (
+    DEVICE,
+    WITH_LOGITS,
+    Pair,
+    add_lora,
+    build_pair,
+    check_scenario,
+    generate,
+    prompts,
+)
+
+import hfaccel
+from hfaccel.kernels import flash_attention, runtime
+
+pytest.importorskip("triton")
+
+
+@pytest.fixture(autouse=True)
+def on_triton(monkeypatch):
+    monkeypatch.setattr(runtime, "triton_runs_on", lambda device: True)
+    monkeypatch.setattr(flash_attention, "bundled_is_faster", lambda shape: False)
+
+
+def check_on_triton(pair, **kwargs):
+    check_scenario(pair, lambda model: generate(model, max_new_tokens=4, **kwargs, **WITH_LOGITS))
+    assert hfaccel.report(pair.fast).backend == "triton"
+
+
+def test_one_row_with_lora():
+    check_on_triton(Pair(*map(add_lora, build_pair(intermediate_size=32))), **prompts(5))
+
+
+def test_sampled_copies_across_a_page_boundary():
+    pair = build_pair(
+        "qwen3", head_dim=16, use_sliding_window=True, sliding_window=8, max_window_layers=1
+    )
+    check_on_triton(pair, **prompts(63, 2), do_sample=True, top_p=0.9, num_return_sequences=2)
+
+
+def test_beams():
+    check_on_triton(build_pair("qwen2"), input_ids=ids_of(5), num_beams=2)
+
+
+def test_verifying_a_draft():
+    ids = torch.arange(3, 101, device=DEVICE)[None]
+    check_on_triton(build_pair(num_hidden_layers=1), input_ids=ids, prompt_lookup_num_tokens=2)
