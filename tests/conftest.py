@@ -18,6 +18,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_configure(config):
     config.addinivalue_line("markers", "core: the plain generate() paths; select with `-m core`")
     config.addinivalue_line("markers", "gpu: needs HFACCEL_TEST_DEVICE=cuda")
+    config.addinivalue_line("markers", "download: needs a model from the Hugging Face Hub")
 
 
 def pytest_runtest_setup(item):

@@ -4,7 +4,6 @@ import gc
 
 import pytest
 import torch
-
 from model_tools import assert_on_graphs
 from test_dropin import (
     TIMEOUT_S,

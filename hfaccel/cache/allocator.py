@@ -20,10 +20,10 @@ class BlockAllocator:
         self._free[:0] = reversed(range(self.capacity, self.capacity + count))
         self.holders = np.pad(self.holders, (0, count))
 
-    def allocate(self, count: int) -> np.ndarray:
-        blocks = np.array([self._free.pop() for _ in range(count)], np.int64)
-        self.holders[blocks] = 1
-        return blocks
+    def allocate(self) -> int:
+        block = self._free.pop()
+        self.holders[block] = 1
+        return block
 
     def hold(self, blocks: np.ndarray) -> None:
         """A block may be named several times, here and in `release`."""

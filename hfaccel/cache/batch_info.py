@@ -75,10 +75,10 @@ def place(
     """Reserve room for the tokens at these rows and columns, which come row by row."""
     lengths = sequences.entries_before(rows, columns + 1)
     # Stock's window counts columns, masked ones too.
-    window_starts = sequences.entries_before(rows, columns + 1 - window if window else 0)
+    window_starts = sequences.entries_before(rows, columns + 1 - window) if window else lengths * 0
     begins_span = np.ones(len(rows) + 1, bool)
     begins_span[1:-1] = rows[1:] != rows[:-1]
-    bounds = np.flatnonzero(begins_span)
+    (bounds,) = begins_span.nonzero()
     span_rows = rows[bounds[:-1]]
     sequences.reserve(span_rows, lengths[bounds[:-1]] - 1, lengths[bounds[1:] - 1])
 

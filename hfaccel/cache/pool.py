@@ -1,5 +1,8 @@
 """The memory behind the blocks, borrowed from torch's allocator in slabs."""
 
+import bisect
+import itertools
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,7 +21,7 @@ class KVPool:
         self.allocator = BlockAllocator()
         self.slabs: list[Tensor] = []  # Each [blocks, *shape.dims]
         self.addresses = np.zeros(0, np.int64)  # Per block.
-        self._slab_starts = np.zeros(0, np.int64)
+        self._slab_starts: list[int] = []
 
     @property
     def storage(self) -> Tensor | None:
@@ -39,15 +42,11 @@ class KVPool:
                 slab[:capacity] = self.slabs.pop()
             slab[capacity:] = 0  # The references weigh unused entries by 0, which NaN survives.
         self.slabs.append(slab)
-        self._slab_starts = np.cumsum([0, *map(len, self.slabs[:-1])])
+        self._slab_starts = [0, *itertools.accumulate(map(len, self.slabs[:-1]))]
         self.addresses = np.concatenate(
             [slab.data_ptr() + np.arange(len(slab)) * shape.nbytes for slab in self.slabs]
         )
         self.allocator.grow(added)
-
-    def allocate(self, count: int) -> np.ndarray:
-        self.make_available(count)
-        return self.allocator.allocate(count)
 
     def copy(self, source: int, target: int, entries: int) -> None:
         self._block(target, entries).copy_(self._block(source, entries))
@@ -57,5 +56,5 @@ class KVPool:
         return torch.cat([slab[:, layer] for slab in self.slabs])[blocks, :, :, entries]
 
     def _block(self, block: int, entries: int) -> Tensor:
-        slab = int(self._slab_starts.searchsorted(block, "right")) - 1
-        return self.slabs[slab][block - int(self._slab_starts[slab]), :, :, :, :entries]
+        slab = bisect.bisect(self._slab_starts, block) - 1
+        return self.slabs[slab][block - self._slab_starts[slab]].narrow(3, 0, entries)

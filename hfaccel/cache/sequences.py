@@ -25,7 +25,7 @@ class Sequences:
     @property
     def mask(self) -> np.ndarray:
         """[rows, columns] True where there is an entry."""
-        return np.diff(self._counts[:, : self.columns + 1]) > 0
+        return self._counts[:, 1 : self.columns + 1] > self._counts[:, : self.columns]
 
     def entries_before(self, rows: np.ndarray | slice, columns: np.ndarray | int) -> np.ndarray:
         return self._counts[rows, np.maximum(columns, 0)]
@@ -41,28 +41,29 @@ class Sequences:
 
     def reserve(self, rows: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> None:
         """Make each row's entries [begin, end) writable, copying a block that is shared."""
-        first, last = begins // PAGE, (ends - 1) // PAGE
-        self.tables = _widened(self.tables, int(last.max()) + 1, NO_BLOCK)
-        page = np.arange(self.tables.shape[1])
-        index, pages = np.nonzero((page >= first[:, None]) & (page <= last[:, None]))
-        held = self.tables[rows[index], pages]
-        missing = held == NO_BLOCK
+        tables = self.tables = _widened(self.tables, (int(ends.max()) - 1) // PAGE + 1, NO_BLOCK)
         allocator = self.pool.allocator
-        shared = np.flatnonzero(~missing)[allocator.holders[held[~missing]] > 1]
-        if not missing.any() and not len(shared):
-            return
+        missing, shared = [], []
+        for row, begin, end in zip(rows.tolist(), begins.tolist(), ends.tolist(), strict=True):
+            for page in range(begin // PAGE, (end - 1) // PAGE + 1):
+                if (block := tables.item(row, page)) == NO_BLOCK:
+                    missing.append((row, page))
+                elif allocator.holders.item(block) > 1:
+                    shared.append((row, page, block, begin % PAGE))
 
-        self.pool.make_available(int(missing.sum()) + len(shared))
-        self.tables[rows[index[missing]], pages[missing]] = self.pool.allocate(int(missing.sum()))
-        for place in shared:
-            if allocator.holders[held[place]] > 1:  # The last holder keeps the original.
-                (copy,) = self.pool.allocate(1)
-                self.pool.copy(int(held[place]), int(copy), int(begins[index[place]]) % PAGE)
-                self.tables[rows[index[place]], pages[place]] = copy
-                allocator.release(held[place : place + 1])
+        self.pool.make_available(len(missing) + len(shared))
+        for place in missing:
+            tables[place] = allocator.allocate()
+        for row, page, block, entries in shared:
+            if allocator.holders.item(block) > 1:  # The last holder keeps the original.
+                tables[row, page] = copy = allocator.allocate()
+                allocator.holders[block] -= 1
+                self.pool.copy(block, copy, entries)
 
     def select(self, rows: np.ndarray) -> None:
         """Become these rows. One named twice is forked: the copies share its blocks."""
+        if rows.tolist() == list(range(len(self))):
+            return
         old, self.tables, self._counts = self.tables, self.tables[rows], self._counts[rows]
         self.pool.allocator.hold(self.tables[self.tables != NO_BLOCK])
         self.pool.allocator.release(old[old != NO_BLOCK])

@@ -76,7 +76,6 @@ def decode_attention(
         pages.window_starts if heads.windowed else None,
         heads.layer,
         heads.scale * LOG2_E,
-        tile.least_tiles,
         QUERY_STRIDE=query.stride(0),
         KV_STRIDE=0 if key is None else key.stride(0),
         KV_HEADS=kv_heads,
@@ -94,7 +93,7 @@ def decode_attention(
     return result
 
 
-@jit("layer", "least_tiles")
+@jit("layer")
 def _decode_attention(
     query: tl.tensor,
     key: tl.tensor,
@@ -114,7 +113,6 @@ def _decode_attention(
     window_starts: tl.tensor,
     layer: tl.tensor,
     scale: tl.tensor,
-    least_tiles: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     KV_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -132,7 +130,7 @@ def _decode_attention(
     first = 0 if window_starts is None else tl.load(window_starts + token).to(tl.int32)
     stored = length if key is None else length - 1
     tile_count = tl.cdiv(stored, TILE) - first // TILE
-    share = tl.maximum(tl.cdiv(tile_count, tl.num_programs(2)), least_tiles)
+    share = tl.maximum(tl.cdiv(tile_count, tl.num_programs(2)), 1)
     splits = tl.maximum(tl.cdiv(tile_count, share), 1)
     await_inputs(OVERLAP)
     if (length == 0) | (split >= splits):

@@ -63,7 +63,7 @@ def project_few_rows(
         low_rank = project_few_rows(x, downs, vector_tile(ranks, inputs, False, card), norm=norm)
 
     output_tiles = sum(ceil_div(size, tile.outputs) for size in written)
-    overlap = card.overlaps_launches and tile.overlap
+    overlap = card.overlaps_launches
     _project[(output_tiles, ceil_div(rows, tile.rows), tile.splits)](
         x,
         tuple(linear.weight for linear in linears),
@@ -88,8 +88,6 @@ def project_few_rows(
         TILE_IN=tile.inputs,
         SPLITS=tile.splits,
         OVERLAP=overlap,
-        EAGER=tile.eager,
-        PREFETCH=tile.prefetch,
         num_warps=tile.warps,
         num_stages=tile.stages,
         launch_pdl=overlap,
@@ -122,8 +120,6 @@ def _project(
     TILE_IN: tl.constexpr,
     SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
-    EAGER: tl.constexpr,
-    PREFETCH: tl.constexpr,
 ) -> None:
     # Find the matrix (`part`) that this program's outputs belong to.
     tile, part, weight = tl.program_id(0), tl.program_id(0) * 0, weights[0]
@@ -147,17 +143,18 @@ def _project(
             vector, first, second, inside, gain, eps, INPUTS, SWIGLU, TILE_IN, OVERLAP
         )
     else:
-        if OVERLAP and PREFETCH > 0:
-            share: tl.constexpr = (INPUTS + TILE_IN * SPLITS - 1) // (TILE_IN * SPLITS) * TILE_IN
-            ahead = tl.minimum(tl.program_id(2) * share + tl.arange(0, PREFETCH) * 64, INPUTS - 1)
-            lines = tl.minimum(output, size - 1).to(tl.int64)[:, None] * INPUTS + ahead[None, :]
+        share: tl.constexpr = (INPUTS + TILE_IN * SPLITS - 1) // (TILE_IN * SPLITS) * TILE_IN
+        begin = tl.program_id(2) * share
+        if OVERLAP:
+            ahead = tl.minimum(begin + tl.arange(0, 4) * 64, INPUTS - 1)[None, :]
+            lines = tl.minimum(output, size - 1).to(tl.int64)[:, None] * INPUTS + ahead
             prefetch(weight + lines)
             if SWIGLU:
                 prefetch(weights[1] + lines)
-        await_inputs(OVERLAP, EAGER)
+        await_inputs(OVERLAP, EAGER=False)
         matrix = x + row[:, None] * INPUTS
         sums, up_sums = _matrix_products(
-            matrix, live, first, second, inside, INPUTS, SWIGLU, TILE_IN, SPLITS
+            matrix, live, first, second, inside, begin, begin + share, INPUTS, SWIGLU, TILE_IN
         )
 
     first_rank = 0
@@ -248,17 +245,16 @@ def _matrix_products(
     first: tl.tensor,
     second: tl.tensor,
     inside: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
     INPUTS: tl.constexpr,
     BOTH: tl.constexpr,
     TILE_IN: tl.constexpr,
-    SPLITS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Several rows times this split's share of the tile's weights: [outputs, rows]."""
-    share: tl.constexpr = (INPUTS + TILE_IN * SPLITS - 1) // (TILE_IN * SPLITS) * TILE_IN
-    begin = tl.program_id(2) * share
+    """Several rows times the tile's weights, over the inputs [begin, end): [outputs, rows]."""
     sums = tl.zeros((first.shape[0], x.shape[0]), tl.float32)
     up_sums = tl.zeros_like(sums)
-    for start in range(begin, tl.minimum(begin + share, INPUTS), TILE_IN):
+    for start in range(begin, tl.minimum(end, INPUTS), TILE_IN):
         at = tl.multiple_of(start, TILE_IN) + tl.arange(0, TILE_IN)[None, :]
         mask = live[:, None]
         if INPUTS % TILE_IN != 0:

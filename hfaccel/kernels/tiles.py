@@ -17,9 +17,6 @@ class ProjectionTile(NamedTuple):
     warps: int
     stages: int
     splits: int = 1  # Programs that share one tile's inputs.
-    overlap: bool = True
-    eager: bool = False
-    prefetch: int = 0
 
 
 class DecodeTile(NamedTuple):
@@ -27,7 +24,6 @@ class DecodeTile(NamedTuple):
     warps: int
     stages: int
     splits: int  # The most programs that share one row's context.
-    least_tiles: int  # Per split; below this, merging costs more than it saves.
 
 
 class PrefillTile(NamedTuple):
@@ -41,9 +37,13 @@ def vector_tile(outputs: int, inputs: int, swiglu: bool, card: Card) -> Projecti
     """For one row."""
     if outputs < 4 * card.processors:  # An adapter's first half: few programs, so wide ones.
         return ProjectionTile(1, 1, min(power_of_two(inputs), 4096), warps=8, stages=1)
-    # A narrowing product has few enough programs to be resident before its input is ready.
-    height = 8 if inputs >= outputs >= 12 * card.processors else 2
-    return ProjectionTile(1, height, min(power_of_two(inputs), 1024), warps=4, stages=1)
+    height, width = 2, 1024
+    if swiglu:
+        height, width = (2, 2048) if inputs >= 4096 else (1, 1024)
+    elif inputs >= outputs >= 12 * card.processors:
+        # Few enough programs that all hold their first weights before the input is ready.
+        height = 8 if outputs <= 16 * card.processors else 4
+    return ProjectionTile(1, height, min(power_of_two(inputs), width), warps=4, stages=1)
 
 
 def matrix_tile(
@@ -67,10 +67,13 @@ def matrix_tile(
 def decode_tile(programs: int, head_bytes: int, card: Card) -> DecodeTile:
     """`programs` is rows times KV heads; `head_bytes` is one padded key."""
     keys = min(64, max(16384 // head_bytes, 16))
-    stages = 5 if head_bytes <= 256 else 2  # Following the table takes up every other stage.
     splits = min(max(2 * card.processors // programs, 1), 64)
-    warps = 2 if programs > card.processors else 8 if head_bytes >= 256 else 4
-    return DecodeTile(keys, warps, stages, splits, least_tiles=1)
+    crowded = programs > 2 * card.processors
+    if head_bytes >= 256:
+        warps, stages = 2 if crowded and head_bytes == 256 else 8, 2
+    else:  # Small tiles need more in flight, and following the table takes every other stage.
+        warps, stages = 4, 7 if crowded else 5 if splits <= 4 else 2
+    return DecodeTile(keys, warps, stages, splits)
 
 
 def prefill_tile(head_size: int, itemsize: int, card: Card) -> PrefillTile:

@@ -77,6 +77,10 @@ def run_decoding(
     runner = cache.runner = Runner(model, decoder, attachment.graphs, columns)
     guidance = _page_guidance(processors, runner)
     kwargs = kwargs | {CACHE_KEYWORD: cache, "use_cache": True}
+    if mode == "_beam_search":
+        # Stock's loop extends these at every step, and only the host reads them.
+        for name in ("attention_mask", "position_ids"):
+            kwargs[name] = None if kwargs.get(name) is None else kwargs[name].cpu()
     try:
         if mode == "_sample" and _suits_own_loop(criteria, config, kwargs):
             kwargs.pop("synced_gpus", None)

@@ -62,7 +62,7 @@ class Runner:
         if attention_mask is not None:
             mask &= attention_mask.cpu().bool().numpy()
         positions = past + np.arange(width) if position_ids is None else position_ids.cpu().numpy()
-        positions = np.broadcast_to(positions, (rows, width)).astype(np.int64)
+        positions = positions + np.zeros((rows, width), np.int64)
         if inputs_embeds is None and past < self.prompt_columns:
             self.check_ids(inputs.cpu().numpy())
 
@@ -92,9 +92,9 @@ class Runner:
         assert sequences is not None
         cache.slide(sequences.columns)
         sequences.stage(np.ones((len(sequences), width * count), bool))
-        columns = np.tile(sequences.columns + np.arange(width * count), len(rows))
+        row, column = np.divmod(np.arange(positions.size * count), width * count)
         window = self.decoder.weights.window
-        placement = place(sequences, rows.repeat(width * count), columns, window)
+        placement = place(sequences, rows[row], sequences.columns + column, window)
         if width == 1:
             phase, angles = Phase.DECODE, self.rotary.decode_angles(positions[:, 0], count)
         else:

@@ -1,0 +1,159 @@
+"""Each kernel beside a peer, on `8b`'s shapes: python benchmarks/kernels.py OUT.json
+
+Times are from CUDA graphs that cycle through several layers' data, so that L2 does not help.
+FlashInfer is the peer for decode attention, where it is installed.
+"""
+
+import importlib.util
+import json
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from triton.testing import do_bench_cudagraph
+
+from hfaccel.bench.measure import environment
+from hfaccel.cache.batch_info import Placement, place, upload_pages
+from hfaccel.cache.pool import KVPool
+from hfaccel.cache.sequences import Sequences
+from hfaccel.kernels.backend import TORCH, TRITON
+from hfaccel.kernels.flash_attention import bundled_varlen, flash_attention
+from hfaccel.kernels.operands import Heads, Linear, Norm, Stream
+from hfaccel.kernels.pages import BlockShape
+from hfaccel.kernels.sampler import Filters, Rows
+
+DEVICE, DTYPE, LAYERS = torch.device("cuda", 0), torch.bfloat16, 4
+Row = dict[str, Any]
+
+
+def random(*shape: int, scale: float = 1) -> torch.Tensor:
+    return torch.randn(shape, device=DEVICE, dtype=DTYPE) * scale
+
+
+def microseconds(launch: Callable[[int], Any]) -> float:
+    cycle = do_bench_cudagraph(lambda: [launch(i) for i in range(LAYERS)], return_mode="median")
+    return 1000 * cycle / LAYERS
+
+
+def filled_pages(rows: int, length: int, new: int) -> tuple[KVPool, Placement]:
+    sequences = Sequences(KVPool(BlockShape(LAYERS, 8, 128, DTYPE, DEVICE), False), rows)
+    every = np.arange(rows)
+    sequences.stage(np.ones((rows, length), bool))
+    sequences.reserve(every, every * 0, every * 0 + length)
+    sequences.pool.slabs[0].normal_()
+    columns = np.tile(np.arange(length - new, length), rows)
+    return sequences.pool, place(sequences, every.repeat(new), columns, None)
+
+
+def projections(rows: int) -> Iterator[Row]:
+    def linears(*shapes: tuple[int, int]) -> list[list[Linear]]:
+        return [
+            [Linear(random(*s, scale=0.02), None, DTYPE) for s in shapes] for _ in range(LAYERS)
+        ]
+
+    qkv = linears((4096, 4096), (1024, 4096), (1024, 4096))
+    mlp = linears((14336, 4096), (14336, 4096), (4096, 14336))
+    x, norm = random(rows, 4096), Norm(random(4096), 1e-5)
+
+    def norm_qkv(ops: Any, layer: int) -> None:
+        ops.norm_linears(Stream(x), norm, qkv[layer])
+
+    def feed_forward(ops: Any, layer: int) -> None:
+        stream, (gate, up, down) = Stream(x), mlp[layer]
+        ops.add_linear(stream, ops.norm_swiglu(stream, norm, gate, up), down)
+
+    for name, launch, weights in (("norm + q/k/v", norm_qkv, qkv), ("MLP", feed_forward, mlp)):
+        yield {
+            "kernel": name,
+            "case": f"{rows} rows",
+            "bytes": sum(linear.weight.nbytes for linear in weights[0]),
+            "microseconds": microseconds(partial(launch, TRITON.step_projections)),
+            "peer": "cuBLAS",
+            "peer_microseconds": microseconds(partial(launch, TRITON.prefill_projections)),
+        }
+
+
+def decode_attention(rows: int, length: int) -> Row:
+    pool, placement = filled_pages(rows, length, 1)
+    pages = upload_pages(placement, pool)
+    operands = (random(rows, 4096), random(rows, 1024), random(rows, 1024), random(rows, 2, 128))
+    row = {
+        "kernel": "decode attention",
+        "case": f"{rows} × {length}",
+        "bytes": rows * length * 4096,
+        "microseconds": microseconds(
+            lambda layer: TRITON.decode_attention(*operands, Heads(layer, 128**-0.5), pages)
+        ),
+    }
+    if importlib.util.find_spec("flashinfer"):
+        row |= {"peer": "FlashInfer", "peer_microseconds": flashinfer_decode(rows, length)}
+    return row
+
+
+def flashinfer_decode(rows: int, length: int) -> float:
+    import flashinfer
+
+    workspace = torch.zeros(128 << 20, dtype=torch.uint8, device=DEVICE)
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        workspace, "HND", use_tensor_cores=True, backend="fa2"
+    )
+    index = partial(torch.arange, dtype=torch.int32, device=DEVICE)
+    count, last = rows * length // 16, index(rows) * 0 + 16
+    wrapper.plan(
+        index(rows + 1) * (length // 16), index(count), last, 32, 8, 128, 16, q_data_type=DTYPE
+    )
+    query, cache = random(rows, 32, 128), random(LAYERS, count, 2, 8, 16, 128)
+    return microseconds(lambda layer: wrapper.run(query, cache[layer]))
+
+
+def prefill_attention(rows: int, length: int) -> Row:
+    pool, placement = filled_pages(rows, length, length)
+    pages, spans = upload_pages(placement, pool), placement.whole_spans(None, DEVICE)
+    query, key, value = (random(rows * length, heads, 128) for heads in (32, 8, 8))
+    heads = Heads(0, 128**-0.5)
+    return {
+        "kernel": "prefill attention",
+        "case": f"{rows} × {length}",
+        "flops": rows * length**2 * 2 * 4096,
+        "microseconds": microseconds(lambda _: TRITON.prefill_attention(query, heads, pages)),
+        "peer": "torch's FlashAttention-2",
+        "peer_microseconds": microseconds(
+            lambda _: flash_attention(bundled_varlen, query, key, value, heads, spans)
+        ),
+    }
+
+
+def sampler(rows: int, case: str, filters: Filters) -> Row:
+    logits, every = random(rows, 128_256), torch.arange(rows, device=DEVICE)
+    noise = torch.empty(LAYERS, *logits.shape, device=DEVICE).exponential_()
+    state = Rows(every, torch.ones_like(every), None, None, None)
+
+    def launch(backend: Any, draw: int) -> None:
+        backend.next_tokens(logits, None if case == "greedy" else noise[draw], filters, state)
+
+    return {
+        "kernel": "sampler",
+        "case": f"{rows} rows, {case}",
+        "microseconds": microseconds(partial(launch, TRITON)),
+        "peer": "PyTorch",
+        "peer_microseconds": microseconds(partial(launch, TORCH)),
+    }
+
+
+def main(target: str) -> None:
+    draws = {"greedy": Filters(), "top-k 50": Filters(top_k=50), "top-p 0.9": Filters(top_p=0.9)}
+    results = [
+        *(row for rows in (1, 8, 32, 64) for row in projections(rows)),
+        *(prefill_attention(*case) for case in ((8, 1024), (1, 16_384))),
+        *(sampler(rows, *draw) for rows in (1, 64) for draw in draws.items()),
+        *(decode_attention(*case) for case in ((1, 16_384), (32, 1024), (64, 4096))),
+    ]
+    Path(target).write_text(json.dumps(environment(DEVICE) | {"results": results}, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,71 @@
+"""Speed and accuracy on trained weights: python benchmarks/real_model.py OUT.json [MODEL]"""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+import hfaccel
+from hfaccel.bench.floor import timed
+from hfaccel.bench.measure import environment
+from hfaccel.bench.workloads import Workload
+from hfaccel.cli.common import best_device, load_model
+from hfaccel.cli.generate import DEFAULT_MODEL
+
+PROMPT = "Explain why the sky is blue."
+
+
+def compare(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The median of three calls after one, for stock and then for hfaccel."""
+    result: dict[str, Any] = {}
+    outputs = []
+    for engine, switch in (("stock", hfaccel.unpatch), ("hfaccel", hfaccel.patch)):
+        outputs.append(switch(model).generate(**arguments))
+        times = [timed(lambda: model.generate(**arguments), model.device) for _ in range(3)]
+        result[f"{engine}_seconds"] = statistics.median(times)
+    return result | {"same_tokens": torch.equal(*outputs), "report": vars(hfaccel.report(model))}
+
+
+@torch.no_grad()
+def logit_errors(model: Any, arguments: dict[str, Any]) -> dict[str, float]:
+    """Mean absolute errors against fp32, each along the tokens that hfaccel chose."""
+    arguments = arguments | {"return_dict_in_generate": True, "output_logits": True}
+    own = hfaccel.patch(model).generate(**arguments)
+    ids = own.sequences
+    stock = hfaccel.unpatch(model).generate(
+        **arguments, prefix_allowed_tokens_fn=lambda row, so_far: [int(ids[row, len(so_far)])]
+    )
+    exact = model.float()(ids[:, :-1], logits_to_keep=len(own.logits)).logits
+    return {
+        engine: float((torch.stack(output.logits, 1) - exact).abs().mean())
+        for engine, output in (("hfaccel", own), ("stock", stock))
+    }
+
+
+def main(target: str, name: str = DEFAULT_MODEL) -> None:
+    device = best_device()
+    model, on_gpu = load_model(name, device), device.type == "cuda"
+    model.generation_config.eos_token_id = None
+    chat = AutoTokenizer.from_pretrained(name).apply_chat_template(
+        [{"role": "user", "content": PROMPT}], add_generation_prompt=True, return_tensors="pt"
+    )
+    one = dict(chat.to(device), max_new_tokens=128 if on_gpu else 32, do_sample=False)
+    torch.manual_seed(0)
+    eight = Workload(tuple(16 + 240 * row // 7 for row in range(8)), 32)
+    result = environment(device) | {
+        "dtype": str(model.dtype),
+        "threads": torch.get_num_threads(),
+        "one_prompt": compare(model, one),
+        "eight_prompts": compare(model, eight.arguments(model.config.vocab_size, device)),
+    }
+    if on_gpu:
+        result["logit_error"] = logit_errors(model, one)
+    Path(target).write_text(json.dumps(result, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,105 @@
+"""`hfaccel generate` and `hfaccel bench`."""
+
+import json
+import re
+
+import pytest
+import torch
+import transformers
+from test_dropin import build_model, tokenizer  # noqa: F401
+
+from hfaccel.bench import workloads
+from hfaccel.bench.floor import Ceilings, floor_seconds
+from hfaccel.bench.models import random_model
+from hfaccel.cli import generate, main
+
+
+@pytest.fixture
+def folder(tmp_path, tokenizer):
+    path = tmp_path / "[bold]model"
+    build_model().save_pretrained(path)
+    tokenizer.save_pretrained(path)
+    return str(path)
+
+
+def test_generate_prints_stocks_answer_the_speed_and_the_report(folder, tokenizer, capsys):
+    assert main(["generate", "the end", "--model", folder, "--max-new-tokens", "9"]) == 0
+    model = build_model()
+    ids = tokenizer("the end", return_tensors="pt").input_ids.to(model.device)
+    answer = model.generate(ids, max_new_tokens=9)[0, ids.shape[1] :]
+    text, _, speed, report = capsys.readouterr().out.splitlines()
+    assert text == tokenizer.decode(answer, skip_special_tokens=True)
+    assert re.fullmatch(r"9 tokens in [\d.]+ s: [\d.]+ tokens/s", speed)
+    assert report.startswith("hfaccel: accelerated")
+
+
+@pytest.mark.download
+def test_generate_answers_with_the_default_model(capsys):
+    assert main(["generate", "What is the capital of France?", "--max-new-tokens", "12"]) == 0
+    assert "Paris" in capsys.readouterr().out
+
+
+def test_control_characters_do_not_reach_the_terminal(capsys):
+    generate.PrintingStreamer(None).on_finalized_text("a\x1b[2Jé\x07\x9b\tb\n")
+    assert capsys.readouterr().out == "a[2Jé\tb\n"
+
+
+@pytest.mark.parametrize("command", [["generate", "hello"], ["bench"]], ids=["generate", "bench"])
+@pytest.mark.parametrize("fault", ["no folder", "empty", "no weights", "truncated", "bad name"])
+def test_a_model_that_cannot_be_loaded_is_one_line(command, fault, tmp_path, capsys):
+    name = {"no folder": str(tmp_path / "missing"), "bad name": "a/b/c"}.get(fault, str(tmp_path))
+    if fault in ("no weights", "truncated"):
+        transformers.LlamaConfig().save_pretrained(tmp_path)
+    if fault == "truncated":
+        (tmp_path / "model.safetensors").write_bytes(b"\x10\0\0")
+    assert main([*command, "--model", name]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"hfaccel: cannot load {name!r}: ")
+
+
+def test_bench_prints_progress_a_table_and_json(folder, tmp_path, capsys, monkeypatch):
+    small = workloads.Workload((5, 9), 6, stops=(2, 6))
+    monkeypatch.setitem(workloads.WORKLOADS, "ragged", small)
+    target = tmp_path / "bench.json"
+    options = ["--workload", "ragged", "--engine", "hfaccel", "stock", "--json", str(target)]
+    assert main(["bench", "--model", folder, *options]) == 0
+
+    fast, stock = json.loads(target.read_text())["results"]
+    assert (fast["engine"], stock["engine"], stock["report"]) == ("hfaccel", "stock", None)
+    assert fast["report"]["prefill_tokens"] == 14
+    assert fast["share_of_floor"] == fast["floor_seconds"] / fast["seconds"]
+    printed = capsys.readouterr()
+    assert re.search(f"{re.escape(folder)} +ragged +hfaccel +{fast['seconds']:.3f}", printed.out)
+    assert "ragged stock: " in printed.err
+
+
+def test_bench_refuses_an_unwritable_file_before_measuring(tmp_path, capsys):
+    assert main(["bench", "--json", str(tmp_path / "missing" / "bench.json")]) == 1
+    assert "cannot write" in capsys.readouterr().err
+
+
+def test_floor_of_chat_counted_by_hand():
+    layers = 32 * (4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) + 2 * 4096) + 4096
+    weight_bytes, entry_bytes = 2 * (layers + 128_256 * 4096), 32 * 2 * 1024 * 2
+    read = 256 * weight_bytes + sum(range(129, 384)) * entry_bytes
+    model = random_model("8b", torch.device("meta"))
+    floor = floor_seconds(model, workloads.WORKLOADS["chat"], Ceilings(3.1e12, 730e12))
+    assert floor == pytest.approx(read / 3.1e12)
+
+
+@pytest.mark.parametrize(
+    ("shape", "workload", "seconds"),
+    [
+        ("8b", "batch", 1.79),
+        ("8b", "ragged", 3.66),
+        ("8b", "long", 1.12),
+        ("1b", "rollouts", 0.245),
+        ("1b", "beam", 0.102),
+        ("moe", "chat", 0.54),
+        ("moe", "batch", 2.12),
+    ],
+)
+def test_floors_at_an_h100s_ceilings(shape, workload, seconds):
+    model = random_model(shape, torch.device("meta"))
+    floor = floor_seconds(model, workloads.WORKLOADS[workload], Ceilings(3.125e12, 730e12))
+    assert floor == pytest.approx(seconds, rel=0.015)
