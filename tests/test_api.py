@@ -1,5 +1,6 @@
 """The four public functions, falling back, and bad input."""
 
+import functools
 import pickle
 import subprocess
 import sys
@@ -76,6 +77,7 @@ def double_forward(module):
 
 
 def wrap_outer_forward(model):
+    @functools.wraps(model.forward)
     def forward(input_ids=None, attention_mask=None, position_ids=None, **kwargs):
         return type(model).forward(model, input_ids, attention_mask, 2 * position_ids, **kwargs)
 
@@ -84,8 +86,9 @@ def wrap_outer_forward(model):
 
 CHANGES = {
     "a replaced forward": lambda model: double_forward(model.model.layers[1].self_attn.o_proj),
-    "model has a replaced forward": wrap_outer_forward,
-    "model has a hook": lambda model: model.register_forward_hook(lambda *args: None),
+    "output_hidden_states": lambda model: model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, kwargs | {"output_hidden_states": True}), with_kwargs=True
+    ),
     "not SiLU": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.GELU()),
     "RMSNorm has been replaced": lambda model: setattr(model.model, "norm", torch.nn.Identity()),
     "float64": lambda model: model.double(),
@@ -102,6 +105,17 @@ def test_changed_models_run_on_stock_and_say_why(pair, reason):
     with pytest.warns(UserWarning, match=reason):
         check(pair, **prompts(9, 4), may_fall_back=True)
     assert reason in hfaccel.report(pair.fast).reason
+
+
+@pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 2}], ids=str)
+def test_wrappers_and_hooks_on_the_model_itself_are_called(pair, options):
+    calls = Pair([], [])
+    for model, seen in zip(pair, calls, strict=True):
+        wrap_outer_forward(model)
+        model.register_forward_hook(lambda _, x, y, seen=seen: seen.append(y.logits.shape))
+    check(pair, **prompts(9, 4), **options)
+    assert calls.fast == calls.stock
+    assert hfaccel.report(pair.fast).cuda_graph == ON_GPU
 
 
 def test_accelerated_again_after_hidden_states_were_asked_for(pair):

@@ -1,5 +1,7 @@
 """LoRA, autocast and the wrappers that trainers put around a model."""
 
+import functools
+
 import peft
 import pytest
 import torch
@@ -97,7 +99,16 @@ def as_accelerate_wraps(model):
     model.forward = convert_outputs_to_fp32(autocast(model.forward.__func__)).__get__(model)
 
 
-@pytest.mark.parametrize("wrapped", [False, True], ids=["around-generate", "around-forward"])
+def as_a_script_wraps(model):
+    @functools.wraps(forward := model.forward)
+    def mixed_precision(*args, **kwargs):
+        with torch.autocast(DEVICE.type, torch.bfloat16):
+            return forward(*args, **kwargs)
+
+    model.forward = mixed_precision
+
+
+@pytest.mark.parametrize("wrapped", [None, as_accelerate_wraps, as_a_script_wraps])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_autocast_is_as_accurate_as_stock_and_sees_optimizer_steps(wrapped, dtype):
     pair, exact = (
@@ -106,7 +117,7 @@ def test_autocast_is_as_accurate_as_stock_and_sees_optimizer_steps(wrapped, dtyp
     )
     if wrapped:
         for model in pair:
-            as_accelerate_wraps(model)
+            wrapped(model)
     for _ in range(2):
         with torch.autocast(DEVICE.type, torch.bfloat16, enabled=not wrapped), torch.no_grad():
             output = generate(pair.fast, **prompts(8, 8, 8, 8), **WITH_LOGITS)

@@ -47,7 +47,7 @@ def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing
 
 
 def environment(device: torch.device) -> dict[str, Any]:
-    versions = {}
+    versions: dict[str, str] = {}
     for package in ("torch", "triton", "transformers"):
         for distribution in metadata.distributions(name=package):
             versions.setdefault(package, distribution.version)

@@ -55,7 +55,7 @@ class Card(NamedTuple):
 def card_of(device: torch.device) -> Card:
     if device.type != "cuda":  # Triton's interpreter.
         return Card(generation=8, processors=8, shared_bytes=99 * 1024)
-    card = torch.cuda.get_device_properties(device)
+    card: Any = torch.cuda.get_device_properties(device)
     return Card(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)
 
 

@@ -17,6 +17,7 @@ class Family(NamedTuple):
         """Whether `cls` is transformers' own class for this part, such as "MLP"."""
         folder = self.name.lower()
         module = f"transformers.models.{folder}.modeling_{folder}"
+        cls = vars(cls).get("_hfaccel_user_class", cls)
         return cls.__name__ == self.name + part and cls.__module__ == module
 
 

@@ -1,5 +1,6 @@
 """Decides, before any work starts, whether a call can have stock's result on hfaccel."""
 
+import math
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.patches.decoder import Decoder
 from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.plainness import check_outer_call
+from hfaccel.patches.outer_call import OuterCall
 from hfaccel.patches.rotary import depends_on_length
 from hfaccel.patches.versions import CACHE_KEYWORD
 from hfaccel.patches.weights import Weights, read_weights
@@ -26,22 +27,26 @@ _UNDERSTOOD = {
     "inputs_tensor",
     "logits_to_keep",
     "position_ids",
+    "return_dict",
     "streamer",
     "synced_gpus",
     "tokenizer",
     "use_cache",
 }
+_ID_DTYPES = (torch.int32, torch.int64)
 _DYNAMIC_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 
 
-def decoder_for(model: Any, user_class: type) -> Decoder:
+def autocast_on(device: torch.device) -> torch.dtype | None:
+    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if enabled else None
+
+
+def decoder_for(model: Any, outer: OuterCall) -> Decoder:
     """Look at the model as it is now."""
-    family, stock = family_of(model)
-    autocast, device = check_outer_call(model, stock, user_class), model.device
-    if not autocast and device.type != "meta" and torch.is_autocast_enabled(device.type):
-        autocast = torch.get_autocast_dtype(device.type)
-    weights = read_weights(model, family, autocast)
+    device, (family, _) = model.device, family_of(model)
+    weights = read_weights(model, family, outer.autocast or autocast_on(device), outer.skipped)
     backend, varlen = backend_for(device), None
     if model.config._attn_implementation in flash_attention.PACKAGES:
         varlen = flash_attention.package_varlen(model.config._attn_implementation)
@@ -54,9 +59,7 @@ def check_call(
     model: Any, weights: Weights, input_ids: Tensor, config: Any, kwargs: dict, assisted: bool
 ) -> int:
     """Check the arguments of a decoding method. Returns the prompt's columns, cached or not."""
-    for name, value in kwargs.items():
-        if name not in _UNDERSTOOD and value is not None and value is not False:
-            raise Unsupported(f"`{name}` was given")
+    _check_names(kwargs)
     for name in ("output_attentions", "output_hidden_states", "use_mtp", "speculation_type"):
         if getattr(config, name, None):
             raise Unsupported(f"`{name}` was given")
@@ -64,14 +67,8 @@ def check_call(
         raise Unsupported("`logits_to_keep` is not a number")
 
     embeds, cache = kwargs.get("inputs_embeds"), kwargs.get(CACHE_KEYWORD)
-    inputs = input_ids if embeds is None or config.is_assistant else embeds
-    if inputs is embeds:
-        gain = weights.norm.gain
-        usable = inputs.shape[2:] == gain.shape and inputs.dtype == gain.dtype
-    else:
-        usable = inputs.ndim == 2 and inputs.dtype in (torch.int32, torch.int64)
-    if not usable or not inputs.numel():
-        raise Unsupported("the inputs have an unexpected shape or dtype")
+    embeds = None if config.is_assistant else embeds
+    inputs = _check_inputs(input_ids, embeds, weights)
     if not config.use_cache:
         if cache is not None or assisted or config.prefill_chunk_size:
             raise Unsupported("use_cache=False is combined with an option that needs a cache")
@@ -89,13 +86,26 @@ def check_call(
         raise Unsupported("the inputs, the attention mask and the cache disagree in length")
     if config.prefill_chunk_size and (past or inputs is embeds):
         raise Unsupported("`prefill_chunk_size` is combined with a filled cache or embeddings")
-    if positions is None or positions.is_floating_point() or positions.ndim != 2:
-        raise Unsupported("`position_ids` are not a matrix of integers")
-    if len(positions) not in (1, rows) or positions.shape[1] < columns - past:
-        raise Unsupported("`position_ids` do not cover the inputs")
-    if mask is not None:
-        _check_mask(mask.cpu().bool(), weights, model.config._attn_implementation or "")
+    _check_positions(positions, rows, columns - past, None)
+    _check_mask(mask, weights, model.config)
     return columns
+
+
+def check_forward(model: Any, weights: Weights, args: tuple, kwargs: dict) -> None:
+    """Check what the base model is given, after a wrapper has had its say."""
+    if args:
+        raise Unsupported("a wrapper passes positional arguments to the base model")
+    _check_names({name: value for name, value in kwargs.items() if name != "input_ids"})
+    inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), weights)
+    (rows, width), cache = inputs.shape[:2], kwargs[CACHE_KEYWORD]
+    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    if (mask is not None and mask.shape != (rows, cache.get_seq_length() + width)) or (
+        cache.sequences is not None and len(cache.sequences) != rows
+    ):
+        raise Unsupported("a wrapper changes the shape of the batch or its mask")
+    if positions is not None:
+        _check_positions(positions, rows, width, width)
+    _check_mask(mask, weights, model.config)
 
 
 def ends_in_tokens(mask: Tensor | None) -> bool:
@@ -103,7 +113,34 @@ def ends_in_tokens(mask: Tensor | None) -> bool:
     return mask is None or bool(mask[:, -1].all())
 
 
-def _check_mask(mask: Tensor, weights: Weights, attention: str) -> None:
+def _check_names(kwargs: dict) -> None:
+    for name, value in kwargs.items():
+        if name not in _UNDERSTOOD and value is not None and value is not False:
+            raise Unsupported(f"`{name}` was given")
+
+
+def _check_inputs(ids: Tensor | None, embeds: Tensor | None, weights: Weights) -> Tensor:
+    """Returns whichever the model reads."""
+    if embeds is not None:
+        gain = weights.norm.gain
+        if embeds.numel() and embeds.shape[2:] == gain.shape and embeds.dtype == gain.dtype:
+            return embeds
+    elif ids is not None and ids.numel() and ids.ndim == 2 and ids.dtype in _ID_DTYPES:
+        return ids
+    raise Unsupported("the inputs have an unexpected shape or dtype")
+
+
+def _check_positions(positions: Tensor | None, rows: int, least: int, most: int | None) -> None:
+    if positions is None or positions.dtype not in _ID_DTYPES or positions.ndim != 2:
+        raise Unsupported("`position_ids` are not a matrix of integers")
+    if len(positions) not in (1, rows) or not least <= positions.shape[1] <= (most or math.inf):
+        raise Unsupported("`position_ids` do not fit the inputs")
+
+
+def _check_mask(mask: Tensor | None, weights: Weights, config: Any) -> None:
+    if mask is None:
+        return
+    mask, attention = mask.cpu().bool(), config._attn_implementation or ""
     if not ends_in_tokens(mask):
         raise Unsupported("the batch is padded on the right; set padding_side='left'")
     if weights.window and "flash" in attention and (mask[:, :-1] > mask[:, 1:]).any():

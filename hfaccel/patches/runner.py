@@ -15,6 +15,7 @@ from hfaccel.kernels.backend import TORCH
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.patches.decoder import Decoder
 from hfaccel.patches.graphs import Graphs, bucket_of
+from hfaccel.patches.outer_call import OuterCall
 from hfaccel.patches.prefill import first_equal_rows, prefill
 from hfaccel.patches.rotary import Rotary
 
@@ -22,18 +23,26 @@ MOST_VERIFIED_TOKENS = 64
 
 
 class Runner:
-    def __init__(self, model: Any, decoder: Decoder, graphs: Graphs, prompt_columns: int) -> None:
+    def __init__(
+        self, model: Any, decoder: Decoder, graphs: Graphs, prompt_columns: int, outer: OuterCall
+    ) -> None:
         weights = decoder.weights
-        self.model, self.decoder, self.prompt_columns = model, decoder, prompt_columns
+        self.model, self.graphs, self.prompt_columns = model, graphs, prompt_columns
+        # Otherwise the outer forward calls the head, and "logits" here are hidden states.
+        self.skips_outer_call = outer.skipped
         self.device, self.dtype = weights.block.device, weights.norm.gain.dtype
         self.rotary = Rotary(model.model.rotary_emb, self.dtype, self.device)
         self.vocab = len(model.model.embed_tokens.weight)
-        self.graphs = graphs
         self.uses_graphs = decoder.backend is not TORCH and self.device.type == "cuda"
-        self._captured = graphs.matching(decoder) if self.uses_graphs else {}
+        self.use(decoder)
         self.positions = np.zeros(0, np.int64)  # Of each row's latest token.
         self.prefill_tokens = 0
         self.replayed = False
+        self.gave_way: str | None = None  # Why a wrapper's forward had to be left to stock.
+
+    def use(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self._captured = self.graphs.matching(decoder) if self.uses_graphs else {}
 
     @property
     def is_unobserved(self) -> bool:
@@ -121,7 +130,7 @@ class Runner:
         sequences.advance(steps.width)
         if decoder.weights.head:
             return result
-        return self._call(self.model.lm_head, result.unflatten(0, grid)).flatten(0, 1)
+        return self._call_head(result.unflatten(0, grid)).flatten(0, 1)
 
     def check_ids(self, ids: np.ndarray) -> None:
         outside = ids[(ids < 0) | (ids >= self.vocab)]
@@ -166,7 +175,7 @@ class Runner:
             if weights.head:
                 logits = self.decoder.logits(hidden[upload(distinct, self.device)].flatten(0, 1))
                 return logits.unflatten(0, (-1, kept))[upload(copies, self.device)], computed
-        return self._call(self.model.lm_head, hidden[upload(originals, self.device)]), computed
+        return self._call_head(hidden[upload(originals, self.device)]), computed
 
     def _embed(self, inputs: Tensor) -> Tensor:
         """Token ids [rows, columns] to embeddings, which pass through."""
@@ -176,6 +185,11 @@ class Runner:
         if table is None:
             return self._call(self.model.model.embed_tokens, inputs).to(self.dtype)
         return F.embedding(inputs, table)
+
+    def _call_head(self, hidden: Tensor) -> Tensor:
+        if self.skips_outer_call:
+            return self._call(self.model.lm_head, hidden)
+        return hidden.to(self.dtype)
 
     def _call(self, module: Any, x: Tensor) -> Tensor:
         """Call one of the user's modules as stock would."""

@@ -48,8 +48,8 @@ class Weights(NamedTuple):
     fingerprint: tuple[Any, ...]  # Everything about the layers that a graph has built in.
 
 
-def read_weights(model: Any, family: Family, autocast: torch.dtype | None) -> Weights:
-    return _Reader(model, family, autocast).weights()
+def read_weights(model: Any, family: Family, autocast: torch.dtype | None, head: bool) -> Weights:
+    return _Reader(model, family, autocast).weights(head)
 
 
 class _Reader:
@@ -62,7 +62,7 @@ class _Reader:
         self.windows: set[int] = set()
         self.head_shapes: set[tuple[int, int]] = set()
 
-    def weights(self) -> Weights:
+    def weights(self, head: bool) -> Weights:
         config = self.model.config
         if self.stored_dtype not in _DTYPES:
             raise Unsupported(f"the weights are {self.stored_dtype}")
@@ -88,7 +88,7 @@ class _Reader:
             embedding=self.embedding(base["embed_tokens"]),
             layers=layers,
             norm=norm,
-            head=self.head(self.model.lm_head),
+            head=self.head(self.model.lm_head) if head else None,
             block=BlockShape(len(layers), kv_heads, head_size, self.dtype, self.device),
             window=min(self.windows, default=None),
             fingerprint=tuple(self.fingerprint),

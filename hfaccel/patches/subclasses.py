@@ -1,0 +1,104 @@
+"""The subclasses that a patched model and its base model become. They hold no state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+
+from hfaccel.cache.paged_cache import PagedCache
+from hfaccel.patches.call import ATTACHMENTS, forward_beneath_wrappers, run_decoding
+from hfaccel.patches.versions import CACHE_KEYWORD
+
+_OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
+
+
+def swap_class(module: Any, members_for: Callable[[Any], dict[str, Any]]) -> type:
+    """Returns the class that the module had before any patch."""
+    if not hasattr(type(module), "_hfaccel_user_class"):
+        module.__class__ = _subclass(module.__class__, members_for)
+    return module._hfaccel_user_class
+
+
+def restore_class(module: Any) -> None:
+    """If a library has put a class on top of ours, ours stays, but passes everything on."""
+    module.__class__ = vars(type(module)).get("_hfaccel_user_class", type(module))
+
+
+def model_members(user_class: Any) -> dict[str, Any]:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        runner = _runner_in(kwargs)
+        if runner is None or runner.model is not self or not runner.skips_outer_call:
+            return user_class.__call__(self, *args, **kwargs)
+        cache = kwargs.pop(CACHE_KEYWORD)
+        logits = runner.forward(cache, *args, **kwargs)
+        return CausalLMOutputWithPast(logits=logits, **{CACHE_KEYWORD: cache})
+
+    @functools.wraps(user_class.generate)
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        attachment = ATTACHMENTS.get(self)
+        if attachment is None:
+            return user_class.generate(self, *args, **kwargs)
+        attachment.latest.report = None
+        if kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
+            attachment.decline(_OTHER_MODE)
+        output = user_class.generate(self, *args, **kwargs)
+        if attachment.latest.report is None:  # A mode that transformers loads from the Hub.
+            attachment.decline(_OTHER_MODE)
+        return output
+
+    names = ("_sample", "_beam_search", "_assisted_decoding")
+    methods = {name: _decoding_method(getattr(user_class, name)) for name in names}
+    return {"__call__": __call__, "generate": generate, **methods}
+
+
+def base_model_members(user_class: Any) -> dict[str, Any]:
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        runner = _runner_in(kwargs)
+        ours = runner is not None and runner.model.model is self
+        if ours and (hidden := forward_beneath_wrappers(runner, args, kwargs)) is not None:
+            cache = {CACHE_KEYWORD: kwargs[CACHE_KEYWORD]}
+            return BaseModelOutputWithPast(last_hidden_state=hidden, **cache)
+        return user_class.__call__(self, *args, **kwargs)
+
+    return {"__call__": __call__}
+
+
+def _runner_in(kwargs: dict[str, Any]) -> Any:
+    cache = kwargs.get(CACHE_KEYWORD)
+    return cache.runner if isinstance(cache, PagedCache) else None
+
+
+@functools.cache
+def _subclass(user_class: Any, members_for: Callable[[Any], dict[str, Any]]) -> type:
+    def __reduce_ex__(self: Any, protocol: int) -> Any:
+        """Copies and pickles are stock models, which load without hfaccel."""
+        return object.__new__, (user_class,), self.__getstate__()
+
+    # transformers saves the class's name, and takes a foreign module for custom code.
+    members = members_for(user_class) | {
+        "__module__": user_class.__module__,
+        "__qualname__": user_class.__qualname__,
+        "__doc__": user_class.__doc__,
+        "__reduce_ex__": __reduce_ex__,
+        "_hfaccel_user_class": user_class,
+    }
+    return type(user_class)(user_class.__name__, (user_class,), members)
+
+
+def _decoding_method(stock_method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock_method)  # generate() reads the signature.
+    def method(
+        self: Any,
+        input_ids: Any,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **kwargs: Any,
+    ) -> Any:
+        arguments = (self, input_ids, logits_processor, stopping_criteria, generation_config)
+        if attachment := ATTACHMENTS.get(self):
+            return run_decoding(attachment, stock_method, *arguments, kwargs)
+        return stock_method(*arguments, **kwargs)
+
+    return method
