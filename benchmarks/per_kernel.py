@@ -1,4 +1,4 @@
-"""Each kernel beside a peer, on `8b`'s shapes: python benchmarks/kernels.py OUT.json
+"""Each kernel beside a peer, on `8b`'s shapes: python benchmarks/per_kernel.py OUT.json
 
 Times are from CUDA graphs that cycle through several layers' data, so that L2 does not help.
 FlashInfer is the peer for decode attention, where it is installed.
