@@ -77,21 +77,32 @@ def projections(rows: int) -> Iterator[Row]:
         }
 
 
-def decode_attention(rows: int, length: int) -> Row:
+def decode_attention(rows: int, length: int) -> Iterator[Row]:
     pool, placement = filled_pages(rows, length, 1)
     pages = upload_pages(placement, pool)
-    operands = (random(rows, 4096), random(rows, 1024), random(rows, 1024), random(rows, 2, 128))
-    row = {
-        "kernel": "decode attention",
-        "case": f"{rows} × {length}",
-        "bytes": rows * length * 4096,
-        "microseconds": microseconds(
-            lambda layer: TRITON.decode_attention(*operands, Heads(layer, 128**-0.5), pages)
-        ),
-    }
+    query, *rest = (
+        random(rows, 4096),
+        random(rows, 1024),
+        random(rows, 1024),
+        random(rows, 2, 128),
+    )
+
+    def timed(name: str, *operands: Any) -> Row:
+        time = microseconds(
+            lambda layer: TRITON.decode_attention(query, *operands, Heads(layer, 128**-0.5), pages)
+        )
+        return {
+            "kernel": name,
+            "case": f"{rows} × {length}",
+            "bytes": rows * length * 4096,
+            "microseconds": time,
+        }
+
+    alone = timed("decode attention", None, None, None)
     if importlib.util.find_spec("flashinfer"):
-        row |= {"peer": "FlashInfer", "peer_microseconds": flashinfer_decode(rows, length)}
-    return row
+        alone |= {"peer": "FlashInfer", "peer_microseconds": flashinfer_decode(rows, length)}
+    yield alone
+    yield timed("the same with RoPE + write", *rest)
 
 
 def flashinfer_decode(rows: int, length: int) -> float:
@@ -146,11 +157,12 @@ def sampler(rows: int, case: str, filters: Filters) -> Row:
 
 def main(target: str) -> None:
     draws = {"greedy": Filters(), "top-k 50": Filters(top_k=50), "top-p 0.9": Filters(top_p=0.9)}
+    contexts = ((1, 16_384), (32, 1024), (64, 4096))
     results = [
+        *(row for case in contexts for row in decode_attention(*case)),
         *(row for rows in (1, 8, 32, 64) for row in projections(rows)),
         *(prefill_attention(*case) for case in ((8, 1024), (1, 16_384))),
         *(sampler(rows, *draw) for rows in (1, 64) for draw in draws.items()),
-        *(decode_attention(*case) for case in ((1, 16_384), (32, 1024), (64, 4096))),
     ]
     Path(target).write_text(json.dumps(environment(DEVICE) | {"results": results}, indent=1) + "\n")
 

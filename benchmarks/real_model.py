@@ -3,6 +3,7 @@
 import json
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +32,17 @@ def compare(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def logit_errors(model: Any, arguments: dict[str, Any]) -> dict[str, float]:
+def logit_errors(
+    model: Any, arguments: dict[str, Any], widen: Callable[[Any], Any] = torch.nn.Module.float
+) -> dict[str, float]:
     """Mean absolute errors against fp32, each along the tokens that hfaccel chose."""
     arguments = arguments | {"return_dict_in_generate": True, "output_logits": True}
-    own = hfaccel.patch(model).generate(**arguments)
+    own = hfaccel.patch(model, strict=True).generate(**arguments)
     ids = own.sequences
     stock = hfaccel.unpatch(model).generate(
         **arguments, prefix_allowed_tokens_fn=lambda row, so_far: [int(ids[row, len(so_far)])]
     )
-    exact = model.float()(ids[:, :-1], logits_to_keep=len(own.logits)).logits
+    exact = widen(model)(ids[:, :-1], logits_to_keep=len(own.logits)).logits
     return {
         engine: float((torch.stack(output.logits, 1) - exact).abs().mean())
         for engine, output in (("hfaccel", own), ("stock", stock))
@@ -48,6 +51,7 @@ def logit_errors(model: Any, arguments: dict[str, Any]) -> dict[str, float]:
 
 def main(target: str, name: str = DEFAULT_MODEL) -> None:
     device = best_device()
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for every length that stock meets.
     model, on_gpu = load_model(name, device), device.type == "cuda"
     model.generation_config.eos_token_id = None
     chat = AutoTokenizer.from_pretrained(name).apply_chat_template(

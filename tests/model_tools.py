@@ -8,11 +8,30 @@ from test_dropin import TOLERANCE
 
 import hfaccel
 from hfaccel.cache.pool import KVPool
+from hfaccel.models import ArcticForCausalLM, SolarForCausalLM
 from hfaccel.patches.runner import Runner
 
 test_dropin.FAMILIES |= {
     "qwen2": transformers.Qwen2ForCausalLM,
     "qwen3": transformers.Qwen3ForCausalLM,
+    "mixtral": transformers.MixtralForCausalLM,
+    "qwen3_moe": transformers.Qwen3MoeForCausalLM,
+    "arctic": ArcticForCausalLM,
+    "solar": SolarForCausalLM,
+}
+_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 48}
+# Sizes at which routing and skips change the answer.
+TINY = {
+    "mixtral": _EXPERTS | {"head_dim": 16},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48},
+    "arctic": _EXPERTS | {"moe_layer_frequency": 1, "parallel_attn_mlp_res": True},
+    "solar": {
+        "num_hidden_layers": 4,
+        "bskcn_1": [0, 2],
+        "bskcn_2": [1],
+        "bskcn_3": [1, 3],
+        "bskcn_4": [3],
+    },
 }
 ON_GPU = test_dropin.DEVICE.type == "cuda"
 RETURNED = {"return_dict_in_generate": True}

@@ -118,6 +118,15 @@ def test_wrappers_and_hooks_on_the_model_itself_are_called(pair, options):
     assert hfaccel.report(pair.fast).cuda_graph == ON_GPU
 
 
+@pytest.mark.parametrize("path", ["", "model.layers.0.mlp"], ids=["model", "mlp"])
+def test_a_forward_rebound_on_the_class_is_noticed(pair, path, monkeypatch):
+    cls = type(pair.stock.get_submodule(path))
+    forward = cls.forward
+    monkeypatch.setattr(cls, "forward", functools.wraps(forward)(lambda *x, **y: forward(*x, **y)))
+    with pytest.warns(UserWarning, match="own forward|MLP has been replaced"):
+        check(pair, **prompts(9), may_fall_back=True)
+
+
 def test_accelerated_again_after_hidden_states_were_asked_for(pair):
     with pytest.warns(UserWarning, match="output_hidden_states"):
         check(pair, **prompts(9), output_hidden_states=True, may_fall_back=True)

@@ -1,8 +1,8 @@
 """The contract again, with each other family in Llama's place."""
 
-import model_tools  # noqa: F401
 import pytest
 import test_dropin
+from model_tools import TINY
 from test_dropin import FAMILIES, WINDOW, build_pair, check, pair, prompts, tokenizer  # noqa: F401
 
 pytestmark = test_dropin.pytestmark
@@ -12,6 +12,14 @@ NOT_REPEATED = {
     "test_patch_works_in_place_and_keeps_the_parameters",
     "test_sliding_window",
 }
+INAPPLICABLE = {
+    "test_hook_on_an_inner_module_fires_and_takes_effect": ["arctic"],
+    "test_lora_added_after_patching_then_disabled": ["qwen3_moe"],  # It adapts the experts.
+    # These models are hfaccel's code even when they are not patched.
+    "test_other_models_of_the_same_class_are_unaffected": ["arctic", "solar"],
+    "test_patching_twice_is_the_same_as_once": ["arctic", "solar"],
+    "test_unpatch_restores_stock_and_patch_works_again": ["arctic", "solar"],
+}
 globals().update(
     (name, test)
     for name, test in vars(test_dropin).items()
@@ -19,11 +27,18 @@ globals().update(
 )
 
 
-@pytest.fixture(autouse=True, params=["mistral", "qwen2", "qwen3"])
+@pytest.fixture(autouse=True, params=["mistral", "qwen2", "qwen3", *TINY])
 def in_llamas_place(request, monkeypatch):
-    if getattr(request.node, "callspec", None).params.get("family") == "mistral":
+    family, build = request.param, test_dropin.build_model
+    if request.node.callspec.params.get("family") == "mistral":
         pytest.skip("the contract has run this")
-    monkeypatch.setitem(FAMILIES, "llama", FAMILIES[request.param])
+    if family in INAPPLICABLE.get(request.node.originalname, ()):
+        pytest.skip("does not apply to this family")
+
+    def build_instead(_="llama", seed=0, **overrides):
+        return build(family, seed, **TINY.get(family, {}) | overrides)
+
+    monkeypatch.setattr(test_dropin, "build_model", build_instead)
 
 
 @pytest.mark.parametrize("full_layers", [0, 1])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from model_tools import ids_of
+from model_tools import TINY, ids_of
 from test_dropin import (
     DEVICE,
     WITH_LOGITS,
@@ -40,6 +40,13 @@ def test_sampled_copies_across_a_page_boundary():
         "qwen3", head_dim=16, use_sliding_window=True, sliding_window=8, max_window_layers=1
     )
     check_on_triton(pair, **prompts(63, 2), do_sample=True, top_p=0.9, num_return_sequences=2)
+
+
+@pytest.mark.parametrize("lengths", [(3,), (3, 2)], ids=["one-row", "two-rows"])
+@pytest.mark.parametrize("family", ["arctic", "solar"])
+def test_experts_and_skips(family, lengths):
+    narrow = {"hidden_size": 16, "intermediate_size": 16}
+    check_on_triton(build_pair(family, **TINY[family] | narrow), **prompts(*lengths))
 
 
 def test_beams():

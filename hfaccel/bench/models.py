@@ -5,6 +5,8 @@ from typing import Any
 import torch
 import transformers
 
+from hfaccel.models import register_models
+
 
 def _shape(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocab: int) -> dict:
     return {
@@ -17,16 +19,25 @@ def _shape(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, voca
     }
 
 
+_ARCTIC_EXPERTS = {
+    "num_local_experts": 128,
+    "num_experts_per_tok": 2,
+    "moe_layer_frequency": 1,
+    "parallel_attn_mlp_res": True,
+}
 SHAPES = {
     "1b": ("llama", _shape(2048, 8192, 16, 32, 8, 128_256) | {"tie_word_embeddings": True}),
     "8b": ("llama", _shape(4096, 14336, 32, 32, 8, 128_256)),
     "mistral-7b": ("mistral", _shape(4096, 14336, 32, 32, 8, 32_000)),
     "qwen2.5-7b": ("qwen2", _shape(3584, 18944, 28, 28, 4, 152_064)),
     "moe": ("mixtral", _shape(4096, 14336, 8, 32, 8, 32_000) | {"num_local_experts": 8}),
+    "arctic-2l": ("arctic", _shape(7168, 4864, 2, 56, 8, 32_000) | _ARCTIC_EXPERTS),
+    "solar-64l": ("solar", _shape(4096, 11008, 64, 32, 32, 32_000)),
 }
 
 
 def random_model(name: str, device: torch.device, **overrides: Any) -> Any:
+    register_models()
     model_type, shape = SHAPES[name]
     fixed = {"max_position_embeddings": 131_072, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(model_type, **shape | fixed | overrides)

@@ -5,6 +5,7 @@ import sys
 
 from hfaccel.cli import bench, generate
 from hfaccel.cli.common import CommandError
+from hfaccel.models import register_models
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -15,6 +16,7 @@ def main(argv: list[str] | None = None) -> int:
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)
     arguments = parser.parse_args(argv)
+    register_models()
     try:
         arguments.run(arguments)
     except CommandError as error:

@@ -1,7 +1,7 @@
 """The records that operations take. Their tensors are the model's own, never copies."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,6 +25,15 @@ class Linear(NamedTuple):
     adapters: tuple[Lora, ...] = ()
 
 
+class Experts(NamedTuple):
+    router: Linear
+    matrices: tuple[Any, ...]  # Gate, up and down; each gives an expert's matrix when indexed.
+    addresses: Tensor  # [3, experts] Where those lie, since they need not share a tensor.
+    aligned: bool  # All to 16 bytes.
+    top_k: int
+    renormalise: bool
+
+
 class Heads(NamedTuple):
     """How one layer attends."""
 
@@ -41,6 +50,16 @@ class Stream:
 
     total: Tensor  # [tokens, width]
     pending: Tensor | None = None  # [terms, tokens, width]
+
+    def add(self, terms: Tensor) -> None:
+        self.pending = terms if self.pending is None else torch.cat([self.pending, terms])
+
+    def settle(self) -> Tensor:
+        """Add what is pending now, and return `total`."""
+        if self.pending is not None:
+            terms, self.pending = self.pending, None
+            self.total += terms[0] if len(terms) == 1 else terms.sum(0)
+        return self.total
 
     def select(self, tokens: Tensor) -> "Stream":
         pending = None if self.pending is None else self.pending[:, tokens]

@@ -7,16 +7,18 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime, tiles
+from hfaccel.kernels.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.few_rows import linear_reference, project_few_rows
-from hfaccel.kernels.operands import Linear, Norm, Stream
+from hfaccel.kernels.operands import Experts, Linear, Norm, Stream
 from hfaccel.kernels.rms_norm import add_rms_norm, add_rms_norm_reference
+from hfaccel.kernels.routing import route, route_reference
 from hfaccel.kernels.swiglu import swiglu, swiglu_reference
 
 
 class Projections(NamedTuple):
     """With neither flag set, every method is its PyTorch reference."""
 
-    triton: bool  # Norms and SwiGLU are kernels.
+    triton: bool  # Norms, SwiGLU and experts are kernels.
     few_rows: bool  # So are the products, where there are few enough rows.
 
     def norm(self, stream: Stream, norm: Norm, dtype: torch.dtype) -> Tensor:
@@ -49,11 +51,20 @@ class Projections(NamedTuple):
         """stream += linear(x)."""
         tile = self._tile(x, [linear], may_split=True)
         if tile is None:
-            stream.pending = linear_reference(x, linear)[None]
+            stream.add(linear_reference(x, linear)[None])
         elif tile.splits == 1:
             project_few_rows(x, [linear], tile, add_to=stream.total)
         else:
-            stream.pending = project_few_rows(x, [linear], tile)
+            stream.add(project_few_rows(x, [linear], tile))
+
+    def add_experts(self, stream: Stream, x: Tensor, experts: Experts, live: Tensor) -> None:
+        """stream += the mixture of experts on x. `live` is 0 for a step's filler."""
+        choice = (self.linear(x, experts.router), experts.top_k, experts.renormalise)
+        if self.triton:
+            routes = route(*choice, live if self.few_rows else None)
+            stream.add(apply_experts(x, experts, routes, self.few_rows))
+        else:
+            stream.add(apply_experts_reference(x, experts, route_reference(*choice)))
 
     def _norm_few_rows(
         self,

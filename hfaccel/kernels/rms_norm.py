@@ -17,10 +17,7 @@ def rms_norm_reference(x: Tensor, norm: Norm) -> Tensor:
 
 
 def add_rms_norm_reference(stream: Stream, norm: Norm, dtype: torch.dtype) -> Tensor:
-    if stream.pending is not None:
-        terms, stream.pending = stream.pending, None
-        stream.total += (terms[0] if len(terms) == 1 else terms.sum(0)).to(dtype)
-    return rms_norm_reference(stream.total, norm).to(dtype)
+    return rms_norm_reference(stream.settle(), norm).to(dtype)
 
 
 def add_rms_norm(stream: Stream, norm: Norm, dtype: torch.dtype) -> Tensor:

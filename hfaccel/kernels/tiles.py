@@ -64,6 +64,21 @@ def matrix_tile(
     return ProjectionTile(rows, height, width, 4, stages, splits)
 
 
+def expert_tile(
+    rows: float | None, inputs: int, itemsize: int, swiglu: bool, card: Card
+) -> ProjectionTile:
+    """`rows` is an expert's average share of a step; None stands for any prefill."""
+    if rows is None and itemsize == 2 and card.generation >= 9:
+        tile = ProjectionTile(128, 128 if swiglu else 256, 64, warps=8, stages=4)
+    elif rows is None or rows > 24:
+        tile = ProjectionTile(64, 64, 128 // itemsize, warps=4, stages=4)
+    else:
+        tile = ProjectionTile(16 if rows <= 4 else 32, 64, 256 // itemsize, warps=4, stages=3)
+    width = min(tile.inputs, max(power_of_two(inputs), 16))
+    stage_bytes = (tile.outputs * (1 + swiglu) + tile.rows) * width * itemsize
+    return tile._replace(inputs=width, stages=min(tile.stages, card.shared_bytes // stage_bytes))
+
+
 def decode_tile(programs: int, head_bytes: int, card: Card) -> DecodeTile:
     """`programs` is rows times KV heads; `head_bytes` is one padded key."""
     keys = min(64, max(16384 // head_bytes, 16))

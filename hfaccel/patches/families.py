@@ -1,39 +1,84 @@
 """What each supported family does differently. There is one decoder for them all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
 
+from hfaccel.models.solar import Skips
 from hfaccel.patches.outcome import Unsupported
 
 
 class Family(NamedTuple):
-    name: str  # The prefix of its classes in transformers.
+    name: str  # The prefix of its classes.
+    home: str  # Their module.
+    borrowed: Mapping[str, "Family"] = {}  # Parts that are another family's classes.
     window: Callable[[Any], int | None] = lambda attention: None
     head_norms: bool = False  # `q_norm` and `k_norm` come before RoPE.
+    feed_forward: str = "mlp"  # The layer's attribute.
+    mlp_linears: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
+    renormalises: Callable[[Any], bool] = lambda block: True  # The chosen experts' shares.
+    skips: Callable[[Any], Skips | None] = lambda layer: None
+    logit_scale: Callable[[Any], float] = lambda config: 1.0
 
     def defines(self, cls: type, part: str) -> bool:
-        """Whether `cls` is transformers' own class for this part, such as "MLP"."""
-        folder = self.name.lower()
-        module = f"transformers.models.{folder}.modeling_{folder}"
-        cls = vars(cls).get("_hfaccel_user_class", cls)
-        return cls.__name__ == self.name + part and cls.__module__ == module
+        """Whether `cls` is the family's own class for this part, such as "MLP"."""
+        owner, cls = self.borrowed.get(part, self), vars(cls).get("_hfaccel_user_class", cls)
+        return cls.__name__ == owner.name + part and cls.__module__ == owner.home
 
 
+def _stock(name: str, folder: str, **differences: Any) -> Family:
+    return Family(name, f"transformers.models.{folder}.modeling_{folder}", **differences)
+
+
+def _config_window(attention: Any) -> int | None:
+    return attention.config.sliding_window
+
+
+def _layer_window(attention: Any) -> int | None:
+    return attention.sliding_window
+
+
+_LLAMA = _stock("Llama", "llama")
+_MISTRAL = _stock("Mistral", "mistral", window=_config_window)
 FAMILIES = (
-    Family("Llama"),
-    Family("Mistral", window=lambda attention: attention.config.sliding_window),
-    Family("Qwen2", window=lambda attention: attention.sliding_window),
-    Family("Qwen3", window=lambda attention: attention.sliding_window, head_norms=True),
+    _LLAMA,
+    _MISTRAL,
+    _stock("Mixtral", "mixtral", window=_config_window),
+    _stock("Qwen2", "qwen2", window=_layer_window),
+    _stock("Qwen3", "qwen3", window=_layer_window, head_norms=True),
+    _stock(
+        "Qwen3Moe",
+        "qwen3_moe",
+        window=_config_window,
+        head_norms=True,
+        renormalises=lambda block: block.gate.norm_topk_prob,
+    ),
+    Family(
+        "Arctic",
+        "hfaccel.models.arctic",
+        borrowed={"Attention": _MISTRAL, "RMSNorm": _LLAMA, "RotaryEmbedding": _LLAMA},
+        window=_config_window,
+        feed_forward="block_sparse_moe",
+        mlp_linears=("w1", "w3", "w2"),
+        renormalises=lambda block: block.top_k > 1,
+    ),
+    Family(
+        "Solar",
+        "hfaccel.models.solar",
+        borrowed=dict.fromkeys(("Attention", "MLP", "RMSNorm", "RotaryEmbedding"), _LLAMA),
+        window=_config_window,
+        skips=lambda layer: layer.self_attn.config.skips(layer.self_attn.layer_idx, layer.training),
+        logit_scale=lambda config: config.logit_scale,
+    ),
 )
 
 
 def family_of(model: nn.Module) -> tuple[Family, type]:
-    """The model's family, and transformers' class that it is or derives from."""
-    for cls in reversed(type(model).__mro__):
+    """The model's family, and that family's class which it is or derives from."""
+    for cls in type(model).__mro__:
         for family in FAMILIES:
-            if family.defines(cls, "ForCausalLM"):
+            if "_hfaccel_user_class" not in vars(cls) and family.defines(cls, "ForCausalLM"):
                 return family, cls
     supported = ", ".join(f"{family.name}ForCausalLM" for family in FAMILIES)
     raise Unsupported(f"{type(model).__name__} is not a supported architecture ({supported})")

@@ -43,6 +43,8 @@ class StepGraph:
         pages = pages_in(self.buffer, tokens, tokens, weights.block)
         self.batch = BatchInfo(steps.phase, angles, pages)
         self.has_head = weights.head is not None and tokens <= MOST_KEPT_LOGIT_ROWS
+        # Made for this call, but read by every replay.
+        self.tables = [layer.mixture.experts.addresses for layer in weights.layers if layer.mixture]
         self.graph = torch.cuda.CUDAGraph()
 
         def forward() -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch.nn.modules import module as torch_module
 
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.plainness import has_hooks
+from hfaccel.patches.plainness import has_hooks, is_rebound
 
 _REPLACED_METHODS = (
     "prepare_inputs_for_generation",
@@ -34,7 +34,7 @@ def read_outer_call(model: Any, stock: Any, user_class: Any) -> OuterCall:
         own = vars(model).get(name, method)
         if getattr(user_class, name) is not method or getattr(own, "__func__", own) is not method:
             raise Unsupported(f"the model has its own {name}")
-    if user_class.forward is not stock.forward:
+    if user_class.forward is not stock.forward or is_rebound(stock):
         raise Unsupported("the model's class has its own forward")
     if not hasattr(model.model, "_hfaccel_user_class"):
         raise Unsupported("the base model was exchanged after patching; patch again")

@@ -15,6 +15,13 @@ def alteration(module: nn.Module) -> str | None:
     return None
 
 
+def is_rebound(cls: Any) -> bool:
+    """Whether a library, such as Liger, has given the class another forward."""
+    home = getattr(cls.forward, "__globals__", {}).get("__name__", "")
+    # transformers decorates its forwards with its own, torch's and `kernels`' functions.
+    return home.partition(".")[0] not in ("transformers", "torch", "kernels", "hfaccel")
+
+
 def has_hooks(module: nn.Module) -> bool:
     if module._forward_pre_hooks:
         return True

@@ -14,9 +14,10 @@ from hfaccel.patches.decoder import Decoder
 from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Unsupported
 from hfaccel.patches.outer_call import OuterCall
+from hfaccel.patches.reader import read_weights
 from hfaccel.patches.rotary import depends_on_length
 from hfaccel.patches.versions import CACHE_KEYWORD
-from hfaccel.patches.weights import Weights, read_weights
+from hfaccel.patches.weights import Weights
 
 _UNDERSTOOD = {
     CACHE_KEYWORD,

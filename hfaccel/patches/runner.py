@@ -188,7 +188,7 @@ class Runner:
 
     def _call_head(self, hidden: Tensor) -> Tensor:
         if self.skips_outer_call:
-            return self._call(self.model.lm_head, hidden)
+            return self.decoder.scaled(self._call(self.model.lm_head, hidden))
         return hidden.to(self.dtype)
 
     def _call(self, module: Any, x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
 from hfaccel.cache.paged_cache import PagedCache
 from hfaccel.patches.call import ATTACHMENTS, forward_beneath_wrappers, run_decoding
@@ -58,7 +58,8 @@ def base_model_members(user_class: Any) -> dict[str, Any]:
         ours = runner is not None and runner.model.model is self
         if ours and (hidden := forward_beneath_wrappers(runner, args, kwargs)) is not None:
             cache = {CACHE_KEYWORD: kwargs[CACHE_KEYWORD]}
-            return BaseModelOutputWithPast(last_hidden_state=hidden, **cache)
+            # It has every field that any family's outer forward reads.
+            return MoeModelOutputWithPast(last_hidden_state=hidden, **cache)
         return user_class.__call__(self, *args, **kwargs)
 
     return {"__call__": __call__}

@@ -19,7 +19,7 @@ from hfaccel.cache.pool import KVPool
 from hfaccel.cache.sequences import Sequences
 from hfaccel.kernels import runtime
 from hfaccel.kernels.backend import TRITON
-from hfaccel.kernels.operands import Heads, Linear, Lora, Norm, Stream
+from hfaccel.kernels.operands import Experts, Heads, Linear, Lora, Norm, Stream
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.kernels.sampler import Filters, Rows
 from hfaccel.kernels.swiglu import swiglu
@@ -47,6 +47,14 @@ def launch_projections(dtype, rows, rank):
     if not rank:
         ops.linear(ops.norm(stream, norm, dtype), linear(128_256, 4096))
         swiglu(inner, inner)
+
+
+def launch_experts(dtype, tokens, ops):
+    matrix, router = (torch.empty(rows, 4096, dtype=dtype) for rows in (1536, 128))
+    table, live = torch.zeros(3, 128, dtype=torch.long), torch.zeros(tokens, dtype=torch.long)
+    experts = Experts(Linear(router, None, dtype), ([matrix],) * 3, table, True, 8, True)
+    x = torch.empty(tokens, 4096, dtype=dtype)
+    ops.add_experts(Stream(x), x, experts, live)
 
 
 def launch_attention(dtype, size, windowed):
@@ -98,6 +106,10 @@ if __name__ == "__main__":
     launch_attention(torch.float16, 256, windowed=True)
     launch_attention(torch.float32, 128, windowed=False)
     launch_attention(torch.float32, 256, windowed=False)
+    for tokens in (1, 8, 128, 512):
+        launch_experts(torch.bfloat16, tokens, TRITON.step_projections)
+    for dtype in (torch.bfloat16, torch.float32):
+        launch_experts(dtype, 8, TRITON.prefill_projections)
     launch_sampler()
     needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
     print(json.dumps({"limit": CARDS[capability].shared_bytes, "kernels": needs}))

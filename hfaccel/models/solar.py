@@ -1,0 +1,112 @@
+"""Solar Pro: Llama layers in a sliding window, with skips that blend in earlier streams."""
+
+import functools
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from transformers import MistralForCausalLM, MistralModel
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
+from transformers.utils import can_return_tuple
+
+from hfaccel.models.common import DecoderConfig, DecoderForCausalLM, DecoderModel
+
+_SKIP_DEFAULTS = {
+    "bskcn_1": (12, 20, 32, 44),
+    "bskcn_2": (20, 32),
+    "bskcn_3": (16, 24, 36, 48),
+    "bskcn_4": (28, 40),
+    "bskcn_tv": (0.9, 0.8),
+}
+_SLOTS = (("bskcn_1", "bskcn_3"), ("bskcn_2", "bskcn_4"))  # Where each is saved, and blended.
+
+
+class Skips(NamedTuple):
+    """Before a layer: save the stream in these slots, then blend those into it, in order."""
+
+    saved: tuple[int, ...]
+    blended: tuple[int, ...]
+    share: float  # Of the saved stream.
+
+
+class SolarConfig(DecoderConfig):
+    model_type = "solar"
+
+    intermediate_size: int = 11008
+    max_position_embeddings: int = 2048
+    rms_norm_eps: float = 1e-6
+    sliding_window: int | None = 2047
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    logit_scale: float = 1.0
+    # None means the default, and an empty list means no skips.
+    bskcn_1: list[int] | None = None
+    bskcn_2: list[int] | None = None
+    bskcn_3: list[int] | None = None
+    bskcn_4: list[int] | None = None
+    bskcn_tv: list[float] | None = None
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        for name, default in _SKIP_DEFAULTS.items():
+            given = getattr(self, name)
+            setattr(self, name, list(default if given is None else given))
+        self.attention_bias = bool(kwargs.pop("bias", False)) or self.attention_bias
+        super().__post_init__(**kwargs)
+
+    def check_fields(self) -> None:
+        if len(self.bskcn_tv or ()) != 2:
+            raise ValueError(f"bskcn_tv is {self.bskcn_tv}, not [training share, inference share]")
+        for saves, blends in _SLOTS:
+            first_save = min(getattr(self, saves), default=self.num_hidden_layers)
+            for layer in getattr(self, blends):
+                if layer < min(first_save, self.num_hidden_layers):
+                    raise ValueError(f"{blends} blends at layer {layer}, before {saves} has saved")
+
+    def skips(self, layer: int, training: bool) -> Skips:
+        saved, blended = (
+            tuple(slot for slot, name in enumerate(names) if layer in getattr(self, name))
+            for names in zip(*_SLOTS, strict=True)
+        )
+        assert self.bskcn_tv is not None
+        return Skips(saved, blended, self.bskcn_tv[0 if training else 1])
+
+
+class SolarDecoderLayer(LlamaDecoderLayer):
+    def __call__(self, hidden_states: Tensor, *, streams: dict[int, Tensor], **kwargs: Any) -> Any:
+        """The skips stay outside `forward`, which gradient checkpointing runs again later."""
+        attention = self.self_attn
+        saved, blended, share = attention.config.skips(attention.layer_idx, self.training)
+        streams |= dict.fromkeys(saved, hidden_states)
+        for slot in blended:
+            earlier = streams[slot].to(hidden_states.device)
+            hidden_states = share * earlier + (1 - share) * hidden_states
+        return super().__call__(hidden_states, **kwargs)
+
+
+class _SolarTraits:
+    _no_split_modules = ["SolarDecoderLayer"]
+    _can_record_outputs = {"hidden_states": SolarDecoderLayer, "attentions": LlamaAttention}
+
+
+class SolarModel(_SolarTraits, DecoderModel):
+    config_class = SolarConfig
+    layer_class = SolarDecoderLayer
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # Both reach the layers. FlashAttention takes its window from there, not from the mask.
+        extras = {"streams": {}, "sliding_window": self.config.sliding_window}
+        return MistralModel.forward(self, *args, **kwargs | extras)
+
+
+class SolarForCausalLM(_SolarTraits, DecoderForCausalLM):
+    config_class = SolarConfig
+    model_class = SolarModel
+
+    @can_return_tuple
+    @functools.wraps(MistralForCausalLM.forward)  # generate() reads the signature.
+    def forward(self, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> Any:
+        output = MistralForCausalLM.forward(self, *args, return_dict=True, **kwargs)
+        scale, loss = self.config.logit_scale, output.loss
+        logits = output.logits if scale == 1 else output.logits * scale
+        if labels is not None:
+            loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)
+        return type(output)(**{**output, "logits": logits, "loss": loss})
