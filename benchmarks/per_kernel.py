@@ -35,6 +35,7 @@ def random(*shape: int, scale: float = 1) -> torch.Tensor:
 
 
 def microseconds(launch: Callable[[int], Any]) -> float:
+    torch.cuda.synchronize()  # The timer runs on a stream of its own, without waiting for ours.
     cycle = do_bench_cudagraph(lambda: [launch(i) for i in range(LAYERS)], return_mode="median")
     return 1000 * cycle / LAYERS
 

@@ -1,4 +1,7 @@
-"""What the workload table leaves out, on `8b`: python benchmarks/scenarios.py OUT.json"""
+"""What the workload table leaves out, on `8b`: python benchmarks/scenarios.py OUT.json [PART...]
+
+Run `hfaccel bench --model 8b` first, to fill Triton's cache. Naming parts replaces only those.
+"""
 
 import json
 import os
@@ -31,7 +34,7 @@ def warm_seconds(model: Any, workload: Workload, **changes: Any) -> float:
     return statistics.median([seconds(model, workload, **changes) for _ in range(4)][1:])
 
 
-def first_calls() -> dict[str, float]:
+def first_call(model: Any) -> dict[str, float]:
     """`chat` in a new process, with Triton's cache empty and then as that call left it."""
     with tempfile.TemporaryDirectory() as cache:
         environ = os.environ | {"TRITON_CACHE_DIR": cache}
@@ -45,7 +48,9 @@ def random_calls(model: Any) -> dict[str, float]:
     """Thirty calls of 1 to 64 prompts of up to 512 tokens, with no graph yet; then again."""
     draw = random.Random(0).randint
     calls = [Workload(tuple(draw(1, 512) for _ in range(draw(1, 64))), 64) for _ in range(30)]
-    return {turn: sum(seconds(model, call) for call in calls) for turn in ("first", "repeated")}
+    weights = torch.cuda.memory_allocated()
+    times = {turn: sum(seconds(model, call) for call in calls) for turn in ("first", "repeated")}
+    return times | {"kept_bytes": torch.cuda.memory_allocated() - weights}
 
 
 def early_end(model: Any) -> dict[str, float]:
@@ -66,18 +71,15 @@ def lora(model: Any) -> dict[str, float]:
     return {"without": without, "with": warm_seconds(adapted, WORKLOADS["chat"])}
 
 
-def main(target: str | None = None) -> None:
+PARTS = {part.__name__: part for part in (random_calls, early_end, lora, first_call)}
+
+
+def main(target: str | None = None, *parts: str) -> None:
     model = hfaccel.patch(random_model("8b", DEVICE), strict=True)
     if target is None:
         return print(seconds(model, WORKLOADS["chat"]))
-    weights = torch.cuda.memory_allocated()
-    result = environment(DEVICE) | {
-        "random_calls_seconds": random_calls(model),
-        "early_end_seconds": early_end(model),
-        "kept_bytes": torch.cuda.memory_allocated() - weights,
-        "lora_seconds": lora(model),
-        "first_call_seconds": first_calls(),
-    }
+    result = json.loads(Path(target).read_text()) if parts else environment(DEVICE)
+    result |= {name: PARTS[name](model) for name in parts or PARTS}
     Path(target).write_text(json.dumps(result, indent=1) + "\n")
 
 

@@ -56,7 +56,7 @@ def decode_attention(
     tokens, group = len(query), query.shape[1] // (kv_heads * size)
     card = runtime.card_of(device)
     head_block = max(power_of_two(size), 16)
-    tile = tiles.decode_tile(tokens * kv_heads, head_block * dtype.itemsize, card)
+    tile = tiles.decode_tile(tokens * kv_heads, group, head_block * dtype.itemsize, card)
     result = query.new_empty(query.shape)
     splits_shape = (tokens, kv_heads, tile.splits if tile.splits > 1 else 0, group)
     # Tokens vary fastest, so rows that share blocks run together and meet in L2.

@@ -79,15 +79,16 @@ def expert_tile(
     return tile._replace(inputs=width, stages=min(tile.stages, card.shared_bytes // stage_bytes))
 
 
-def decode_tile(programs: int, head_bytes: int, card: Card) -> DecodeTile:
+def decode_tile(programs: int, group: int, head_bytes: int, card: Card) -> DecodeTile:
     """`programs` is rows times KV heads; `head_bytes` is one padded key."""
     keys = min(64, max(16384 // head_bytes, 16))
     splits = min(max(2 * card.processors // programs, 1), 64)
-    crowded = programs > 2 * card.processors
-    if head_bytes >= 256:
-        warps, stages = 2 if crowded and head_bytes == 256 else 8, 2
+    if head_bytes > 256 or group > 16:  # These need the registers.
+        warps, stages = 8, 2
+    elif head_bytes == 256:
+        warps, stages = 2, 2
     else:  # Small tiles need more in flight, and following the table takes every other stage.
-        warps, stages = 4, 7 if crowded else 5 if splits <= 4 else 2
+        warps, stages = 4, 7 if programs > 2 * card.processors else 5 if splits <= 4 else 2
     return DecodeTile(keys, warps, stages, splits)
 
 
