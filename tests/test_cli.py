@@ -61,16 +61,34 @@ def test_bench_prints_progress_a_table_and_json(folder, tmp_path, capsys, monkey
     small = workloads.Workload((5, 9), 6, stops=(2, 6))
     monkeypatch.setitem(workloads.WORKLOADS, "ragged", small)
     target = tmp_path / "bench.json"
-    options = ["--workload", "ragged", "--engine", "hfaccel", "stock", "--json", str(target)]
+    options = [
+        "--workload",
+        "ragged",
+        "--engine",
+        "hfaccel",
+        "stock",
+        "compiled",
+        "--json",
+        str(target),
+    ]
     assert main(["bench", "--model", folder, *options]) == 0
 
-    fast, stock = json.loads(target.read_text())["results"]
+    fast, stock, compiled = json.loads(target.read_text())["results"]
     assert (fast["engine"], stock["engine"], stock["report"]) == ("hfaccel", "stock", None)
+    assert (compiled["engine"], compiled["floor_seconds"]) == ("compiled", fast["floor_seconds"])
     assert fast["report"]["prefill_tokens"] == 14
     assert fast["share_of_floor"] == fast["floor_seconds"] / fast["seconds"]
     printed = capsys.readouterr()
     assert re.search(f"{re.escape(folder)} +ragged +hfaccel +{fast['seconds']:.3f}", printed.out)
     assert "ragged stock: " in printed.err
+
+
+def test_bench_keeps_finished_results_when_a_later_model_fails(folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(workloads.WORKLOADS, "chat", workloads.Workload((5,), 2))
+    target = tmp_path / "bench.json"
+    options = ["--workload", "chat", "--engine", "stock", "--json", str(target)]
+    assert main(["bench", "--model", folder, str(tmp_path / "missing"), *options]) == 1
+    assert len(json.loads(target.read_text())["results"]) == 1
 
 
 def test_bench_refuses_an_unwritable_file_before_measuring(tmp_path, capsys):

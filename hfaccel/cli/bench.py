@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -54,31 +55,30 @@ def run(arguments: argparse.Namespace) -> None:
         raise CommandError(f"cannot write {arguments.json!r}")
     device = best_device()
     workloads = arguments.workload or (list(WORKLOADS) if device.type == "cuda" else ["chat"])
-    engines, results = arguments.engine or ENGINES, []
     ceilings = measure_ceilings(device)
-    for name in arguments.model or ["1b"]:
-        results += _run_model(name, device, workloads, engines, arguments.repeats, ceilings)
-
     document = {
         "format_version": FORMAT_VERSION,
         **environment(device),
         "ceilings": ceilings._asdict(),
         "repeats": arguments.repeats,
-        "results": results,
+        "results": [],
     }
+    engines = arguments.engine or ENGINES
+    for name in arguments.model or ["1b"]:
+        for result in _run_model(name, device, workloads, engines, arguments.repeats, ceilings):
+            document["results"].append(result)
+            if target:  # Each time, so that an interrupted run keeps what it has measured.
+                target.write_text(json.dumps(document, indent=1) + "\n")
     _print_table(document, sys.stderr if arguments.json == "-" else sys.stdout)
-    if target:
-        target.write_text(json.dumps(document, indent=1) + "\n")
-    elif arguments.json:
+    if arguments.json == "-":
         print(json.dumps(document, indent=1))
 
 
 def _run_model(
     name: str, device: torch.device, workloads: Any, engines: Any, repeats: int, ceilings: Ceilings
-) -> list[dict[str, Any]]:
+) -> Iterator[dict[str, Any]]:
     model = random_model(name, device) if name in SHAPES else load_model(name, device)
     model.generation_config = GenerationConfig()  # No EOS or sampling of the model's own.
-    results = []
     for workload_name in workloads:
         workload = (WORKLOADS | LARGE_WORKLOADS)[workload_name]
         floor = floor_seconds(model, workload, ceilings)
@@ -89,7 +89,7 @@ def _run_model(
                 timing = measure(model, workload, engine, repeats)
             except torch.OutOfMemoryError:
                 print("out of memory", file=sys.stderr)
-                results.append(result | {"floor_seconds": floor, "error": "out of memory"})
+                yield result | {"floor_seconds": floor, "error": "out of memory"}
                 continue
             print(f"{timing.seconds:.3f} s", file=sys.stderr)
             tokens = sum(workload.row_tokens) * workload.options.get("num_return_sequences", 1)
@@ -98,8 +98,7 @@ def _run_model(
                 "share_of_floor": floor / timing.seconds,
                 "tokens_per_second": tokens / timing.seconds,
             }
-            results.append(result | figures | vars(timing))
-    return results
+            yield result | figures | vars(timing)
 
 
 def _print_table(document: dict[str, Any], file: Any) -> None:
