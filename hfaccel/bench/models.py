@@ -33,6 +33,8 @@ SHAPES = {
     "moe": ("mixtral", _shape(4096, 14336, 8, 32, 8, 32_000) | {"num_local_experts": 8}),
     "arctic-2l": ("arctic", _shape(7168, 4864, 2, 56, 8, 32_000) | _ARCTIC_EXPERTS),
     "solar-64l": ("solar", _shape(4096, 11008, 64, 32, 32, 32_000)),
+    "llamagen-xl": ("llamagen", {"dim": 1280, "n_layer": 36, "n_head": 20, "block_size": 576}),
+    "llamagen-3b": ("llamagen", {"dim": 3200, "n_layer": 24, "n_head": 32, "block_size": 576}),
 }
 
 
@@ -42,5 +44,6 @@ def random_model(name: str, device: torch.device, **overrides: Any) -> Any:
     fixed = {"max_position_embeddings": 131_072, "eos_token_id": None}
     config = transformers.AutoConfig.for_model(model_type, **shape | fixed | overrides)
     torch.manual_seed(0)
+    auto = transformers.AutoModel if model_type == "llamagen" else transformers.AutoModelForCausalLM
     with device:
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+        return auto.from_config(config, dtype=torch.bfloat16).eval()

@@ -27,6 +27,10 @@ class Workload:
         """New tokens for each prompt's rows."""
         return self.stops or (self.new_tokens,) * len(self.prompt_lengths)
 
+    @property
+    def output_tokens(self) -> int:
+        return sum(self.row_tokens) * self.options.get("num_return_sequences", 1)
+
     def arguments(self, vocab: int, device: torch.device) -> dict[str, Any]:
         """Fresh prompts, padded on the left, with every option of the call."""
         lengths, width = torch.tensor(self.prompt_lengths), max(self.prompt_lengths)
@@ -49,6 +53,19 @@ class Workload:
         return arguments | self.options
 
 
+@dataclass(frozen=True)
+class ImageWorkload(Workload):
+    """LlamaGen, guided: each image is two rows, and each row's prompt is one class."""
+
+    @property
+    def output_tokens(self) -> int:
+        return super().output_tokens // 2
+
+    def arguments(self, vocab: int, device: torch.device) -> dict[str, Any]:
+        class_ids = torch.randint(1000, (len(self.prompt_lengths) // 2,), device=device)
+        return {"class_ids": class_ids} | self.options
+
+
 def _evenly(rows: int) -> tuple[int, ...]:
     return tuple(64 + 960 * row // (rows - 1) for row in range(rows))
 
@@ -64,6 +81,7 @@ WORKLOADS = {
     "rollouts": Workload((512,) * 8, 256, _SAMPLED | {"num_return_sequences": 8}),
     "beam": Workload((512,), 128, {"num_beams": 4}),
 }
+IMAGE_WORKLOADS = {"image": ImageWorkload((1,) * 16, 576, {"cfg_scale": 4.0, "top_k": 2000})}
 # Run only when asked for.
 LARGE_WORKLOADS = {
     "batch-320": Workload(_evenly(320), 256),

@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from hfaccel.cli import bench, generate
+from hfaccel.cli import bench, generate, image
 from hfaccel.cli.common import CommandError
 from hfaccel.models import register_models
 
@@ -11,7 +11,7 @@ from hfaccel.models import register_models
 def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="hfaccel", description="Fast generate(), same answers.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("generate", generate), ("bench", bench)):
+    for name, command in (("generate", generate), ("image", image), ("bench", bench)):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run)

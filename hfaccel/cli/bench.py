@@ -16,7 +16,7 @@ from transformers import GenerationConfig
 from hfaccel.bench.floor import Ceilings, floor_seconds, measure_ceilings
 from hfaccel.bench.measure import ENGINES, environment, measure
 from hfaccel.bench.models import SHAPES, random_model
-from hfaccel.bench.workloads import LARGE_WORKLOADS, WORKLOADS
+from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS
 from hfaccel.cli.common import CommandError, best_device, load_model, positive
 
 FORMAT_VERSION = 1
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workload",
         **several,
         choices=[*WORKLOADS, *LARGE_WORKLOADS],
-        help=f"default: all but {' and '.join(LARGE_WORKLOADS)}; on a CPU, chat",
+        help=f"default: all but {' and '.join(LARGE_WORKLOADS)}; on a CPU, chat; LlamaGen shapes always run their own",
     )
     parser.add_argument("--engine", **several, choices=ENGINES, help="default: all three")
     parser.add_argument(
@@ -79,8 +79,10 @@ def _run_model(
 ) -> Iterator[dict[str, Any]]:
     model = random_model(name, device) if name in SHAPES else load_model(name, device)
     model.generation_config = GenerationConfig()  # No EOS or sampling of the model's own.
+    if model.config.model_type == "llamagen":  # It has one workload, and no static cache.
+        workloads, engines = IMAGE_WORKLOADS, [name for name in engines if name != "compiled"]
     for workload_name in workloads:
-        workload = (WORKLOADS | LARGE_WORKLOADS)[workload_name]
+        workload = (WORKLOADS | LARGE_WORKLOADS | IMAGE_WORKLOADS)[workload_name]
         floor = floor_seconds(model, workload, ceilings)
         for engine in engines:
             print(f"{name} {workload_name} {engine}: ", end="", file=sys.stderr, flush=True)
@@ -92,11 +94,10 @@ def _run_model(
                 yield result | {"floor_seconds": floor, "error": "out of memory"}
                 continue
             print(f"{timing.seconds:.3f} s", file=sys.stderr)
-            tokens = sum(workload.row_tokens) * workload.options.get("num_return_sequences", 1)
             figures = {
                 "floor_seconds": floor,
                 "share_of_floor": floor / timing.seconds,
-                "tokens_per_second": tokens / timing.seconds,
+                "tokens_per_second": workload.output_tokens / timing.seconds,
             }
             yield result | figures | vars(timing)
 

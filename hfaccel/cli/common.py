@@ -13,6 +13,10 @@ class CommandError(Exception):
     """Printed as one line, with no traceback."""
 
 
+def first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0]
+
+
 def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
@@ -29,8 +33,7 @@ def load(auto_class: Any, name: str, **options: Any) -> Any:
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except (OSError, ValueError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise CommandError(f"cannot load {name!r}: {cause}") from error
+        raise CommandError(f"cannot load {name!r}: {first_line(error)}") from error
 
 
 def load_model(name: str, device: torch.device, dtype: str | None = None) -> Any:

@@ -83,6 +83,7 @@ def decode_attention(
         GROUP_BLOCK=power_of_two(group),
         HEAD=size,
         HEAD_BLOCK=head_block,
+        ADJACENT=heads.adjacent_pairs,
         TILE=tile.keys,
         PAGE=PAGE,
         OVERLAP=card.overlaps_launches,
@@ -120,6 +121,7 @@ def _decode_attention(
     GROUP_BLOCK: tl.constexpr,
     HEAD: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
+    ADJACENT: tl.constexpr,
     TILE: tl.constexpr,
     PAGE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -149,10 +151,14 @@ def _decode_attention(
     else:
         # The first split stores the new entry and starts from it, so nobody reads it back.
         angles += token * 2 * HEAD
-        queries = load_rotated(starts, live, angles, query_gain, query_eps, HEAD, HEAD_BLOCK)
+        queries = load_rotated(
+            starts, live, angles, query_gain, query_eps, HEAD, HEAD_BLOCK, ADJACENT
+        )
         offset = token * KV_STRIDE + kv_head * HEAD + tl.zeros((1, 1), tl.int32)
         owner = split == 0
-        new_key = load_rotated(key + offset, owner, angles, key_gain, key_eps, HEAD, HEAD_BLOCK)
+        new_key = load_rotated(
+            key + offset, owner, angles, key_gain, key_eps, HEAD, HEAD_BLOCK, ADJACENT
+        )
         new_value = tl.load(value + offset + channel, owner & inside, 0.0)
         slot = key_pointers(table, stored, layer, queries.dtype, KV_HEADS, HEAD, PAGE)
         slot += kv_head * (PAGE * HEAD) + channel

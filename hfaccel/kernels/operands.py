@@ -42,6 +42,7 @@ class Heads(NamedTuple):
     windowed: bool = False
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    adjacent_pairs: bool = False  # RoPE pairs channels 2j and 2j + 1, not j and j + half.
 
 
 @dataclass

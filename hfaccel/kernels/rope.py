@@ -24,8 +24,12 @@ def rope_and_store_reference(
     def rotate(x: Tensor, norm: Norm | None) -> Tensor:
         x = x.view(len(x), -1, size)
         x = rms_norm_reference(x, norm) if norm else x
-        low, high = x.chunk(2, -1)
-        return (x * cos + torch.cat([-high, low], -1) * sin).to(value.dtype)
+        if heads.adjacent_pairs:
+            partners = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+        else:
+            low, high = x.chunk(2, -1)
+            partners = torch.cat([-high, low], -1)
+        return (x * cos + partners * sin).to(value.dtype)
 
     query, key = rotate(query, heads.query_norm), rotate(key, heads.key_norm)
     pages.write_reference(heads.layer, key, value.view_as(key))
@@ -59,6 +63,7 @@ def rope_and_store(
         KV_HEADS=kv_heads,
         HEAD=size,
         HEAD_BLOCK=power_of_two(size),
+        ADJACENT=heads.adjacent_pairs,
         TILE_HEADS=min(power_of_two(query_heads), 8),
         PAGE=PAGE,
         OVERLAP=overlap,
@@ -81,10 +86,11 @@ def load_rotated(
     eps: tl.tensor,
     HEAD: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
+    ADJACENT: tl.constexpr,
 ) -> tl.tensor:
     """Load the heads at `starts` [heads, 1], normalise and rotate in fp32, and round once."""
     channel = tl.arange(0, HEAD_BLOCK)[None, :]
-    partner = (channel + HEAD // 2) % HEAD
+    partner = channel ^ 1 if ADJACENT else (channel + HEAD // 2) % HEAD
     inside = channel < HEAD
     x = tl.load(starts + channel, live & inside, 0.0).to(tl.float32)
     other = tl.load(starts + partner, live & inside, 0.0).to(tl.float32)
@@ -92,9 +98,10 @@ def load_rotated(
         scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD + eps)[:, None]
         x *= scale * tl.load(gain + channel, inside, 0.0).to(tl.float32)
         other *= scale * tl.load(gain + partner, inside, 0.0).to(tl.float32)
+    leads = channel % 2 == 0 if ADJACENT else channel < HEAD // 2
     cos = tl.load(angles + channel, inside, 0.0).to(tl.float32)
     sin = tl.load(angles + HEAD + channel, inside, 0.0).to(tl.float32)
-    rotated = x * cos + other * tl.where(channel < HEAD // 2, -sin, sin)
+    rotated = x * cos + other * tl.where(leads, -sin, sin)
     return rotated.to(starts.dtype.element_ty)
 
 
@@ -120,6 +127,7 @@ def _rope_and_store(
     KV_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
     HEAD_BLOCK: tl.constexpr,
+    ADJACENT: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     PAGE: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -136,7 +144,9 @@ def _rope_and_store(
     for first in range(0, HEADS, TILE_HEADS):
         head = first + tl.arange(0, TILE_HEADS)[:, None]
         starts = query + token * QUERY_STRIDE + head * HEAD
-        x = load_rotated(starts, head < HEADS, angles, query_gain, query_eps, HEAD, HEAD_BLOCK)
+        x = load_rotated(
+            starts, head < HEADS, angles, query_gain, query_eps, HEAD, HEAD_BLOCK, ADJACENT
+        )
         at = rotated_query + (token * HEADS + head) * HEAD + channel
         tl.store(at, x, (head < HEADS) & inside)
 
@@ -146,7 +156,9 @@ def _rope_and_store(
         head = first + tl.arange(0, TILE_HEADS)[:, None]
         mask = (head < KV_HEADS) & inside
         offset = token * KV_STRIDE + head * HEAD
-        x = load_rotated(key + offset, head < KV_HEADS, angles, key_gain, key_eps, HEAD, HEAD_BLOCK)
+        x = load_rotated(
+            key + offset, head < KV_HEADS, angles, key_gain, key_eps, HEAD, HEAD_BLOCK, ADJACENT
+        )
         tl.store(rotated_key + (token * KV_HEADS + head) * HEAD + channel, x, mask)
         at = slot + head * (PAGE * HEAD) + channel
         tl.store(at, x, mask)

@@ -3,20 +3,34 @@
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from hfaccel.models.arctic import ArcticConfig, ArcticForCausalLM, ArcticModel
+from hfaccel.models.llamagen import LlamaGenConfig, LlamaGenForImageGeneration
+from hfaccel.models.llamagen_vq import LlamaGenVQConfig, LlamaGenVQModel
 from hfaccel.models.solar import SolarConfig, SolarForCausalLM, SolarModel
 
-__all__ = ["ArcticConfig", "ArcticForCausalLM", "SolarConfig", "SolarForCausalLM"]
+__all__ = [
+    "ArcticConfig",
+    "ArcticForCausalLM",
+    "LlamaGenConfig",
+    "LlamaGenForImageGeneration",
+    "LlamaGenVQConfig",
+    "LlamaGenVQModel",
+    "SolarConfig",
+    "SolarForCausalLM",
+]
 
 
 def register_models() -> None:
-    """Let transformers' Auto classes load Arctic and Solar, in this whole process.
+    """Let transformers' Auto classes load these models, in this whole process.
 
     These classes then win over a checkpoint's own code, even with `trust_remote_code=True`.
     """
     for config, base, causal in (
         (ArcticConfig, ArcticModel, ArcticForCausalLM),
         (SolarConfig, SolarModel, SolarForCausalLM),
+        (LlamaGenConfig, LlamaGenForImageGeneration, None),
+        (LlamaGenVQConfig, LlamaGenVQModel, None),
     ):
         AutoConfig.register(config.model_type, config, exist_ok=True)
         AutoModel.register(config, base, exist_ok=True)
-        AutoModelForCausalLM.register(config, causal, exist_ok=True)
+        if causal:
+            AutoModelForCausalLM.register(config, causal, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The public functions. Patching swaps two instances' classes for subclasses, and no more."""
+"""The public functions. Patching swaps instances' classes for subclasses, and no more."""
 
 import sys
 import warnings
@@ -10,7 +10,13 @@ from transformers import PreTrainedModel
 from hfaccel.patches.call import ATTACHMENTS, Attachment
 from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Report, Unsupported
-from hfaccel.patches.subclasses import base_model_members, model_members, restore_class, swap_class
+from hfaccel.patches.subclasses import (
+    base_model_members,
+    image_model_members,
+    model_members,
+    restore_class,
+    swap_class,
+)
 
 Model = TypeVar("Model")
 
@@ -23,14 +29,17 @@ def patch(model: Model, *, strict: bool = False) -> Model:
     """
     inner = _unwrapped(model)
     try:
-        family_of(inner)
+        family, _ = family_of(inner)
     except Unsupported as unsupported:
         if strict:
             raise
         warnings.warn(f"hfaccel: {unsupported}; it stays on stock transformers", stacklevel=2)
         return model
-    user_class = swap_class(inner, model_members)
-    swap_class(inner.model, base_model_members)
+    if family.task == "ForImageGeneration":
+        user_class = swap_class(inner, image_model_members)
+    else:
+        user_class = swap_class(inner, model_members)
+        swap_class(inner.model, base_model_members)
     ATTACHMENTS.setdefault(inner, Attachment(user_class, strict)).strict = strict
     return model
 

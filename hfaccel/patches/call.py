@@ -102,9 +102,7 @@ def run_decoding(
         else:
             output = stock_method(*arguments, **kwargs)
     finally:
-        attachment.latest.report = Report(
-            True, None, decoder.backend.name, runner.replayed, runner.prefill_tokens
-        )
+        attachment.latest.report = runner.report()
         for used in (cache, *guidance):
             used.runner = None
         if filled:

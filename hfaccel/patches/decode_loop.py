@@ -126,8 +126,7 @@ def decode_loop(
             if runs_ahead and not is_last:
                 logits, logit_rows = live.step(tokens, stopping.max_length - length)
             host_tokens, host_unfinished, broken = read_status()
-            if broken.any():
-                raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+            sampler.check(broken)
             new_tokens.append(host_tokens)
             if streamer is not None:
                 streamer.put(torch.from_numpy(host_tokens.copy()))

@@ -12,6 +12,7 @@ from hfaccel.patches.outcome import Unsupported
 class Family(NamedTuple):
     name: str  # The prefix of its classes.
     home: str  # Their module.
+    task: str = "ForCausalLM"
     borrowed: Mapping[str, "Family"] = {}  # Parts that are another family's classes.
     window: Callable[[Any], int | None] = lambda attention: None
     head_norms: bool = False  # `q_norm` and `k_norm` come before RoPE.
@@ -71,6 +72,13 @@ FAMILIES = (
         skips=lambda layer: layer.self_attn.config.skips(layer.self_attn.layer_idx, layer.training),
         logit_scale=lambda config: config.logit_scale,
     ),
+    Family(
+        "LlamaGen",
+        "hfaccel.models.llamagen",
+        task="ForImageGeneration",
+        borrowed={"RMSNorm": _LLAMA},
+        mlp_linears=("w1", "w3", "w2"),
+    ),
 )
 
 
@@ -78,7 +86,7 @@ def family_of(model: nn.Module) -> tuple[Family, type]:
     """The model's family, and that family's class which it is or derives from."""
     for cls in type(model).__mro__:
         for family in FAMILIES:
-            if "_hfaccel_user_class" not in vars(cls) and family.defines(cls, "ForCausalLM"):
+            if "_hfaccel_user_class" not in vars(cls) and family.defines(cls, family.task):
                 return family, cls
-    supported = ", ".join(f"{family.name}ForCausalLM" for family in FAMILIES)
+    supported = ", ".join(family.name + family.task for family in FAMILIES)
     raise Unsupported(f"{type(model).__name__} is not a supported architecture ({supported})")

@@ -26,9 +26,13 @@ class OuterCall(NamedTuple):
     autocast: torch.dtype | None = None  # What a skipped wrapper would have switched on.
 
 
-def read_outer_call(model: Any, stock: Any, user_class: Any) -> OuterCall:
+def check_global_hooks() -> None:
     if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         raise Unsupported("a global module hook is registered")
+
+
+def read_outer_call(model: Any, stock: Any, user_class: Any) -> OuterCall:
+    check_global_hooks()
     for name in _REPLACED_METHODS:
         method = getattr(stock, name)
         own = vars(model).get(name, method)

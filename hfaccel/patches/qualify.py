@@ -14,7 +14,7 @@ from hfaccel.patches.decoder import Decoder
 from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Unsupported
 from hfaccel.patches.outer_call import OuterCall
-from hfaccel.patches.reader import read_weights
+from hfaccel.patches.reader import Reader
 from hfaccel.patches.rotary import depends_on_length
 from hfaccel.patches.versions import CACHE_KEYWORD
 from hfaccel.patches.weights import Weights
@@ -46,11 +46,14 @@ def autocast_on(device: torch.device) -> torch.dtype | None:
 
 def decoder_for(model: Any, outer: OuterCall) -> Decoder:
     """Look at the model as it is now."""
-    device, (family, _) = model.device, family_of(model)
-    weights = read_weights(model, family, outer.autocast or autocast_on(device), outer.skipped)
-    backend, varlen = backend_for(device), None
-    if model.config._attn_implementation in flash_attention.PACKAGES:
-        varlen = flash_attention.package_varlen(model.config._attn_implementation)
+    reader = Reader(model, family_of(model)[0], outer.autocast or autocast_on(model.device))
+    return decoder_on(reader.weights(head=outer.skipped), model.config)
+
+
+def decoder_on(weights: Weights, config: Any) -> Decoder:
+    backend, varlen = backend_for(weights.block.device), None
+    if config._attn_implementation in flash_attention.PACKAGES:
+        varlen = flash_attention.package_varlen(config._attn_implementation)
     elif backend is TRITON and flash_attention.bundled_is_faster(weights.block):
         varlen = flash_attention.bundled_varlen
     return Decoder(weights, backend, varlen)
@@ -73,7 +76,7 @@ def check_call(
     if not config.use_cache:
         if cache is not None or assisted or config.prefill_chunk_size:
             raise Unsupported("use_cache=False is combined with an option that needs a cache")
-        if depends_on_length(model.model.rotary_emb):
+        if depends_on_length(weights.trunk.rotary):
             raise Unsupported("use_cache=False makes this RoPE kind rotate old keys anew")
 
     rows, width = inputs.shape[:2]

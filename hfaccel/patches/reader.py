@@ -13,18 +13,16 @@ from hfaccel.kernels.pages import BlockShape
 from hfaccel.patches.families import Family
 from hfaccel.patches.outcome import Unsupported
 from hfaccel.patches.plainness import alteration, is_rebound
-from hfaccel.patches.weights import Attention, FeedForward, Layer, Mixture, Weights
+from hfaccel.patches.weights import Attention, FeedForward, Layer, Mixture, Trunk, Weights
 
 LARGEST_HEAD = 256
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", *PACKAGES)
 
 
-def read_weights(model: Any, family: Family, autocast: torch.dtype | None, head: bool) -> Weights:
-    return _Reader(model, family, autocast).weights(head)
+class Reader:
+    """Raises Unsupported for whatever the decoder would not reproduce."""
 
-
-class _Reader:
     def __init__(self, model: Any, family: Family, autocast: torch.dtype | None) -> None:
         self.model, self.family = model, family
         first = next(model.parameters())
@@ -46,11 +44,11 @@ class _Reader:
         if getattr(config, "is_causal", True) is False:
             raise Unsupported("the model's attention is not causal")
 
-        base = self.part(self.model.model, "Model")
-        self.part(base["rotary_emb"], "RotaryEmbedding")
-        modules = list(base["layers"])[: config.num_hidden_layers]
+        trunk = self.trunk()
+        self.part(trunk.rotary, "RotaryEmbedding")
+        modules = list(trunk.layers)[: config.num_hidden_layers]
         layers = tuple(self.layer(module, index) for index, module in enumerate(modules))
-        norm = self.norm(base["norm"])
+        norm = self.norm(trunk.norm)
         self.fingerprint.append(logit_scale := self.family.logit_scale(config))
         if len(self.head_shapes) != 1 or len(self.windows) > 1:
             raise Unsupported("the layers differ in their KV heads or their window")
@@ -58,15 +56,20 @@ class _Reader:
         if head_size > LARGEST_HEAD:
             raise Unsupported(f"the head size, {head_size}, is above {LARGEST_HEAD}")
         return Weights(
-            embedding=self.embedding(base["embed_tokens"]),
+            trunk=trunk,
+            embedding=self.embedding(trunk.embedding),
             layers=layers,
             norm=norm,
-            head=self.head(self.model.lm_head) if head else None,
+            head=self.head(trunk.head) if head else None,
             logit_scale=logit_scale,
             block=BlockShape(len(layers), kv_heads, head_size, self.dtype, self.device),
             window=min(self.windows, default=None),
             fingerprint=tuple(self.fingerprint),
         )
+
+    def trunk(self) -> Trunk:
+        base, head = self.part(self.model.model, "Model"), self.model.lm_head
+        return Trunk(base["embed_tokens"], base["layers"], base["norm"], head, base["rotary_emb"])
 
     def layer(self, module: Any, index: int) -> Layer:
         parts = self.part(module, "DecoderLayer")

@@ -15,6 +15,7 @@ from hfaccel.kernels.backend import TORCH
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.patches.decoder import Decoder
 from hfaccel.patches.graphs import Graphs, bucket_of
+from hfaccel.patches.outcome import Report
 from hfaccel.patches.outer_call import OuterCall
 from hfaccel.patches.prefill import first_equal_rows, prefill
 from hfaccel.patches.rotary import Rotary
@@ -31,8 +32,8 @@ class Runner:
         # Otherwise the outer forward calls the head, and "logits" here are hidden states.
         self.skips_outer_call = outer.skipped
         self.device, self.dtype = weights.block.device, weights.norm.gain.dtype
-        self.rotary = Rotary(model.model.rotary_emb, self.dtype, self.device)
-        self.vocab = len(model.model.embed_tokens.weight)
+        self.rotary = Rotary(weights.trunk.rotary, self.dtype, self.device)
+        self.vocab = len(weights.trunk.embedding.weight)
         self.uses_graphs = decoder.backend is not TORCH and self.device.type == "cuda"
         self.use(decoder)
         self.positions = np.zeros(0, np.int64)  # Of each row's latest token.
@@ -43,6 +44,9 @@ class Runner:
     def use(self, decoder: Decoder) -> None:
         self.decoder = decoder
         self._captured = self.graphs.matching(decoder) if self.uses_graphs else {}
+
+    def report(self) -> Report:
+        return Report(True, None, self.decoder.backend.name, self.replayed, self.prefill_tokens)
 
     @property
     def is_unobserved(self) -> bool:
@@ -183,12 +187,12 @@ class Runner:
         if inputs.ndim == 3:
             return inputs
         if table is None:
-            return self._call(self.model.model.embed_tokens, inputs).to(self.dtype)
+            return self._call(self.decoder.weights.trunk.embedding, inputs).to(self.dtype)
         return F.embedding(inputs, table)
 
     def _call_head(self, hidden: Tensor) -> Tensor:
         if self.skips_outer_call:
-            return self.decoder.scaled(self._call(self.model.lm_head, hidden))
+            return self.decoder.scaled(self._call(self.decoder.weights.trunk.head, hidden))
         return hidden.to(self.dtype)
 
     def _call(self, module: Any, x: Tensor) -> Tensor:

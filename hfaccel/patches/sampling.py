@@ -88,6 +88,12 @@ class Sampler:
         row_wise = all(type(processor) in _ROW_WISE for processor in self.called)
         return self.pad_id is not None and unrecorded and row_wise
 
+    @staticmethod
+    def check(broken: Any) -> None:
+        """Take the last row of the sampler's result, on the host or not."""
+        if broken.any():
+            raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+
     def __call__(
         self, input_ids: Tensor, logits: Tensor, logit_rows: Tensor, unfinished: Tensor
     ) -> Tensor:

@@ -8,6 +8,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutput
 
 from hfaccel.cache.paged_cache import PagedCache
 from hfaccel.patches.call import ATTACHMENTS, forward_beneath_wrappers, run_decoding
+from hfaccel.patches.images import sample_codes
 from hfaccel.patches.versions import CACHE_KEYWORD
 
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
@@ -63,6 +64,15 @@ def base_model_members(user_class: Any) -> dict[str, Any]:
         return user_class.__call__(self, *args, **kwargs)
 
     return {"__call__": __call__}
+
+
+def image_model_members(user_class: Any) -> dict[str, Any]:
+    def _sample_codes(self: Any, *args: Any) -> Any:
+        if attachment := ATTACHMENTS.get(self):
+            return sample_codes(attachment, user_class._sample_codes, self, *args)
+        return user_class._sample_codes(self, *args)
+
+    return {"_sample_codes": _sample_codes}
 
 
 def _runner_in(kwargs: dict[str, Any]) -> Any:

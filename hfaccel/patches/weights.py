@@ -37,9 +37,20 @@ class Layer(NamedTuple):
     mixture: Mixture | None
 
 
+class Trunk(NamedTuple):
+    """A model's modules, wherever its family keeps them."""
+
+    embedding: Any
+    layers: Any
+    norm: Any
+    head: Any
+    rotary: Any
+
+
 class Weights(NamedTuple):
     """`embedding` and `head` are None where their modules have to be called."""
 
+    trunk: Trunk
     embedding: Tensor | None
     layers: tuple[Layer, ...]
     norm: Norm

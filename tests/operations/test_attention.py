@@ -23,7 +23,7 @@ each_shape = pytest.mark.parametrize(
         (2, 1, 256, 5, False),
         (18, 1, 6, None, False),
     ],
-    ids=["4:1", "5:1-window-norms", "head100-norms", "head256-window", "18:1-head6"],
+    ids=["4:1", "5:1-window-norms", "head100-norms-adjacent", "head256-window", "18:1-head6"],
 )
 
 
@@ -40,7 +40,7 @@ class Case:
             torch.stack([turns.cos(), turns.sin()], 2).to(dtype),
         )
         gains = [Norm(1 + random(size, dtype=dtype, scale=0.2), 0.01) for _ in range(2 * norms)]
-        self.heads = Heads(1, size**-0.5, window is not None, *gains)
+        self.heads = Heads(1, size**-0.5, window is not None, *gains, adjacent_pairs=size == 100)
 
     def passes(self, backend, new, exact=False):
         """Store all but the last `new` columns; return the operands for those."""
