@@ -33,12 +33,19 @@ def interpreter_repairs():
     from triton.runtime import interpreter
 
     patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
-    patched_modules = set()
+    binary_op, patched_modules = interpreter.InterpreterBuilder.binary_op, set()
 
     def patch_with_index(tensor, scope):
         """Triton 3.6 turns a loop bound into an int in a way that numpy 2.4 refuses."""
         patch_tensor(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def binary_op_with_booleans(self, *operands):
+        """Triton labels a comparison with its operands' type, and 3.9 refuses that as a mask."""
+        result = binary_op(self, *operands)
+        if result.data.dtype == bool:
+            result.dtype = interpreter.tl.int1
+        return result
 
     def patch_once_per_launch(function):
         """Triton patches its language again for each nested call, which is most of the time."""
@@ -49,7 +56,6 @@ def interpreter_repairs():
         patched_modules.add(function.__module__)
         return patch_language(function)
 
-    interpreter._patch_lang_tensor, interpreter._patch_lang = (
-        patch_with_index,
-        patch_once_per_launch,
-    )
+    interpreter._patch_lang_tensor = patch_with_index
+    interpreter._patch_lang = patch_once_per_launch
+    interpreter.InterpreterBuilder.binary_op = binary_op_with_booleans

@@ -91,6 +91,9 @@ CHANGES = {
     ),
     "not SiLU": lambda model: setattr(model.model.layers[0].mlp, "act_fn", torch.nn.GELU()),
     "RMSNorm has been replaced": lambda model: setattr(model.model, "norm", torch.nn.Identity()),
+    "no table": lambda model: model.set_input_embeddings(
+        torch.nn.Sequential(model.get_input_embeddings())
+    ),
     "float64": lambda model: model.double(),
     "dropout": lambda model: setattr(
         model.train().model.layers[0].self_attn, "attention_dropout", 0.3
@@ -125,6 +128,26 @@ def test_a_forward_rebound_on_the_class_is_noticed(pair, path, monkeypatch):
     monkeypatch.setattr(cls, "forward", functools.wraps(forward)(lambda *x, **y: forward(*x, **y)))
     with pytest.warns(UserWarning, match="own forward|MLP has been replaced"):
         check(pair, **prompts(9), may_fall_back=True)
+
+
+@pytest.mark.parametrize("name", ["mlp.up_proj", "mlp.down_proj", "self_attn.v_proj", "rotary"])
+def test_shapes_that_do_not_fit_raise_stocks_error_before_any_kernel(pair, name):
+    if name == "rotary":
+        pair.fast.model.rotary_emb.inv_freq = pair.fast.model.rotary_emb.inv_freq[:4]
+    else:
+        weight = pair.fast.model.layers[1].get_submodule(name).weight
+        weight.data = weight.data[:-1]
+    with pytest.warns(UserWarning, match="do not fit"), pytest.raises(RuntimeError):
+        generate(pair.fast, **prompts(9))
+
+
+def test_offloaded_weights_run_on_stock(pair, tmp_path):
+    pair.stock.save_pretrained(tmp_path)
+    kept = ["lm_head", *(f"model.{x}" for x in ("embed_tokens", "layers.0", "norm", "rotary_emb"))]
+    places = dict.fromkeys(kept, 0 if ON_GPU else "cpu") | {"model.layers.1": "disk"}
+    model = type(pair.stock).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path)
+    with pytest.warns(UserWarning, match="stock transformers"):
+        check(Pair(pair.stock, hfaccel.patch(model)), **prompts(9, 4), may_fall_back=True)
 
 
 def test_accelerated_again_after_hidden_states_were_asked_for(pair):

@@ -75,6 +75,17 @@ def test_padded_conversation_over_several_turns(pair, between, pools):
     assert len(pools) == (1 if between == "nothing" else 3)
 
 
+def test_cached_columns_may_be_masked_afterwards(pair):
+    def scenario(model):
+        inputs = prompts(70, 9)
+        first = generate(model, **inputs, **RETURNED)
+        turn = next_turn(inputs, first.sequences, 3, 2)
+        turn["attention_mask"][1, 74:79] = 0  # As a script hides what came after a row's EOS.
+        return generate(model, **turn, past_key_values=first.past_key_values, **WITH_LOGITS)
+
+    check_scenario(pair, scenario)
+
+
 def repickled(value):
     return pickle.loads(pickle.dumps(value))
 

@@ -99,13 +99,16 @@ def test_memory_goes_back_and_does_not_creep():
     assert torch.cuda.memory_allocated() < settled
 
 
-@pytest.mark.parametrize("rows", [1, 8])
-def test_1b_is_as_accurate_as_stock(rows):
-    model = hfaccel.patch(random_model("1b", torch.device("cuda")))
-    ids = torch.randint(128_256, (rows, 200), device="cuda")
-    output = generate(model, input_ids=ids, max_new_tokens=32, **WITH_LOGITS)
+@pytest.mark.parametrize(("rows", "length"), [(1, 200), (8, 200), (320, 200), (1, 120_000)])
+def test_1b_is_as_accurate_as_stock(rows, length):
+    # As many KV heads as heads, for the long prompt: torch's fp32 attention fits no other way.
+    heads = {"num_key_value_heads": 32} if length > 10_000 else {}
+    model = hfaccel.patch(random_model("1b", torch.device("cuda"), **heads))
+    ids, new = torch.randint(128_256, (rows, length), device="cuda"), 32 if rows <= 8 else 4
+    output = generate(model, input_ids=ids, max_new_tokens=new, **WITH_LOGITS)
+    logits, ids = torch.stack(output.logits, 1), output.sequences[:, :-1]
+    del output
     with torch.no_grad():
-        rounded = model(output.sequences[:, :-1], logits_to_keep=32).logits.float()
-        exact = model.float()(output.sequences[:, :-1], logits_to_keep=32).logits
-    error = (torch.stack(output.logits, 1) - exact).abs().mean()
-    assert error <= 1.25 * (rounded - exact).abs().mean()
+        rounded = model(ids, logits_to_keep=new, use_cache=False).logits.float()
+        exact = model.float()(ids, logits_to_keep=new, use_cache=False).logits
+    assert (logits - exact).abs().mean() <= 1.25 * (rounded - exact).abs().mean()

@@ -229,6 +229,17 @@ def test_without_a_cache_none_is_returned(pair):
     assert generate(pair.fast, **prompts(9), use_cache=False, **RETURNED).past_key_values is None
 
 
+def test_a_stray_window_in_llamas_config_changes_nothing_without_a_cache():
+    check(build_pair(sliding_window=WINDOW), **prompts(150, 90), use_cache=False)
+
+
+def test_nan_in_one_row_stays_there(pair):
+    inputs = prompts(5, 100)
+    embeds = pair.stock.get_input_embeddings()(inputs.pop("input_ids")).detach()
+    embeds[1, 3] = torch.nan
+    check_scenario(pair, lambda model: generate(model, inputs_embeds=embeds, **inputs)[0])
+
+
 def test_a_callback_may_generate_with_the_same_model(pair):
     def scenario(model):
         def consult(ids, scores):

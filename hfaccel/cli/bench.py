@@ -34,7 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workload",
         **several,
         choices=[*WORKLOADS, *LARGE_WORKLOADS],
-        help=f"default: all but {' and '.join(LARGE_WORKLOADS)}; on a CPU, chat; LlamaGen shapes always run their own",
+        help=f"default: all but {' and '.join(LARGE_WORKLOADS)}; on a CPU, chat;"
+        " LlamaGen shapes always run their own",
     )
     parser.add_argument("--engine", **several, choices=ENGINES, help="default: all three")
     parser.add_argument(

@@ -6,6 +6,8 @@ The last split to finish merges them all.
 
 from __future__ import annotations
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -30,8 +32,14 @@ def decode_attention_reference(
         visible &= entry >= pages.window_starts[:, None]
     # A KV head's query heads stand in for the query positions, so keys are not repeated.
     grouped = query.unflatten(1, (pages.shape.kv_heads, -1))
-    mask = visible[:, None, None]
-    return F.scaled_dot_product_attention(grouped, keys, values, mask, scale=heads.scale).flatten(1)
+    attend = partial(
+        F.scaled_dot_product_attention, attn_mask=visible[:, None, None], scale=heads.scale
+    )
+    mixed = attend(grouped, keys, values)
+    if mixed.isnan().any():  # Masking does not stop NaN, and an unseen entry may be another row's.
+        unseen = ~visible[:, None, :, None]
+        mixed = attend(grouped, keys.masked_fill(unseen, 0), values.masked_fill(unseen, 0))
+    return mixed.flatten(1)
 
 
 def verify_attention(query: Tensor, heads: Heads, pages: Pages) -> Tensor:

@@ -98,10 +98,10 @@ def load_rotated(
         scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD + eps)[:, None]
         x *= scale * tl.load(gain + channel, inside, 0.0).to(tl.float32)
         other *= scale * tl.load(gain + partner, inside, 0.0).to(tl.float32)
-    leads = channel % 2 == 0 if ADJACENT else channel < HEAD // 2
     cos = tl.load(angles + channel, inside, 0.0).to(tl.float32)
     sin = tl.load(angles + HEAD + channel, inside, 0.0).to(tl.float32)
-    rotated = x * cos + other * tl.where(leads, -sin, sin)
+    rotated = x * cos
+    rotated += other * tl.where(channel % 2 == 0 if ADJACENT else channel < HEAD // 2, -sin, sin)
     return rotated.to(starts.dtype.element_ty)
 
 

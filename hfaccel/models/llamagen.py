@@ -91,7 +91,7 @@ class LlamaGenRotaryEmbedding(nn.Module):
 
     rope_type = "default"
 
-    def __init__(self, config: LlamaGenConfig) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
 

@@ -85,9 +85,10 @@ def run_decoding(
     filled = kept and type(given) is not PagedCache and (supplied or given.is_compileable)
     if type(given) is PagedCache:
         cache = given
-    else:
-        usable = kept or type(given) is DynamicCache
-        cache = PagedCache(given if usable else DynamicCache(config=model.config))
+    elif kept or type(given) is DynamicCache:
+        cache = PagedCache(given)
+    else:  # A config may name a window that the model ignores, and its cache would slide.
+        cache = PagedCache(DynamicCache(config=model.config if decoder.weights.window else None))
     runner = cache.runner = Runner(model, decoder, attachment.graphs, columns, outer)
     guidance = _page_guidance(processors, runner, outer)
     kwargs = kwargs | {CACHE_KEYWORD: cache, "use_cache": True}

@@ -55,7 +55,7 @@ class Reader:
         ((kv_heads, head_size),) = self.head_shapes
         if head_size > LARGEST_HEAD:
             raise Unsupported(f"the head size, {head_size}, is above {LARGEST_HEAD}")
-        return Weights(
+        weights = Weights(
             trunk=trunk,
             embedding=self.embedding(trunk.embedding),
             layers=layers,
@@ -66,6 +66,9 @@ class Reader:
             window=min(self.windows, default=None),
             fingerprint=tuple(self.fingerprint),
         )
+        if not weights.shapes_agree():
+            raise Unsupported("the weights' shapes do not fit one another")
+        return weights
 
     def trunk(self) -> Trunk:
         base, head = self.part(self.model.model, "Model"), self.model.lm_head
@@ -96,9 +99,10 @@ class Reader:
         window = self.family.window(module)
         if window is not None:
             self.windows.add(window)
-        head_norms = ("q_norm", "k_norm") if self.family.head_norms else ()
-        norms = (self.norm(parts[name]) for name in head_norms)
-        heads = Heads(index, module.scaling, window is not None, *norms)
+        heads = Heads(index, module.scaling, window is not None)
+        if self.family.head_norms:
+            query_norm, key_norm = self.norm(parts["q_norm"]), self.norm(parts["k_norm"])
+            heads = heads._replace(query_norm=query_norm, key_norm=key_norm)
         qkv = tuple(self.linear(parts[name]) for name in ("q_proj", "k_proj", "v_proj"))
         self.head_shapes.add((qkv[1].weight.shape[0] // module.head_dim, module.head_dim))
         self.fingerprint += (module.scaling, module.head_dim, heads.windowed)
@@ -191,6 +195,8 @@ class Reader:
         return tuple(adapters)
 
     def embedding(self, module: Any) -> Tensor | None:
+        if not isinstance(getattr(module, "weight", None), Tensor):
+            raise Unsupported(f"the embedding is a {type(module).__name__}, with no table")
         plain = type(module) is nn.Embedding and not alteration(module) and not module.max_norm
         return self.tensor(module.weight) if plain else None
 
