@@ -1,9 +1,11 @@
 """Speed and accuracy on trained weights: python benchmarks/real_model.py OUT.json [MODEL]"""
 
+import copy
 import json
 import statistics
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +23,17 @@ PROMPT = "Explain why the sky is blue."
 
 
 def compare(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The median of three calls after one, for stock and then for hfaccel."""
-    result: dict[str, Any] = {}
-    outputs = []
-    for engine, switch in (("stock", hfaccel.unpatch), ("hfaccel", hfaccel.patch)):
-        outputs.append(switch(model).generate(**arguments))
-        times = [timed(lambda: model.generate(**arguments), model.device) for _ in range(3)]
-        result[f"{engine}_seconds"] = statistics.median(times)
-    return result | {"same_tokens": torch.equal(*outputs), "report": vars(hfaccel.report(model))}
+    """The median of three calls after one. The two take turns, since load varies."""
+    models = {"stock": copy.deepcopy(model), "hfaccel": hfaccel.patch(model)}
+    calls = {engine: partial(own.generate, **arguments) for engine, own in models.items()}
+    same = torch.equal(*(call() for call in calls.values()))
+    rounds = [
+        {engine: timed(call, model.device) for engine, call in calls.items()} for _ in range(3)
+    ]
+    medians = {
+        f"{engine}_seconds": statistics.median(x[engine] for x in rounds) for engine in calls
+    }
+    return medians | {"same_tokens": same, "report": vars(hfaccel.report(model))}
 
 
 @torch.no_grad()

@@ -17,14 +17,21 @@ from hfaccel.kernels.operands import Linear, Norm
 from hfaccel.kernels.products import matrix_products, vector_products
 from hfaccel.kernels.runtime import await_inputs, ceil_div, jit, prefetch, tl
 from hfaccel.kernels.swiglu import gated
-from hfaccel.kernels.tiles import ProjectionTile, vector_tile
+from hfaccel.kernels.tiles import MOST_FEW_ROWS, ProjectionTile, vector_tile
+
+_HAS_MKL = torch.backends.mkl.is_available()
 
 
 def linear_reference(x: Tensor, linear: Linear) -> Tensor:
     weight, bias, dtype, adapters = linear
     if weight.dtype != dtype:
         weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    result = F.linear(x, weight, bias)
+    if x.is_cpu and _HAS_MKL and dtype == torch.float32 and 6 <= len(x) <= MOST_FEW_ROWS:
+        # MKL is up to 2.5 times as fast here with the weights as its first operand.
+        result = (weight @ x.T.contiguous()).T.contiguous()
+        result = result if bias is None else result.add_(bias)
+    else:
+        result = F.linear(x, weight, bias)
     for down, up, scale in adapters:
         # As in PEFT, the sum is made in the adapter's precision.
         result = result + F.linear(F.linear(x.to(down.dtype), down), up) * scale
