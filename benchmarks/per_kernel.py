@@ -41,11 +41,11 @@ def microseconds(launch: Callable[[int], Any]) -> float:
 
 
 def filled_pages(rows: int, length: int, new: int) -> tuple[KVPool, Placement]:
-    sequences = Sequences(KVPool(BlockShape(LAYERS, 8, 128, DTYPE, DEVICE), False), rows)
+    sequences = Sequences(KVPool([BlockShape(LAYERS, 8, 128, DTYPE, DEVICE)]), rows)
     every = np.arange(rows)
     sequences.stage(np.ones((rows, length), bool))
     sequences.reserve(every, every * 0, every * 0 + length)
-    sequences.pool.slabs[0].normal_()
+    sequences.pool.parts[0].tensors[0].normal_()
     columns = np.tile(np.arange(length - new, length), rows)
     return sequences.pool, place(sequences, every.repeat(new), columns, None)
 
@@ -80,7 +80,7 @@ def projections(rows: int) -> Iterator[Row]:
 
 def decode_attention(rows: int, length: int) -> Iterator[Row]:
     pool, placement = filled_pages(rows, length, 1)
-    pages = upload_pages(placement, pool)
+    pages = upload_pages(placement, pool.parts[0])
     query, *rest = (
         random(rows, 4096),
         random(rows, 1024),
@@ -124,7 +124,7 @@ def flashinfer_decode(rows: int, length: int) -> float:
 
 def prefill_attention(rows: int, length: int) -> Row:
     pool, placement = filled_pages(rows, length, length)
-    pages, spans = upload_pages(placement, pool), placement.whole_spans(None, DEVICE)
+    pages, spans = upload_pages(placement, pool.parts[0]), placement.whole_spans(None, DEVICE)
     query, key, value = (random(rows * length, heads, 128) for heads in (32, 8, 8))
     heads = Heads(0, 128**-0.5)
     return {

@@ -1,5 +1,7 @@
 """Additions to the contract's helpers."""
 
+import importlib.util
+
 import pytest
 import test_dropin
 import torch
@@ -35,10 +37,18 @@ TINY = {
 }
 ON_GPU = test_dropin.DEVICE.type == "cuda"
 RETURNED = {"return_dict_in_generate": True}
+needs_torchao = pytest.mark.skipif(not importlib.util.find_spec("torchao"), reason="needs torchao")
 
 
 def ids_of(length, seed=0):
     return test_dropin.prompts(length, seed=seed)["input_ids"]
+
+
+def same_state(first, second):
+    states = [module.state_dict() for module in (first, second)]
+    return list(states[0]) == list(states[1]) and all(
+        map(torch.equal, *(x.values() for x in states))
+    )
 
 
 def assert_on_graphs(model):

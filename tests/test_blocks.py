@@ -15,7 +15,7 @@ class Checked:
     """Sequences beside plain lists of what each row should hold; None marks padding."""
 
     def __init__(self, single_slab):
-        self.sequences = Sequences(KVPool(SHAPE, single_slab), 2)
+        self.sequences = Sequences(KVPool([SHAPE._replace(single_slab=single_slab)]), 2)
         self.rows, self.written = [[], []], 0
 
     def entries(self, row):
@@ -28,7 +28,7 @@ class Checked:
         self.sequences.stage(mask)
         self.sequences.reserve(np.arange(len(mask)), begins, begins + mask.sum(1))
         self.sequences.advance(mask.shape[1])
-        blocks = [block for slab in self.sequences.pool.slabs for block in slab]
+        blocks = [block for slab in self.sequences.pool.parts[0].tensors for block in slab]
         for row, entry in enumerate(begins):
             for real in mask[row]:
                 self.written += 1
@@ -57,8 +57,10 @@ class Checked:
             entry = np.arange(len(self.entries(row)))
             assert (table != NO_BLOCK).sum() == -(-len(entry) // PAGE)
             if len(entry):
-                held = pool.read(0, torch.tensor(table[entry // PAGE]), torch.tensor(entry % PAGE))
-                assert held[:, 0, 0, 0].tolist() == self.entries(row)
+                held = pool.parts[0].read(
+                    0, torch.tensor(table[entry // PAGE]), torch.tensor(entry % PAGE)
+                )
+                assert held[0, :, 0, 0].tolist() == self.entries(row)
 
 
 @pytest.mark.parametrize("single_slab", [False, True])

@@ -21,7 +21,7 @@ from test_dropin import (
 )
 
 import hfaccel
-from hfaccel.patches.decoder import Decoder
+from hfaccel.patches.decoder import StageDecoder
 
 
 @pytest.fixture(params=[None, WINDOW], ids=["full", "window"])
@@ -194,7 +194,7 @@ def test_a_failed_forward_leaves_the_cache_usable(pair, monkeypatch):
     firsts = [generate(model, **prompts(70), **RETURNED) for model in pair]
     ids = torch.cat([firsts[0].sequences, ids_of(90)], 1)
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
-        broken.setattr(Decoder, "feed_forward", lambda *args: 1 / 0)
+        broken.setattr(StageDecoder, "feed_forward", lambda *args: 1 / 0)
         generate(pair.fast, input_ids=ids, past_key_values=firsts[1].past_key_values)
     expected, actual = (
         generate(model, input_ids=ids, past_key_values=first.past_key_values, **WITH_LOGITS)

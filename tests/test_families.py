@@ -14,7 +14,6 @@ NOT_REPEATED = {
 }
 INAPPLICABLE = {
     "test_hook_on_an_inner_module_fires_and_takes_effect": ["arctic"],
-    "test_lora_added_after_patching_then_disabled": ["qwen3_moe"],  # It adapts the experts.
     # These models are hfaccel's code even when they are not patched.
     "test_other_models_of_the_same_class_are_unaffected": ["arctic", "solar"],
     "test_patching_twice_is_the_same_as_once": ["arctic", "solar"],

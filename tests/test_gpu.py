@@ -29,9 +29,9 @@ pytestmark = pytest.mark.gpu
 def captures(monkeypatch):
     seen, init = [], StepGraph.__init__
 
-    def recording_init(self, decoder, steps, *args):
+    def recording_init(self, weights, steps, *args):
         seen.append(steps.bucket)
-        init(self, decoder, steps, *args)
+        init(self, weights, steps, *args)
 
     monkeypatch.setattr(StepGraph, "__init__", recording_init)
     return seen

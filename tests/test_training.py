@@ -79,12 +79,12 @@ def test_adapters_on_the_embedding_and_the_head():
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (lora(use_dora=True), "Dora"),
+        (lora(use_dora=True, lora_dropout=0.2), "dropout"),
         (lora(lora_dropout=0.2), "dropout"),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), "prepare_inputs"),
         (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), "prepare_inputs"),
     ],
-    ids=["dora", "dropout", "prompt-tuning", "prefix-tuning"],
+    ids=["dora-dropout", "dropout", "prompt-tuning", "prefix-tuning"],
 )
 def test_other_adapters_run_on_stock(config, reason):
     pair = adapted_pair(config)
@@ -92,6 +92,19 @@ def test_other_adapters_run_on_stock(config, reason):
         model.train()
     with pytest.warns(UserWarning, match=reason):
         check(pair, **prompts(9, 9), may_fall_back=True)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        lora(use_dora=True),
+        lora(lora_bias=True),
+        peft.IA3Config(task_type="CAUSAL_LM", init_ia3_weights=False),
+    ],
+    ids=["dora", "lora-bias", "ia3"],
+)
+def test_other_kinds_of_adapted_linear_are_called(config):
+    check(adapted_pair(config), **prompts(9, 4))
 
 
 def as_accelerate_wraps(model):

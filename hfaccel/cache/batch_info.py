@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.cache.pool import KVPool
+from hfaccel.cache.pool import KVPool, Slabs
 from hfaccel.cache.sequences import Sequences
 from hfaccel.kernels.flash_attention import WholeSpans
 from hfaccel.kernels.pages import PAGE, BlockShape, Pages
@@ -22,7 +22,7 @@ class Phase(enum.Enum):
 
 @dataclass(frozen=True)
 class BatchInfo:
-    """Tokens are packed in one dimension, without padding."""
+    """For the layers on one device. Tokens are packed in one dimension, without padding."""
 
     phase: Phase
     angles: Tensor  # [tokens, 2, head_size] Cosines and sines of the tokens' position ids.
@@ -37,8 +37,19 @@ class Steps(NamedTuple):
     rows: int
     width: int  # New columns per step.
     bucket: int  # Tokens per step, filler included.
-    buffers: Tensor  # [steps, size] See `Placement.packed`.
+    buffers: list[Tensor]  # Per device, [steps, size]. See `Placement.packed`.
     angles: Tensor  # [steps, rows * width, 2, head_size]
+
+    def batches(self, index: int, pool: KVPool) -> list[BatchInfo]:
+        """One step, for each device, where it is not replayed from a graph."""
+        return [
+            BatchInfo(
+                self.phase,
+                self.angles[index].to(slabs.shape.device),
+                pages_in(buffers[index], self.bucket, self.rows, slabs.shape, slabs.storage),
+            )
+            for buffers, slabs in zip(self.buffers, pool.parts, strict=True)
+        ]
 
 
 class Placement(NamedTuple):
@@ -48,14 +59,15 @@ class Placement(NamedTuple):
     lengths: np.ndarray
     window_starts: np.ndarray
     span_bounds: np.ndarray
-    table: np.ndarray
+    blocks: np.ndarray  # The table, as block numbers.
 
-    def packed(self, tokens: int, steps: int = 1) -> np.ndarray:
+    def packed(self, slabs: Slabs, tokens: int, steps: int = 1) -> np.ndarray:
         """[steps, size], with filler up to `tokens`. Step i has the i-th token of every span."""
-        section = _section(tokens)
-        buffers = np.zeros((steps, 4 * section + len(self.table)), np.int64)
+        # An empty place gets the last block's address: harmless, since nothing there is visible.
+        section, table = _section(tokens), slabs.addresses[self.blocks]
+        buffers = np.zeros((steps, 4 * section + len(table)), np.int64)
         parts = [part.reshape(-1, steps).T for part in self[:3]]
-        for index, part in enumerate([*parts, self.span_bounds // steps, self.table]):
+        for index, part in enumerate([*parts, self.span_bounds // steps, table]):
             buffers[:, index * section : index * section + part.shape[-1]] = part
         return buffers
 
@@ -83,16 +95,15 @@ def place(
     sequences.reserve(span_rows, lengths[bounds[:-1]] - 1, lengths[bounds[1:] - 1])
 
     width = -(-int(lengths.max()) // PAGE)
-    # An empty place gets the last block's address: harmless, since nothing there is visible.
-    table = sequences.pool.addresses[sequences.tables[span_rows, :width]]
+    blocks = sequences.tables[span_rows, :width].ravel()
     table_starts = (begins_span[:-1].cumsum() - 1) * width
-    return Placement(table_starts, lengths, window_starts, bounds, table.ravel())
+    return Placement(table_starts, lengths, window_starts, bounds, blocks)
 
 
 def pages_in(
     buffer: Tensor, tokens: int, spans: int, shape: BlockShape, storage: Tensor | None = None
 ) -> Pages:
-    """View the device's copy of one row of `Placement.packed(tokens)`."""
+    """View the device's copy of one row of `Placement.packed`."""
     section = _section(tokens)
     table_starts, lengths, window_starts, bounds = buffer[: 4 * section].view(4, section)
     return Pages(
@@ -106,10 +117,10 @@ def pages_in(
     )
 
 
-def upload_pages(placement: Placement, pool: KVPool) -> Pages:
+def upload_pages(placement: Placement, slabs: Slabs) -> Pages:
     tokens, spans = len(placement.lengths), len(placement.span_bounds) - 1
-    buffer = upload(placement.packed(tokens)[0], pool.shape.device)
-    return pages_in(buffer, tokens, spans, pool.shape, pool.storage)
+    buffer = upload(placement.packed(slabs, tokens)[0], slabs.shape.device)
+    return pages_in(buffer, tokens, spans, slabs.shape, slabs.storage)
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:

@@ -24,16 +24,20 @@ def read_dense(dense: Cache, mask: np.ndarray, pool: KVPool) -> Sequences:
     begins, ends = (sequences.entries_before(every, column) for column in (min(firsts), columns))
     sequences.reserve(every, begins, np.maximum(ends, begins + 1))
 
-    (slab,) = pool.slabs
     for first in set(firsts):
         rows, held = np.nonzero(mask[:, first:])
         entries = sequences.entries_before(rows, first + held)
         places = np.stack([rows, held, sequences.tables[rows, entries // PAGE], entries % PAGE])
-        row, column, block, entry = upload(places, pool.shape.device)
-        for index, layer in enumerate(dense.layers):
-            if firsts[index] == first:
+        for part in pool.parts:
+            (slab,), shape = part.tensors, part.shape
+            row, column, block, entry = upload(places, shape.device)
+            for index, number in enumerate(shape.model_layers):
+                if firsts[number] != first:
+                    continue
+                layer = dense.layers[number]
                 for side, states in enumerate((layer.keys, layer.values)):
-                    slab[block, index, side, :, entry] = states[row, :, column].to(slab.dtype)
+                    stored = shape.encode(states[row, :, column], index, side)
+                    slab[block, index, side, :, entry] = stored
     return sequences
 
 
@@ -45,9 +49,16 @@ def extend_dense(dense: Cache, sequences: Sequences, first: int, dtype: torch.dt
     rows = np.arange(len(sequences))[:, None]
     entries = sequences.entries_before(rows, np.arange(first, sequences.columns)) * mask
     blocks = np.where(mask, sequences.tables[rows, entries // PAGE], NO_BLOCK)
-    block, entry = upload(np.stack([blocks, entries % PAGE]), pool.shape.device)
-    absent = (block == NO_BLOCK)[:, :, None, None, None]
-    for layer in range(pool.shape.layers):
-        states = pool.read(layer, block, entry).masked_fill_(absent, 0).to(dtype)
-        keys, values = states.permute(2, 0, 3, 1, 4)
-        dense.update(keys, values, layer)
+    for part in pool.parts:
+        block, entry = upload(np.stack([blocks, entries % PAGE]), part.shape.device)
+        absent = (block == NO_BLOCK)[:, :, None, None]
+        for index, number in enumerate(part.shape.model_layers):
+            states = part.read(index, block, entry).masked_fill_(absent, 0).to(dtype)
+            keys, values = states.transpose(2, 3)
+            dense.update(keys, values, number)
+
+    # Layers on other ranks of a pipeline get one number per column, so that lengths agree.
+    stand_in = keys.new_zeros(len(mask), 1, mask.shape[1], 1)
+    for number in range(len(dense.layers)):
+        if not any(number in shape.model_layers for shape in pool.shapes):
+            dense.update(stand_in, stand_in, number)

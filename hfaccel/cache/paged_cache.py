@@ -39,15 +39,14 @@ class PagedCache(DynamicCache):
         self._trimmed_at = 0  # When sliding layers last dropped their recorded past.
 
     def open(
-        self, shape: BlockShape, single_slab: bool, mask: np.ndarray, dense_dtype: torch.dtype
+        self, shapes: tuple[BlockShape, ...], mask: np.ndarray, dense_dtype: torch.dtype
     ) -> Sequences:
         """The pages of the cached columns that `mask` [rows, columns] keeps."""
         if (sequences := self.sequences) is not None:
-            alike = (sequences.pool.shape, sequences.pool.single_slab) == (shape, single_slab)
-            if alike and np.array_equal(sequences.mask, mask):
+            if sequences.pool.shapes == shapes and np.array_equal(sequences.mask, mask):
                 return sequences
             self.unpage()
-        self.sequences = read_dense(self.dense, mask, KVPool(shape, single_slab))
+        self.sequences = read_dense(self.dense, mask, KVPool(shapes))
         self._dense_dtype, self._dense_columns, self._trimmed_at = dense_dtype, mask.shape[1], 0
         return self.sequences
 
@@ -92,7 +91,8 @@ class PagedCache(DynamicCache):
         return self.sequences.columns if layer_idx < len(self) else 0
 
     def __len__(self) -> int:
-        return len(self.dense) if self.sequences is None else self.sequences.pool.shape.layers
+        paged = 0 if self.sequences is None else self.sequences.pool.shapes[-1].model_layers.stop
+        return max(len(self.dense), paged)
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         if self.sequences is None:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -11,50 +12,71 @@ from hfaccel.cache.allocator import BlockAllocator
 from hfaccel.kernels.pages import BlockShape
 
 
-class KVPool:
-    """Kernels follow addresses, so the pool grows without copying. The PyTorch references
-    index a single tensor, so for them (`single_slab`) it grows by reallocating."""
+class Slabs:
+    """One device's part of every block."""
 
-    def __init__(self, shape: BlockShape, single_slab: bool) -> None:
+    def __init__(self, shape: BlockShape) -> None:
         self.shape = shape
-        self.single_slab = single_slab
-        self.allocator = BlockAllocator()
-        self.slabs: list[Tensor] = []  # Each [blocks, *shape.dims]
+        self.tensors: list[Tensor] = []  # Each [blocks, *shape.dims]
         self.addresses = np.zeros(0, np.int64)  # Per block.
-        self._slab_starts: list[int] = []
+        self._starts: list[int] = []
 
     @property
     def storage(self) -> Tensor | None:
-        return self.slabs[0] if self.single_slab else None
+        return self.tensors[0] if self.shape.single_slab else None
+
+    def new_slab(self, added: int) -> Tensor:
+        shape = self.shape
+        size = added + len(self.addresses) * shape.single_slab
+        # Ordinary tensors, so that a cache made in inference mode can be continued outside it.
+        with torch.inference_mode(False):
+            return torch.empty((size, *shape.dims), dtype=shape.stored_dtype, device=shape.device)
+
+    def add(self, slab: Tensor) -> None:
+        if self.shape.single_slab:
+            if self.tensors:
+                slab[: len(self.addresses)] = self.tensors.pop()
+            # The references weigh unused entries by 0, which NaN survives.
+            slab[len(self.addresses) :] = 0
+        self.tensors.append(slab)
+        self._starts = [0, *itertools.accumulate(map(len, self.tensors[:-1]))]
+        self.addresses = np.concatenate(
+            [x.data_ptr() + np.arange(len(x)) * self.shape.nbytes for x in self.tensors]
+        )
+
+    def entries(self, block: int, count: int) -> Tensor:
+        """A view of the block's first entries."""
+        slab = bisect.bisect(self._starts, block) - 1
+        return self.tensors[slab][block - self._starts[slab]].narrow(3, 0, count)
+
+    def read(self, layer: int, blocks: Tensor, entries: Tensor) -> Tensor:
+        """Gather [2, *blocks.shape, kv_heads, head_size]."""
+        stored = torch.cat([slab[:, layer] for slab in self.tensors])[blocks, :, :, entries]
+        return self.shape.decode(stored.movedim(-3, 0), layer)
+
+
+class KVPool:
+    """A block's number is the same on every device that holds some of its layers."""
+
+    def __init__(self, shapes: Sequence[BlockShape]) -> None:
+        self.shapes = tuple(shapes)
+        self.parts = [Slabs(shape) for shape in shapes]
+        self.allocator = BlockAllocator()
 
     def make_available(self, count: int) -> None:
         missing = count - self.allocator.available
         if missing <= 0:
             return
-        capacity, shape = self.allocator.capacity, self.shape
-        added = max(missing, capacity // (2 if self.single_slab else 32))
-        size = capacity + added if self.single_slab else added
-        # Ordinary tensors, so that a cache made in inference mode can be continued outside it.
-        with torch.inference_mode(False):
-            slab = torch.empty((size, *shape.dims), dtype=shape.dtype, device=shape.device)
-        if self.single_slab:
-            if self.slabs:
-                slab[:capacity] = self.slabs.pop()
-            slab[capacity:] = 0  # The references weigh unused entries by 0, which NaN survives.
-        self.slabs.append(slab)
-        self._slab_starts = [0, *itertools.accumulate(map(len, self.slabs[:-1]))]
-        self.addresses = np.concatenate(
-            [slab.data_ptr() + np.arange(len(slab)) * shape.nbytes for slab in self.slabs]
-        )
+        reallocates = any(shape.single_slab for shape in self.shapes)
+        added = max(missing, self.allocator.capacity // (2 if reallocates else 32))
+        slabs = [part.new_slab(added) for part in self.parts]  # All or, out of memory, none.
+        for part, slab in zip(self.parts, slabs, strict=True):
+            part.add(slab)
         self.allocator.grow(added)
 
-    def copy(self, source: int, target: int, entries: int) -> None:
-        self._block(target, entries).copy_(self._block(source, entries))
+    def entries(self, block: int, count: int) -> list[Tensor]:
+        return [part.entries(block, count) for part in self.parts]
 
-    def read(self, layer: int, blocks: Tensor, entries: Tensor) -> Tensor:
-        """Gather [*blocks.shape, 2, kv_heads, head_size]."""
-        return torch.cat([slab[:, layer] for slab in self.slabs])[blocks, :, :, entries]
-
-    def _block(self, block: int, entries: int) -> Tensor:
-        slab = bisect.bisect(self._slab_starts, block) - 1
-        return self.slabs[slab][block - self._slab_starts[slab]].narrow(3, 0, entries)
+    def copy(self, source: int, target: int, count: int) -> None:
+        for part in self.parts:
+            part.entries(target, count).copy_(part.entries(source, count))

@@ -18,6 +18,7 @@ class Sequences:
         self.columns = 0
         self.tables = np.full((rows, 0), NO_BLOCK)  # [rows, pages]
         self._counts = np.zeros((rows, 1), np.int64)  # Entries before each column.
+        self.labels = np.zeros((rows, 0), np.int64)  # Per column; kept only for a prefix tree.
 
     def __len__(self) -> int:
         return len(self.tables)
@@ -38,6 +39,17 @@ class Sequences:
 
     def advance(self, columns: int) -> None:
         self.columns += columns
+
+    def label(self, rows: np.ndarray | slice, first_column: int, labels: np.ndarray) -> None:
+        end = first_column + labels.shape[1]
+        self.labels = _widened(self.labels, end, 0)
+        self.labels[rows, first_column:end] = labels
+
+    def share(self, row: int, blocks: np.ndarray) -> None:
+        """Begin an empty row with blocks that are already filled."""
+        self.tables = _widened(self.tables, len(blocks), NO_BLOCK)
+        self.tables[row, : len(blocks)] = blocks
+        self.pool.allocator.hold(blocks)
 
     def reserve(self, rows: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> None:
         """Make each row's entries [begin, end) writable, copying a block that is shared."""
@@ -65,6 +77,7 @@ class Sequences:
         if rows.tolist() == list(range(len(self))):
             return
         old, self.tables, self._counts = self.tables, self.tables[rows], self._counts[rows]
+        self.labels = self.labels[rows]
         self.pool.allocator.hold(self.tables[self.tables != NO_BLOCK])
         self.pool.allocator.release(old[old != NO_BLOCK])
 

@@ -1,12 +1,12 @@
 """The two sets of operations that the decoder can run on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hfaccel.kernels import decode_attention, prefill_attention, rope, runtime, sampler
+from hfaccel.kernels import checksum, decode_attention, prefill_attention, rope, runtime, sampler
 from hfaccel.kernels.operands import Heads
 from hfaccel.kernels.pages import Pages
 from hfaccel.kernels.projection import Projections
@@ -22,6 +22,7 @@ class Backend(NamedTuple):
     verify_attention: Callable[[Tensor, Heads, Pages], Tensor]
     decode_attention: Callable[..., Tensor]
     next_tokens: Callable[..., Tensor]
+    checksums: Callable[[Sequence[Tensor]], Tensor]
 
 
 TORCH = Backend(
@@ -33,6 +34,7 @@ TORCH = Backend(
     prefill_attention.prefill_attention_reference,
     decode_attention.decode_attention_reference,
     sampler.next_tokens_reference,
+    checksum.checksums_reference,
 )
 TRITON = Backend(
     "triton",
@@ -43,6 +45,7 @@ TRITON = Backend(
     decode_attention.verify_attention,
     decode_attention.decode_attention,
     sampler.next_tokens,
+    checksum.checksums,
 )
 
 

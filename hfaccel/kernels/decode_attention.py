@@ -14,7 +14,7 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime, tiles
 from hfaccel.kernels.operands import Heads
-from hfaccel.kernels.pages import PAGE, Pages, key_pointers
+from hfaccel.kernels.pages import PAGE, Pages, key_pointers, store_entries
 from hfaccel.kernels.rope import head_norms, load_rotated, rope_and_store_reference
 from hfaccel.kernels.runtime import LOG2_E, await_inputs, jit, power_of_two, tl
 from hfaccel.kernels.softmax_tiles import attend_tiles
@@ -60,11 +60,13 @@ def decode_attention(
     Without `key`, `value` and `angles`, `rope_and_store` has already run, and a sequence
     may have several new tokens.
     """
-    _, kv_heads, size, dtype, device = pages.shape
+    _, kv_heads, size, dtype, device, *_, scales = pages.shape
     tokens, group = len(query), query.shape[1] // (kv_heads * size)
     card = runtime.card_of(device)
     head_block = max(power_of_two(size), 16)
-    tile = tiles.decode_tile(tokens * kv_heads, group, head_block * dtype.itemsize, card)
+    tile = tiles.decode_tile(
+        tokens * kv_heads, group, head_block * dtype.itemsize, bool(scales), card
+    )
     result = query.new_empty(query.shape)
     splits_shape = (tokens, kv_heads, tile.splits if tile.splits > 1 else 0, group)
     # Tokens vary fastest, so rows that share blocks run together and meet in L2.
@@ -84,6 +86,7 @@ def decode_attention(
         pages.window_starts if heads.windowed else None,
         heads.layer,
         heads.scale * LOG2_E,
+        *pages.shape.scales_of(heads.layer),
         QUERY_STRIDE=query.stride(0),
         KV_STRIDE=0 if key is None else key.stride(0),
         KV_HEADS=kv_heads,
@@ -122,6 +125,8 @@ def _decode_attention(
     window_starts: tl.tensor,
     layer: tl.tensor,
     scale: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     KV_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -146,6 +151,9 @@ def _decode_attention(
     if (length == 0) | (split >= splits):
         return
 
+    STORED: tl.constexpr = query.dtype.element_ty if key_scale is None else tl.uint8
+    if key_scale is not None:
+        scale *= key_scale
     ROWS: tl.constexpr = max(GROUP_BLOCK, 16)  # The least that a dot takes.
     member = tl.arange(0, ROWS)[:, None]
     channel = tl.arange(0, HEAD_BLOCK)[None, :]
@@ -168,14 +176,15 @@ def _decode_attention(
             key + offset, owner, angles, key_gain, key_eps, HEAD, HEAD_BLOCK, ADJACENT
         )
         new_value = tl.load(value + offset + channel, owner & inside, 0.0)
-        slot = key_pointers(table, stored, layer, queries.dtype, KV_HEADS, HEAD, PAGE)
+        slot = key_pointers(table, stored, layer, STORED, KV_HEADS, HEAD, PAGE)
         slot += kv_head * (PAGE * HEAD) + channel
-        tl.store(slot, new_key, owner & inside)
-        tl.store(slot + KV_HEADS * PAGE * HEAD, new_value, owner & inside)
-        own_score = tl.sum(queries.to(tl.float32) * new_key.to(tl.float32), 1) * scale
+        new_key = store_entries(slot, new_key, key_scale, owner & inside)
+        slot += KV_HEADS * PAGE * HEAD
+        new_value = store_entries(slot, new_value, value_scale, owner & inside)
+        own_score = tl.sum(queries.to(tl.float32) * new_key, 1) * scale
         top = tl.where(owner, own_score, top)
         total += owner.to(tl.float32)
-        mixed += new_value.to(tl.float32)
+        mixed += new_value
 
     begin = (first // TILE + split * share) * TILE
     end = tl.minimum(begin + share * TILE, stored)
@@ -187,12 +196,15 @@ def _decode_attention(
         begin,
         end,
         (first, first, end),
+        STORED,
         KV_HEADS,
         HEAD,
         TILE,
         PAGE,
     )
     mixed /= total[:, None]
+    if value_scale is not None:
+        mixed *= value_scale
 
     program = token * KV_HEADS + kv_head
     result += program * GROUP * HEAD

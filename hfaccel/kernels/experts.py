@@ -1,51 +1,67 @@
 """The chosen experts' feed-forwards, read in place and with no wait for the host.
 
-Both functions return [terms, tokens, width], already weighted. The next norm sums the terms
+Both `apply_experts` return [terms, tokens, width], already weighted. The next norm sums the terms
 as it adds them to the stream.
 """
 
 from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime, tiles
+from hfaccel.kernels.matrices import dense_reference, storage_of
 from hfaccel.kernels.operands import Experts
 from hfaccel.kernels.products import matrix_products, vector_products
 from hfaccel.kernels.routing import Routes, group_by_expert
 from hfaccel.kernels.runtime import await_inputs, ceil_div, jit, power_of_two, tl
-from hfaccel.kernels.swiglu import gated, swiglu_reference
+from hfaccel.kernels.swiglu import gated
 
 BAND = 16  # Row tiles that go through an expert's weights together, sharing them in L2.
 
 
 def apply_experts_reference(x: Tensor, experts: Experts, routes: Routes) -> Tensor:
+    return mix_experts_reference(x, experts.matrices, routes)[None]
+
+
+def mix_experts_reference(
+    x: Tensor, matrices: tuple[Any, ...], routes: Routes, activation: Callable[..., Tensor] = F.silu
+) -> Tensor:
+    """[tokens, width]. Only the chosen experts are dequantised."""
     mixed = torch.zeros_like(x)
     for expert in routes.experts.unique().tolist():
         token, place = (routes.experts == expert).nonzero(as_tuple=True)
-        gate, up, down = (matrices[expert].to(x.dtype) for matrices in experts.matrices)
+        gate, up, down = (dense_reference(role[expert], x.dtype) for role in matrices)
         rows = x[token]
-        result = F.linear(swiglu_reference(F.linear(rows, gate), F.linear(rows, up)), down)
+        result = F.linear(activation(F.linear(rows, gate)) * F.linear(rows, up), down)
         mixed.index_add_(0, token, (result * routes.shares[token, place, None]).to(x.dtype))
-    return mixed[None]
+    return mixed
 
 
 def apply_experts(x: Tensor, experts: Experts, routes: Routes, few_rows: bool) -> Tensor:
     """With `few_rows` the tiles suit the token count; otherwise they never change."""
-    (tokens, top_k), like = routes.experts.shape, experts.matrices[0][0]
-    (inner_width, width), count = like.shape, experts.addresses.shape[1]
+    (tokens, top_k), (gate, _, down) = routes.experts.shape, (role[0] for role in experts.matrices)
+    (inner_width, width), count = gate.shape, experts.addresses.shape[1]
     pairs, card = tokens * top_k, runtime.card_of(x.device)
     alone = few_rows and tokens == 1
     order, sizes = (None, None) if alone else group_by_expert(routes.experts, count)
     inner, result = x.new_empty(pairs, inner_width), x.new_empty(top_k, tokens, width)
     for source, target, first_half in ((x, inner, True), (inner, result, False)):
         outputs, inputs = target.shape[-1], source.shape[-1]
+        like, scales, bits, group = storage_of(gate if first_half else down)
         if alone:
-            tile, row_tiles = tiles.vector_tile(outputs, inputs, first_half, card), pairs
+            tile = tiles.vector_tile(
+                outputs, inputs, 2 if bits else like.itemsize, first_half, card
+            )
+            row_tiles = pairs
         else:
             per_expert = pairs / count if few_rows else None
-            tile = tiles.expert_tile(per_expert, inputs, like.itemsize, first_half, card)
+            itemsize = max(like.itemsize, x.itemsize)
+            tile = tiles.expert_tile(per_expert, inputs, itemsize, bits > 0, first_half, card)
             row_tiles = ceil_div(pairs // tile.rows + min(count, pairs), BAND) * BAND
         _expert_products[(row_tiles * ceil_div(outputs, tile.outputs),)](
             source,
@@ -63,6 +79,9 @@ def apply_experts(x: Tensor, experts: Experts, routes: Routes, few_rows: bool) -
             OUTPUTS=outputs,
             FIRST_HALF=first_half,
             ALIGNMENT=16 if experts.aligned else like.itemsize,
+            SCALED=scales is not None,
+            BITS=bits,
+            GROUP=group,
             BAND=1 if alone else BAND,
             TILE_ROWS=tile.rows,
             TILE_OUT=tile.outputs,
@@ -93,6 +112,9 @@ def _expert_products(
     OUTPUTS: tl.constexpr,
     FIRST_HALF: tl.constexpr,
     ALIGNMENT: tl.constexpr,
+    SCALED: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
     BAND: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_OUT: tl.constexpr,
@@ -122,21 +144,24 @@ def _expert_products(
     if (expert < 0) | (expert >= EXPERTS):
         return
 
-    starts = output.to(tl.int64)[:, None] * INPUTS
     addresses += expert if FIRST_HALF else 2 * EXPERTS + expert
-    first = tl.multiple_of(tl.load(addresses).to(like.dtype), ALIGNMENT) + starts
+    first = _rows_of(addresses, like, output, INPUTS, ALIGNMENT, BITS)
     second = first
     if FIRST_HALF:
-        second = tl.multiple_of(tl.load(addresses + EXPERTS).to(like.dtype), ALIGNMENT) + starts
+        second = _rows_of(addresses + EXPERTS, like, output, INPUTS, ALIGNMENT, BITS)
     rows = source + (pair // TOP_K if FIRST_HALF else pair).to(tl.int64)[:, None] * INPUTS
     if order is None:
         sums, up_sums = vector_products(
-            rows, first, second, inside, None, 0.0, INPUTS, FIRST_HALF, TILE_IN, False
+            rows, first, second, inside, None, 0.0, INPUTS, FIRST_HALF, TILE_IN, False, BITS, GROUP
         )
     else:
         sums, up_sums = matrix_products(
-            rows, live, first, second, inside, 0, INPUTS, INPUTS, FIRST_HALF, TILE_IN
+            rows, live, first, second, inside, 0, INPUTS, INPUTS, FIRST_HALF, TILE_IN, BITS, GROUP
         )
+    if SCALED:
+        sums *= _scales_of(addresses + 3 * EXPERTS, output, inside)
+        if FIRST_HALF:
+            up_sums *= _scales_of(addresses + 4 * EXPERTS, output, inside)
 
     if FIRST_HALF:
         sums, target_row = gated(sums, up_sums), pair
@@ -145,3 +170,27 @@ def _expert_products(
         target_row = pair % TOP_K * tokens + pair // TOP_K
     at = target + target_row.to(tl.int64)[None, :] * OUTPUTS + output[:, None]
     tl.store(at, sums.to(target.dtype.element_ty), inside[:, None] & live[None, :])
+
+
+@jit()
+def _rows_of(
+    address: tl.tensor,
+    like: tl.tensor,
+    output: tl.tensor,
+    INPUTS: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    BITS: tl.constexpr,
+) -> tl.tensor:
+    """These outputs' weights, as `products` takes them."""
+    matrix = tl.multiple_of(tl.load(address).to(like.dtype), ALIGNMENT)
+    if BITS:
+        rows = (matrix, output[:, None] * INPUTS)
+    else:
+        rows = matrix + output.to(tl.int64)[:, None] * INPUTS
+    return rows
+
+
+@jit()
+def _scales_of(address: tl.tensor, output: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    scales = tl.load(address).to(tl.pointer_type(tl.float32))
+    return tl.load(scales + output, inside, 0.0)[:, None]

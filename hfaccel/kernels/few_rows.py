@@ -6,13 +6,14 @@ before them, and the bias, LoRA update, SwiGLU or residual add after them.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
+from hfaccel.kernels.matrices import Called, Matrix, dense_reference, storage_of
 from hfaccel.kernels.operands import Linear, Norm
 from hfaccel.kernels.products import matrix_products, vector_products
 from hfaccel.kernels.runtime import await_inputs, ceil_div, jit, prefetch, tl
@@ -22,20 +23,26 @@ from hfaccel.kernels.tiles import MOST_FEW_ROWS, ProjectionTile, vector_tile
 _HAS_MKL = torch.backends.mkl.is_available()
 
 
-def linear_reference(x: Tensor, linear: Linear) -> Tensor:
-    weight, bias, dtype, adapters = linear
-    if weight.dtype != dtype:
-        weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
-    if x.is_cpu and _HAS_MKL and dtype == torch.float32 and 6 <= len(x) <= MOST_FEW_ROWS:
-        # MKL is up to 2.5 times as fast here with the weights as its first operand.
-        result = (weight @ x.T.contiguous()).T.contiguous()
-        result = result if bias is None else result.add_(bias)
+def linear_reference(
+    x: Tensor, linear: Linear, dense: Callable[[Matrix, torch.dtype], Tensor] = dense_reference
+) -> Tensor:
+    weight, bias, dtype, adapters, _ = linear
+    if isinstance(weight, Called):
+        result = weight.function(x)
     else:
-        result = F.linear(x, weight, bias)
+        result = _product(x, dense(weight, dtype), None if bias is None else bias.to(dtype))
     for down, up, scale in adapters:
         # As in PEFT, the sum is made in the adapter's precision.
         result = result + F.linear(F.linear(x.to(down.dtype), down), up) * scale
     return result.to(dtype) if adapters else result
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if x.is_cpu and _HAS_MKL and x.dtype == torch.float32 and 6 <= len(x) <= MOST_FEW_ROWS:
+        # MKL is up to 2.5 times as fast here with the weights as its first operand.
+        result = (weight @ x.T.contiguous()).T.contiguous()
+        return result if bias is None else result.add_(bias)
+    return F.linear(x, weight, bias)
 
 
 def project_few_rows(
@@ -49,13 +56,13 @@ def project_few_rows(
 ) -> Tensor:
     """Project `x` [rows, inputs] by each linear, which has at most one adapter.
 
-    Returns [tile.splits, rows, outputs], to be summed over the first dimension. The
-    linears' outputs lie side by side, unless `swiglu` combines them. `norm` needs a tile
-    of one row; `swiglu` and `add_to` need one split.
+    Their weights are all plain or all scaled. Returns [tile.splits, rows, outputs], to be summed
+    over the first dimension. The linears' outputs lie side by side, unless `swiglu` combines
+    them. `norm` needs a tile of one row; `swiglu` and `add_to` need one split.
     """
     rows, inputs = x.shape
     card = runtime.card_of(x.device)
-    sizes = tuple(linear.weight.shape[0] for linear in linears)
+    sizes = tuple(linear.outputs for linear in linears)
     written = sizes[:1] if swiglu else sizes
     if add_to is None:
         dtype = linears[0].dtype if tile.splits == 1 else torch.float32
@@ -67,14 +74,15 @@ def project_few_rows(
     downs = [Linear(adapter.down, None, torch.float32) for adapter in adapters if adapter]
     low_rank = None
     if downs:
-        ranks = sum(len(down.weight) for down in downs)
-        low_rank = project_few_rows(x, downs, vector_tile(ranks, inputs, False, card), norm=norm)
+        ranks = sum(down.outputs for down in downs)
+        low_rank = project_few_rows(x, downs, vector_tile(ranks, inputs, 4, False, card), norm=norm)
 
     output_tiles = sum(ceil_div(size, tile.outputs) for size in written)
-    overlap = card.overlaps_launches
+    overlap, stored = card.overlaps_launches, [storage_of(linear.weight) for linear in linears]
     _project[(output_tiles, ceil_div(rows, tile.rows), tile.splits)](
         x,
-        tuple(linear.weight for linear in linears),
+        tuple(matrix.values for matrix in stored),
+        tuple(matrix.scales for matrix in stored),
         tuple(linear.bias for linear in linears),
         low_rank,
         tuple(adapter.up if adapter else None for adapter in adapters),
@@ -107,6 +115,7 @@ def project_few_rows(
 def _project(
     x: tl.tensor,
     weights: tl.tuple,
+    weight_scales: tl.tuple,
     biases: tl.tuple,
     low_rank: tl.tensor,
     ups: tl.tuple,
@@ -131,17 +140,23 @@ def _project(
 ) -> None:
     # Find the matrix (`part`) that this program's outputs belong to.
     tile, part, weight = tl.program_id(0), tl.program_id(0) * 0, weights[0]
-    size, first_column = part + SIZES[0], part
+    size, first_column, weight_scale = part + SIZES[0], part, weight_scales[0]
     if not SWIGLU:
         for index in tl.static_range(1, len(weights)):
             tiles = tl.cdiv(size, TILE_OUT)
             if (part == index - 1) & (tile >= tiles):
                 tile, part, weight = tile - tiles, part + 1, weights[index]
                 size, first_column = size * 0 + SIZES[index], first_column + size
+                if weight_scales[0] is not None:
+                    weight_scale = weight_scales[index]
     output = tile * TILE_OUT + tl.arange(0, TILE_OUT)
     inside = output < size if RAGGED else tl.full((TILE_OUT,), True, tl.int1)
     row = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     live = row < rows
+
+    if weight_scales[0] is not None:  # Loaded here, while the kernel before is still running.
+        factors = tl.load(weight_scale + output, inside, 0.0)[:, None]
+        up_factors = tl.load(weight_scales[1] + output, inside, 0.0)[:, None] if SWIGLU else 1.0
 
     starts = output.to(tl.int64)[:, None] * INPUTS
     first, second = weight + starts, weights[len(weights) - 1] + starts
@@ -154,7 +169,8 @@ def _project(
         share: tl.constexpr = (INPUTS + TILE_IN * SPLITS - 1) // (TILE_IN * SPLITS) * TILE_IN
         begin = tl.program_id(2) * share
         if OVERLAP:
-            ahead = tl.minimum(begin + tl.arange(0, 4) * 64, INPUTS - 1)[None, :]
+            line: tl.constexpr = 64 if weight_scales[0] is None else 128
+            ahead = tl.minimum(begin + tl.arange(0, 4) * line, INPUTS - 1)[None, :]
             lines = tl.minimum(output, size - 1).to(tl.int64)[:, None] * INPUTS + ahead
             prefetch(weight + lines)
             if SWIGLU:
@@ -164,6 +180,9 @@ def _project(
         sums, up_sums = matrix_products(
             matrix, live, first, second, inside, begin, begin + share, INPUTS, SWIGLU, TILE_IN
         )
+
+    if weight_scales[0] is not None:
+        sums, up_sums = sums * factors, up_sums * up_factors
 
     first_rank = 0
     for index in tl.static_range(len(weights)):

@@ -13,17 +13,34 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hfaccel.kernels.eight_bits import narrow, narrow_reference, widen, widen_reference
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
 PAGE = 64
 
 
 class BlockShape(NamedTuple):
+    """The part of a block that one device holds."""
+
     layers: int
     kv_heads: int
     head_size: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # Of the keys and values that are written and read.
     device: torch.device
+    first_layer: int = 0  # In the model.
+    # Kernels follow addresses, so their pool grows without copying. The references index one
+    # tensor, which has to be reallocated.
+    single_slab: bool = False
+    # Per layer, for keys and for values. With these, entries are FP8: value = entry * scale.
+    scales: tuple[tuple[float, float], ...] | None = None
+
+    @property
+    def model_layers(self) -> range:
+        return range(self.first_layer, self.first_layer + self.layers)
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.uint8 if self.scales else self.dtype
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -31,7 +48,25 @@ class BlockShape(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return self.layers * 2 * self.kv_heads * PAGE * self.head_size * self.dtype.itemsize
+        return self.layers * 2 * self.kv_heads * PAGE * self.head_size * self.stored_dtype.itemsize
+
+    def scales_of(self, layer: int) -> tuple[float, float] | tuple[None, None]:
+        return self.scales[layer] if self.scales else (None, None)
+
+    def encode(self, states: Tensor, layer: int, side: int) -> Tensor:
+        """Keys (side 0) or values (side 1) as they are stored."""
+        if self.scales:
+            return narrow_reference(states.float() / self.scales[layer][side])
+        return states if states.dtype == self.dtype else states.to(self.dtype)
+
+    def decode(self, entries: Tensor, layer: int) -> Tensor:
+        """Stored keys and values, [2, ...], as they are read."""
+        if not self.scales:
+            return entries
+        states = widen_reference(entries)
+        for side, scale in enumerate(self.scales[layer]):
+            states[side] *= scale
+        return states.to(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -56,7 +91,8 @@ class Pages:
     def write_reference(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Store each token's [kv_heads, head_size] key and value."""
         entries = self._from_layer(layer).view(-1, self.shape.head_size)
-        entries.index_copy_(0, self._new_entries, torch.cat([keys, values], 1).flatten(0, 1))
+        new = [self.shape.encode(x, layer, side) for side, x in enumerate((keys, values))]
+        entries.index_copy_(0, self._new_entries, torch.cat(new, 1).flatten(0, 1))
 
     def read_reference(self, layer: int, span: int | None = None) -> Tensor:
         """Keys and values of one span or all: [2, spans, kv_heads, entries, head_size]."""
@@ -64,7 +100,7 @@ class Pages:
         if span is not None:
             index = index[:, span : span + 1, :, : ceil_div(self.span_lengths[span], PAGE)]
         pages = self._from_layer(layer).index_select(0, index.flatten())
-        return pages.view(*index.shape[:3], -1, self.shape.head_size)
+        return self.shape.decode(pages.view(*index.shape[:3], -1, self.shape.head_size), layer)
 
     @cached_property
     def spans(self) -> list[slice]:
@@ -116,3 +152,11 @@ def key_pointers(
     block = tl.load(table + entry // PAGE).to(tl.pointer_type(DTYPE))
     block = tl.multiple_of(block, 16)
     return block + (layer * (2 * KV_HEADS * PAGE) + entry % PAGE) * HEAD
+
+
+@jit()
+def store_entries(at: tl.tensor, x: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Store keys or values. Returns what the pages now hold, in fp32 and without the scale."""
+    stored = x if scale is None else narrow(x.to(tl.float32) / scale)
+    tl.store(at, stored, mask)
+    return widen(stored, tl.float32)

@@ -55,6 +55,7 @@ def prefill_attention(query: Tensor, heads: Heads, pages: Pages) -> Tensor:
         spans,
         heads.layer,
         heads.scale * LOG2_E,
+        *pages.shape.scales_of(heads.layer),
         HEADS=query_heads,
         KV_HEADS=pages.shape.kv_heads,
         HEAD=size,
@@ -80,6 +81,8 @@ def _prefill_attention(
     spans: tl.tensor,
     layer: tl.tensor,
     scale: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD: tl.constexpr,
@@ -103,6 +106,9 @@ def _prefill_attention(
     if count <= 0:
         return
 
+    STORED: tl.constexpr = query.dtype.element_ty if key_scale is None else tl.uint8
+    if key_scale is not None:
+        scale *= key_scale
     within = tl.arange(0, TILE_QUERIES)[:, None]
     channel = tl.arange(0, HEAD_BLOCK)[None, :]
     at = (first_token * HEADS + head) * HEAD + (within * (HEADS * HEAD) + channel)
@@ -118,7 +124,7 @@ def _prefill_attention(
     if window_starts is None:
         begin = shortest // TILE * TILE
         state = attend_tiles(
-            state, queries, scale, place, 0, begin, None, KV_HEADS, HEAD, TILE, PAGE
+            state, queries, scale, place, 0, begin, None, STORED, KV_HEADS, HEAD, TILE, PAGE
         )
         visible = (0, 0, shortest + within)
     else:
@@ -128,6 +134,8 @@ def _prefill_attention(
         visible = (first, starts, shortest + within)
     end = shortest + count - 1
     _, total, mixed = attend_tiles(
-        state, queries, scale, place, begin, end, visible, KV_HEADS, HEAD, TILE, PAGE
+        state, queries, scale, place, begin, end, visible, STORED, KV_HEADS, HEAD, TILE, PAGE
     )
+    if value_scale is not None:
+        mixed *= value_scale
     tl.store(result + at, mixed / total[:, None], live)

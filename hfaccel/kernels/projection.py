@@ -9,6 +9,7 @@ from torch import Tensor
 from hfaccel.kernels import runtime, tiles
 from hfaccel.kernels.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.few_rows import linear_reference, project_few_rows
+from hfaccel.kernels.matrices import Called, dense, dense_reference, storage_of
 from hfaccel.kernels.operands import Experts, Linear, Norm, Stream
 from hfaccel.kernels.rms_norm import add_rms_norm, add_rms_norm_reference
 from hfaccel.kernels.routing import route, route_reference
@@ -27,7 +28,7 @@ class Projections(NamedTuple):
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         if tile := self._tile(x, [linear]):
             return project_few_rows(x, [linear], tile)[0]
-        return linear_reference(x, linear)
+        return self._unfused(x, linear)
 
     def norm_linears(
         self, stream: Stream, norm: Norm, linears: Sequence[Linear]
@@ -35,9 +36,9 @@ class Projections(NamedTuple):
         """linear(norm(stream)) for each linear."""
         if tile := self._tile(stream.total, linears):
             joined = self._norm_few_rows(stream, norm, linears, tile, swiglu=False)
-            return joined.split([len(linear.weight) for linear in linears], dim=1)
+            return joined.split([linear.outputs for linear in linears], dim=1)
         x = self.norm(stream, norm, linears[0].dtype)
-        return [linear_reference(x, linear) for linear in linears]
+        return [self._unfused(x, linear) for linear in linears]
 
     def norm_swiglu(self, stream: Stream, norm: Norm, gate: Linear, up: Linear) -> Tensor:
         """silu(gate(x)) * up(x), where x = norm(stream)."""
@@ -45,26 +46,34 @@ class Projections(NamedTuple):
             return self._norm_few_rows(stream, norm, [gate, up], tile, swiglu=True)
         x = self.norm(stream, norm, gate.dtype)
         combine = swiglu if self.triton else swiglu_reference
-        return combine(linear_reference(x, gate), linear_reference(x, up))
+        return combine(self._unfused(x, gate), self._unfused(x, up))
 
     def add_linear(self, stream: Stream, x: Tensor, linear: Linear) -> None:
         """stream += linear(x)."""
         tile = self._tile(x, [linear], may_split=True)
         if tile is None:
-            stream.add(linear_reference(x, linear)[None])
-        elif tile.splits == 1:
+            stream.add(self._unfused(x, linear)[None], linear.all_reduce)
+        elif tile.splits == 1 and linear.all_reduce is None:
             project_few_rows(x, [linear], tile, add_to=stream.total)
         else:
-            stream.add(project_few_rows(x, [linear], tile))
+            stream.add(project_few_rows(x, [linear], tile), linear.all_reduce)
 
-    def add_experts(self, stream: Stream, x: Tensor, experts: Experts, live: Tensor) -> None:
+    def add_experts(
+        self, stream: Stream, x: Tensor, experts: Experts | Called, live: Tensor
+    ) -> None:
         """stream += the mixture of experts on x. `live` is 0 for a step's filler."""
+        if isinstance(experts, Called):
+            return stream.add(experts.function(x)[None])
         choice = (self.linear(x, experts.router), experts.top_k, experts.renormalise)
         if self.triton:
             routes = route(*choice, live if self.few_rows else None)
-            stream.add(apply_experts(x, experts, routes, self.few_rows))
+            terms = apply_experts(x, experts, routes, self.few_rows)
         else:
-            stream.add(apply_experts_reference(x, experts, route_reference(*choice)))
+            terms = apply_experts_reference(x, experts, route_reference(*choice))
+        stream.add(terms, experts.all_reduce)
+
+    def _unfused(self, x: Tensor, linear: Linear) -> Tensor:
+        return linear_reference(x, linear, dense if self.triton else dense_reference)
 
     def _norm_few_rows(
         self,
@@ -84,7 +93,12 @@ class Projections(NamedTuple):
     ) -> tiles.ProjectionTile | None:
         """The few-row kernel's tile, or None where torch's product should run."""
         rows, inputs = x.shape
-        if not self.few_rows or rows > tiles.MOST_FEW_ROWS:
+        if not self.few_rows or any(isinstance(linear.weight, Called) for linear in linears):
+            return None
+        stored, *others = {storage_of(linear.weight).values.dtype for linear in linears}
+        if others or rows > (
+            tiles.MOST_FEW_ROWS if stored.itemsize > 1 else tiles.MOST_SCALED_ROWS
+        ):
             return None
         adapters = [adapter for linear in linears for adapter in linear.adapters]
         if any(len(linear.adapters) > 1 for linear in linears):
@@ -94,8 +108,7 @@ class Projections(NamedTuple):
         if linears[0].dtype == torch.float32 and rows > 16:
             return None  # Exact fp32 has no tensor cores, so arithmetic becomes the cost.
         card = runtime.card_of(x.device)
-        outputs = sum(len(linear.weight) for linear in (linears[:1] if swiglu else linears))
+        outputs = sum(linear.outputs for linear in (linears[:1] if swiglu else linears))
         if rows == 1:
-            return tiles.vector_tile(outputs, inputs, swiglu, card)
-        itemsize = linears[0].weight.itemsize
-        return tiles.matrix_tile(rows, outputs, inputs, itemsize, swiglu, may_split, card)
+            return tiles.vector_tile(outputs, inputs, stored.itemsize, swiglu, card)
+        return tiles.matrix_tile(rows, outputs, inputs, stored.itemsize, swiglu, may_split, card)

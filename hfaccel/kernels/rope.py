@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.operands import Heads, Norm
-from hfaccel.kernels.pages import PAGE, Pages, key_pointers
+from hfaccel.kernels.pages import PAGE, Pages, key_pointers, store_entries
 from hfaccel.kernels.rms_norm import rms_norm_reference
 from hfaccel.kernels.runtime import await_inputs, jit, power_of_two, tl
 
@@ -40,7 +40,7 @@ def rope_and_store(
     query: Tensor, key: Tensor, value: Tensor, angles: Tensor, heads: Heads, pages: Pages
 ) -> tuple[Tensor, Tensor]:
     """Take [tokens, heads * head_size]; return queries and keys, [tokens, heads, head_size]."""
-    _, kv_heads, size, _, device = pages.shape
+    _, kv_heads, size, _, device, *_ = pages.shape
     tokens, query_heads = len(query), query.shape[1] // size
     rotated_query = query.new_empty(tokens, query_heads, size)
     rotated_key = key.new_empty(tokens, kv_heads, size)
@@ -57,6 +57,7 @@ def rope_and_store(
         pages.table_starts,
         pages.lengths,
         heads.layer,
+        *pages.shape.scales_of(heads.layer),
         QUERY_STRIDE=query.stride(0),
         KV_STRIDE=key.stride(0),
         HEADS=query_heads,
@@ -121,6 +122,8 @@ def _rope_and_store(
     table_starts: tl.tensor,
     lengths: tl.tensor,
     layer: tl.tensor,
+    key_scale: tl.tensor,
+    value_scale: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     KV_STRIDE: tl.constexpr,
     HEADS: tl.constexpr,
@@ -151,7 +154,8 @@ def _rope_and_store(
         tl.store(at, x, (head < HEADS) & inside)
 
     table += tl.load(table_starts + token)
-    slot = key_pointers(table, length - 1, layer, key.dtype.element_ty, KV_HEADS, HEAD, PAGE)
+    STORED: tl.constexpr = key.dtype.element_ty if key_scale is None else tl.uint8
+    slot = key_pointers(table, length - 1, layer, STORED, KV_HEADS, HEAD, PAGE)
     for first in range(0, KV_HEADS, TILE_HEADS):
         head = first + tl.arange(0, TILE_HEADS)[:, None]
         mask = (head < KV_HEADS) & inside
@@ -161,5 +165,6 @@ def _rope_and_store(
         )
         tl.store(rotated_key + (token * KV_HEADS + head) * HEAD + channel, x, mask)
         at = slot + head * (PAGE * HEAD) + channel
-        tl.store(at, x, mask)
-        tl.store(at + KV_HEADS * PAGE * HEAD, tl.load(value + offset + channel, mask), mask)
+        store_entries(at, x, key_scale, mask)
+        x = tl.load(value + offset + channel, mask)
+        store_entries(at + KV_HEADS * PAGE * HEAD, x, value_scale, mask)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from hfaccel.kernels.runtime import Card, ceil_div, power_of_two
 
 MOST_FEW_ROWS = 64
+MOST_SCALED_ROWS = 256  # Beyond this, widening the whole matrix for torch's product costs less.
 
 
 class ProjectionTile(NamedTuple):
@@ -33,12 +34,16 @@ class PrefillTile(NamedTuple):
     stages: int
 
 
-def vector_tile(outputs: int, inputs: int, swiglu: bool, card: Card) -> ProjectionTile:
-    """For one row."""
+def vector_tile(
+    outputs: int, inputs: int, itemsize: int, swiglu: bool, card: Card
+) -> ProjectionTile:
+    """For one row. `itemsize`, here and below, is the weights'."""
     if outputs < 4 * card.processors:  # An adapter's first half: few programs, so wide ones.
         return ProjectionTile(1, 1, min(power_of_two(inputs), 4096), warps=8, stages=1)
     height, width = 2, 1024
-    if swiglu:
+    if itemsize == 1:
+        height, width = (4 if swiglu else 8), 2048
+    elif swiglu:
         height, width = (2, 2048) if inputs >= 4096 else (1, 1024)
     elif inputs >= outputs >= 12 * card.processors:
         # Few enough programs that all hold their first weights before the input is ready.
@@ -49,15 +54,15 @@ def vector_tile(outputs: int, inputs: int, swiglu: bool, card: Card) -> Projecti
 def matrix_tile(
     rows: int, outputs: int, inputs: int, itemsize: int, swiglu: bool, may_split: bool, card: Card
 ) -> ProjectionTile:
-    """For 2 to `MOST_FEW_ROWS` rows."""
-    rows = max(power_of_two(rows), 16)
+    """For several rows."""
+    rows = min(max(power_of_two(rows), 16), MOST_FEW_ROWS)
     height = 64 if may_split or outputs >= 16 * card.processors else 32
-    width = min(256 // itemsize, max(power_of_two(inputs), 16))
+    width = min(256 // max(itemsize, 2), max(power_of_two(inputs), 16))
     splits = 1
     if may_split:
         wanted = card.processors // ceil_div(outputs, height)
         splits = max(min(wanted, inputs // (4 * width), 4), 1)
-    stage_bytes = (height * (1 + swiglu) + rows) * width * itemsize
+    stage_bytes = (height * (1 + swiglu) + rows) * width * max(itemsize, 2)
     stages = min(
         3 if swiglu or outputs > 128 * card.processors else 5, card.shared_bytes // stage_bytes
     )
@@ -65,10 +70,10 @@ def matrix_tile(
 
 
 def expert_tile(
-    rows: float | None, inputs: int, itemsize: int, swiglu: bool, card: Card
+    rows: float | None, inputs: int, itemsize: int, grouped: bool, swiglu: bool, card: Card
 ) -> ProjectionTile:
     """`rows` is an expert's average share of a step; None stands for any prefill."""
-    if rows is None and itemsize == 2 and card.generation >= 9:
+    if rows is None and itemsize == 2 and not grouped and card.generation >= 9:
         tile = ProjectionTile(128, 128 if swiglu else 256, 64, warps=8, stages=4)
     elif rows is None or rows > 24:
         tile = ProjectionTile(64, 64, 128 // itemsize, warps=4, stages=4)
@@ -79,8 +84,8 @@ def expert_tile(
     return tile._replace(inputs=width, stages=min(tile.stages, card.shared_bytes // stage_bytes))
 
 
-def decode_tile(programs: int, group: int, head_bytes: int, card: Card) -> DecodeTile:
-    """`programs` is rows times KV heads; `head_bytes` is one padded key."""
+def decode_tile(programs: int, group: int, head_bytes: int, fp8: bool, card: Card) -> DecodeTile:
+    """`programs` is rows times KV heads; `head_bytes` is one padded key, once widened."""
     keys = min(64, max(16384 // head_bytes, 16))
     splits = min(max(2 * card.processors // programs, 1), 64)
     if head_bytes > 256 or group > 16:  # These need the registers.

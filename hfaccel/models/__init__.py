@@ -6,10 +6,12 @@ from hfaccel.models.arctic import ArcticConfig, ArcticForCausalLM, ArcticModel
 from hfaccel.models.llamagen import LlamaGenConfig, LlamaGenForImageGeneration
 from hfaccel.models.llamagen_vq import LlamaGenVQConfig, LlamaGenVQModel
 from hfaccel.models.solar import SolarConfig, SolarForCausalLM, SolarModel
+from hfaccel.quantization.deepspeed import DeepSpeedFPConfig, register_quantizer
 
 __all__ = [
     "ArcticConfig",
     "ArcticForCausalLM",
+    "DeepSpeedFPConfig",
     "LlamaGenConfig",
     "LlamaGenForImageGeneration",
     "LlamaGenVQConfig",
@@ -20,10 +22,11 @@ __all__ = [
 
 
 def register_models() -> None:
-    """Let transformers' Auto classes load these models, in this whole process.
+    """Let the Auto classes load these models and DeepSpeed's formats, in this whole process.
 
     These classes then win over a checkpoint's own code, even with `trust_remote_code=True`.
     """
+    register_quantizer()
     for config, base, causal in (
         (ArcticConfig, ArcticModel, ArcticForCausalLM),
         (SolarConfig, SolarModel, SolarForCausalLM),

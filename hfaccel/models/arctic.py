@@ -3,6 +3,8 @@
 Modules have the published checkpoint's names, so its keys load and save unchanged.
 """
 
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,12 +14,19 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from transformers.models.mistral.modeling_mistral import MistralAttention
 
-from hfaccel.models.common import DecoderConfig, DecoderForCausalLM, DecoderModel
+from hfaccel.models.arctic_ranks import RankCheckpoint, rank_files
+from hfaccel.models.common import ATTENTION_TP_PLAN, DecoderConfig, DecoderForCausalLM, DecoderModel
+from hfaccel.quantization import deepspeed
 
 
 class ArcticConfig(DecoderConfig):
     model_type = "arctic"
     default_theta = 1e6
+    base_model_tp_plan = ATTENTION_TP_PLAN | {
+        f"layers.*.{mlp}.{name}": "rowwise" if name == "w2" else "colwise"
+        for mlp in ("block_sparse_moe.experts.*", "block_sparse_moe.mlp", "residual_mlp")
+        for name in ("w1", "w2", "w3")
+    }
 
     intermediate_size: int = 14336
     max_position_embeddings: int = 4096
@@ -104,23 +113,56 @@ class ArcticDecoderLayer(GradientCheckpointingLayer):
         return attended + self.residual_mlp(self.residual_layernorm(attended)) + mixed
 
 
+def _with_quantization(source: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    deepspeed.register_quantizer()
+    if isinstance(name := kwargs.get("quantization_config"), str):
+        if name not in deepspeed.FORMATS:
+            raise ValueError(f"{name!r} is not one of {', '.join(deepspeed.FORMATS)}")
+        kwargs["quantization_config"] = deepspeed.DeepSpeedFPConfig(deepspeed.FORMATS[name])
+    folder = Path(source or "", kwargs.get("subfolder") or "")
+    if source is None or not rank_files(folder):
+        return source, kwargs
+    if kwargs.get("quantization_config") is not None:
+        raise ValueError(f"{folder} is already quantised; pass no quantization_config")
+    config = kwargs.get("config")
+    if not isinstance(config, ArcticConfig):
+        config, kwargs = ArcticConfig.from_pretrained(folder, return_unused_kwargs=True, **kwargs)
+    checkpoint = RankCheckpoint(folder, config)
+    config.quantization_config = checkpoint.format.to_dict()
+    return None, kwargs | {"config": config, "state_dict": checkpoint.state_dict()}
+
+
 class _ArcticTraits:
     _no_split_modules = ["ArcticDecoderLayer"]
     _can_compile_fullgraph = False  # The loop over experts depends on the data.
     _can_record_outputs = {"hidden_states": ArcticDecoderLayer, "attentions": MistralAttention}
 
     @classmethod
-    def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
-        """As usual, except that an expert is never left with random weights."""
-        load = super().from_pretrained  # type: ignore[misc]
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: str | os.PathLike[str] | None,
+        *args: Any,
+        output_loading_info: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """As usual, except that an expert is never left with random weights.
+
+        It also reads a folder of quantised rank shards, and takes "deepspeed-fp8" or
+        "deepspeed-fp6" as a `quantization_config`.
+        """
+        source, kwargs = _with_quantization(pretrained_model_name_or_path, kwargs)
         tolerant = kwargs.pop("ignore_mismatched_sizes", False)
-        model, info = load(*args, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
+        model, info = super().from_pretrained(  # type: ignore[misc]
+            source, *args, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs
+        )
         lacking = [*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]
         if experts := sorted(key for key in lacking if ".block_sparse_moe." in key):
             raise ValueError(
                 f"the checkpoint lacks {len(experts)} of the experts' weights, or has them in"
                 f" another shape; the first is {experts[0]}"
             )
+        if source != pretrained_model_name_or_path and info["missing_keys"]:
+            raise ValueError(f"every rank lacks the shard with {min(info['missing_keys'])}")
         if info["mismatched_keys"] and not tolerant:
             key, stored, expected = min(info["mismatched_keys"])
             raise ValueError(f"{key} is {list(stored)} in the checkpoint, not {list(expected)}")

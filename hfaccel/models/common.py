@@ -3,11 +3,23 @@
 from typing import Any
 
 from torch import nn
-from transformers import MistralForCausalLM, MistralModel, MistralPreTrainedModel, PreTrainedConfig
+from transformers import (
+    MistralConfig,
+    MistralForCausalLM,
+    MistralModel,
+    MistralPreTrainedModel,
+    PreTrainedConfig,
+)
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, LlamaRotaryEmbedding
+
+ATTENTION_TP_PLAN = {
+    f"layers.*.self_attn.{name}_proj": "rowwise" if name == "o" else "colwise" for name in "qkvo"
+}
 
 
 class DecoderConfig(PreTrainedConfig):
+    base_model_pp_plan = MistralConfig.base_model_pp_plan
+
     vocab_size: int = 32000
     hidden_size: int = 4096
     num_hidden_layers: int = 32

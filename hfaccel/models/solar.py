@@ -4,7 +4,7 @@ import functools
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import MistralForCausalLM, MistralModel
+from transformers import MistralConfig, MistralForCausalLM, MistralModel
 from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer
 from transformers.utils import can_return_tuple
 
@@ -30,6 +30,7 @@ class Skips(NamedTuple):
 
 class SolarConfig(DecoderConfig):
     model_type = "solar"
+    base_model_tp_plan = MistralConfig.base_model_tp_plan
 
     intermediate_size: int = 11008
     max_position_embeddings: int = 2048
@@ -60,6 +61,16 @@ class SolarConfig(DecoderConfig):
             for layer in getattr(self, blends):
                 if layer < min(first_save, self.num_hidden_layers):
                     raise ValueError(f"{blends} blends at layer {layer}, before {saves} has saved")
+
+    def check_stage(self, layers: range) -> None:
+        """transformers' pipeline passes on the stream alone, so saved streams stay behind."""
+        for saves, blends in _SLOTS:
+            for layer in set(getattr(self, blends)).intersection(layers):
+                if not any(layers.start <= save <= layer for save in getattr(self, saves)):
+                    raise ValueError(
+                        f"the skip that {blends} blends at layer {layer} crosses a pipeline stage;"
+                        " only a generate() call that hfaccel accelerates can carry it"
+                    )
 
     def skips(self, layer: int, training: bool) -> Skips:
         saved, blended = (
@@ -100,6 +111,14 @@ class SolarModel(_SolarTraits, DecoderModel):
 class SolarForCausalLM(_SolarTraits, DecoderForCausalLM):
     config_class = SolarConfig
     model_class = SolarModel
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Refuses here, on every rank, before a pipeline's later stages wait for input."""
+        if stage := getattr(self, "_pp_stage", None):
+            count = self.config.num_hidden_layers
+            for rank in range(stage.pp_size):
+                self.config.check_stage(range(*stage.layer_range_for_rank(rank, count)))
+        return super().__call__(*args, **kwargs)
 
     @can_return_tuple
     @functools.wraps(MistralForCausalLM.forward)  # generate() reads the signature.

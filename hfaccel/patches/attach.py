@@ -1,15 +1,20 @@
 """The public functions. Patching swaps instances' classes for subclasses, and no more."""
 
+import os
 import sys
 import warnings
 from typing import Any, TypeVar
 
+import transformers
+from accelerate.utils import convert_file_size_to_int
 from torch import nn
 from transformers import PreTrainedModel
 
-from hfaccel.patches.call import ATTACHMENTS, Attachment
+from hfaccel.cache.prefix_tree import PrefixTree
+from hfaccel.patches.attachment import ATTACHMENTS, Attachment
 from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Report, Unsupported
+from hfaccel.patches.ranks import ranks_of
 from hfaccel.patches.subclasses import (
     base_model_members,
     image_model_members,
@@ -17,17 +22,35 @@ from hfaccel.patches.subclasses import (
     restore_class,
     swap_class,
 )
+from hfaccel.patches.versions import warn_if_untested
+from hfaccel.quantization.convert import quantize_model
+from hfaccel.quantization.kv_scales import KVScales, read_kv_scales
 
 Model = TypeVar("Model")
 
+_DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_HOLD_A_MODULE = ("FullyShardedDataParallel", "DeepSpeedEngine", "InferenceEngine")
 
-def patch(model: Model, *, strict: bool = False) -> Model:
+
+def patch(
+    model: Model,
+    *,
+    prefix_cache: int | str | None = None,
+    kv_cache: str | None = None,
+    kv_scales: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+) -> Model:
     """Make `model.generate()` fast, in place, and return `model`.
 
     What hfaccel cannot do exactly runs on stock transformers, with one warning per reason.
     With `strict`, it raises NotImplementedError instead.
+
+    `prefix_cache`, a size such as "4GiB", keeps that much KV for later calls that begin alike.
+    `kv_cache="fp8"` halves KV, lossily; `kv_scales` names a JSON file or a checkpoint folder.
     """
-    inner = _unwrapped(model)
+    inner, budget = _unwrapped(model), None if prefix_cache is None else _byte_count(prefix_cache)
+    scales = _kv_scales(inner, kv_cache, kv_scales)
+    warn_if_untested(transformers.__version__)
     try:
         family, _ = family_of(inner)
     except Unsupported as unsupported:
@@ -40,7 +63,23 @@ def patch(model: Model, *, strict: bool = False) -> Model:
     else:
         user_class = swap_class(inner, model_members)
         swap_class(inner.model, base_model_members)
-    ATTACHMENTS.setdefault(inner, Attachment(user_class, strict)).strict = strict
+    attachment = ATTACHMENTS.setdefault(inner, Attachment(user_class))
+    attachment.strict, attachment.fp8_kv, attachment.kv_scales = strict, bool(kv_cache), scales
+    if budget != (attachment.prefix_tree.budget if attachment.prefix_tree else None):
+        attachment.prefix_tree = PrefixTree(budget) if budget else None
+    return model
+
+
+def quantize(model: Model, format: str) -> Model:
+    """Store the decoder's projections and experts in fewer bits, in place, and return `model`.
+
+    "fp8" and "int8" have a scale per output channel. "deepspeed-fp8" and "deepspeed-fp6" convert
+    only experts. All are lossy, and none needs the model to be patched.
+    """
+    inner = _unwrapped(model)
+    family_of(inner)
+    quantize_model(inner, format)
+    release(inner)
     return model
 
 
@@ -67,17 +106,40 @@ def report(model: object) -> Report:
 
 
 def release(model: object) -> None:
-    """Give back the memory of the model's CUDA graphs. It stays patched."""
+    """Give back the memory of the model's CUDA graphs and prefix cache. It stays patched."""
     if attachment := ATTACHMENTS.get(_unwrapped(model)):
-        attachment.graphs.clear()
+        attachment.release()
+
+
+def _byte_count(size: int | str) -> int:
+    problem = f'prefix_cache is {size!r}, not a byte count or a size such as "4GiB"'
+    if type(size) not in (int, str):
+        raise TypeError(problem)
+    try:
+        return convert_file_size_to_int(int(size) if str(size).isdecimal() else size)
+    except (ValueError, OverflowError):
+        raise ValueError(problem) from None
+
+
+def _kv_scales(model: Any, kv_cache: str | None, source: Any) -> KVScales | None:
+    if kv_cache not in (None, "fp8"):
+        raise ValueError(f'kv_cache is {kv_cache!r}, not "fp8" or None')
+    if source is None:
+        return None
+    if kv_cache is None:
+        raise ValueError('kv_scales needs kv_cache="fp8"')
+    scales, ranks = read_kv_scales(source, model.config), ranks_of(model)
+    if ranks.are_several or "WORLD_SIZE" not in os.environ:  # Or sharding may yet follow.
+        scales.for_rank(*ranks.tensor_place)
+    return scales
 
 
 def _unwrapped(model: object) -> Any:
-    """The transformers model inside PEFT's, torch.compile's and DDP's wrappers."""
+    """The model inside the wrappers of PEFT, torch.compile, DDP, FSDP and DeepSpeed."""
     inner: Any = model
     while isinstance(inner, nn.Module) and not isinstance(inner, PreTrainedModel):
         peft = sys.modules.get("peft")
-        if isinstance(inner, nn.parallel.DistributedDataParallel | nn.DataParallel):
+        if type(inner).__name__ in _HOLD_A_MODULE or isinstance(inner, _DATA_PARALLEL):
             inner = inner.module
         elif peft and isinstance(inner, peft.PeftModel | peft.PeftMixedModel):
             inner = inner.base_model

@@ -1,54 +1,25 @@
 """One generate() call, from the choice of a path to the cache that it leaves behind."""
 
+import hashlib
 import sys
-import threading
-import warnings
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from hfaccel.cache.paged_cache import PagedCache
+from hfaccel.patches.attachment import Attachment
 from hfaccel.patches.decode_loop import decode_loop, pads_finished_rows
 from hfaccel.patches.families import family_of
-from hfaccel.patches.graphs import Graphs
-from hfaccel.patches.outcome import Report, Unsupported
-from hfaccel.patches.outer_call import OuterCall, read_outer_call
-from hfaccel.patches.qualify import (
-    autocast_on,
-    check_call,
-    check_forward,
-    decoder_for,
-    ends_in_tokens,
-)
+from hfaccel.patches.outcome import Unsupported
+from hfaccel.patches.outer_call import autocast_on, read_outer_call
+from hfaccel.patches.placement import device_of
+from hfaccel.patches.qualify import check_call, check_forward, ends_in_tokens
+from hfaccel.patches.ranks import check_resident, ranks_of
+from hfaccel.patches.reader import Reader
 from hfaccel.patches.runner import Runner
 from hfaccel.patches.versions import CACHE_KEYWORD
-
-
-@dataclass
-class Attachment:
-    """What a patched model keeps between calls. It refers to neither model nor weights."""
-
-    user_class: type
-    strict: bool
-    graphs: Graphs = field(default_factory=Graphs)
-    latest: threading.local = field(default_factory=threading.local)
-    warned: set[str] = field(default_factory=set)
-
-    def decline(self, reason: str) -> Report:
-        self.latest.report = report = Report(False, reason)
-        if self.strict:
-            raise Unsupported(f"hfaccel cannot accelerate this call: {reason}")
-        if reason not in self.warned:
-            self.warned.add(reason)
-            warnings.warn(f"hfaccel is leaving this to stock transformers: {reason}", stacklevel=2)
-        return report
-
-
-ATTACHMENTS: weakref.WeakKeyDictionary[Any, Attachment] = weakref.WeakKeyDictionary()
 
 
 def run_decoding(
@@ -56,23 +27,19 @@ def run_decoding(
     stock_method: Callable[..., Any],
     model: Any,
     input_ids: Tensor,
-    processors: list[Any],
-    criteria: list[Any],
-    config: Any,
-    kwargs: dict[str, Any],
+    logits_processor: list[Any],
+    stopping_criteria: list[Any],
+    generation_config: Any,
+    **kwargs: Any,
 ) -> Any:
     """Stand in for `_sample`, `_beam_search` or `_assisted_decoding`."""
+    processors, criteria, config = logits_processor, stopping_criteria, generation_config
     arguments, mode = (model, input_ids, processors, criteria, config), stock_method.__name__
-    reason = None
-    try:
-        outer = read_outer_call(model, family_of(model)[1], attachment.user_class)
-        decoder = decoder_for(model, outer)
-        assisted = mode == "_assisted_decoding"
-        columns = check_call(model, decoder.weights, input_ids, config, kwargs, assisted)
-    except Unsupported as unsupported:
-        reason = str(unsupported)
-    if reason is not None:
-        report = attachment.decline(reason)
+    runner = attachment.attempt(
+        lambda: _runner_for(attachment, model, input_ids, config, kwargs, mode)
+    )
+    if runner is None:
+        report = attachment.latest.report
         try:
             return stock_method(*arguments, **kwargs)
         finally:
@@ -88,16 +55,15 @@ def run_decoding(
     elif kept or type(given) is DynamicCache:
         cache = PagedCache(given)
     else:  # A config may name a window that the model ignores, and its cache would slide.
-        cache = PagedCache(DynamicCache(config=model.config if decoder.weights.window else None))
-    runner = cache.runner = Runner(model, decoder, attachment.graphs, columns, outer)
-    guidance = _page_guidance(processors, runner, outer)
+        cache = PagedCache(DynamicCache(config=model.config if runner.weights.window else None))
+    cache.runner, guidance, output = runner, _page_guidance(processors, runner), None
     kwargs = kwargs | {CACHE_KEYWORD: cache, "use_cache": True}
-    if mode == "_beam_search" and outer.skipped:
+    if mode == "_beam_search" and runner.outer.skipped:
         # Stock's loop extends these at every step, and only the host reads them.
         for name in ("attention_mask", "position_ids"):
             kwargs[name] = None if kwargs.get(name) is None else kwargs[name].cpu()
     try:
-        if mode == "_sample" and outer.skipped and _suits_own_loop(criteria, config, kwargs):
+        if mode == "_sample" and runner.outer.skipped and _suits_own_loop(criteria, config, kwargs):
             kwargs.pop("synced_gpus", None)
             output = decode_loop(*arguments, cache_is_kept=kept, **kwargs)
         else:
@@ -106,6 +72,8 @@ def run_decoding(
         attachment.latest.report = runner.report()
         for used in (cache, *guidance):
             used.runner = None
+        if runner.prefixes:
+            runner.prefixes.finish(None if output is None else cache.sequences)
         if filled:
             cache.unpage()
         elif not kept:
@@ -120,16 +88,52 @@ def run_decoding(
 
 def forward_beneath_wrappers(runner: Runner, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
     """The base model's hidden states, or None if stock has to take the cache over."""
-    cache, model = kwargs[CACHE_KEYWORD], runner.model
+    cache, model, weights = kwargs[CACHE_KEYWORD], runner.model, runner.weights
     try:
-        if (autocast_on(runner.device) or runner.dtype) != runner.decoder.weights.block.dtype:
-            runner.use(decoder_for(model, OuterCall(skipped=False)))
-        check_forward(model, runner.decoder.weights, args, kwargs)
+        if (autocast := autocast_on(runner.device) or weights.dtype) != weights.product_dtype:
+            reader = Reader(model, family_of(model)[0], weights.ranks, autocast)
+            runner.use(runner.attachment.with_kv_format(reader.weights(with_head=False)))
+        check_forward(model, runner.weights, args, kwargs)
     except Unsupported as unsupported:
-        runner.gave_way, cache.runner = str(unsupported), None
+        runner.gave_way, cache.runner, runner.prefixes = str(unsupported), None, None
         return None
     inputs: dict[str, Any] = kwargs | {"logits_to_keep": sys.maxsize}
     return runner.forward(inputs.pop(CACHE_KEYWORD), **inputs)
+
+
+def _runner_for(
+    attachment: Attachment, model: Any, input_ids: Tensor, config: Any, kwargs: dict, mode: str
+) -> Runner:
+    """Look at the model as it is now, and at the call. Every rank comes to the same end."""
+    (family, stock_class), ranks = family_of(model), ranks_of(model)
+
+    def examine() -> tuple[Runner, Any]:
+        check_resident(model)
+        outer = read_outer_call(model, stock_class, attachment.user_class)
+        reader = Reader(model, family, ranks, outer.autocast or autocast_on(device_of(model)))
+        weights = attachment.with_kv_format(reader.weights(with_head=outer.skipped))
+        columns = check_call(
+            model, weights, input_ids, config, kwargs, mode == "_assisted_decoding"
+        )
+        runner, cache = (
+            Runner(model, weights, attachment, columns, outer),
+            kwargs.get(CACHE_KEYWORD),
+        )
+        plan = (
+            outer,
+            runner.is_unobserved,
+            0 if cache is None else int(cache.get_seq_length()),
+            attachment.prefix_tree is not None and weights.contents is not None,
+            0 if weights.pipeline else reader.called_modules,
+        )
+        return runner, plan
+
+    def inputs() -> tuple[Any, ...]:
+        mask = kwargs.get("attention_mask")
+        tokens = [x.tolist() for x in (input_ids, mask) if x is not None]
+        return mode, hashlib.sha256(repr(tokens).encode()).digest(), config.max_length
+
+    return ranks.agree(examine, inputs)
 
 
 def _suits_own_loop(criteria: list[Any], config: Any, kwargs: dict[str, Any]) -> bool:
@@ -138,9 +142,9 @@ def _suits_own_loop(criteria: list[Any], config: Any, kwargs: dict[str, Any]) ->
     return not kwargs.get("synced_gpus") and not lacks_pad
 
 
-def _page_guidance(processors: list[Any], runner: Runner, outer: OuterCall) -> list[PagedCache]:
+def _page_guidance(processors: list[Any], runner: Runner) -> list[PagedCache]:
     """Give `guidance_scale`'s unconditional pass a paged cache and a runner of its own."""
-    caches, model = [], runner.model
+    caches, model, outer = [], runner.model, runner.outer
     for processor in processors:
         if type(processor) is not UnbatchedClassifierFreeGuidanceLogitsProcessor:
             continue
@@ -151,6 +155,6 @@ def _page_guidance(processors: list[Any], runner: Runner, outer: OuterCall) -> l
         if fresh and ends_in_tokens(mask) and not outer.autocast:
             cache = context[CACHE_KEYWORD] = PagedCache(DynamicCache(config=model.config))
             columns = 1 if ids is None else ids.shape[-1]
-            cache.runner = Runner(model, runner.decoder, runner.graphs, columns, outer)
+            cache.runner = Runner(model, runner.weights, runner.attachment, columns, outer)
             caches.append(cache)
     return caches

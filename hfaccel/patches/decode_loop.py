@@ -70,6 +70,9 @@ class LiveRows:
             self.planned = ((steps, index) for index in range(count))
             step = next(self.planned)
         tokens = tokens if self.index is None else tokens.index_select(0, self.index)
+        if runner.prefixes:
+            column = self.sequences.columns
+            runner.prefixes.feed(self.rows, column, self.offsets[self.rows] + column, tokens)
         return runner.step(self.sequences, *step, tokens.to(runner.device)), self.logit_rows
 
     def keep(self, unfinished: np.ndarray) -> None:
@@ -99,10 +102,14 @@ def decode_loop(
     stopping = Stopping(stopping_criteria, config, device)
     sampler = Sampler(logits_processor, config, input_ids, stopping.eos_ids, stopping.pad_id)
     # An unknown pad id is an error, but only once a finished row feeds it back.
-    unobserved = runner.is_unobserved and 0 <= (stopping.pad_id or 0) < runner.vocab
+    unobserved = runner.is_unobserved and 0 <= (stopping.pad_id or 0) < runner.weights.vocab
     # An assistant's drafts are too short for a wasted step to pay.
     runs_ahead = unobserved and runner.uses_graphs and input_ids.is_cuda and not config.is_assistant
     rows_leave = unobserved and sampler.ignores_finished_rows and not cache_is_kept
+    if (ranks := runner.weights.ranks).are_several:
+        # They have to run the same forwards, even if their generators differ.
+        wishes = ranks.gather((runs_ahead, rows_leave and not config.do_sample))
+        runs_ahead, rows_leave = map(all, zip(*wishes, strict=True))
     ids_are_read = bool(sampler.called or stopping.called)
 
     first = model._prefill(input_ids, config, model_kwargs, not config.is_assistant)
@@ -136,6 +143,8 @@ def decode_loop(
                 live.sequences.truncate(columns)
         if not goes_on:
             break
+        if runner.prefixes and stopping.pad_id is not None:
+            runner.prefixes.keep(live.sequences, np.flatnonzero(host_unfinished == 0))
         if rows_leave:
             live.keep(host_unfinished)
         if not runs_ahead:

@@ -7,6 +7,7 @@ from torch import nn
 
 from hfaccel.models.solar import Skips
 from hfaccel.patches.outcome import Unsupported
+from hfaccel.patches.plainness import unpatched
 
 
 class Family(NamedTuple):
@@ -24,7 +25,7 @@ class Family(NamedTuple):
 
     def defines(self, cls: type, part: str) -> bool:
         """Whether `cls` is the family's own class for this part, such as "MLP"."""
-        owner, cls = self.borrowed.get(part, self), vars(cls).get("_hfaccel_user_class", cls)
+        owner, cls = self.borrowed.get(part, self), unpatched(cls)
         return cls.__name__ == owner.name + part and cls.__module__ == owner.home
 
 
@@ -86,7 +87,7 @@ def family_of(model: nn.Module) -> tuple[Family, type]:
     """The model's family, and that family's class which it is or derives from."""
     for cls in type(model).__mro__:
         for family in FAMILIES:
-            if "_hfaccel_user_class" not in vars(cls) and family.defines(cls, family.task):
+            if unpatched(cls) is cls and family.defines(cls, family.task):
                 return family, cls
     supported = ", ".join(family.name + family.task for family in FAMILIES)
     raise Unsupported(f"{type(model).__name__} is not a supported architecture ({supported})")

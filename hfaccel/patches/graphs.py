@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase, Steps, pages_in
+from hfaccel.kernels.matrices import Called
+from hfaccel.kernels.operands import Experts
 from hfaccel.kernels.runtime import ceil_div, power_of_two
-from hfaccel.patches.decoder import Decoder
+from hfaccel.patches import decoder
+from hfaccel.patches.weights import Weights
 
 KEPT_MODEL_STATES = 4  # So that switching adapters back and forth captures nothing.
 MOST_KEPT_LOGIT_ROWS = 64  # A graph keeps its result, so larger ones stop before the head.
@@ -31,35 +34,38 @@ def bucket_of(tokens: int) -> int:
 class StepGraph:
     def __init__(
         self,
-        decoder: Decoder,
+        weights: Weights,
         steps: Steps,
         capture_stream: torch.cuda.Stream,
         memory_pool: Any,
     ) -> None:
-        weights, tokens = decoder.weights, steps.bucket
-        self.embedded = weights.norm.gain.new_zeros(tokens, len(weights.norm.gain))
-        self.buffer = steps.buffers.new_zeros(max(4 * steps.buffers.shape[1], 512 * tokens, 16384))
+        (block,), (buffers,), tokens = weights.blocks, steps.buffers, steps.bucket
+        self.embedded = buffers.new_zeros(tokens, weights.width, dtype=weights.dtype)
+        self.buffer = buffers.new_zeros(max(4 * buffers.shape[1], 512 * tokens, 16384))
         angles = steps.angles.new_zeros(tokens, *steps.angles.shape[2:])
-        pages = pages_in(self.buffer, tokens, tokens, weights.block)
-        self.batch = BatchInfo(steps.phase, angles, pages)
-        self.has_head = weights.head is not None and tokens <= MOST_KEPT_LOGIT_ROWS
+        self.batch = BatchInfo(steps.phase, angles, pages_in(self.buffer, tokens, tokens, block))
+        head_is_read = weights.head is not None and not isinstance(weights.head.weight, Called)
+        self.has_head = head_is_read and tokens <= MOST_KEPT_LOGIT_ROWS
         # Made for this call, but read by every replay.
-        self.tables = [layer.mixture.experts.addresses for layer in weights.layers if layer.mixture]
+        experts = (layer.mixture.experts for layer in weights.layers if layer.mixture)
+        self.tables = [own.addresses for own in experts if isinstance(own, Experts)]
         self.graph = torch.cuda.CUDAGraph()
 
-        def forward() -> Tensor:
-            hidden = decoder.forward(self.embedded, self.batch)
-            return decoder.logits(hidden) if self.has_head else hidden
+        def forward(alone: bool) -> Tensor:
+            hidden = decoder.forward(weights, self.embedded, [self.batch], alone=alone)
+            return decoder.logits(weights, hidden) if self.has_head else hidden
 
         own_stream = torch.cuda.current_stream()
         capture_stream.wait_stream(own_stream)
         with torch.cuda.stream(capture_stream):
-            forward()  # Every token is filler yet: this compiles the kernels and stores nothing.
+            # Every token is filler yet: this compiles the kernels and stores nothing. The other
+            # ranks may have their graph already, so it runs without them.
+            forward(alone=True)
             # Not `torch.cuda.graph`, which would empty the allocator's cache.
             with CAPTURE_LOCK:
                 self.graph.capture_begin(memory_pool, capture_error_mode="relaxed")
                 try:
-                    self.result = forward()
+                    self.result = forward(alone=False)
                 finally:
                     self.graph.capture_end()
         own_stream.wait_stream(capture_stream)
@@ -77,9 +83,9 @@ class Graphs:
         self._capture_streams: dict[torch.device, torch.cuda.Stream] = {}
         self._last_stream: torch.Stream | None = None
 
-    def matching(self, decoder: Decoder) -> Captured:
+    def matching(self, weights: Weights) -> Captured:
         """The graphs captured for the model as it is now."""
-        key = (decoder.weights.fingerprint, torch.backends.cuda.matmul.fp32_precision)
+        key = (weights.fingerprint, torch.backends.cuda.matmul.fp32_precision)
         with self._lock:
             graphs = self._by_fingerprint[key] = self._by_fingerprint.pop(key, {})
             if len(self._by_fingerprint) > KEPT_MODEL_STATES:
@@ -91,13 +97,14 @@ class Graphs:
             self._by_fingerprint.clear()
 
     def replay(
-        self, captured: Captured, decoder: Decoder, steps: Steps, index: int, inputs: Tensor
+        self, captured: Captured, weights: Weights, steps: Steps, index: int, inputs: Tensor
     ) -> Tensor:
         """Run one step on packed ids or embeddings.
 
         Returns the logits, or the hidden states if the head's module has to be called.
         """
-        count, size, weights = inputs.shape[0], steps.buffers.shape[1], decoder.weights
+        (buffers,), count = steps.buffers, inputs.shape[0]
+        size = buffers.shape[1]
         with self._lock:
             stream = torch.accelerator.current_stream(inputs.device.index)
             if self._last_stream is not None and self._last_stream != stream:
@@ -106,22 +113,24 @@ class Graphs:
 
             step = captured.get((steps.phase, steps.bucket))
             if step is None or step.buffer.shape[0] < size:
-                step = captured[steps.phase, steps.bucket] = self._capture(captured, decoder, steps)
-            step.buffer[:size] = steps.buffers[index]
+                step = captured[steps.phase, steps.bucket] = self._capture(captured, weights, steps)
+            step.buffer[:size] = buffers[index]
             step.batch.angles[:count] = steps.angles[index]
-            if inputs.ndim == 1 and weights.embedding is not None:
+            if inputs.ndim == 1 and isinstance(weights.embedding, Tensor):
                 torch.index_select(weights.embedding, 0, inputs, out=step.embedded[:count])
             else:
                 step.embedded[:count] = inputs
             step.graph.replay()
             result = step.result[:count]
-            return result.clone() if step.has_head or not weights.head else decoder.logits(result)
+            if step.has_head or not weights.head:
+                return result.clone()
+            return decoder.logits(weights, result)
 
-    def _capture(self, captured: Captured, decoder: Decoder, steps: Steps) -> StepGraph:
-        device = decoder.weights.block.device
+    def _capture(self, captured: Captured, weights: Weights, steps: Steps) -> StepGraph:
+        device = steps.angles.device
         if device not in self._capture_streams:
             self._capture_streams[device] = torch.cuda.Stream(device)
         # Only one of them runs at a time, so they share their scratch memory.
         pool = next((other.graph.pool() for other in captured.values()), None)
         with torch.inference_mode(False), torch.no_grad():
-            return StepGraph(decoder, steps, self._capture_streams[device], pool)
+            return StepGraph(weights, steps, self._capture_streams[device], pool)

@@ -1,5 +1,6 @@
 """LlamaGen on the text models' decoder, cache, sampler and graphs."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +9,21 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
 from hfaccel.cache.paged_cache import PagedCache
+from hfaccel.kernels.matrices import Scaled
 from hfaccel.kernels.operands import Heads
 from hfaccel.models.llamagen import Sampling
-from hfaccel.patches.call import Attachment
+from hfaccel.patches.attachment import Attachment
 from hfaccel.patches.decode_loop import LiveRows
 from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.outer_call import OuterCall, check_global_hooks
-from hfaccel.patches.qualify import autocast_on, decoder_on, ends_in_tokens
-from hfaccel.patches.reader import Reader, Trunk
+from hfaccel.patches.outer_call import OuterCall, autocast_on, check_global_hooks
+from hfaccel.patches.placement import device_of
+from hfaccel.patches.qualify import ends_in_tokens
+from hfaccel.patches.ranks import Ranks, check_resident
+from hfaccel.patches.reader import Reader
 from hfaccel.patches.runner import Runner
 from hfaccel.patches.sampling import Sampler
-from hfaccel.patches.weights import Attention, Layer
+from hfaccel.patches.weights import Attention, Layer, Trunk
 
 
 class _ImageReader(Reader):
@@ -27,16 +31,17 @@ class _ImageReader(Reader):
         model = self.model
         return Trunk(model.tok_embeddings, model.layers, model.norm, model.output, model.rotary_emb)
 
-    def layer(self, module: Any, index: int) -> Layer:
+    def layer(self, module: Any, first_layer: int, place: int) -> Layer:
         parts = self.part(module, "DecoderLayer")
         attention = parts["attention"]
         self.part(attention, "Attention")
         joined, size = self.linear(attention.wqkv), attention.head_dim
-        if joined.adapters or joined.bias is not None:
-            raise Unsupported("wqkv has an adapter or a bias")
-        qkv = tuple(joined._replace(weight=rows) for rows in joined.weight.split(attention.widths))
+        weight, ends = joined.weight, [0, *itertools.accumulate(attention.widths)]
+        if joined.adapters or joined.bias is not None or not isinstance(weight, Tensor | Scaled):
+            raise Unsupported("wqkv has an adapter or a bias, or no kernel reads its weight")
+        qkv = tuple(joined._replace(weight=weight[a:b]) for a, b in itertools.pairwise(ends))
         self.head_shapes.add((attention.widths[1] // size, size))
-        heads = Heads(index, size**-0.5, adjacent_pairs=True)
+        heads = Heads(place, size**-0.5, adjacent_pairs=True)
         return Layer(
             None,
             Attention(self.norm(parts["attention_norm"]), qkv, heads, self.linear(attention.wo)),
@@ -54,21 +59,20 @@ def sample_codes(
     sampling: Sampling,
 ) -> Tensor:
     """Stand in for `_sample_codes`. Every image has as many codes, so nothing stops early."""
-    reason = None
-    try:
+
+    def qualify() -> Runner:
         check_global_hooks()
+        check_resident(model)
         if not ends_in_tokens(mask):
             raise Unsupported("a caption has no tokens")
-        reader = _ImageReader(model, family_of(model)[0], autocast_on(model.device))
-        decoder = decoder_on(reader.weights(head=True), model.config)
-    except Unsupported as unsupported:
-        reason = str(unsupported)
-    if reason is not None:
-        attachment.decline(reason)
+        reader = _ImageReader(model, family_of(model)[0], Ranks(), autocast_on(device_of(model)))
+        weights = attachment.with_kv_format(reader.weights(with_head=True))
+        return Runner(model, weights, attachment, mask.shape[1], OuterCall(skipped=True))
+
+    if (runner := attachment.attempt(qualify)) is None:
         return stock_method(model, condition, mask, sampling)
 
     cache, count = PagedCache(DynamicCache()), model.config.block_size
-    runner = Runner(model, decoder, attachment.graphs, mask.shape[1], OuterCall(skipped=True))
     cache.runner = runner
     every_row = torch.arange(len(mask), device=mask.device)
     no_ids = every_row.new_empty(len(mask) // (2 if sampling.guided_codes else 1), 0)
@@ -76,7 +80,7 @@ def sample_codes(
     sampler = Sampler(sampling.processors, config, no_ids, None, None)
     unfinished, statuses = torch.ones_like(sampler.every_row), []
     try:
-        embeds = condition.to(runner.dtype)
+        embeds = condition.to(runner.weights.dtype)
         logits = runner.forward(cache, inputs_embeds=embeds, attention_mask=mask)[:, -1]
         live = LiveRows(cache, every_row)
         for index in range(count):

@@ -1,7 +1,7 @@
 """What stands between `model(...)` and transformers' own forward.
 
-Wrappers that are known to add only autocast, or nothing, are skipped. Any other wrapper or
-hook is really called, and hfaccel takes over beneath it, at the base model.
+Wrappers that are known to add only autocast, or what hfaccel does itself, are skipped. Any other
+wrapper or hook is really called, and hfaccel takes over beneath it, at the base model.
 """
 
 import inspect
@@ -11,19 +11,28 @@ import torch
 from torch.nn.modules import module as torch_module
 
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.plainness import has_hooks, is_rebound
+from hfaccel.patches.placement import accelerate_hooks, device_of, only_moves_tensors
+from hfaccel.patches.plainness import USER_CLASS, has_hooks, is_foreign, own_forward
 
 _REPLACED_METHODS = (
     "prepare_inputs_for_generation",
     "_update_model_kwargs_for_generation",
     "_sample",
 )
-_TRANSPARENT_FILES = ("accelerate/utils/operations.py", "torch/_dynamo/")
+_TRANSPARENT_FILES = (
+    "accelerate/utils/operations.py",
+    "torch/_dynamo/",
+    "transformers/distributed/pipeline_parallel.py",
+)
 
 
 class OuterCall(NamedTuple):
     skipped: bool
     autocast: torch.dtype | None = None  # What a skipped wrapper would have switched on.
+
+
+def autocast_on(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
 
 
 def check_global_hooks() -> None:
@@ -38,14 +47,16 @@ def read_outer_call(model: Any, stock: Any, user_class: Any) -> OuterCall:
         own = vars(model).get(name, method)
         if getattr(user_class, name) is not method or getattr(own, "__func__", own) is not method:
             raise Unsupported(f"the model has its own {name}")
-    if user_class.forward is not stock.forward or is_rebound(stock):
+    if user_class.forward is not stock.forward or is_foreign(stock.forward):
         raise Unsupported("the model's class has its own forward")
-    if not hasattr(model.model, "_hfaccel_user_class"):
+    if not hasattr(model.model, USER_CLASS):
         raise Unsupported("the base model was exchanged after patching; patch again")
+    if not all(map(only_moves_tensors, accelerate_hooks(model))):
+        raise Unsupported("an accelerate hook moves the whole model when it is called")
     if has_hooks(model):
         return OuterCall(skipped=False)
 
-    dtype, link = None, model.forward
+    dtype, link = None, own_forward(model) or stock.forward
     while (link := getattr(link, "__func__", link)) is not stock.forward:
         code = getattr(link if inspect.isfunction(link) else type(link).__call__, "__code__", None)
         file, name = (code.co_filename.replace("\\", "/"), code.co_name) if code else ("", "")
@@ -54,7 +65,7 @@ def read_outer_call(model: Any, stock: Any, user_class: Any) -> OuterCall:
             continue
         if file.endswith("torch/amp/autocast_mode.py"):
             autocast = inspect.getclosurevars(link).nonlocals["autocast_instance"]
-            if not autocast._enabled or autocast.device != model.device.type:
+            if not autocast._enabled or autocast.device != device_of(model).type:
                 return OuterCall(skipped=False)
             dtype = autocast.fast_dtype
         elif not any(known in file for known in _TRANSPARENT_FILES):

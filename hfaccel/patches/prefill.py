@@ -6,10 +6,10 @@ import numpy as np
 from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase, place, upload, upload_pages
-from hfaccel.cache.paged_cache import PagedCache
 from hfaccel.cache.sequences import Sequences
-from hfaccel.patches.decoder import Decoder
+from hfaccel.patches import decoder
 from hfaccel.patches.rotary import Rotary
+from hfaccel.patches.weights import Weights
 
 CHUNK_TOKENS = 8192
 
@@ -22,41 +22,46 @@ def first_equal_rows(*arrays: np.ndarray) -> np.ndarray:
 
 
 def prefill(
-    decoder: Decoder,
+    weights: Weights,
     rotary: Rotary,
-    cache: PagedCache,
     sequences: Sequences,
     embed: Callable[[np.ndarray, np.ndarray], Tensor],
     mask: np.ndarray,
     positions: np.ndarray,
     result: Tensor,
+    slide: Callable[[np.ndarray], None] | None,
 ) -> None:
     """Compute the tokens that `mask` [rows, new columns] keeps; the columns are staged.
 
     `result` [rows, kept, width] receives the final hidden states of the last columns.
+    `slide` is told each row's next column after every chunk.
     """
-    window, device = decoder.weights.window, result.device
+    window, device = weights.window, result.device
     past, first_kept = sequences.columns, mask.shape[1] - result.shape[1]
     all_rows, all_columns = np.nonzero(mask)
     highest, progress = int(positions.max()), np.zeros(len(mask), np.int64)
     for chunk in _chunks(all_rows):
         rows, columns = all_rows[chunk], all_columns[chunk]
         placement = place(sequences, rows, past + columns, window)
-        batch = BatchInfo(
-            Phase.PREFILL,
-            rotary.angles(positions[rows, columns], highest),
-            upload_pages(placement, sequences.pool),
-            placement.whole_spans(window, device) if decoder.varlen else None,
-        )
+        angles = rotary.angles(positions[rows, columns], highest)
+        batches = [
+            BatchInfo(
+                Phase.PREFILL,
+                angles.to(stage.block.device),
+                upload_pages(placement, slabs),
+                placement.whole_spans(window, stage.block.device) if stage.varlen else None,
+            )
+            for stage, slabs in zip(weights.stages, sequences.pool.parts, strict=True)
+        ]
         kept = np.flatnonzero(columns >= first_kept)
         wanted = upload(kept if len(kept) else np.zeros(1, np.int64), device)
-        hidden = decoder.forward(embed(rows, columns), batch, wanted)
+        hidden = decoder.forward(weights, embed(rows, columns), batches, wanted)
         if len(kept):
             places = rows[kept] * result.shape[1] + columns[kept] - first_kept
             result.flatten(0, 1).index_copy_(0, upload(places, device), hidden)
-        if past == 0:  # An earlier past has to survive, in case a later chunk fails.
+        if slide:
             np.maximum.at(progress, rows, columns + 1)
-            cache.slide(progress)
+            slide(progress)
 
 
 def _chunks(rows: np.ndarray) -> Iterator[slice]:

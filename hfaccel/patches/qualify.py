@@ -8,13 +8,8 @@ from torch import Tensor
 from transformers import DynamicCache, StaticCache, cache_utils
 
 from hfaccel.cache.paged_cache import PagedCache
-from hfaccel.kernels import flash_attention
-from hfaccel.kernels.backend import TRITON, backend_for
-from hfaccel.patches.decoder import Decoder
-from hfaccel.patches.families import family_of
+from hfaccel.kernels.pages import BlockShape
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.outer_call import OuterCall
-from hfaccel.patches.reader import Reader
 from hfaccel.patches.rotary import depends_on_length
 from hfaccel.patches.versions import CACHE_KEYWORD
 from hfaccel.patches.weights import Weights
@@ -37,26 +32,6 @@ _UNDERSTOOD = {
 _ID_DTYPES = (torch.int32, torch.int64)
 _DYNAMIC_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
 _STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
-
-
-def autocast_on(device: torch.device) -> torch.dtype | None:
-    enabled = device.type != "meta" and torch.is_autocast_enabled(device.type)
-    return torch.get_autocast_dtype(device.type) if enabled else None
-
-
-def decoder_for(model: Any, outer: OuterCall) -> Decoder:
-    """Look at the model as it is now."""
-    reader = Reader(model, family_of(model)[0], outer.autocast or autocast_on(model.device))
-    return decoder_on(reader.weights(head=outer.skipped), model.config)
-
-
-def decoder_on(weights: Weights, config: Any) -> Decoder:
-    backend, varlen = backend_for(weights.block.device), None
-    if config._attn_implementation in flash_attention.PACKAGES:
-        varlen = flash_attention.package_varlen(config._attn_implementation)
-    elif backend is TRITON and flash_attention.bundled_is_faster(weights.block):
-        varlen = flash_attention.bundled_varlen
-    return Decoder(weights, backend, varlen)
 
 
 def check_call(
@@ -126,8 +101,7 @@ def _check_names(kwargs: dict) -> None:
 def _check_inputs(ids: Tensor | None, embeds: Tensor | None, weights: Weights) -> Tensor:
     """Returns whichever the model reads."""
     if embeds is not None:
-        gain = weights.norm.gain
-        if embeds.numel() and embeds.shape[2:] == gain.shape and embeds.dtype == gain.dtype:
+        if embeds.numel() and (*embeds.shape[2:], embeds.dtype) == (weights.width, weights.dtype):
             return embeds
     elif ids is not None and ids.numel() and ids.ndim == 2 and ids.dtype in _ID_DTYPES:
         return ids
@@ -153,7 +127,6 @@ def _check_mask(mask: Tensor | None, weights: Weights, config: Any) -> None:
 
 def _check_cache(cache: Any, weights: Weights, rows: int, config: Any, assisted: bool) -> int:
     """Returns how many columns it holds."""
-    block, dtype = weights.block, weights.norm.gain.dtype
     past, pages = int(cache.get_seq_length()), None
     if type(cache) is PagedCache:
         cache, pages = cache.dense, cache.sequences
@@ -168,11 +141,16 @@ def _check_cache(cache: Any, weights: Weights, rows: int, config: Any, assisted:
     if static and assisted and getattr(cache, "_is_user_defined", False):
         raise Unsupported("a supplied StaticCache is combined with assisted decoding")
 
-    fits = len(cache.layers) == block.layers or not (cache.layers or (past and pages is None))
+    # A rank of a pipeline has only some of the layers.
+    blocks = weights.blocks
+    count, end = len(cache.layers), blocks[-1].model_layers.stop
+    fits = count == end or (count > end and weights.pipeline is not None)
+    fits |= not (count or (past and pages is None))
     if pages is not None:
-        fits &= len(pages) == rows and pages.pool.shape[:3] == block[:3]
-        fits &= pages.pool.shape.device == block.device
-    for layer, own in zip(cache.layers, weights.layers, strict=False):
+        fits &= len(pages) == rows and _layout(pages.pool.shapes) == _layout(blocks)
+    places = (block for block in blocks for _ in range(block.layers))
+    own_layers = cache.layers[blocks[0].first_layer :]
+    for layer, own, block in zip(own_layers, weights.layers, places, strict=False):
         window = weights.window if own.attention.heads.windowed else None
         if static and not (layer.is_sliding and layer.max_cache_len == window):
             fits &= layer.max_cache_len >= config.max_length - 1
@@ -181,8 +159,12 @@ def _check_cache(cache: Any, weights: Weights, rows: int, config: Any, assisted:
         if pages is None and (past or layer.is_initialized and layer.keys.ndim == 4):
             keys = layer.keys
             fits = fits and int(layer.get_seq_length()) == past
-            fits = fits and (keys.dtype, keys.device) == (dtype, block.device)
+            fits = fits and (keys.dtype, keys.device) == (weights.dtype, block.device)
             fits = fits and (*keys.shape[:2], keys.shape[3]) == (rows, *block[1:3])
     if not fits:
         raise Unsupported("the cache does not fit this model, batch or length")
     return past
+
+
+def _layout(blocks: tuple[BlockShape, ...]) -> list[tuple[Any, ...]]:
+    return [(x.model_layers, x.kv_heads, x.head_size, x.device) for x in blocks]

@@ -1,40 +1,96 @@
 """Reads a model into the records that the decoder runs on, afresh for every call."""
 
+import itertools
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hfaccel.cache.batch_info import upload
-from hfaccel.kernels.flash_attention import PACKAGES
-from hfaccel.kernels.operands import Experts, Heads, Linear, Lora, Norm
+from hfaccel.kernels import flash_attention
+from hfaccel.kernels.backend import TORCH, TRITON, backend_for
+from hfaccel.kernels.matrices import Called
+from hfaccel.kernels.operands import Experts, Heads, Linear, Norm
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.patches.families import Family
-from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.plainness import alteration, is_rebound
-from hfaccel.patches.weights import Attention, FeedForward, Layer, Mixture, Trunk, Weights
+from hfaccel.patches.linears import DTYPES, LinearReader
+from hfaccel.patches.mixtures import separate_experts, stacked_experts
+from hfaccel.patches.outcome import BadSplit, Unsupported
+from hfaccel.patches.pipeline import Pipeline, blank_embedding, is_on_another_rank
+from hfaccel.patches.placement import device_of
+from hfaccel.patches.plainness import alteration, is_foreign, own_forward
+from hfaccel.patches.ranks import Ranks
+from hfaccel.patches.tensor_parallel import is_deepspeed
+from hfaccel.patches.weights import Attention, FeedForward, Layer, Mixture, Stage, Trunk, Weights
+from hfaccel.quantization.deepspeed import GroupedExperts
 
 LARGEST_HEAD = 256
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_ATTENTIONS = ("eager", "sdpa", "flex_attention", *PACKAGES)
+_ATTENTIONS = ("eager", "sdpa", "flex_attention", *flash_attention.PACKAGES)
 
 
-class Reader:
+class Reader(LinearReader):
     """Raises Unsupported for whatever the decoder would not reproduce."""
 
-    def __init__(self, model: Any, family: Family, autocast: torch.dtype | None) -> None:
-        self.model, self.family = model, family
-        first = next(model.parameters())
-        self.stored_dtype, self.device = first.dtype, first.device
-        self.dtype = autocast or first.dtype
-        self.fingerprint: list[Any] = [self.device, self.dtype]
+    def __init__(
+        self, model: Any, family: Family, ranks: Ranks, autocast: torch.dtype | None
+    ) -> None:
+        stored_dtype = next(x.dtype for x in model.parameters() if x.is_floating_point())
+        super().__init__(stored_dtype, autocast or stored_dtype, device_of(model))
+        self.model, self.family, self.ranks = model, family, ranks
         self.windows: set[int] = set()
         self.head_shapes: set[tuple[int, int]] = set()
 
-    def weights(self, head: bool) -> Weights:
+    def weights(self, with_head: bool) -> Weights:
+        self.check_config()
+        trunk, config = self.trunk(), self.model.config
+        self.part(trunk.rotary, "RotaryEmbedding")
+        stages = self.stages(list(trunk.layers)[: config.num_hidden_layers])
+        norm = None if is_on_another_rank(trunk.norm) else self.norm(trunk.norm)
+        width = len(stages[0].layers[0].attention.norm.gain)
+        elsewhere = is_on_another_rank(trunk.embedding)
+        if not elsewhere and not isinstance(getattr(trunk.embedding, "weight", None), Tensor):
+            raise Unsupported(f"the embedding is a {type(trunk.embedding).__name__}, with no table")
+        shape = (config.vocab_size if elsewhere else len(trunk.embedding.weight), width)
+
+        with self.outside_graphs():
+            self.device = stages[0].block.device
+            embedding = self.embedding(trunk.embedding, shape)
+            # The head has no say in keys and values.
+            contents = tuple(self.contents) if self.contents_are_known else None
+            self.device = stages[-1].block.device
+            head = self.head(trunk.head, shape) if with_head else None
+        pipeline = None
+        if stage := getattr(self.model, "_pp_stage", None):
+            pipeline = Pipeline(stage, slots=2 * (stages[0].layers[0].skips is not None))
+            if embedding is None or not with_head or (pipeline.is_last and head is None):
+                raise Unsupported("a pipelined model, its embedding or its head has a hook")
+            head = pipeline.shared_head(head, shape, self.dtype)
+
+        window, logit_scale = min(self.windows, default=None), self.family.logit_scale(config)
+        weights = Weights(
+            trunk=trunk,
+            embedding=embedding,
+            stages=stages,
+            norm=norm,
+            head=head,
+            logit_scale=logit_scale,
+            vocab=shape[0],
+            width=width,
+            dtype=self.stored_dtype,
+            window=window,
+            ranks=self.ranks,
+            pipeline=pipeline,
+            fingerprint=(*self.fingerprint, logit_scale),
+            capturable=self.capturable and len(stages) == 1 and pipeline is None,
+            contents=None if embedding is None else contents,
+        )
+        if not weights.shapes_agree():
+            raise Unsupported("the weights' shapes do not fit one another")
+        return weights
+
+    def check_config(self) -> None:
         config = self.model.config
-        if self.stored_dtype not in _DTYPES:
+        if self.stored_dtype not in DTYPES:
             raise Unsupported(f"the weights are {self.stored_dtype}")
         if self.dtype != self.stored_dtype != torch.float32:
             raise Unsupported(f"{self.stored_dtype} weights are autocast to {self.dtype}")
@@ -44,37 +100,39 @@ class Reader:
         if getattr(config, "is_causal", True) is False:
             raise Unsupported("the model's attention is not causal")
 
-        trunk = self.trunk()
-        self.part(trunk.rotary, "RotaryEmbedding")
-        modules = list(trunk.layers)[: config.num_hidden_layers]
-        layers = tuple(self.layer(module, index) for index, module in enumerate(modules))
-        norm = self.norm(trunk.norm)
-        self.fingerprint.append(logit_scale := self.family.logit_scale(config))
+    def trunk(self) -> Trunk:
+        base, head = self.part(self.model.model, "Model"), self.model.lm_head
+        return Trunk(base["embed_tokens"], base["layers"], base["norm"], head, base["rotary_emb"])
+
+    def stages(self, modules: list[Any]) -> tuple[Stage, ...]:
+        own = [(index, x) for index, x in enumerate(modules) if not is_on_another_rank(x)]
+        if not own:
+            raise BadSplit(f"the pipeline has more stages than the {len(modules)} layers")
+        stages = []
+        for self.device, run in itertools.groupby(own, lambda pair: device_of(pair[1])):
+            indices, members = zip(*run, strict=True)
+            layers = tuple(self.layer(x, indices[0], place) for place, x in enumerate(members))
+            stages.append(self.stage(layers, indices[0]))
+        return tuple(stages)
+
+    def stage(self, layers: tuple[Layer, ...], first_layer: int) -> Stage:
         if len(self.head_shapes) != 1 or len(self.windows) > 1:
             raise Unsupported("the layers differ in their KV heads or their window")
         ((kv_heads, head_size),) = self.head_shapes
         if head_size > LARGEST_HEAD:
             raise Unsupported(f"the head size, {head_size}, is above {LARGEST_HEAD}")
-        weights = Weights(
-            trunk=trunk,
-            embedding=self.embedding(trunk.embedding),
-            layers=layers,
-            norm=norm,
-            head=self.head(trunk.head) if head else None,
-            logit_scale=logit_scale,
-            block=BlockShape(len(layers), kv_heads, head_size, self.dtype, self.device),
-            window=min(self.windows, default=None),
-            fingerprint=tuple(self.fingerprint),
+        backend, varlen = backend_for(self.device), None
+        block = BlockShape(
+            len(layers), kv_heads, head_size, self.dtype, self.device, first_layer, backend is TORCH
         )
-        if not weights.shapes_agree():
-            raise Unsupported("the weights' shapes do not fit one another")
-        return weights
+        if (implementation := self.model.config._attn_implementation) in flash_attention.PACKAGES:
+            varlen = flash_attention.package_varlen(implementation)
+        elif backend is TRITON and flash_attention.bundled_is_faster(block):
+            varlen = flash_attention.bundled_varlen
+        return Stage(layers, block, backend, varlen)
 
-    def trunk(self) -> Trunk:
-        base, head = self.part(self.model.model, "Model"), self.model.lm_head
-        return Trunk(base["embed_tokens"], base["layers"], base["norm"], head, base["rotary_emb"])
-
-    def layer(self, module: Any, index: int) -> Layer:
+    def layer(self, module: Any, first_layer: int, place: int) -> Layer:
+        """`place` counts from the stage's first layer."""
         parts = self.part(module, "DecoderLayer")
         family, norm = self.family, parts["post_attention_layernorm"]
         block, dense, mixture = parts[family.feed_forward], None, None
@@ -86,141 +144,90 @@ class Reader:
             dense = self.feed_forward(norm, self.part(block, "DenseBlock")["mlp"])
         else:
             dense = self.feed_forward(norm, block)
+        attention = self.attention(parts["input_layernorm"], parts["self_attn"], place)
+        if parts["self_attn"].layer_idx != first_layer + place:
+            raise Unsupported("the layers have been reordered")
         self.fingerprint.append(skips := family.skips(module))
-        attention = self.attention(parts["input_layernorm"], parts["self_attn"], index)
         return Layer(skips, attention, dense, mixture)
 
-    def attention(self, norm: Any, module: Any, index: int) -> Attention:
+    def attention(self, norm: Any, module: Any, place: int) -> Attention:
         parts = self.part(module, "Attention")
         if module.training and module.attention_dropout:
             raise Unsupported("attention dropout is active; call model.eval()")
-        if module.layer_idx != index:
-            raise Unsupported("the layers have been reordered")
         window = self.family.window(module)
         if window is not None:
             self.windows.add(window)
-        heads = Heads(index, module.scaling, window is not None)
+        heads = Heads(place, module.scaling, window is not None)
         if self.family.head_norms:
             query_norm, key_norm = self.norm(parts["q_norm"]), self.norm(parts["k_norm"])
             heads = heads._replace(query_norm=query_norm, key_norm=key_norm)
         qkv = tuple(self.linear(parts[name]) for name in ("q_proj", "k_proj", "v_proj"))
-        self.head_shapes.add((qkv[1].weight.shape[0] // module.head_dim, module.head_dim))
+        if self.ranks.tensor is not None:
+            _check_heads(qkv, module.head_dim, module.num_key_value_groups)
+        self.head_shapes.add((qkv[1].outputs // module.head_dim, module.head_dim))
         self.fingerprint += (module.scaling, module.head_dim, heads.windowed)
         return Attention(self.norm(norm), qkv, heads, self.linear(parts["o_proj"]))
 
     def feed_forward(self, norm: Any, module: Any) -> FeedForward:
-        return FeedForward(self.norm(norm), *self.mlp(module))
+        return FeedForward(self.norm(norm), *map(self.linear, self.mlp_modules(module)))
 
-    def mlp(self, module: Any) -> list[Linear]:
+    def mlp_modules(self, module: Any) -> list[Any]:
         parts = self.part(module, "MLP")
         self.check_silu(module.act_fn)
-        return [self.linear(parts[name]) for name in self.family.mlp_linears]
+        return [parts[name] for name in self.family.mlp_linears]
 
-    def experts(self, block: Any) -> Experts:
+    def experts(self, block: Any) -> Experts | Called:
+        """The whole block is called where the kernels cannot read it."""
         parts = self.part(block, "SparseMoeBlock")
         if block.training and getattr(block, "jitter_noise", 0):
             raise Unsupported("router jitter is active; call model.eval()")
-        gate, experts = parts["gate"], parts["experts"]
+        gate, experts, router, matrices = parts["gate"], parts["experts"], None, None
         if isinstance(experts, nn.ModuleList):
             router, top_k = self.linear(gate), block.top_k
-            matrices, addresses = self.separate_experts(experts)
-        else:
-            self.part(gate, "TopKRouter")
-            router, top_k = Linear(self.tensor(gate.weight), None, self.dtype), gate.top_k
-            matrices, addresses = self.stacked_experts(experts)
-        if not top_k <= len(router.weight) == addresses.shape[1]:
+            matrices = separate_experts(self, [self.mlp_modules(expert) for expert in experts])
+        elif self.is_own(gate, "TopKRouter") and own_forward(gate) is None:
+            self.check_plain(gate)
+            weight, top_k = self.matrix(gate.weight), gate.top_k
+            router = None if weight is None else Linear(weight, None, self.dtype)
+            if isinstance(experts, GroupedExperts) or self.is_own(experts, "Experts"):
+                self.check_silu(experts.act_fn)
+                matrices = stacked_experts(self, experts)
+        if router is None or matrices is None:
+            return self.called(block, ())
+        by_role, addresses, all_reduce = matrices
+        if not top_k <= router.outputs == addresses.shape[1]:
             raise Unsupported("num_experts_per_tok or the router does not fit the experts")
         self.fingerprint += (top_k, renormalise := self.family.renormalises(block))
-        aligned = not (addresses % 16).any()
-        table = upload(addresses, self.device)
-        return Experts(router, matrices, table, aligned, top_k, renormalise)
-
-    def separate_experts(self, modules: Any) -> tuple[tuple[Any, ...], np.ndarray]:
-        by_role = list(zip(*map(self.mlp, modules), strict=True))
-        for linears in by_role:
-            shape = linears[0].weight.shape
-            if any(x.adapters or x.bias is not None or x.weight.shape != shape for x in linears):
-                raise Unsupported("an expert has an adapter, a bias or a shape of its own")
-        matrices = tuple([linear.weight for linear in linears] for linears in by_role)
-        return matrices, np.array([[matrix.data_ptr() for matrix in role] for role in matrices])
-
-    def stacked_experts(self, module: Any) -> tuple[tuple[Any, ...], np.ndarray]:
-        self.part(module, "Experts")
-        self.check_silu(module.act_fn)
-        matrices = (*self.tensor(module.gate_up_proj).chunk(2, 1), self.tensor(module.down_proj))
-        expert = np.arange(len(module.down_proj))
-        return matrices, np.stack(
-            [x.data_ptr() + expert * x.stride(0) * x.itemsize for x in matrices]
-        )
+        aligned, table = not (addresses[:3] % 16).any(), upload(addresses, self.device)
+        return Experts(router, by_role, table, aligned, top_k, renormalise, all_reduce)
 
     def norm(self, module: Any) -> Norm:
         self.part(module, "RMSNorm")
         self.fingerprint.append(module.variance_epsilon)
-        return Norm(self.tensor(module.weight), module.variance_epsilon)
+        return Norm(self.small_weight(module), module.variance_epsilon)
 
-    def linear(self, module: Any, any_dtype: bool = False) -> Linear:
-        self.check_plain(module)
+    def embedding(self, module: Any, shape: tuple[int, int]) -> Tensor | Called | None:
+        if is_on_another_rank(module):
+            return blank_embedding(shape, self.stored_dtype)
+        if type(module) is not nn.Embedding or module.max_norm or alteration(module, True):
+            return None
+        table = None if own_forward(module) else self.matrix(module.weight)
+        return table if isinstance(table, Tensor) else self.called(module, shape, embeds=True)
+
+    def head(self, module: Any, shape: tuple[int, int]) -> Linear | None:
+        if alteration(module, may_be_sharded=True):
+            return None
+        if is_deepspeed(module) or (type(module) is nn.Linear and own_forward(module)):
+            return self.called_linear(module, shape)
+        return self.linear(module) if type(module) is nn.Linear else None
+
+    def is_own(self, module: Any, name: str) -> bool:
         cls = type(module)
-        if cls is nn.Linear:
-            weight, bias = self.tensor(module.weight, any_dtype), module.bias
-            bias = None if bias is None else self.tensor(bias, any_dtype)
-            self.fingerprint.append(bias is None)
-            return Linear(weight, bias, self.dtype)
-        if (cls.__module__, cls.__name__) == ("peft.tuners.lora.layer", "Linear"):
-            base = self.linear(module.base_layer)
-            return base._replace(adapters=base.adapters + self.adapters(module))
-        raise Unsupported(f"a projection is a {cls.__module__}.{cls.__name__}")
-
-    def adapters(self, module: Any) -> tuple[Lora, ...]:
-        if module.disable_adapters and module.merged:
-            module.unmerge()  # As its next forward would.
-        if module.disable_adapters or module.merged:
-            return ()
-        adapters = []
-        for name in module.active_adapters:
-            if name not in module.lora_A:
-                continue
-            if name in module.lora_variant:
-                variant = type(module.lora_variant[name]).__name__
-                raise Unsupported(f"an adapter is a {variant}; merge it")
-            dropout = module.lora_dropout[name]
-            if dropout.training and getattr(dropout, "p", 0):
-                raise Unsupported("LoRA dropout is active; call model.eval()")
-            self.check_plain(dropout)
-            down, up = (self.linear(half[name], True) for half in (module.lora_A, module.lora_B))
-            if up.bias is not None:
-                raise Unsupported("an adapter has lora_bias; merge it")
-            adapters.append(Lora(down.weight, up.weight, module.scaling[name]))
-            self.fingerprint.append(module.scaling[name])
-        return tuple(adapters)
-
-    def embedding(self, module: Any) -> Tensor | None:
-        if not isinstance(getattr(module, "weight", None), Tensor):
-            raise Unsupported(f"the embedding is a {type(module).__name__}, with no table")
-        plain = type(module) is nn.Embedding and not alteration(module) and not module.max_norm
-        return self.tensor(module.weight) if plain else None
-
-    def head(self, module: Any) -> Linear | None:
-        plain = type(module) is nn.Linear and not alteration(module)
-        return self.linear(module) if plain else None
-
-    def tensor(self, tensor: Tensor, any_dtype: bool = False) -> Tensor:
-        if type(tensor) not in (nn.Parameter, Tensor):
-            raise Unsupported(f"a weight is a {type(tensor).__name__}")
-        if tensor.device != self.device or tensor.is_meta:
-            raise Unsupported("the weights are offloaded or on several devices")
-        dtype = tensor.dtype
-        if dtype != self.stored_dtype and not (any_dtype and dtype in _DTYPES):
-            raise Unsupported(f"the weights mix {self.stored_dtype} and {dtype}")
-        if not tensor.is_contiguous():
-            raise Unsupported("a weight is not contiguous")
-        self.fingerprint += (tensor.data_ptr(), tensor.shape, dtype)
-        return tensor
+        return self.family.defines(cls, name) and not is_foreign(cls.forward)
 
     def part(self, module: Any, name: str) -> dict[str, Any]:
         """Check that `module` is the family's own, and return its children."""
-        cls = type(module)
-        if not self.family.defines(cls, name) or is_rebound(cls):
+        if not self.is_own(module, name):
             raise Unsupported(f"{self.family.name}{name} has been replaced")
         self.check_plain(module)
         return module._modules
@@ -230,6 +237,13 @@ class Reader:
             raise Unsupported(f"the activation is {type(activation).__name__}, not SiLU")
         self.check_plain(activation)
 
-    def check_plain(self, module: nn.Module) -> None:
-        if change := alteration(module):
-            raise Unsupported(f"a {type(module).__name__} module has {change}")
+
+def _check_heads(qkv: tuple[Linear, ...], size: int, group: int) -> None:
+    """A rank needs whole groups of query heads, or part of one beside a copy of its KV head."""
+    queries, keys = (linear.outputs / size for linear in qkv[:2])
+    whole = min(queries, keys) >= 1 and queries % 1 == keys % 1 == 0
+    if not whole or not (queries == keys * group or (keys == 1 and group % queries == 0)):
+        raise BadSplit(
+            f"tensor parallelism leaves a rank {queries:g} query heads and {keys:g} KV heads;"
+            " choose a number of ranks that divides the model's KV heads"
+        )

@@ -28,7 +28,7 @@ class Rotary:
         """[tokens, 2, head_size]. `highest` is the highest position in stock's whole batch."""
         position_ids = upload(np.append(positions, highest)[None], self._like.device)
         cos, sin = self.module(self._like, position_ids)
-        return torch.stack([cos[0, :-1], sin[0, :-1]], 1)
+        return torch.stack([cos[0, :-1], sin[0, :-1]], 1).to(self._like.device)
 
     def decode_angles(self, positions: np.ndarray, steps: int) -> Tensor:
         """[steps, rows, 2, head_size] from `positions` on. More are computed, to save launches."""

@@ -8,51 +8,60 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hfaccel.cache.batch_info import BatchInfo, Phase, Steps, pages_in, place, upload
+from hfaccel.cache.batch_info import Phase, Steps, place, upload
 from hfaccel.cache.paged_cache import PagedCache
 from hfaccel.cache.sequences import Sequences
-from hfaccel.kernels.backend import TORCH
+from hfaccel.kernels.backend import TORCH, TRITON
+from hfaccel.kernels.matrices import Called
 from hfaccel.kernels.runtime import launching_on
-from hfaccel.patches.decoder import Decoder
-from hfaccel.patches.graphs import Graphs, bucket_of
+from hfaccel.patches import decoder
+from hfaccel.patches.attachment import Attachment
+from hfaccel.patches.graphs import bucket_of
 from hfaccel.patches.outcome import Report
 from hfaccel.patches.outer_call import OuterCall
 from hfaccel.patches.prefill import first_equal_rows, prefill
+from hfaccel.patches.prefixes import Prefixes, labels_of, tokens_decide_kv
 from hfaccel.patches.rotary import Rotary
+from hfaccel.patches.weights import Weights
 
 MOST_VERIFIED_TOKENS = 64
 
 
 class Runner:
     def __init__(
-        self, model: Any, decoder: Decoder, graphs: Graphs, prompt_columns: int, outer: OuterCall
+        self,
+        model: Any,
+        weights: Weights,
+        attachment: Attachment,
+        prompt_columns: int,
+        outer: OuterCall,
     ) -> None:
-        weights = decoder.weights
-        self.model, self.graphs, self.prompt_columns = model, graphs, prompt_columns
-        # Otherwise the outer forward calls the head, and "logits" here are hidden states.
-        self.skips_outer_call = outer.skipped
-        self.device, self.dtype = weights.block.device, weights.norm.gain.dtype
-        self.rotary = Rotary(weights.trunk.rotary, self.dtype, self.device)
-        self.vocab = len(weights.trunk.embedding.weight)
-        self.uses_graphs = decoder.backend is not TORCH and self.device.type == "cuda"
-        self.use(decoder)
+        self.model, self.attachment, self.prompt_columns = model, attachment, prompt_columns
+        # Unless it is skipped, it calls the head, and "logits" here are hidden states.
+        self.outer = outer
+        self.device = weights.blocks[0].device  # Where inputs go.
+        self.rotary = Rotary(weights.trunk.rotary, weights.dtype, self.device)
+        self.use(weights)
         self.positions = np.zeros(0, np.int64)  # Of each row's latest token.
         self.prefill_tokens = 0
         self.replayed = False
         self.gave_way: str | None = None  # Why a wrapper's forward had to be left to stock.
 
-    def use(self, decoder: Decoder) -> None:
-        self.decoder = decoder
-        self._captured = self.graphs.matching(decoder) if self.uses_graphs else {}
+    def use(self, weights: Weights) -> None:
+        self.weights = weights
+        self.prefixes: Prefixes | None = None  # Set while the cache's tokens are all known.
+        self.on_triton = any(stage.backend is TRITON for stage in weights.stages)
+        self.uses_graphs = self.on_triton and weights.capturable and self.device.type == "cuda"
+        self._captured = self.attachment.graphs.matching(weights) if self.uses_graphs else {}
 
     def report(self) -> Report:
-        return Report(True, None, self.decoder.backend.name, self.replayed, self.prefill_tokens)
+        backend = TRITON if self.on_triton else TORCH
+        return Report(True, None, backend.name, self.replayed, self.prefill_tokens)
 
     @property
     def is_unobserved(self) -> bool:
         """Whether a forward, or a row of one, can be added or left out unnoticed."""
-        weights = self.decoder.weights
-        plain = weights.embedding is not None and weights.head is not None
+        plain = self.weights.embedding is not None and self.weights.head is not None
         return plain and not self.rotary.depends_on_length
 
     def forward(
@@ -79,8 +88,8 @@ class Runner:
         if inputs_embeds is None and past < self.prompt_columns:
             self.check_ids(inputs.cpu().numpy())
 
-        block, single_slab = self.decoder.weights.block, self.decoder.backend is TORCH
-        sequences = cache.open(block, single_slab, mask[:, :past], self.dtype)
+        sequences = cache.open(self.weights.blocks, mask[:, :past], self.weights.dtype)
+        self._label(sequences, inputs, positions)
         mask = mask[:, past:]
         # Two columns: an assistant model catching up with an accepted draft.
         short = width == 1 or (width <= max(kept, 2) and rows * width <= MOST_VERIFIED_TOKENS)
@@ -106,7 +115,7 @@ class Runner:
         cache.slide(sequences.columns)
         sequences.stage(np.ones((len(sequences), width * count), bool))
         row, column = np.divmod(np.arange(positions.size * count), width * count)
-        window = self.decoder.weights.window
+        window = self.weights.window
         placement = place(sequences, rows[row], sequences.columns + column, window)
         if width == 1:
             phase, angles = Phase.DECODE, self.rotary.decode_angles(positions[:, 0], count)
@@ -114,34 +123,48 @@ class Runner:
             phase = Phase.VERIFY
             angles = self.rotary.angles(positions.ravel(), int(positions.max()))[None]
         bucket = bucket_of(positions.size) if self.uses_graphs else positions.size
-        buffers = upload(placement.packed(bucket, count), self.device)
+        buffers = [
+            upload(placement.packed(x, bucket, count), x.shape.device) for x in sequences.pool.parts
+        ]
         return Steps(phase, len(rows), width, bucket, buffers, angles)
 
     def step(self, sequences: Sequences, steps: Steps, index: int, inputs: Tensor) -> Tensor:
         """Run a planned step on packed ids or embeddings. Returns [tokens, vocab]."""
-        decoder, grid = self.decoder, (steps.rows, steps.width)
-        if decoder.weights.embedding is None or not self.uses_graphs:
+        weights, grid = self.weights, (steps.rows, steps.width)
+        if not (self.uses_graphs and isinstance(weights.embedding, Tensor)):
             inputs = self._embed(inputs.unflatten(0, grid)).flatten(0, 1).clone()
         with self._own_work():
             if self.uses_graphs:
-                result = self.graphs.replay(self._captured, decoder, steps, index, inputs)
+                result = self.attachment.graphs.replay(
+                    self._captured, weights, steps, index, inputs
+                )
                 self.replayed = True
             else:
-                pool, buffer = sequences.pool, steps.buffers[index]
-                pages = pages_in(buffer, steps.bucket, steps.rows, pool.shape, pool.storage)
-                result = decoder.forward(inputs, BatchInfo(steps.phase, steps.angles[index], pages))
-                result = decoder.logits(result) if decoder.weights.head else result
+                result = decoder.forward(weights, inputs, steps.batches(index, sequences.pool))
+                result = decoder.logits(weights, result) if weights.head else result
         sequences.advance(steps.width)
-        if decoder.weights.head:
+        if weights.head:
             return result
         return self._call_head(result.unflatten(0, grid)).flatten(0, 1)
 
     def check_ids(self, ids: np.ndarray) -> None:
-        outside = ids[(ids < 0) | (ids >= self.vocab)]
+        vocab = self.weights.vocab
+        outside = ids[(ids < 0) | (ids >= vocab)]
         if len(outside):
             raise IndexError(
-                f"token id {outside[0]} is out of range: the vocabulary has {self.vocab} tokens"
+                f"token id {outside[0]} is out of range: the vocabulary has {vocab} tokens"
             )
+
+    def _label(self, sequences: Sequences, inputs: Tensor, positions: np.ndarray) -> None:
+        """A prefix tree takes only KV that this call has made from ids."""
+        tree = self.attachment.prefix_tree
+        if tree is None or inputs.ndim == 3 or abs(positions).max() >= 1 << 30:
+            self.prefixes = None
+        elif not sequences.columns and tokens_decide_kv(self.weights):
+            self.prefixes = Prefixes(tree, self.weights)
+        if self.prefixes:
+            labels = labels_of(inputs.cpu().numpy(), positions)
+            sequences.label(slice(None), sequences.columns, labels)
 
     def _prefill(
         self,
@@ -153,7 +176,7 @@ class Runner:
         kept: int,
     ) -> tuple[Tensor, np.ndarray]:
         """Returns the logits, and the mask of the tokens that were computed."""
-        weights = self.decoder.weights
+        weights = self.weights
         if inputs.ndim == 2 and weights.embedding is not None:
             contents = inputs.cpu().numpy()
         else:  # Embeddings are compared with the row above, which is where copies are.
@@ -169,39 +192,54 @@ class Runner:
             row, column = upload(np.stack([rows, columns]), self.device)
             return self._embed(inputs[row, column][None])[0]
 
-        shape = (len(mask), kept, len(weights.norm.gain))
-        hidden = inputs.new_zeros(shape, dtype=weights.block.dtype)
+        device, is_first = weights.blocks[-1].device, not sequences.columns
+        hidden = torch.zeros(
+            len(mask), kept, weights.width, dtype=weights.product_dtype, device=device
+        )
+        # An earlier past has to survive in case a chunk fails, and a prefix tree wants it all.
+        slide = cache.slide if is_first and not self.prefixes else None
+
+        def compute(tokens: np.ndarray) -> None:
+            prefill(weights, self.rotary, sequences, embed, tokens, positions, hidden, slide)
+
         with self._own_work():
             sequences.stage(mask)
-            prefill(self.decoder, self.rotary, cache, sequences, embed, computed, positions, hidden)
+            if self.prefixes and is_first:
+                computed = self.prefixes.prefill(sequences, computed, kept, compute)
+            else:
+                compute(computed)
             sequences.select(originals)
             sequences.advance(mask.shape[1])
             if weights.head:
-                logits = self.decoder.logits(hidden[upload(distinct, self.device)].flatten(0, 1))
-                return logits.unflatten(0, (-1, kept))[upload(copies, self.device)], computed
-        return self._call_head(hidden[upload(originals, self.device)]), computed
+                logits = decoder.logits(weights, hidden[upload(distinct, device)].flatten(0, 1))
+                return logits.unflatten(0, (-1, kept))[upload(copies, device)], computed
+        return self._call_head(hidden[upload(originals, device)]), computed
 
     def _embed(self, inputs: Tensor) -> Tensor:
         """Token ids [rows, columns] to embeddings, which pass through."""
-        inputs, table = inputs.to(self.device), self.decoder.weights.embedding
+        inputs, table = inputs.to(self.device), self.weights.embedding
         if inputs.ndim == 3:
             return inputs
         if table is None:
-            return self._call(self.decoder.weights.trunk.embedding, inputs).to(self.dtype)
+            return self._call(self.weights.trunk.embedding, inputs).to(
+                self.device, self.weights.dtype
+            )
+        if isinstance(table, Called):
+            return table.function(inputs.flatten()).unflatten(0, inputs.shape)
         return F.embedding(inputs, table)
 
     def _call_head(self, hidden: Tensor) -> Tensor:
-        if self.skips_outer_call:
-            return self.decoder.scaled(self._call(self.decoder.weights.trunk.head, hidden))
-        return hidden.to(self.dtype)
+        if self.outer.skipped:
+            return decoder.scaled(self.weights, self._call(self.weights.trunk.head, hidden))
+        return hidden.to(self.weights.dtype)
 
     def _call(self, module: Any, x: Tensor) -> Tensor:
         """Call one of the user's modules as stock would."""
-        dtype = self.decoder.weights.block.dtype
-        if dtype == self.dtype:
+        dtype = self.weights.product_dtype
+        if dtype == self.weights.dtype:
             return module(x)
         with torch.autocast(self.device.type, dtype):
-            return module(x.to(self.dtype) if x.is_floating_point() else x)
+            return module(x.to(self.weights.dtype) if x.is_floating_point() else x)
 
     def _own_work(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()

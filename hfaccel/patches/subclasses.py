@@ -7,29 +7,31 @@ from typing import Any
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
 from hfaccel.cache.paged_cache import PagedCache
-from hfaccel.patches.call import ATTACHMENTS, forward_beneath_wrappers, run_decoding
+from hfaccel.patches.attachment import ATTACHMENTS
+from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
 from hfaccel.patches.images import sample_codes
-from hfaccel.patches.versions import CACHE_KEYWORD
+from hfaccel.patches.plainness import USER_CLASS, unpatched
+from hfaccel.patches.versions import CACHE_KEYWORD, changed_internals
 
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
 
 
 def swap_class(module: Any, members_for: Callable[[Any], dict[str, Any]]) -> type:
     """Returns the class that the module had before any patch."""
-    if not hasattr(type(module), "_hfaccel_user_class"):
+    if not hasattr(type(module), USER_CLASS):
         module.__class__ = _subclass(module.__class__, members_for)
-    return module._hfaccel_user_class
+    return getattr(module, USER_CLASS)
 
 
 def restore_class(module: Any) -> None:
     """If a library has put a class on top of ours, ours stays, but passes everything on."""
-    module.__class__ = vars(type(module)).get("_hfaccel_user_class", type(module))
+    module.__class__ = unpatched(type(module))
 
 
 def model_members(user_class: Any) -> dict[str, Any]:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         runner = _runner_in(kwargs)
-        if runner is None or runner.model is not self or not runner.skips_outer_call:
+        if runner is None or runner.model is not self or not runner.outer.skipped:
             return user_class.__call__(self, *args, **kwargs)
         cache = kwargs.pop(CACHE_KEYWORD)
         logits = runner.forward(cache, *args, **kwargs)
@@ -41,7 +43,9 @@ def model_members(user_class: Any) -> dict[str, Any]:
         if attachment is None:
             return user_class.generate(self, *args, **kwargs)
         attachment.latest.report = None
-        if kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
+        if reason := changed_internals():
+            attachment.decline(reason)
+        elif kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
             attachment.decline(_OTHER_MODE)
         output = user_class.generate(self, *args, **kwargs)
         if attachment.latest.report is None:  # A mode that transformers loads from the Hub.
@@ -49,7 +53,9 @@ def model_members(user_class: Any) -> dict[str, Any]:
         return output
 
     names = ("_sample", "_beam_search", "_assisted_decoding")
-    methods = {name: _decoding_method(getattr(user_class, name)) for name in names}
+    methods = {
+        name: _decoding_method(user_class, name) for name in names if hasattr(user_class, name)
+    }
     return {"__call__": __call__, "generate": generate, **methods}
 
 
@@ -92,24 +98,17 @@ def _subclass(user_class: Any, members_for: Callable[[Any], dict[str, Any]]) -> 
         "__qualname__": user_class.__qualname__,
         "__doc__": user_class.__doc__,
         "__reduce_ex__": __reduce_ex__,
-        "_hfaccel_user_class": user_class,
+        USER_CLASS: user_class,
     }
     return type(user_class)(user_class.__name__, (user_class,), members)
 
 
-def _decoding_method(stock_method: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(stock_method)  # generate() reads the signature.
-    def method(
-        self: Any,
-        input_ids: Any,
-        logits_processor: Any,
-        stopping_criteria: Any,
-        generation_config: Any,
-        **kwargs: Any,
-    ) -> Any:
-        arguments = (self, input_ids, logits_processor, stopping_criteria, generation_config)
-        if attachment := ATTACHMENTS.get(self):
-            return run_decoding(attachment, stock_method, *arguments, kwargs)
-        return stock_method(*arguments, **kwargs)
+def _decoding_method(user_class: Any, name: str) -> Callable[..., Any]:
+    @functools.wraps(getattr(user_class, name))  # generate() reads the signature.
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        attachment, stock_method = ATTACHMENTS.get(self), getattr(user_class, name)
+        if attachment is None or changed_internals():
+            return stock_method(self, *args, **kwargs)
+        return run_decoding(attachment, stock_method, self, *args, **kwargs)
 
     return method

@@ -2,11 +2,17 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from hfaccel.kernels.backend import Backend
+from hfaccel.kernels.flash_attention import Varlen
+from hfaccel.kernels.matrices import Called, Matrix
 from hfaccel.kernels.operands import Experts, Heads, Linear, Norm
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.models.solar import Skips
+from hfaccel.patches.pipeline import Pipeline
+from hfaccel.patches.ranks import Ranks
 
 
 class Attention(NamedTuple):
@@ -33,9 +39,11 @@ class FeedForward(NamedTuple):
 
 class Mixture(NamedTuple):
     norm: Norm
-    experts: Experts
+    experts: Experts | Called
 
     def fits(self, width: int) -> bool:
+        if isinstance(self.experts, Called):
+            return True
         gate, up, down = (matrices[0] for matrices in self.experts.matrices)
         return _is_mlp(gate, up, down, width) and self.experts.router.weight.shape[1] == width
 
@@ -49,6 +57,15 @@ class Layer(NamedTuple):
     mixture: Mixture | None
 
 
+class Stage(NamedTuple):
+    """Consecutive layers on one device. Most models are one stage."""
+
+    layers: tuple[Layer, ...]
+    block: BlockShape
+    backend: Backend
+    varlen: Varlen | None  # FlashAttention, if prefill should use it.
+
+
 class Trunk(NamedTuple):
     """A model's modules, wherever its family keeps them."""
 
@@ -60,29 +77,53 @@ class Trunk(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """`embedding` and `head` are None where their modules have to be called."""
+    """This process's part of a model.
+
+    `embedding` and `head` are None where the user can see their calls, which then have to be
+    stock's own.
+    """
 
     trunk: Trunk
-    embedding: Tensor | None
-    layers: tuple[Layer, ...]
-    norm: Norm
+    embedding: Tensor | Called | None
+    stages: tuple[Stage, ...]
+    norm: Norm | None  # None before a pipeline's last rank.
     head: Linear | None
     logit_scale: float
-    block: BlockShape
+    vocab: int
+    width: int
+    dtype: torch.dtype  # Of the residual stream.
     window: int | None
-    fingerprint: tuple[Any, ...]  # Everything about the layers that a graph has built in.
+    ranks: Ranks
+    pipeline: Pipeline | None
+    fingerprint: tuple[Any, ...]  # Every address and constant that a graph would build in.
+    capturable: bool  # A decode step's layers can be replayed from a graph.
+    contents: tuple[Tensor, ...] | None  # All that keys and values depend on, if that is known.
+
+    @property
+    def layers(self) -> list[Layer]:
+        return [layer for stage in self.stages for layer in stage.layers]
+
+    @property
+    def blocks(self) -> tuple[BlockShape, ...]:
+        return tuple(stage.block for stage in self.stages)
+
+    @property
+    def product_dtype(self) -> torch.dtype:
+        """Under autocast, it differs from `dtype`."""
+        return self.stages[0].block.dtype
 
     def shapes_agree(self) -> bool:
         """Where torch would raise an error, a kernel would read out of bounds."""
-        width, rates = len(self.norm.gain), getattr(self.trunk.rotary, "inv_freq", None)
+        width, rates = self.width, getattr(self.trunk.rotary, "inv_freq", None)
         tables = (self.embedding, self.head.weight if self.head else None)
         parts = (part for layer in self.layers for part in layer[1:] if part)
         return (
-            (rates is None or 2 * len(rates) == self.block.head_size)
+            (rates is None or 2 * len(rates) == self.stages[0].block.head_size)
+            and (self.norm is None or len(self.norm.gain) == width)
             and all(table is None or table.shape[1] == width for table in tables)
             and all(part.norm.gain.shape[0] == width and part.fits(width) for part in parts)
         )
 
 
-def _is_mlp(gate: Tensor, up: Tensor, down: Tensor, width: int) -> bool:
+def _is_mlp(gate: Matrix, up: Matrix, down: Matrix, width: int) -> bool:
     return gate.shape == up.shape == down.shape[::-1] and gate.shape[1] == width

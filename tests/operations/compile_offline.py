@@ -19,6 +19,7 @@ from hfaccel.cache.pool import KVPool
 from hfaccel.cache.sequences import Sequences
 from hfaccel.kernels import runtime
 from hfaccel.kernels.backend import TRITON
+from hfaccel.kernels.matrices import Grouped, Scaled
 from hfaccel.kernels.operands import Experts, Heads, Linear, Lora, Norm, Stream
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.kernels.sampler import Filters, Rows
@@ -31,14 +32,23 @@ CARDS = {
 }
 
 
-def launch_projections(dtype, rows, rank):
+def stored(form, outputs, inputs):
+    """`form` is a dtype, or DeepSpeed's bits."""
+    if isinstance(form, int):
+        groups = torch.empty(outputs * inputs // 512, 64 * form + 4, dtype=torch.uint8)
+        return Grouped(groups, form, inputs)
+    weight = torch.empty(outputs, inputs, dtype=form)
+    return weight if form.is_floating_point else Scaled(weight, torch.empty(outputs, 1))
+
+
+def launch_projections(dtype, rows, rank, form=None):
     def empty(*shape, dtype=dtype):
         return torch.empty(shape, dtype=dtype)
 
     def linear(outputs, inputs):
         lora = Lora(empty(rank, inputs, dtype=torch.float32), torch.empty(outputs, rank), 2.0)
         bias, adapters = (empty(outputs), (lora,)) if rank else (None, ())
-        return Linear(empty(outputs, inputs), bias, dtype, adapters)
+        return Linear(stored(form or dtype, outputs, inputs), bias, dtype, adapters)
 
     ops, stream, norm = TRITON.step_projections, Stream(empty(rows, 4096)), Norm(empty(4096), 1e-5)
     ops.norm_linears(stream, norm, [linear(size, 4096) for size in (4096, 1024, 1024)])
@@ -49,18 +59,21 @@ def launch_projections(dtype, rows, rank):
         swiglu(inner, inner)
 
 
-def launch_experts(dtype, tokens, ops):
-    matrix, router = (torch.empty(rows, 4096, dtype=dtype) for rows in (1536, 128))
+def launch_experts(dtype, tokens, ops, form=None):
+    matrix, router = stored(form or dtype, 1536, 4096), stored(dtype, 128, 4096)
     table, live = torch.zeros(3, 128, dtype=torch.long), torch.zeros(tokens, dtype=torch.long)
     experts = Experts(Linear(router, None, dtype), ([matrix],) * 3, table, True, 8, True)
     x = torch.empty(tokens, 4096, dtype=dtype)
     ops.add_experts(Stream(x), x, experts, live)
 
 
-def launch_attention(dtype, size, windowed):
-    sequences = Sequences(KVPool(BlockShape(1, 8, size, dtype, torch.device("cpu")), False), 1)
+def launch_attention(dtype, size, windowed, scales=None):
+    shape = BlockShape(1, 8, size, dtype, torch.device("cpu"), scales=scales)
+    sequences = Sequences(KVPool([shape]), 1)
     sequences.stage(np.ones((1, 1), bool))
-    pages = upload_pages(place(sequences, np.zeros(1, int), np.zeros(1, int), None), sequences.pool)
+    pages = upload_pages(
+        place(sequences, np.zeros(1, int), np.zeros(1, int), None), sequences.pool.parts[0]
+    )
     norms = [Norm(torch.empty(size, dtype=dtype), 1e-6)] * (2 * windowed)
     heads = Heads(0, 0.1, windowed, *norms, adjacent_pairs=size == 100)
     query, key, value = (torch.empty(1, count * size, dtype=dtype) for count in (32, 8, 8))
@@ -111,6 +124,15 @@ if __name__ == "__main__":
         launch_experts(torch.bfloat16, tokens, TRITON.step_projections)
     for dtype in (torch.bfloat16, torch.float32):
         launch_experts(dtype, 8, TRITON.prefill_projections)
+    for form in (torch.uint8, torch.int8):
+        for rows in (1, 64, 1000):
+            launch_projections(torch.bfloat16, rows, rank=0, form=form)
+    for form in (torch.uint8, 8, 6):
+        launch_experts(torch.bfloat16, 1, TRITON.step_projections, form)
+        launch_experts(torch.bfloat16, 8, TRITON.prefill_projections, form)
+    launch_attention(torch.bfloat16, 128, windowed=False, scales=((1.0, 1.0),))
+    launch_attention(torch.float16, 256, windowed=True, scales=((1.0, 1.0),))
+    TRITON.checksums([torch.empty(64)])
     launch_sampler()
     needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
     print(json.dumps({"limit": CARDS[capability].shared_bytes, "kernels": needs}))

@@ -4,6 +4,9 @@ import pytest
 import torch
 from test_dropin import DEVICE
 
+from hfaccel.kernels.eight_bits import narrow_reference
+from hfaccel.kernels.matrices import Scaled
+
 pytest.importorskip("triton")
 
 # The interpreter's bf16 arithmetic is wrong, so that type is checked on a GPU alone.
@@ -21,6 +24,12 @@ def seeded():
 
 def random(*shape, dtype, scale=1.0):
     return (torch.randn(shape) * scale).to(DEVICE, dtype)
+
+
+def scaled(weight, form):
+    scales = weight.float().abs().amax(-1, keepdim=True) / (448 if form == "fp8" else 127)
+    codes = weight / scales
+    return Scaled(narrow_reference(codes) if form == "fp8" else codes.round().char(), scales)
 
 
 def widened(value):

@@ -47,19 +47,21 @@ class Case:
         shape, tokens, heads = self.shape, self.tokens, self.heads
         if exact:
             shape, tokens, heads = widened((shape, tokens, heads))
-        sequences = Sequences(KVPool(shape, single_slab=backend is TORCH), len(self.lengths))
+        sequences = Sequences(
+            KVPool([shape._replace(single_slab=backend is TORCH)]), len(self.lengths)
+        )
         width = self.lengths.max()
         mask = np.arange(width) >= width - self.lengths[:, None]
         sequences.stage(mask)
         if backend is TRITON:  # Several slabs, full of what must never be read.
             for count in (1, 2, 40):
                 sequences.pool.make_available(count)
-                sequences.pool.slabs[-1].fill_(torch.nan)
+                sequences.pool.parts[0].tensors[-1].view(torch.uint8).fill_(255)
 
         def operands(wanted):
             rows, columns = np.nonzero(mask & wanted)
             self.placement = place(sequences, rows, columns, self.window)
-            pages = upload_pages(self.placement, sequences.pool)
+            pages = upload_pages(self.placement, sequences.pool.parts[0])
             return *(x[rows, columns] for x in tokens), heads, pages
 
         self.sequences = sequences
@@ -80,7 +82,8 @@ class Case:
         rows = np.repeat(np.arange(len(self.lengths)), self.lengths)
         entries = np.concatenate([np.arange(length) for length in self.lengths])
         places = (self.sequences.tables[rows, entries // 64], entries % 64)
-        return self.sequences.pool.read(1, *(torch.tensor(x, device=DEVICE) for x in places))
+        (slabs,) = self.sequences.pool.parts
+        return slabs.read(1, *(torch.tensor(x, device=DEVICE) for x in places)).movedim(0, 1)
 
 
 def rotated_attention(name):
@@ -130,6 +133,21 @@ def test_verify_attention(dtype, query_heads, kv_heads, size, window, norms):
 def test_prefill_attention(dtype, query_heads, kv_heads, size, window, norms, new):
     case = Case([3, 150, 1, 33], dtype, query_heads, kv_heads, size, window, norms)
     case.compare(new, rotated_attention("prefill_attention"))
+
+
+@each_dtype
+@each_shape
+@pytest.mark.parametrize("name", ["decode_attention", "verify_attention", "prefill_attention"])
+def test_fp8_pages(dtype, query_heads, kv_heads, size, window, norms, name):
+    case = Case([150, 5], dtype, query_heads, kv_heads, size, window, False)
+    case.shape = case.shape._replace(scales=((1.0, 1.0), (0.25, 2**-8)))  # Some values saturate.
+    # Quarter turns are exact, so every precision rounds the same keys to FP8.
+    cosines = (case.tokens[3][:, :, 0] > 0).to(dtype)
+    case.tokens = (*case.tokens[:3], torch.stack([cosines, 1 - cosines], 2))
+    if name == "decode_attention":
+        case.compare(1, lambda backend, *operands: backend.decode_attention(*operands))
+    else:
+        case.compare(4 if name == "verify_attention" else 70, rotated_attention(name))
 
 
 @pytest.mark.gpu

@@ -13,7 +13,9 @@ pytest.importorskip("triton")
 HERE = Path(__file__).parent
 KERNELS = {
     "_add_rms_norm",
+    "_checksums",
     "_choose",
+    "_dequantise",
     "_decode_attention",
     "_expert_products",
     "_group_by_expert",

@@ -2,19 +2,28 @@
 
 import pytest
 import torch
-from kernel_tools import assert_as_accurate, each_dtype, random, seeded, widened  # noqa: F401
+from kernel_tools import assert_as_accurate, each_dtype, random, scaled, seeded, widened  # noqa: F401
 from test_dropin import DEVICE
 
 from hfaccel.kernels.experts import apply_experts, apply_experts_reference
+from hfaccel.kernels.grouped import encode
+from hfaccel.kernels.matrices import Grouped, storage_of
 from hfaccel.kernels.operands import Experts
 from hfaccel.kernels.routing import Routes, route, route_reference
 
 
-def random_experts(count, inner, width, dtype):
+def random_experts(count, inner, width, dtype, convert=lambda stack: stack):
     shapes = ((inner, width), (inner, width), (width, inner))
     matrices = tuple(random(count, *shape, dtype=dtype, scale=shape[1] ** -0.5) for shape in shapes)
-    table = torch.tensor([[matrix.data_ptr() for matrix in role] for role in matrices])
-    return Experts(None, matrices, table.to(DEVICE), not (table % 16).any(), 0, False)
+    matrices = tuple(map(convert, matrices))
+    stored = [storage_of(role) for role in matrices]
+    stacks = [x.values for x in stored] + [x.scales for x in stored if x.scales is not None]
+    table = torch.tensor([[matrix.data_ptr() for matrix in stack] for stack in stacks])
+    return Experts(None, matrices, table.to(DEVICE), not (table[:3] % 16).any(), 0, False)
+
+
+def grouped(bits, size):
+    return lambda x: Grouped(encode(x.view(len(x), -1, size), bits), bits, x.shape[2])
 
 
 @each_dtype
@@ -60,6 +69,28 @@ def test_experts(dtype, tokens, count, top_k, few_rows, favourite, inner, width)
         apply_experts(x, experts, routes, few_rows).sum(0, keepdim=True),
         apply_experts_reference(x, experts, routes),
         apply_experts_reference(*widened((x, experts, routes))),
+    )
+
+
+QUANTISED = {
+    "fp8": lambda stack: scaled(stack, "fp8"),
+    "int8": lambda stack: scaled(stack, "int8"),
+    "deepspeed-fp8": grouped(8, 512),
+    "deepspeed-fp6": grouped(6, 512),
+    "deepspeed-fp6-unaligned": grouped(6, 12),
+}
+
+
+@each_dtype
+@pytest.mark.parametrize("form", QUANTISED)
+@pytest.mark.parametrize(("tokens", "few_rows"), [(1, True), (5, True), (70, False)])
+def test_quantised_experts(dtype, form, tokens, few_rows):
+    experts, x = random_experts(3, 32, 48, dtype, QUANTISED[form]), random(tokens, 48, dtype=dtype)
+    routes = route_reference(random(tokens, 3, dtype=torch.float32), 2, True)
+    assert_as_accurate(
+        apply_experts(x, experts, routes, few_rows).sum(0, keepdim=True),
+        apply_experts_reference(x, experts, routes),
+        apply_experts_reference(x.float(), experts, routes),
     )
 
 

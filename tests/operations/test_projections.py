@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from kernel_tools import assert_as_accurate, each_dtype, random, seeded, widened  # noqa: F401
+from kernel_tools import assert_as_accurate, each_dtype, random, scaled, seeded, widened  # noqa: F401
 
 from hfaccel.kernels import projection
 from hfaccel.kernels.backend import TORCH, TRITON
@@ -122,6 +122,34 @@ def test_projection_added_to_the_stream(compare, dtype, rows, extras, inputs):
         random(rows, inputs, dtype=dtype),
         random_linear(50, inputs, dtype, bias=extras, rank=4 * extras),
         random_norm(50, dtype),
+    )
+
+
+@each_dtype
+@pytest.mark.parametrize("rows", [1, 3, 70])
+@pytest.mark.parametrize("form", ["fp8", "int8"])
+def test_scaled_weights(compare, dtype, rows, form):
+    def linear(outputs, inputs, **extras):
+        plain = random_linear(outputs, inputs, dtype, **extras)
+        sizes = 0.5 + random(outputs, 1, dtype=dtype).abs()
+        return plain._replace(weight=scaled(plain.weight * sizes, form))
+
+    def layer(ops, x, norm, qkv, gate, up, wide, down):
+        stream = Stream(x)
+        results = [*ops.norm_linears(stream, norm, qkv), ops.norm_swiglu(stream, norm, gate, up)]
+        ops.add_linear(stream, wide, down)
+        return torch.cat([*results, stream.settle()], 1)
+
+    qkv = (linear(70, 72, rank=4), linear(21, 72, bias=True), linear(21, 72))
+    compare(
+        layer,
+        random(rows, 72, dtype=dtype),
+        random_norm(72, dtype),
+        qkv,
+        linear(40, 72, bias=True),
+        linear(40, 72, rank=4),
+        random(rows, 2500, dtype=dtype),
+        linear(72, 2500, bias=True),
     )
 
 

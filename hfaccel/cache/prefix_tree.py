@@ -1,0 +1,142 @@
+"""KV that outlives calls: a radix tree of pages, evicted least recently used first.
+
+A token's *label* is an int64 that stands for its id and position. Pages are copied in and out
+and never change, so a call pins nothing, and the budget holds whatever calls are running.
+"""
+
+from __future__ import annotations
+
+import bisect
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfaccel.kernels.pages import PAGE
+
+_LABEL_BYTES = 8
+
+
+@dataclass(eq=False)
+class Page:
+    """Up to `PAGE` tokens. Only a full page has children."""
+
+    labels: bytes
+    entries: list[Tensor]  # One per device.
+    siblings: list[Page]  # Its parent's children, sorted by labels.
+    children: list[Page] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.labels) // _LABEL_BYTES
+
+
+class PrefixTree:
+    """Each `key`, which stands for the state of the weights, has a root of its own."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.nbytes = 0
+        self._roots: dict[Hashable, list[Page]] = {}
+        # Oldest first. A page is newer than its descendants, so the oldest is a leaf.
+        self._sizes: OrderedDict[Page, int] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def match(self, key: Hashable, labels: np.ndarray) -> tuple[list[Page], int]:
+        """The pages of the longest kept prefix of `labels`, and its length."""
+        with self._lock:
+            path, length = _walk(self._roots.get(key, []), labels)
+            self._touch(path)
+        return path, length
+
+    def insert(
+        self, key: Hashable, labels: np.ndarray, entries: Callable[[int, int], list[Tensor] | None]
+    ) -> None:
+        """Keep copies of `entries(page, count)`, until it gives None or the budget is full."""
+        with self._lock:
+            root = self._roots.setdefault(key, [])
+            path, length = _walk(root, labels)
+            self._touch(path)
+            if length < len(labels):
+                partial = path.pop() if length % PAGE else None
+                outgrown = partial if partial and len(partial) == length % PAGE else None
+                try:
+                    self._extend(root, path, outgrown, labels, entries)
+                finally:
+                    self._touch(path)
+                    for tensor in path[-1].entries if path else ():
+                        if tensor.is_cuda:  # The next reader may be on another stream.
+                            torch.cuda.current_stream(tensor.device).synchronize()
+            self._roots = {key: root for key, root in self._roots.items() if root}
+
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            pages = list(self._roots.pop(key, []))
+            while pages:
+                pages += pages[0].children
+                self._remove(pages.pop(0))
+
+    def clear(self) -> None:
+        for key in list(self._roots):
+            self.discard(key)
+
+    def _extend(
+        self,
+        root: list[Page],
+        path: list[Page],
+        outgrown: Page | None,
+        labels: np.ndarray,
+        entries: Callable[[int, int], list[Tensor] | None],
+    ) -> None:
+        path_bytes = sum(self._sizes[page] for page in path)
+        for begin in range(len(path) * PAGE, len(labels), PAGE):
+            own = labels[begin : begin + PAGE]
+            if (views := entries(begin // PAGE, len(own))) is None:
+                return
+            size = sum(view.nbytes for view in views)
+            if (path_bytes := path_bytes + size) > self.budget:
+                return
+            if outgrown and outgrown in self._sizes:
+                self._remove(outgrown)
+            while self.nbytes + size > self.budget:
+                self._remove(next(page for page in self._sizes if page not in path))
+            siblings = path[-1].children if path else root
+            page = Page(own.tobytes(), [view.clone() for view in views], siblings)
+            bisect.insort(siblings, page, key=attrgetter("labels"))
+            self._sizes[page] = size
+            self.nbytes += size
+            path.append(page)
+
+    def _touch(self, path: list[Page]) -> None:
+        for page in reversed(path):
+            self._sizes.move_to_end(page)
+
+    def _remove(self, page: Page) -> None:
+        page.siblings.remove(page)
+        self.nbytes -= self._sizes.pop(page)
+
+
+def _walk(children: list[Page], labels: np.ndarray) -> tuple[list[Page], int]:
+    path: list[Page] = []
+    length = 0
+    while children and length == len(path) * PAGE < len(labels):
+        own = labels[length : length + PAGE].tobytes()
+        # In sorted order, the longest shared beginning is a neighbour's.
+        place = bisect.bisect_left(children, own, key=attrgetter("labels"))
+        neighbours = children[max(place - 1, 0) : place + 1]
+        page = max(neighbours, key=lambda page: _shared_labels(page.labels, own))
+        if not (shared := _shared_labels(page.labels, own)):
+            break
+        path.append(page)
+        length, children = length + shared, page.children
+    return path, length
+
+
+def _shared_labels(first: bytes, second: bytes) -> int:
+    size = min(len(first), len(second))
+    difference = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
+    return (size - (difference.bit_length() + 7) // 8) // _LABEL_BYTES

@@ -1,0 +1,64 @@
+"""Modules that hfaccel calls, because no kernel reads their weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from hfaccel.patches.outcome import Unsupported
+from hfaccel.patches.plainness import alteration, own_forward, package_of
+from hfaccel.quantization.scaled import is_torchao
+from hfaccel.quantization.shards import local
+
+_PACKED_FORMATS = ("bitsandbytes", "gptqmodel")
+
+
+def check_callable(module: nn.Module) -> None:
+    """It will see packed tokens and not stock's padded batch, so nobody may be watching."""
+    for part in module.modules():
+        name = type(part).__name__
+        if change := alteration(part, may_be_sharded=True):
+            raise Unsupported(f"a {name} module has {change}")
+        # PEFT's other methods have kinds of dropout that are no modules.
+        other_tuner = package_of(type(part)) == "peft" and ".lora." not in type(part).__module__
+        if part.training and (other_tuner or isinstance(part, nn.Dropout) and part.p):
+            raise Unsupported(f"a {name} module's dropout may be active; call model.eval()")
+
+
+def can_be_captured(module: Any) -> bool:
+    """Whether it never waits for the card, and a graph's filler cannot sway the other rows."""
+    if own_forward(module) is not None or "_hf_hook" in vars(module):
+        return False
+    if package_of(type(module)) == "bitsandbytes":
+        return type(module).__name__ == "Linear4bit"
+    if type(module) is not nn.Linear or not is_torchao(module.weight):
+        return False
+    kind = type(module.weight).__name__
+    weight_only = getattr(module.weight, "act_quant_kwargs", None) is None
+    return weight_only and kind in ("Float8Tensor", "Int8Tensor", "Int4TilePackedTo4dTensor")
+
+
+def state_of(module: Any) -> list[Any] | None:
+    """The tensors and settings that decide its result, or None if those cannot be known."""
+    plain = type(module) in (nn.Linear, nn.Embedding)
+    if not plain and package_of(type(module)) not in _PACKED_FORMATS:
+        return None
+    held = [*module.parameters(), *module.buffers(), getattr(module, "state", None)]
+    state = [leaf for value in held for leaf in _leaves(value)]
+    if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in state):
+        return None
+    return [*state, getattr(module, "compute_dtype", None)]
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    value = local(value)
+    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+        names, settings = value.__tensor_flatten__()
+        yield repr(settings)
+        yield from (leaf for name in names for leaf in _leaves(getattr(value, name)))
+    elif isinstance(value, Tensor | int | float | str):
+        yield value
+    # bitsandbytes keeps its scales beside the weight.
+    if package_of(type(value)) == "bitsandbytes":
+        names = ("quant_state", "SCB", "absmax", "code", "offset", "state2", "threshold")
+        yield from (leaf for name in names for leaf in _leaves(getattr(value, name, None)))

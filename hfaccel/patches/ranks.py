@@ -1,0 +1,75 @@
+"""The processes that run one model together, and the decisions that they have to share."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from hfaccel.patches.outcome import BadSplit, Unsupported
+from hfaccel.patches.tensor_parallel import tensor_group
+
+Result = TypeVar("Result")
+
+
+class Ranks(NamedTuple):
+    """Data-parallel peers are not among them: each of those has a whole model."""
+
+    tensor: Any = None  # Process groups.
+    pipeline: Any = None
+
+    @property
+    def are_several(self) -> bool:
+        return self.tensor is not None or self.pipeline is not None
+
+    @property
+    def tensor_place(self) -> tuple[int, int]:
+        """This process's rank in the tensor-parallel group, and that group's size."""
+        return (0, 1) if self.tensor is None else (self.tensor.rank(), self.tensor.size())
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in the same order on each."""
+        values = [value]
+        for group in self:
+            if group is not None:
+                lists: list[Any] = [None] * group.size()
+                dist.all_gather_object(lists, values, group)
+                values = [value for own in lists for value in own]
+        return values
+
+    def agree(self, examine: Callable[[], tuple[Result, Any]], inputs: Callable[[], Any]) -> Result:
+        """`examine`'s result, or on every rank the error that it raises on any.
+
+        It also returns a plan, which has to be the same everywhere, as do the `inputs`.
+        """
+        if not self.are_several:
+            return examine()[0]
+        error, plan = None, None
+        try:
+            result, plan = examine()
+        except (Unsupported, ValueError) as raised:
+            error = raised.with_traceback(None)
+        errors, plans, given = zip(*self.gather((error, plan, inputs())), strict=True)
+        if len(set(given)) > 1:
+            raise BadSplit("the ranks that share this model were given different prompts or limits")
+        if failures := [error for error in errors if error is not None]:
+            raise min(failures, key=lambda error: isinstance(error, Unsupported))
+        if len(set(plans)) > 1:
+            raise Unsupported("the ranks differ in their hooks, modules or caches")
+        return result
+
+
+def ranks_of(model: Any) -> Ranks:
+    if not (dist.is_available() and dist.is_initialized()):
+        return Ranks()
+    groups = (group for module in model.modules() if (group := tensor_group(module)) is not None)
+    stage = getattr(model, "_pp_stage", None)
+    return Ranks(next(groups, None), stage.pp_group if stage else None)
+
+
+def check_resident(model: Any) -> None:
+    """FSDP and ZeRO-3 gather a module's weights only around its own call."""
+    if dist.is_available() and dist.is_initialized():
+        if any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
+            raise Unsupported("FSDP gathers the weights on demand")
+        if hasattr(next(model.parameters()), "ds_id"):
+            raise Unsupported("ZeRO-3 gathers the weights on demand")

@@ -1,0 +1,1 @@
+"""Weight formats: converting, recognising and loading them."""

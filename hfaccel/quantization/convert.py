@@ -1,0 +1,90 @@
+"""Quantises a loaded model in place, a weight at a time."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.quantizers import AutoHfQuantizer
+
+from hfaccel.quantization import deepspeed, scaled
+from hfaccel.quantization.shards import is_dtensor, local, split_group
+
+FORMATS = (*scaled.FORMATS, *deepspeed.FORMATS)
+_PROJECTIONS = {
+    *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("gate_up_proj", "w1", "w2", "w3", "wqkv", "wo"),
+}
+
+
+@torch.no_grad()
+def quantize_model(model: Any, name: str) -> None:
+    """Everything is checked before the first weight changes."""
+    if name not in FORMATS:
+        raise ValueError(f"{name!r} is not a weight format; choose from {', '.join(FORMATS)}")
+    weights = dict(model.named_parameters())
+    if getattr(model, "is_quantized", False) or any(map(scaled.is_torchao, weights.values())):
+        raise ValueError("the model is already quantised")
+    if any(hasattr(module, "mp_group") for module in model.modules()):
+        raise ValueError("a model that DeepSpeed has sharded cannot be quantised")
+    if name in deepspeed.FORMATS and any(map(is_dtensor, weights.values())):
+        raise ValueError(f"{name} does not work under tensor parallelism; use fp8 or int8")
+    keys = [key for key in weights if _is_projection(key)]
+    for key in keys:
+        _check_weight(model, key)
+    del weights  # Or the old weights would stay.
+
+    if name in deepspeed.FORMATS:
+        config = deepspeed.DeepSpeedFPConfig(deepspeed.FORMATS[name])
+        _group_experts(model, config)
+    else:
+        linears = (path for path, module in model.named_modules() if isinstance(module, nn.Linear))
+        config = scaled.scaled_config(name, [x for x in linears if f"{x}.weight" not in keys])
+        for key in keys:
+            _scale_weight(model, key, name)
+        if any(key.endswith("gate_up_proj") for key in keys):
+            # The others need operations that torchao lacks. The attribute is saved and loaded.
+            model.set_experts_implementation("eager")
+            model.config.experts_implementation = "eager"
+    model.config.quantization_config = config
+    model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
+    model.is_quantized, model.quantization_method = True, config.quant_method
+
+
+def _is_projection(key: str) -> bool:
+    path = key.removesuffix(".weight").replace(".base_layer", "")
+    return path.rpartition(".")[2] in _PROJECTIONS
+
+
+def _check_weight(model: nn.Module, key: str) -> None:
+    weight = model.get_parameter(key)
+    module = model.get_submodule(key.rpartition(".")[0])
+    if weight.is_meta or hasattr(weight, "ds_id") or hasattr(module, "_is_fsdp_managed_module"):
+        raise ValueError(f"{key} is offloaded, or gathered on demand; it cannot be quantised")
+    if type(local(weight)) not in (Tensor, nn.Parameter) or weight.itemsize not in (2, 4):
+        raise ValueError(f"{key} is a {type(local(weight)).__name__} of {weight.dtype}")
+
+
+def _scale_weight(model: nn.Module, key: str, name: str) -> None:
+    path, _, attribute = key.rpartition(".")
+    module: Any = model.get_submodule(path)
+    weight = getattr(module, attribute)
+    group = split_group(weight, -1)
+
+    def largest_across(largest: Tensor) -> None:
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+
+    tensor = scaled.scaled_tensor(local(weight), name, largest_across if group else None)
+    if is_dtensor(weight):
+        tensor = type(weight)(tensor, weight._spec, requires_grad=False)
+    setattr(module, attribute, parameter := nn.Parameter(tensor, requires_grad=False))
+    if is_dtensor(weight):
+        module._hf_quantized_needs_local_tp = True
+        local(parameter)._is_param = True  # Or `to_local` takes a view, which int8 cannot give.
+
+
+def _group_experts(model: nn.Module, config: deepspeed.DeepSpeedFPConfig) -> None:
+    for path, module in deepspeed.grouped_experts(model, config).items():
+        for name in module.shapes:
+            module.fill(name, module.encoded(name, model.get_parameter(f"{path}.{name}")))
+        model.set_submodule(path, module)

@@ -1,0 +1,165 @@
+"""Experts in DeepSpeed's FP8 and FP6 layout: their modules, and how transformers loads them."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import HfQuantizer, auto
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from hfaccel.kernels.experts import mix_experts_reference
+from hfaccel.kernels.grouped import SCALE_BYTES, encode, group_size
+from hfaccel.kernels.matrices import Grouped, dense_reference
+from hfaccel.kernels.routing import Routes
+
+METHOD = "deepspeedfp"
+FORMATS = {"deepspeed-fp8": 8, "deepspeed-fp6": 6}
+
+
+class DeepSpeedFPConfig(QuantizationConfigMixin):
+    """For `from_pretrained(..., quantization_config=...)`. Only experts are quantised."""
+
+    def __init__(self, bits: int = 8, group_size: int = 512, quant_method: str = METHOD) -> None:
+        if bits not in (6, 8):
+            raise ValueError(f"bits is {bits!r}, not 6 or 8")
+        if not isinstance(group_size, int) or group_size < 4 or group_size % 4:
+            raise ValueError(f"group_size is {group_size!r}, not a positive multiple of 4")
+        self.quant_method, self.bits, self.group_size = METHOD, bits, group_size
+        register_quantizer()
+
+    def fitting_size(self, values: int) -> int:
+        """The group size for a matrix of so many values. No group spans two matrices."""
+        size = math.gcd(self.group_size, values)
+        if size * self.bits % 8:
+            raise ValueError(f"an expert's {values} weights do not fill whole bytes at 6 bits")
+        return size
+
+
+class GroupedWeights(nn.Module):
+    """Its parameters are uint8, [groups, bytes] per matrix."""
+
+    def __init__(self, original: nn.Module, config: DeepSpeedFPConfig) -> None:
+        """Until `fill` is called, the parameters are empty stand-ins."""
+        super().__init__()
+        self.format = config
+        self.shapes = {name: tuple(x.shape) for name, x in original.named_parameters(recurse=False)}
+        for name, (*stack, _, _) in self.shapes.items():
+            size = self._group_size(name)
+            count = math.prod(self.shapes[name][-2:]) // size
+            shape = (*stack, count, size * config.bits // 8 + SCALE_BYTES)
+            self.fill(name, torch.empty(shape, dtype=torch.uint8, device="meta"))
+        self.train(original.training)
+
+    def fill(self, name: str, groups: Tensor) -> None:
+        self.register_parameter(name, nn.Parameter(groups, requires_grad=False))
+
+    def encoded(self, name: str, weight: Tensor) -> Tensor:
+        if weight.shape != self.shapes[name]:
+            expected = list(self.shapes[name])
+            raise ValueError(f"an expert's weight is {list(weight.shape)}, not {expected}")
+        matrices = weight.detach().reshape(-1, math.prod(weight.shape[-2:]))
+        size, bits = self._group_size(name), self.format.bits
+        groups = torch.stack([encode(matrix.view(-1, size), bits) for matrix in matrices])
+        return groups if weight.ndim == 3 else groups[0]
+
+    def matrix(self, name: str) -> Grouped:
+        groups, shape = getattr(self, name), self.shapes[name]
+        values = groups.shape[:-1].numel() * group_size(groups, self.format.bits)
+        if groups.dtype != torch.uint8 or values != math.prod(shape):
+            raise ValueError(f"an expert's quantised weight does not hold {list(shape)} values")
+        return Grouped(groups, self.format.bits, shape[-1])
+
+    def _group_size(self, name: str) -> int:
+        outputs, inputs = self.shapes[name][-2:]
+        return self.format.fitting_size(outputs * inputs // (2 if name == "gate_up_proj" else 1))
+
+
+class GroupedLinear(GroupedWeights):
+    """One of an Arctic expert's projections."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, dense_reference(self.matrix("weight"), x.dtype))
+
+
+class GroupedExperts(GroupedWeights):
+    """transformers' stacked experts."""
+
+    def __init__(self, original: Any, config: DeepSpeedFPConfig) -> None:
+        super().__init__(original, config)
+        self.act_fn = original.act_fn
+
+    def matrices(self) -> tuple[Grouped, ...]:
+        """Gate, up and down."""
+        joined = self.matrix("gate_up_proj")
+        half = joined.groups.shape[1] // 2
+        return joined[:, :half], joined[:, half:], self.matrix("down_proj")
+
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        return mix_experts_reference(x, self.matrices(), Routes(chosen, shares), self.act_fn)
+
+
+def grouped_experts(model: nn.Module, config: DeepSpeedFPConfig) -> dict[str, GroupedWeights]:
+    """Empty replacements for the model's experts, by name."""
+    replacements: dict[str, GroupedWeights] = {}
+    for name, module in model.named_modules():
+        if name.endswith(".experts") and "gate_up_proj" in module._parameters:
+            replacements[name] = GroupedExperts(module, config)
+        elif ".experts." in name and type(module) is nn.Linear and ".lora_" not in name:
+            replacements[name] = GroupedLinear(module, config)
+    if not replacements:
+        raise ValueError(
+            f"DeepSpeed's formats are for experts, and {type(model).__name__} has none"
+        )
+    return replacements
+
+
+class DeepSpeedFPQuantizer(HfQuantizer):
+    is_trainable = False
+
+    def is_serializable(self) -> bool:
+        return True
+
+    def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        return isinstance(model.get_submodule(param_name.rpartition(".")[0]), GroupedWeights)
+
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        packed = self.param_needs_quantization(model, param_name)
+        return 1 if packed else param.element_size()
+
+    def get_quantize_ops(self) -> Any:
+        return _Encode()
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
+        for name, module in grouped_experts(model, self.quantization_config).items():
+            if not self.pre_quantized:  # The loader casts what it reads to the stand-in's type.
+                for own, parameter in list(module.named_parameters(recurse=False)):
+                    module.fill(own, torch.empty_like(parameter, dtype=model.dtype))
+            model.set_submodule(name, module)
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        """transformers checks no shapes beside a quantizer."""
+        for module in model.modules():
+            if isinstance(module, GroupedWeights):
+                for name in module.shapes:
+                    module.matrix(name)
+        return model
+
+
+class _Encode(ConversionOps):
+    def convert(self, input_dict: dict[str, Any], model: Any, **kwargs: Any) -> dict[str, Tensor]:
+        result = {}
+        for key, weight in input_dict.items():
+            path, _, name = key.rpartition(".")
+            weight = weight[0] if isinstance(weight, list) else weight
+            result[key] = model.get_submodule(path).encoded(name, weight)
+        return result
+
+
+def register_quantizer() -> None:
+    """Let `from_pretrained` read and make this format, in this whole process."""
+    if METHOD not in auto.AUTO_QUANTIZER_MAPPING:
+        auto.register_quantization_config(METHOD)(DeepSpeedFPConfig)
+        auto.register_quantizer(METHOD)(DeepSpeedFPQuantizer)

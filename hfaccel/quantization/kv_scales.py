@@ -1,0 +1,93 @@
+"""Reads the scales of an FP8 KV cache from a JSON file or a checkpoint folder."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+LayerScales = tuple[tuple[float, float], ...]  # For keys and for values.
+
+_KEY = re.compile(r"(?:^|\.)layers\.(\d+)\.self_attn\.((?:k|v|kv)_scale|[kv]_proj\.output_scale)$")
+_SPELLINGS = tuple((f"{x}_scale", f"{x}_proj.output_scale", "kv_scale") for x in "kv")
+_FP32 = torch.finfo(torch.float32)
+
+
+class KVScales(NamedTuple):
+    path: Path
+    by_rank: tuple[LayerScales, ...]
+    lists_ranks: bool  # Otherwise its one entry serves every rank.
+
+    def for_rank(self, rank: int, ranks: int) -> LayerScales:
+        if self.lists_ranks and len(self.by_rank) != ranks:
+            raise ValueError(
+                f"{self.path} lists {len(self.by_rank)} tensor-parallel rank(s), and the model"
+                f" has {ranks}"
+            )
+        return self.by_rank[rank if self.lists_ranks else 0]
+
+
+def read_kv_scales(source: str | os.PathLike[str], config: Any) -> KVScales:
+    path, layers = Path(source).expanduser(), config.num_hidden_layers
+    try:
+        if path.is_dir():
+            return KVScales(path, (_from_checkpoint(path, layers),), False)
+        return KVScales(path, _from_json(json.loads(path.read_bytes()), config), True)
+    except (ValueError, SafetensorError) as error:
+        raise ValueError(f"cannot take KV scales from {path}: {error}") from None
+
+
+def _from_json(document: Any, config: Any) -> tuple[LayerScales, ...]:
+    section = _table(_table(document, "the file").get("kv_cache"), "kv_cache")
+    ranks = _table(section.get("scaling_factor"), "scaling_factor")
+    if section.get("dtype", "float8_e4m3fn") != "float8_e4m3fn":
+        raise ValueError(f"its dtype is {section['dtype']!r}, not 'float8_e4m3fn'")
+    if document.get("model_type") not in (None, config.model_type):
+        raise ValueError(f"its model_type is {document['model_type']!r}, not {config.model_type!r}")
+    result = []
+    for rank in range(max(len(ranks), 1)):
+        listed = _table(ranks.get(str(rank)), f"rank {rank}")
+        layers = range(config.num_hidden_layers)
+        scales = [_scale(listed.get(str(x)), f"layer {x} of rank {rank}") for x in layers]
+        if len(listed) > len(layers):
+            raise ValueError(f"rank {rank} lists {len(listed)} layers; the model has {len(layers)}")
+        result.append(tuple((scale, scale) for scale in scales))
+    return tuple(result)
+
+
+def _from_checkpoint(folder: Path, layers: int) -> LayerScales:
+    tensors: dict[str, torch.Tensor] = {}
+    files = sorted(folder.glob("*.safetensors"))
+    for file in files:
+        with safe_open(file, "pt") as stored:
+            tensors |= {key: stored.get_tensor(key) for key in filter(_KEY.search, stored.keys())}
+    for file in [] if files else sorted(folder.glob("pytorch_model*.bin")):
+        tensors |= torch.load(file, "cpu", weights_only=True, mmap=True)
+    found = {
+        (int(match[1]), match[2]): tensor.item() if tensor.numel() == 1 else tensor.shape
+        for key, tensor in tensors.items()
+        if (match := _KEY.search(key))
+    }
+
+    def scale(layer: int, names: tuple[str, ...]) -> float:
+        value = next((found[layer, name] for name in names if (layer, name) in found), None)
+        return _scale(value, f"layer {layer} ({names[0]})")
+
+    return tuple((scale(x, _SPELLINGS[0]), scale(x, _SPELLINGS[1])) for x in range(layers))
+
+
+def _table(value: Any, name: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError(f"{name} is {'missing' if value is None else 'not a JSON object'}")
+    return value
+
+
+def _scale(value: Any, name: str) -> float:
+    if value is None:
+        raise ValueError(f"the scale of {name} is missing")
+    if type(value) not in (int, float) or not _FP32.tiny <= value <= _FP32.max:
+        raise ValueError(f"the scale of {name} is {value!r}, not a positive finite number")
+    return float(value)

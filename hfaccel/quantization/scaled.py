@@ -1,0 +1,67 @@
+"""FP8 and int8 with a scale per output channel, as torchao's tensors.
+
+transformers saves, loads and runs those without hfaccel.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TorchAoConfig
+
+from hfaccel.kernels.eight_bits import FP8, FP8_MAX
+from hfaccel.kernels.matrices import Scaled
+from hfaccel.kernels.operands import AllReduce
+
+FORMATS = ("fp8", "int8")
+
+
+def scaled_tensor(weight: Tensor, name: str, largest_across: AllReduce | None = None) -> Tensor:
+    """Quantise a matrix or a stack of them. A shard's rows may go on in other ranks."""
+    from torchao.quantization import Float8Tensor, Int8Tensor
+
+    low, high = weight.aminmax(dim=-1, keepdim=True)
+    largest = torch.maximum(-low, high).float()
+    if largest_across:
+        largest_across(largest)
+    scales = torch.where(largest > 0, largest / (FP8_MAX if name == "fp8" else 127), 1)
+    codes = torch.empty(weight.shape, dtype=FP8 if name == "fp8" else torch.int8, device=low.device)
+    # A few rows at a time, since the quotient is fp32.
+    pieces = (x.flatten(0, -2).split(1024) for x in (weight, scales, codes))
+    for rows, scale, target in zip(*pieces, strict=True):
+        target.copy_(rows / scale if name == "fp8" else (rows / scale).round_())
+    block = [1] * (weight.ndim - 1) + [weight.shape[-1]]
+    if name == "fp8":
+        return Float8Tensor(codes, scales, block, dtype=weight.dtype)
+    zeros = torch.zeros_like(scales, dtype=torch.int8)
+    return Int8Tensor(codes, scales, block, weight.dtype, zero_point=zeros)
+
+
+def scaled_config(name: str, skipped: list[str]) -> Any:
+    from torchao.quantization import Float8WeightOnlyConfig, Int8WeightOnlyConfig
+
+    kind = Float8WeightOnlyConfig() if name == "fp8" else Int8WeightOnlyConfig(version=2)
+    return TorchAoConfig(kind, modules_to_not_convert=skipped)
+
+
+def is_torchao(tensor: Tensor) -> bool:
+    return type(tensor).__module__.startswith("torchao.")
+
+
+def read_scaled(tensor: Any) -> Scaled | None:
+    """The codes and scales of a torchao tensor, if it is of the kind that `scaled_tensor` makes.
+
+    An int8 tensor's zero points do not count: torchao's own product ignores them.
+    """
+    if not is_torchao(tensor) or type(tensor).__name__ not in ("Float8Tensor", "Int8Tensor"):
+        return None
+    codes, scales = tensor.qdata, tensor.scale
+    if tensor.act_quant_kwargs is not None or getattr(tensor, "act_pre_scale", None) is not None:
+        return None
+    if scales.shape != (*codes.shape[:-1], 1) or scales.dtype != torch.float32:
+        return None
+    if codes.dtype not in (FP8, torch.int8) or not (
+        codes.is_contiguous() and scales.is_contiguous()
+    ):
+        return None
+    return Scaled(codes.view(torch.uint8) if codes.dtype == FP8 else codes, scales)
