@@ -4,7 +4,6 @@ import copy
 import json
 import statistics
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import torch
 from transformers import AutoTokenizer
 
 import hfaccel
+from hfaccel.bench.accuracy import logits_along
 from hfaccel.bench.floor import timed
 from hfaccel.bench.measure import environment
 from hfaccel.bench.workloads import Workload
@@ -36,22 +36,11 @@ def compare(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
     return medians | {"same_tokens": same, "report": vars(hfaccel.report(model))}
 
 
-@torch.no_grad()
-def logit_errors(
-    model: Any, arguments: dict[str, Any], widen: Callable[[Any], Any] = torch.nn.Module.float
-) -> dict[str, float]:
+def logit_errors(model: Any, arguments: dict[str, Any]) -> dict[str, float]:
     """Mean absolute errors against fp32, each along the tokens that hfaccel chose."""
-    arguments = arguments | {"return_dict_in_generate": True, "output_logits": True}
-    own = hfaccel.patch(model, strict=True).generate(**arguments)
-    ids = own.sequences
-    stock = hfaccel.unpatch(model).generate(
-        **arguments, prefix_allowed_tokens_fn=lambda row, so_far: [int(ids[row, len(so_far)])]
-    )
-    exact = widen(model)(ids[:, :-1], logits_to_keep=len(own.logits)).logits
-    return {
-        engine: float((torch.stack(output.logits, 1) - exact).abs().mean())
-        for engine, output in (("hfaccel", own), ("stock", stock))
-    }
+    ids = hfaccel.patch(model, strict=True).generate(**arguments)
+    inputs = {name: arguments[name] for name in ("input_ids", "attention_mask")}
+    return logits_along(model, inputs, ids).mean_errors()
 
 
 def main(target: str, name: str = DEFAULT_MODEL) -> None:

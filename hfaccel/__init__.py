@@ -1,6 +1,24 @@
 """Makes transformers' generate() fast, with the same answers: `hfaccel.patch(model)`."""
 
-from hfaccel.models import register_models
-from hfaccel.patches.attach import patch, quantize, release, report, unpatch
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hfaccel.models import register_models
+    from hfaccel.patches.attach import patch, quantize, release, report, unpatch
 
 __all__ = ["patch", "quantize", "register_models", "release", "report", "unpatch"]
+
+
+def __getattr__(name: str) -> Any:
+    """Imports wait until here, so that `hfaccel run` can let a script set its environment."""
+    if name == "models":
+        return importlib.import_module("hfaccel.models")
+    if name not in __all__:
+        raise AttributeError(f"module 'hfaccel' has no attribute {name!r}")
+    home = "hfaccel.models" if name == "register_models" else "hfaccel.patches.attach"
+    return getattr(importlib.import_module(home), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

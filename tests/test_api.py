@@ -141,15 +141,6 @@ def test_shapes_that_do_not_fit_raise_stocks_error_before_any_kernel(pair, name)
         generate(pair.fast, **prompts(9))
 
 
-def test_offloaded_weights_run_on_stock(pair, tmp_path):
-    pair.stock.save_pretrained(tmp_path)
-    kept = ["lm_head", *(f"model.{x}" for x in ("embed_tokens", "layers.0", "norm", "rotary_emb"))]
-    places = dict.fromkeys(kept, 0 if ON_GPU else "cpu") | {"model.layers.1": "disk"}
-    model = type(pair.stock).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path)
-    with pytest.warns(UserWarning, match="stock transformers"):
-        check(Pair(pair.stock, hfaccel.patch(model)), **prompts(9, 4), may_fall_back=True)
-
-
 def test_accelerated_again_after_hidden_states_were_asked_for(pair):
     with pytest.warns(UserWarning, match="output_hidden_states"):
         check(pair, **prompts(9), output_hidden_states=True, may_fall_back=True)

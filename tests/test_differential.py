@@ -5,6 +5,7 @@ HFACCEL_TEST_DRAWS sets how many seeds run.
 
 import os
 import random
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from test_dropin import (
     DEVICE,
     FAMILIES,
     WITH_LOGITS,
+    Pair,
     build_pair,
     check_scenario,
     generate,
@@ -22,6 +24,7 @@ from test_dropin import (
     rng_state,
 )
 
+import hfaccel
 from hfaccel.patches import prefill
 
 
@@ -38,7 +41,12 @@ def draw_pair(draw):
         settings["sliding_window"] = draw.choice([3, 16, 70])
         if family.startswith("qwen"):
             settings |= {"use_sliding_window": True, "max_window_layers": draw.randint(0, 1)}
-    return build_pair(family, **settings)
+    pair = build_pair(family, **settings)
+    if draw.random() < 0.2 and find_spec("torchao"):
+        name = draw.choice(["fp8", "int8"])
+        pair = Pair(*(hfaccel.quantize(model, name) for model in pair))
+    hfaccel.patch(pair.fast, prefix_cache=draw.choice([None, None, 40_000, "4MiB"]))
+    return pair
 
 
 def draw_inputs(draw, rows):
@@ -90,4 +98,5 @@ def test_patched_is_stock(seed, monkeypatch):
         turn = {"input_ids": ids, "attention_mask": mask, "past_key_values": first.past_key_values}
         return first, generate(model, **turn, **options), rng_state()
 
+    generate(pair.fast, **inputs, max_new_tokens=3)  # Fills the prefix cache, if there is one.
     check_scenario(pair, scenario)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from model_tools import TINY, ids_of
+from model_tools import TINY, ids_of, needs_torchao
 from test_dropin import (
     DEVICE,
     WITH_LOGITS,
@@ -47,6 +47,23 @@ def test_sampled_copies_across_a_page_boundary():
 def test_experts_and_skips(family, lengths):
     narrow = {"hidden_size": 16, "intermediate_size": 16}
     check_on_triton(build_pair(family, **TINY[family] | narrow), **prompts(*lengths))
+
+
+@needs_torchao
+def test_fp8_weights_with_a_prefix_cache():
+    pair = Pair(*(hfaccel.quantize(x, "fp8") for x in build_pair(num_hidden_layers=1)))
+    hfaccel.patch(pair.fast, prefix_cache="1MiB")
+    for computed in (66, 1):
+        check_on_triton(pair, **prompts(66))
+        assert hfaccel.report(pair.fast).prefill_tokens == computed
+
+
+@pytest.mark.parametrize("family", ["arctic", "mixtral"])
+@pytest.mark.parametrize("name", [pytest.param("int8", marks=needs_torchao), "deepspeed-fp6"])
+def test_quantised_experts(family, name):
+    narrow = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    pair = build_pair(family, **TINY[family] | narrow)
+    check_on_triton(Pair(*(hfaccel.quantize(model, name) for model in pair)), **prompts(3))
 
 
 def test_beams():

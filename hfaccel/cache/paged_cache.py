@@ -53,8 +53,13 @@ class PagedCache(DynamicCache):
     def unpage(self) -> Cache:
         """Bring `dense` up to date and give the pages back."""
         self._flush()
-        self.sequences = None
+        self.drop_pages()
         return self.dense
+
+    def drop_pages(self) -> None:
+        if self.sequences is not None:
+            self.sequences.pool.close()
+        self.sequences = None
 
     def slide(self, next_columns: np.ndarray | int, cropped: bool = False) -> None:
         """Forget what no token from each row's next column on can see, if all layers slide."""

@@ -74,6 +74,11 @@ class KVPool:
             part.add(slab)
         self.allocator.grow(added)
 
+    def close(self) -> None:
+        """Give the memory back now, though a traceback may still refer to the pool."""
+        for part in self.parts:
+            part.tensors.clear()
+
     def entries(self, block: int, count: int) -> list[Tensor]:
         return [part.entries(block, count) for part in self.parts]
 

@@ -1,24 +1,43 @@
 """The `hfaccel` command."""
 
 import argparse
+import importlib
+import logging
 import sys
 
-from hfaccel.cli import bench, generate, image
-from hfaccel.cli.common import CommandError
-from hfaccel.models import register_models
+import hfaccel
+
+COMMANDS = {
+    "generate": "Answer a prompt, then print the speed and hfaccel's report.",
+    "check": "Compare a model with stock transformers: is patching it safe, and worth it?",
+    "run": "Run an unedited script, with every supported model in it patched.",
+    "image": "Make PNG images from classes or captions with LlamaGen.",
+    "bench": "Time hfaccel, stock and compiled stock transformers against the device's floor.",
+}
+
+
+class CommandError(Exception):
+    """Printed as one line, with no traceback."""
 
 
 def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] != ["run"]:
+        # transformers imports torchao, which reports kernels that it lacks and we do not use.
+        for name in ("torchao", "torch.utils._pytree"):
+            logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     parser = argparse.ArgumentParser(prog="hfaccel", description="Fast generate(), same answers.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, command in (("generate", generate), ("image", image), ("bench", bench)):
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
-        command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run)
+    for name, summary in COMMANDS.items():
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        if argv[:1] == [name]:  # Only this one is imported.
+            command = importlib.import_module(f"hfaccel.cli.{name}")
+            command.add_arguments(subparser)
     arguments = parser.parse_args(argv)
-    register_models()
+    if argv[0] != "run":
+        hfaccel.register_models()
     try:
-        arguments.run(arguments)
+        command.run(arguments)
     except CommandError as error:
         print(f"hfaccel: {error}", file=sys.stderr)
         return 1

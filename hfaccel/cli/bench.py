@@ -1,4 +1,4 @@
-"""Time hfaccel, stock and compiled stock transformers against the device's floor."""
+"""`hfaccel bench`."""
 
 import argparse
 import json
@@ -17,7 +17,8 @@ from hfaccel.bench.floor import Ceilings, floor_seconds, measure_ceilings
 from hfaccel.bench.measure import ENGINES, environment, measure
 from hfaccel.bench.models import SHAPES, random_model
 from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS
-from hfaccel.cli.common import CommandError, best_device, load_model, positive
+from hfaccel.cli import CommandError
+from hfaccel.cli.common import best_device, load_model, positive
 
 FORMAT_VERSION = 1
 

@@ -1,4 +1,4 @@
-"""What the commands share: devices, loading and one-line errors."""
+"""What the commands share: devices, loading, prompts and printing."""
 
 import argparse
 from pathlib import Path
@@ -7,10 +7,10 @@ from typing import Any
 import torch
 import transformers
 from safetensors import SafetensorError
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-
-class CommandError(Exception):
-    """Printed as one line, with no traceback."""
+from hfaccel.cli import CommandError
 
 
 def first_line(error: Exception) -> str:
@@ -23,6 +23,19 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dtype",
+        choices=["bfloat16", "float16", "float32"],
+        help="default: the model's own on a GPU, float32 on a CPU",
+    )
+
+
+def printable(text: str) -> str:
+    """A model's text must not be able to steer the terminal."""
+    return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
+
+
 def best_device() -> torch.device:
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
@@ -32,7 +45,7 @@ def load(auto_class: Any, name: str, **options: Any) -> Any:
         raise CommandError(f"cannot load {name!r}: there is no such folder")
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise CommandError(f"cannot load {name!r}: {first_line(error)}") from error
 
 
@@ -40,3 +53,19 @@ def load_model(name: str, device: torch.device, dtype: str | None = None) -> Any
     """Most CPUs are far slower in half precision, so there the default is fp32."""
     dtype = dtype or ("auto" if device.type == "cuda" else "float32")
     return load(transformers.AutoModelForCausalLM, name, dtype=dtype, device_map=device)
+
+
+def encode(tokenizer: Any, prompts: list[str], device: torch.device) -> dict[str, Tensor]:
+    """Through the chat template, if there is one, and padded on the left."""
+    if tokenizer.chat_template:
+        chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+        encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)
+    else:
+        encoded = tokenizer(prompts)
+    if not all(encoded["input_ids"]):
+        raise CommandError("the prompt has no tokens")
+    rows = [torch.tensor(row, device=device) for row in encoded["input_ids"]]
+    return {
+        name: pad_sequence(own, batch_first=True, padding_side="left")
+        for name, own in (("input_ids", rows), ("attention_mask", [*map(torch.ones_like, rows)]))
+    }

@@ -1,4 +1,4 @@
-"""Make PNG images from ImageNet classes or captions, with LlamaGen."""
+"""`hfaccel image`."""
 
 import argparse
 import itertools
@@ -12,7 +12,8 @@ from PIL import Image
 from tqdm import tqdm
 
 import hfaccel
-from hfaccel.cli.common import CommandError, best_device, first_line, load, positive
+from hfaccel.cli import CommandError
+from hfaccel.cli.common import best_device, first_line, load, positive
 from hfaccel.models import LlamaGenForImageGeneration, LlamaGenVQModel
 
 HUB_REPOSITORY = "FoundationVision/LlamaGen"

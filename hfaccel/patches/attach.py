@@ -5,7 +5,6 @@ import sys
 import warnings
 from typing import Any, TypeVar
 
-import transformers
 from accelerate.utils import convert_file_size_to_int
 from torch import nn
 from transformers import PreTrainedModel
@@ -50,7 +49,7 @@ def patch(
     """
     inner, budget = _unwrapped(model), None if prefix_cache is None else _byte_count(prefix_cache)
     scales = _kv_scales(inner, kv_cache, kv_scales)
-    warn_if_untested(transformers.__version__)
+    warn_if_untested()
     try:
         family, _ = family_of(inner)
     except Unsupported as unsupported:

@@ -56,28 +56,22 @@ def run_decoding(
         cache = PagedCache(given)
     else:  # A config may name a window that the model ignores, and its cache would slide.
         cache = PagedCache(DynamicCache(config=model.config if runner.weights.window else None))
-    cache.runner, guidance, output = runner, _page_guidance(processors, runner), None
-    kwargs = kwargs | {CACHE_KEYWORD: cache, "use_cache": True}
-    if mode == "_beam_search" and runner.outer.skipped:
-        # Stock's loop extends these at every step, and only the host reads them.
-        for name in ("attention_mask", "position_ids"):
-            kwargs[name] = None if kwargs.get(name) is None else kwargs[name].cpu()
+    cache.runner, guidance, failed = runner, _page_guidance(processors, runner), True
     try:
-        if mode == "_sample" and runner.outer.skipped and _suits_own_loop(criteria, config, kwargs):
-            kwargs.pop("synced_gpus", None)
-            output = decode_loop(*arguments, cache_is_kept=kept, **kwargs)
-        else:
-            output = stock_method(*arguments, **kwargs)
+        output = _decode(stock_method, runner, arguments, kwargs | {CACHE_KEYWORD: cache}, kept)
+        if runner.prefixes and cache.sequences is not None:
+            runner.prefixes.finish(cache.sequences)
+        failed = False
     finally:
         attachment.latest.report = runner.report()
+        if runner.prefixes:
+            runner.prefixes.close()
         for used in (cache, *guidance):
             used.runner = None
-        if runner.prefixes:
-            runner.prefixes.finish(None if output is None else cache.sequences)
-        if filled:
+        if filled and (supplied or not failed):
             cache.unpage()
-        elif not kept:
-            cache.sequences = None
+        elif not kept or (failed and not supplied):
+            cache.drop_pages()
     if runner.gave_way:
         attachment.decline(runner.gave_way)
     if isinstance(output, Tensor):
@@ -136,8 +130,23 @@ def _runner_for(
     return ranks.agree(examine, inputs)
 
 
+def _decode(
+    stock_method: Callable[..., Any], runner: Runner, arguments: tuple, kwargs: dict, kept: bool
+) -> Any:
+    """By hfaccel's loop, or else by stock's on hfaccel's forward."""
+    (*_, criteria, config), mode = arguments, stock_method.__name__
+    kwargs["use_cache"] = True
+    if mode == "_sample" and runner.outer.skipped and _suits_own_loop(criteria, config, kwargs):
+        kwargs.pop("synced_gpus", None)
+        return decode_loop(*arguments, cache_is_kept=kept, **kwargs)
+    if mode == "_beam_search" and runner.outer.skipped:
+        # Stock's loop extends these at every step, and only the host reads them.
+        for name in ("attention_mask", "position_ids"):
+            kwargs[name] = None if kwargs.get(name) is None else kwargs[name].cpu()
+    return stock_method(*arguments, **kwargs)
+
+
 def _suits_own_loop(criteria: list[Any], config: Any, kwargs: dict[str, Any]) -> bool:
-    """If not, stock's loop runs on hfaccel's forward."""
     lacks_pad = pads_finished_rows(criteria) and config._pad_token_tensor is None
     return not kwargs.get("synced_gpus") and not lacks_pad
 

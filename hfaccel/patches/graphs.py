@@ -5,6 +5,7 @@ in those buffers, so it serves every cache and context length.
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,7 +50,6 @@ class StepGraph:
         # Made for this call, but read by every replay.
         experts = (layer.mixture.experts for layer in weights.layers if layer.mixture)
         self.tables = [own.addresses for own in experts if isinstance(own, Experts)]
-        self.graph = torch.cuda.CUDAGraph()
 
         def forward(alone: bool) -> Tensor:
             hidden = decoder.forward(weights, self.embedded, [self.batch], alone=alone)
@@ -61,14 +61,23 @@ class StepGraph:
             # Every token is filler yet: this compiles the kernels and stores nothing. The other
             # ranks may have their graph already, so it runs without them.
             forward(alone=True)
-            # Not `torch.cuda.graph`, which would empty the allocator's cache.
             with CAPTURE_LOCK:
-                self.graph.capture_begin(memory_pool, capture_error_mode="relaxed")
                 try:
-                    self.result = forward(alone=False)
-                finally:
-                    self.graph.capture_end()
+                    self._capture(forward, memory_pool)
+                except torch.OutOfMemoryError:
+                    # A capture can neither use nor free the memory that torch has cached.
+                    torch.cuda.empty_cache()
+                    self._capture(forward, memory_pool)
         own_stream.wait_stream(capture_stream)
+
+    def _capture(self, forward: Callable[[bool], Tensor], memory_pool: Any) -> None:
+        """Not by `torch.cuda.graph`, which would always empty the allocator's cache."""
+        self.graph = torch.cuda.CUDAGraph()
+        self.graph.capture_begin(memory_pool, capture_error_mode="relaxed")
+        try:
+            self.result = forward(False)
+        finally:
+            self.graph.capture_end()
 
 
 Captured = dict[tuple[Phase, int], StepGraph]

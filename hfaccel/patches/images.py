@@ -92,7 +92,7 @@ def sample_codes(
                 logits, _ = live.step(sampling.for_both_branches(statuses[-1][0]), left)
     finally:
         attachment.latest.report = runner.report()
-        cache.sequences = None
+        cache.drop_pages()
     codes, _, broken = torch.stack(statuses, -1)
     sampler.check(broken)
     return codes

@@ -33,6 +33,7 @@ class Prefixes:
         self._fed: list[tuple[np.ndarray, int, np.ndarray, Tensor]] = []
         self._finished: set[int] = set()
         self._prompt_columns = 0
+        self._confirmed = False  # That the answers were made under the weights of `key`.
 
     def prefill(
         self,
@@ -93,11 +94,13 @@ class Prefixes:
         for row in new:
             self._insert(sequences, row, self._labels(sequences, row, mask[row]))
 
-    def finish(self, sequences: Sequences | None) -> None:
-        """End the call; None if it failed. A callback may have changed the weights meanwhile."""
-        if sequences is not None:
-            self.keep(sequences, np.arange(len(sequences)))
-        if self._finished and (sequences is None or self._key() != self.key):
+    def finish(self, sequences: Sequences) -> None:
+        """Leave every answer, and see that no callback has changed the weights meanwhile."""
+        self.keep(sequences, np.arange(len(sequences)))
+        self._confirmed = bool(self._finished) and self._key() == self.key
+
+    def close(self) -> None:
+        if self._finished and not self._confirmed:
             self.tree.discard(self.key)
 
     def _labels(self, sequences: Sequences, row: int, mask: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 import warnings
 from typing import Any
 
@@ -42,14 +43,19 @@ def changed_internals() -> str | None:
     return None
 
 
+def warn_if_untested() -> None:
+    """Once per process."""
+    _warn_if_untested(sys.modules["transformers"].__version__)  # It replaces its own module.
+
+
 @functools.cache
-def warn_if_untested(version: str) -> None:
+def _warn_if_untested(version: str) -> None:
     if not OLDEST <= Version(version).release[:2] <= NEWEST:
         tested = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
         warnings.warn(
             f"hfaccel is tested with transformers {tested}, and this is {version};"
             " `hfaccel check MODEL` compares it with stock",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

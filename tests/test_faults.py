@@ -1,0 +1,144 @@
+"""Errors in the middle of a call leave nothing behind, and nothing stale."""
+
+import gc
+import random
+
+import pytest
+import torch
+import transformers
+from model_tools import ON_GPU, RETURNED, assert_on_graphs, pools  # noqa: F401
+from test_dropin import assert_same, build_pair, generate, prompts, pytestmark  # noqa: F401
+
+import hfaccel
+from hfaccel.cache.pool import Slabs
+from hfaccel.cache.prefix_tree import Page
+from hfaccel.patches.attachment import ATTACHMENTS
+from hfaccel.patches.decoder import StageDecoder
+from hfaccel.patches.graphs import Graphs
+from hfaccel.patches.sampling import Sampler
+
+PLACES = [
+    (StageDecoder, "feed_forward"),
+    (Slabs, "new_slab"),
+    (Slabs, "entries"),
+    (Page, "__init__"),
+    (Sampler, "__call__"),
+    (Graphs, "replay"),
+]
+
+
+def holds_memory(pools):
+    return any(part.tensors for pool in pools for part in pool.parts)
+
+
+def fail_later(patcher, place, calls, error):
+    original, left = getattr(*place), iter(range(calls))
+
+    def failing(*args, **kwargs):
+        if next(left, None) is None:
+            raise error("injected")
+        return original(*args, **kwargs)
+
+    patcher.setattr(*place, failing)
+
+
+def test_200_mixed_calls_with_faults(pools):
+    draw, pair, failures = random.Random(0), build_pair("mistral", sliding_window=70), 0
+    hfaccel.patch(pair.fast, prefix_cache=150_000)
+    modes = [{}, {"do_sample": True}, {"num_beams": 2}, {"eos_token_id": [5, 6, 7]}, RETURNED]
+    allocated = []
+    for call in range(200):
+        lengths = [draw.choice([1, 9, 63, 100]) for _ in range(draw.randint(1, 3))]
+        options = prompts(*lengths, seed=call % 3) | draw.choice(modes) | {"max_new_tokens": 4}
+        if call % 40 == 39:
+            for model in pair:
+                model.model.layers[0].mlp.up_proj.weight.data.neg_()
+        with pytest.MonkeyPatch.context() as patcher:
+            error = draw.choice([torch.OutOfMemoryError, KeyboardInterrupt])
+            fail_later(patcher, draw.choice(PLACES), draw.randrange(3), error)
+            try:
+                generate(pair.fast, **options)
+            except error:
+                failures += 1
+                assert not holds_memory(pools[-1:])  # While the traceback still has every frame.
+        assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
+        assert_on_graphs(pair.fast)
+        pools.clear()
+        assert ATTACHMENTS[pair.fast].prefix_tree.nbytes <= 150_000
+        if call % 100 == 99:
+            hfaccel.release(pair.fast)
+            del options
+            gc.collect()
+            allocated.append(torch.cuda.memory_allocated() if ON_GPU else live_tensors())
+    assert failures > 60 and allocated[0] == allocated[1]
+
+
+def live_tensors():
+    return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+
+def test_a_supplied_cache_can_be_used_again_after_a_failed_prefill(monkeypatch):
+    pair, cache = build_pair(), transformers.DynamicCache()
+    with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError):
+        fail_later(patcher, PLACES[0], 1, torch.OutOfMemoryError)
+        generate(pair.fast, **prompts(70), past_key_values=cache)
+    retried = generate(pair.fast, **prompts(70), past_key_values=cache)
+    assert_same(retried, generate(pair.stock, **prompts(70)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("phase", ["prefill", "pool growth", "capture"])
+def test_out_of_memory_under_a_cap(phase, pools, monkeypatch):
+    pair = build_pair(hidden_size=1024, intermediate_size=4096, num_key_value_heads=4)
+    options = prompts(*[60] * 64) | {"max_new_tokens": 8}
+    expected = generate(pair.stock, **options)
+    place, calls = {
+        "prefill": ((StageDecoder, "feed_forward"), 0),
+        "pool growth": ((Slabs, "new_slab"), 1),
+        "capture": ((torch.cuda.CUDAGraph, "capture_begin"), 0),
+    }[phase]
+    original, left = getattr(*place), iter(range(calls))
+
+    def capped(*args, **kwargs):
+        if next(left, None) is None:
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(1e-6)
+        return original(*args, **kwargs)
+
+    try:
+        with monkeypatch.context() as patcher:
+            patcher.setattr(*place, capped)
+            with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate"):
+                generate(pair.fast, **options)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert pools and not holds_memory(pools)
+    assert_same(generate(pair.fast, **options), expected)
+    assert_on_graphs(pair.fast)
+
+
+@pytest.mark.gpu
+def test_a_capture_takes_back_memory_that_torch_has_only_cached():
+    pair = build_pair()
+    expected = generate(pair.stock, **prompts(9))
+    generate(pair.fast, **prompts(9, 9))
+    hfaccel.release(pair.fast)
+    torch.cuda.empty_cache()
+    generate(pair.fast, **prompts(9), max_new_tokens=1)
+    torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+    total = torch.cuda.get_device_properties(0).total_memory
+    capture_begin = torch.cuda.CUDAGraph.capture_begin
+    limits = []
+
+    def at_the_limit(*args, **kwargs):
+        limits.append(torch.cuda.memory_reserved() / total)
+        torch.cuda.set_per_process_memory_fraction(limits[0])
+        capture_begin(*args, **kwargs)
+
+    try:
+        with pytest.MonkeyPatch.context() as patcher:
+            patcher.setattr(torch.cuda.CUDAGraph, "capture_begin", at_the_limit)
+            assert_same(generate(pair.fast, **prompts(9)), expected)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert len(limits) == 2
