@@ -74,7 +74,7 @@ def split(monkeypatch):
 def test_kv_lives_with_its_layer(family, split, pools):
     pair = Pair(tiny(family), hfaccel.patch(split(family), prefix_cache="1MiB"))
     check_modes(pair)
-    held = [(part.shape.model_layers, part.tensors[0].device.type) for part in pools[0].parts]
+    held = [(part.shape.model_layers, part.shape.device.type) for part in pools[0].parts]
     assert held == [(range(1), DEVICE.type), (range(1, 3), "cpu"), (range(3, 4), DEVICE.type)]
 
 

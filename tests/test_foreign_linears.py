@@ -28,8 +28,8 @@ def test_bitsandbytes(bits, lora, tmp_path):
     pair = loaded_pair(tmp_path, add_lora if lora else lambda x: x, quantization_config=config)
     if bits == 4:
         check(pair, **prompts(9, 4))
-    else:  # It rounds its inputs to 8 bits, which turns fp32's rounding into visible steps.
-        stock, fast = (model.generate(**prompts(9, 4), max_new_tokens=6) for model in pair)
+    else:  # Its outliers are chosen over a whole pass, padding included, so there is none.
+        stock, fast = (model.generate(**prompts(9, 9), max_new_tokens=6) for model in pair)
         assert torch.equal(fast, stock)
     report = hfaccel.report(pair.fast)
     assert (report.accelerated, report.cuda_graph) == (True, ON_GPU and bits == 4)
@@ -99,6 +99,18 @@ def test_packed_checkpoints(method, tmp_path):
     stock, fast = (model.generate(**prompts(9, 4), max_new_tokens=6) for model in pair)
     assert torch.equal(fast, stock)
     assert hfaccel.report(pair.fast).accelerated
+
+
+class Centred(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x - x.mean((0, 1)))
+
+
+def test_a_linear_that_mixes_rows_sees_all_the_tokens_of_an_unpadded_batch():
+    pair = build_pair()
+    for model in pair:
+        model.model.layers[-1].mlp.down_proj.__class__ = Centred
+    check(pair, **prompts(9, 9, 9), eos_token_id=list(range(3, 30)))
 
 
 class Gated(torch.nn.Linear):

@@ -16,7 +16,7 @@ ENGINES = ("hfaccel", "stock", "compiled")
 
 @dataclass
 class Timing:
-    seconds: float  # The median of the calls after the first.
+    seconds: float  # The median of the calls after the first, if there are any.
     first_call_seconds: float
     peak_memory_bytes: int | None  # Weights included; on a GPU only.
     report: dict[str, Any] | None  # hfaccel's.
@@ -43,7 +43,7 @@ def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing
             torch.compiler.reset()
             vars(model).pop("_previous_max_cache_length", None)
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else None
-    return Timing(statistics.median(later), first, peak, report)
+    return Timing(statistics.median(later or [first]), first, peak, report)
 
 
 def environment(device: torch.device) -> dict[str, Any]:

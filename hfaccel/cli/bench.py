@@ -18,7 +18,7 @@ from hfaccel.bench.measure import ENGINES, environment, measure
 from hfaccel.bench.models import SHAPES, random_model
 from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS
 from hfaccel.cli import CommandError
-from hfaccel.cli.common import best_device, load_model, positive
+from hfaccel.cli.common import best_device, load_model, whole_number
 
 FORMAT_VERSION = 1
 
@@ -40,7 +40,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--engine", **several, choices=ENGINES, help="default: all three")
     parser.add_argument(
-        "--repeats", type=positive, default=3, help="timed calls after the first; default: 3"
+        "--repeats",
+        type=whole_number,
+        default=3,
+        help="timed calls after the first, or 0 to time that one; default: 3",
     )
     parser.add_argument(
         "--json",

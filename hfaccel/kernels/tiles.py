@@ -42,7 +42,7 @@ def vector_tile(
         return ProjectionTile(1, 1, min(power_of_two(inputs), 4096), warps=8, stages=1)
     height, width = 2, 1024
     if itemsize == 1:
-        height, width = (4 if swiglu else 8), 2048
+        height, width = (2, 2048) if outputs > inputs else (4, 1024)
     elif swiglu:
         height, width = (2, 2048) if inputs >= 4096 else (1, 1024)
     elif inputs >= outputs >= 12 * card.processors:
@@ -57,15 +57,17 @@ def matrix_tile(
     """For several rows."""
     rows = min(max(power_of_two(rows), 16), MOST_FEW_ROWS)
     height = 64 if may_split or outputs >= 16 * card.processors else 32
-    width = min(256 // max(itemsize, 2), max(power_of_two(inputs), 16))
-    splits = 1
+    width, stages = 256 // itemsize, 3 if swiglu or outputs > 128 * card.processors else 5
+    programs = card.processors
+    if itemsize == 1:  # Widening stalls a program, so there have to be more of them.
+        height, width, stages = (32, 128, 5) if swiglu else (64, 256, 3)
+        programs *= 2
+    width, splits = min(width, max(power_of_two(inputs), 16)), 1
     if may_split:
-        wanted = card.processors // ceil_div(outputs, height)
+        wanted = programs // ceil_div(outputs, height)
         splits = max(min(wanted, inputs // (4 * width), 4), 1)
     stage_bytes = (height * (1 + swiglu) + rows) * width * max(itemsize, 2)
-    stages = min(
-        3 if swiglu or outputs > 128 * card.processors else 5, card.shared_bytes // stage_bytes
-    )
+    stages = min(stages, card.shared_bytes // stage_bytes)
     return ProjectionTile(rows, height, width, 4, stages, splits)
 
 
@@ -90,6 +92,8 @@ def decode_tile(programs: int, group: int, head_bytes: int, fp8: bool, card: Car
     splits = min(max(2 * card.processors // programs, 1), 64)
     if head_bytes > 256 or group > 16:  # These need the registers.
         warps, stages = 8, 2
+    elif fp8:
+        return DecodeTile(32, 2, 5, min(max(4 * card.processors // programs, 1), 64))
     elif head_bytes == 256:
         warps, stages = 2, 2
     else:  # Small tiles need more in flight, and following the table takes every other stage.

@@ -15,6 +15,7 @@ from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Unsupported
 from hfaccel.patches.outer_call import autocast_on, read_outer_call
 from hfaccel.patches.placement import device_of
+from hfaccel.patches.prefixes import tokens_decide_kv
 from hfaccel.patches.qualify import check_call, check_forward, ends_in_tokens
 from hfaccel.patches.ranks import check_resident, ranks_of
 from hfaccel.patches.reader import Reader
@@ -117,7 +118,7 @@ def _runner_for(
             outer,
             runner.is_unobserved,
             0 if cache is None else int(cache.get_seq_length()),
-            attachment.prefix_tree is not None and weights.contents is not None,
+            attachment.prefix_tree is not None and tokens_decide_kv(weights),
             0 if weights.pipeline else reader.called_modules,
         )
         return runner, plan

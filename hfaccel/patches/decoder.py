@@ -26,21 +26,22 @@ def forward(
     `batches` has one entry per stage. `alone` leaves out the sums across ranks.
     """
     pipeline, last = weights.pipeline, weights.stages[-1].layers[-1]
-    stream = pipeline.receive(embedded) if pipeline and not pipeline.is_first else Stream(embedded)
+    # The last layer needs the other tokens only for their keys and values.
+    early = wanted if weights.norm and weights.rows_are_apart else None
+    stream = pipeline.receive(embedded) if pipeline else Stream(embedded)
     for stage, batch in zip(weights.stages, batches, strict=True):
         decoder, stream = StageDecoder(stage, batch, alone), stream.to(stage.block.device)
         with launching_on(stage.block.device):
             for layer in stage.layers:
-                # The last layer needs the other tokens only for their keys and values.
-                stream = decoder.layer(
-                    layer, stream, wanted if layer is last and weights.norm else None
-                )
-            if layer is last and weights.norm:
-                return decoder.ops.norm(stream, weights.norm, weights.product_dtype)
-    assert pipeline is not None
-    pipeline.send(stream)
-    # Only their number matters here: the logits come from the last rank.
-    return (stream.total if wanted is None else stream.total[wanted]).to(weights.product_dtype)
+                stream = decoder.layer(layer, stream, early if layer is last else None)
+    if pipeline:
+        pipeline.send(stream)
+    if wanted is not None and early is None:
+        stream = stream.select(wanted)
+    if weights.norm is None:  # Only the shape matters: the logits come from the last rank.
+        return stream.total.to(weights.product_dtype)
+    with launching_on(stream.total.device):
+        return decoder.ops.norm(stream, weights.norm, weights.product_dtype)
 
 
 def logits(weights: Weights, hidden: Tensor) -> Tensor:

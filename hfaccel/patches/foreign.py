@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from hfaccel.patches.outcome import Unsupported
 from hfaccel.patches.plainness import alteration, own_forward, package_of
-from hfaccel.quantization.scaled import is_torchao
 from hfaccel.quantization.shards import local
 
 _PACKED_FORMATS = ("bitsandbytes", "gptqmodel")
+_CAPTURED_WEIGHTS = ("Params4bit", "Float8Tensor", "Int8Tensor")
 
 
 def check_callable(module: nn.Module) -> None:
@@ -25,17 +25,21 @@ def check_callable(module: nn.Module) -> None:
             raise Unsupported(f"a {name} module's dropout may be active; call model.eval()")
 
 
-def can_be_captured(module: Any) -> bool:
-    """Whether it never waits for the card, and a graph's filler cannot sway the other rows."""
-    if own_forward(module) is not None or "_hf_hook" in vars(module):
-        return False
+def keeps_rows_apart(module: Any) -> bool:
+    """Whether a row's result is sure not to depend on the others, as LLM.int8's does."""
     if package_of(type(module)) == "bitsandbytes":
         return type(module).__name__ == "Linear4bit"
-    if type(module) is not nn.Linear or not is_torchao(module.weight):
+    if type(module) in (nn.Linear, nn.Embedding):
+        return getattr(local(module.weight), "act_quant_kwargs", None) is None
+    return package_of(type(module)) in ("gptqmodel", "deepspeed")
+
+
+def can_be_captured(module: Any) -> bool:
+    """Whether it is known never to wait for the card, nor to be swayed by a graph's filler."""
+    if own_forward(module) is not None or "_hf_hook" in vars(module):
         return False
-    kind = type(module.weight).__name__
-    weight_only = getattr(module.weight, "act_quant_kwargs", None) is None
-    return weight_only and kind in ("Float8Tensor", "Int8Tensor", "Int4TilePackedTo4dTensor")
+    kind = type(getattr(module, "weight", None)).__name__
+    return keeps_rows_apart(module) and kind in _CAPTURED_WEIGHTS
 
 
 def state_of(module: Any) -> list[Any] | None:

@@ -37,7 +37,7 @@ class LinearReader:
         self.device = device  # Where the module that is being read has to run.
         self.fingerprint: list[Any] = [device, dtype]
         self.contents: list[Tensor] = []
-        self.contents_are_known = self.capturable = True
+        self.contents_are_known = self.capturable = self.rows_are_apart = True
         self.called_modules = 0
 
     def linear(self, module: Any) -> Linear:
@@ -99,9 +99,13 @@ class LinearReader:
         state = foreign.state_of(module)
         self.called_modules += 1
         self.capturable &= state is not None and foreign.can_be_captured(module)
+        self.rows_are_apart &= foreign.keeps_rows_apart(module)
         self.contents_are_known &= state is not None
         for leaf in state or ():
-            self.note(leaf) if isinstance(leaf, Tensor) else self.fingerprint.append(leaf)
+            if isinstance(leaf, Tensor):
+                self.note(leaf)
+            else:
+                self.fingerprint.append(leaf)
         stored, dtype = self.stored_dtype, self.dtype
 
         def function(x: Tensor) -> Tensor:

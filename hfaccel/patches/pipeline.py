@@ -21,14 +21,13 @@ class Pipeline(NamedTuple):
     slots: int  # For saved streams.
 
     @property
-    def is_first(self) -> bool:
-        return self.stage.pp_is_first_stage
-
-    @property
     def is_last(self) -> bool:
         return self.stage.pp_is_last_stage
 
     def receive(self, like: Tensor) -> Stream:
+        """`like` is the embedded tokens, which only the first rank has for real."""
+        if self.stage.pp_is_first_stage:
+            return Stream(like)
         total, *saved = self.stage.communicate(
             "recv_forward",
             device=like.device,
@@ -38,6 +37,8 @@ class Pipeline(NamedTuple):
         return Stream(total, saved=dict(enumerate(saved)))
 
     def send(self, stream: Stream) -> None:
+        if self.is_last:
+            return
         total = stream.settle()
         carried = torch.stack([total, *(stream.saved.get(x, total) for x in range(self.slots))])
         self.stage.communicate(

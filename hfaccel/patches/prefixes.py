@@ -19,7 +19,8 @@ from hfaccel.patches.weights import Weights
 
 def tokens_decide_kv(weights: Weights) -> bool:
     """Whether equal ids at equal positions give equal KV, as long as the checksum stays."""
-    return weights.contents is not None and not depends_on_length(weights.trunk.rotary)
+    known = weights.contents is not None and weights.rows_are_apart
+    return known and not depends_on_length(weights.trunk.rotary)
 
 
 def labels_of(ids: np.ndarray, positions: np.ndarray) -> np.ndarray:

@@ -82,6 +82,7 @@ class Reader(LinearReader):
             pipeline=pipeline,
             fingerprint=(*self.fingerprint, logit_scale),
             capturable=self.capturable and len(stages) == 1 and pipeline is None,
+            rows_are_apart=self.rows_are_apart,
             contents=None if embedding is None else contents,
         )
         if not weights.shapes_agree():

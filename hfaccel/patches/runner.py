@@ -62,7 +62,7 @@ class Runner:
     def is_unobserved(self) -> bool:
         """Whether a forward, or a row of one, can be added or left out unnoticed."""
         plain = self.weights.embedding is not None and self.weights.head is not None
-        return plain and not self.rotary.depends_on_length
+        return plain and self.weights.rows_are_apart and not self.rotary.depends_on_length
 
     def forward(
         self,

@@ -97,6 +97,7 @@ class Weights(NamedTuple):
     pipeline: Pipeline | None
     fingerprint: tuple[Any, ...]  # Every address and constant that a graph would build in.
     capturable: bool  # A decode step's layers can be replayed from a graph.
+    rows_are_apart: bool  # No called module lets one token's result depend on another's.
     contents: tuple[Tensor, ...] | None  # All that keys and values depend on, if that is known.
 
     @property

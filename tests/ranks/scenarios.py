@@ -5,6 +5,7 @@ ranks share one card, over gloo.
 """
 
 import copy
+import faulthandler
 import itertools
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives
 import transformers
 from model_tools import ON_GPU, RETURNED, TINY
 from test_dropin import DEVICE, Pair, assert_same, build_model, check, generate, prompts
@@ -240,11 +242,26 @@ def captured():
     hfaccel.release(pair.fast)
 
 
+def gather_without_crashing(tensor, gather_dim, group, tag=""):
+    """torch's functional all-gather, which DTensor uses, crashes on CUDA tensors over gloo."""
+    parts = [torch.empty_like(tensor) for _ in range(2)]
+    dist.all_gather(parts, tensor.contiguous())
+    return torch.cat(parts, gather_dim)
+
+
+def sum_without_crashing(tensor, reduceOp, group, tag=""):
+    dist.all_reduce(total := tensor.clone())
+    return total
+
+
 if __name__ == "__main__":
+    faulthandler.enable()
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
     if DEVICE.type == "cuda":
         os.environ["LOCAL_RANK"] = "0"
+        collectives.all_gather_tensor = gather_without_crashing
+        collectives.all_reduce = sum_without_crashing
     dist.init_process_group("nccl" if sys.argv[1] == "captured" else "gloo")
     globals()[sys.argv[1]]()
     dist.barrier()
