@@ -51,7 +51,7 @@ def load(auto_class: Any, name: str, **options: Any) -> Any:
         raise CommandError(f"cannot load {name!r}: there is no such folder")
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError, torch.OutOfMemoryError) as error:
         raise CommandError(f"cannot load {name!r}: {first_line(error)}") from error
 
 

@@ -80,6 +80,10 @@ class GroupedWeights(nn.Module):
 class GroupedLinear(GroupedWeights):
     """One of an Arctic expert's projections."""
 
+    def __init__(self, original: nn.Linear, config: DeepSpeedFPConfig) -> None:
+        super().__init__(original, config)
+        self.in_features, self.out_features = original.in_features, original.out_features
+
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, dense_reference(self.matrix("weight"), x.dtype))
 

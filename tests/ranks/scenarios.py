@@ -161,7 +161,11 @@ def autotp():
         stock, engine = whole(family), hfaccel.patch(split(whole(family)))
         check_tokens(Pair(stock, engine))
         assert cached_block(engine).kv_heads == 1
-    check_one_sum_per_half_layer(engine.module)
+        if family != "mixtral":  # Its experts stay whole.
+            check_one_sum_per_half_layer(engine.module)
+        if family == "arctic":
+            expert = engine.module.model.layers[0].block_sparse_moe.experts[0]
+            assert expert.w1.weight.shape == (24, 64)
 
     uneven = {
         "num_attention_heads": 6,
