@@ -23,6 +23,7 @@ from test_dropin import (
     pytestmark,  # noqa: F401
     rng_state,
 )
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hfaccel
 from hfaccel.patches import prefill
@@ -99,4 +100,6 @@ def test_patched_is_stock(seed, monkeypatch):
         return first, generate(model, **turn, **options), rng_state()
 
     generate(pair.fast, **inputs, max_new_tokens=3)  # Fills the prefix cache, if there is one.
-    check_scenario(pair, scenario)
+    # torch's memory-efficient attention, and so stock, is wrong for 65 queries on one KV head.
+    with sdpa_kernel(SDPBackend.MATH):
+        check_scenario(pair, scenario)

@@ -20,3 +20,10 @@ def test_loading_snippet_runs(monkeypatch):
     exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
     names["model"].generate(max_new_tokens=2)
     assert hfaccel.report(names["model"]).accelerated
+
+
+def test_imports_point_one_way():
+    order = ["cli", "bench", "patches", "models", "quantization", "cache", "kernels"]
+    for place, package in enumerate(order):
+        text = "".join(x.read_text("utf-8") for x in (ROOT / "hfaccel" / package).glob("*.py"))
+        assert not set(re.findall(r"from hfaccel\.(\w+)", text)) & set(order[:place]), package

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hfaccel.cache.allocator import BlockAllocator
-from hfaccel.kernels.pages import BlockShape
+from hfaccel.kernels.pages import PAGE, BlockShape
 
 
 class Slabs:
@@ -47,7 +47,8 @@ class Slabs:
     def entries(self, block: int, count: int) -> Tensor:
         """A view of the block's first entries."""
         slab = bisect.bisect(self._starts, block) - 1
-        return self.tensors[slab][block - self._starts[slab]].narrow(3, 0, count)
+        whole = self.tensors[slab][block - self._starts[slab]]
+        return whole if count == PAGE else whole.narrow(3, 0, count)
 
     def read(self, layer: int, blocks: Tensor, entries: Tensor) -> Tensor:
         """Gather [2, *blocks.shape, kv_heads, head_size]."""

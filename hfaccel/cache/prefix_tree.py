@@ -20,6 +20,7 @@ from torch import Tensor
 from hfaccel.kernels.pages import PAGE
 
 _LABEL_BYTES = 8
+_LABELS = attrgetter("labels")
 
 
 @dataclass(eq=False)
@@ -106,7 +107,7 @@ class PrefixTree:
                 self._remove(next(page for page in self._sizes if page not in path))
             siblings = path[-1].children if path else root
             page = Page(own.tobytes(), [view.clone() for view in views], siblings)
-            bisect.insort(siblings, page, key=attrgetter("labels"))
+            bisect.insort(siblings, page, key=_LABELS)
             self._sizes[page] = size
             self.nbytes += size
             path.append(page)
@@ -125,12 +126,14 @@ def _walk(children: list[Page], labels: np.ndarray) -> tuple[list[Page], int]:
     length = 0
     while children and length == len(path) * PAGE < len(labels):
         own = labels[length : length + PAGE].tobytes()
-        # In sorted order, the longest shared beginning is a neighbour's.
-        place = bisect.bisect_left(children, own, key=attrgetter("labels"))
-        neighbours = children[max(place - 1, 0) : place + 1]
-        page = max(neighbours, key=lambda page: _shared_labels(page.labels, own))
-        if not (shared := _shared_labels(page.labels, own)):
-            break
+        place = bisect.bisect_left(children, own, key=_LABELS)
+        if place < len(children) and children[place].labels == own:
+            page, shared = children[place], len(children[place])
+        else:  # In sorted order, the longest shared beginning is a neighbour's.
+            neighbours = children[max(place - 1, 0) : place + 1]
+            page = max(neighbours, key=lambda page: _shared_labels(page.labels, own))
+            if not (shared := _shared_labels(page.labels, own)):
+                break
         path.append(page)
         length, children = length + shared, page.children
     return path, length

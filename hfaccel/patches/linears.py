@@ -18,6 +18,7 @@ from hfaccel.quantization.scaled import read_scaled
 from hfaccel.quantization.shards import local
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PLAIN = (nn.Parameter, Tensor)
 # Each of these adds the same update to whatever its base layer gives.
 _LORA_CLASSES = {
     ("peft.tuners.lora.layer", "Linear"),
@@ -49,7 +50,7 @@ class LinearReader:
             if shard is None:
                 return self.called_linear(module, _features(module))
             foreign.check_callable(module)
-        weight, bias = self.matrix(module.weight), local(module.bias)
+        weight, bias = self.matrix(_parameter(module, "weight")), local(_parameter(module, "bias"))
         if weight is None:
             shape = (local(module.weight) if shard else module.weight).shape
             return self.called_linear(module, tuple(shape))
@@ -126,8 +127,8 @@ class LinearReader:
         weight = local(weight)
         if weight.device != self.device:
             return None
-        if type(weight) in (nn.Parameter, Tensor):
-            return self.tensor(weight) if weight.is_contiguous() else None
+        if type(weight) in _PLAIN:
+            return self.note(self.typed(weight)) if weight.is_contiguous() else None
         if scaled := read_scaled(weight):
             self.note(scaled.codes)
             self.note(scaled.scales)
@@ -135,23 +136,25 @@ class LinearReader:
 
     def small_weight(self, module: Any, any_dtype: bool = False) -> Tensor:
         """A norm's or an adapter's, which is copied for the call if it lies elsewhere."""
-        weight = module.weight
+        weight = _parameter(module, "weight")
         if weight.device != self.device:
             weight = stored_weight(module).to(self.device)
             self.capturable = self.contents_are_known = False
         return self.tensor(weight, any_dtype)
 
     def tensor(self, tensor: Tensor, any_dtype: bool = False) -> Tensor:
-        if type(tensor) not in (nn.Parameter, Tensor):
+        if type(tensor) not in _PLAIN:
             raise Unsupported(f"a weight is a {type(tensor).__name__}")
         if tensor.device != self.device:
             raise Unsupported("one module's weights are on several devices")
-        dtype = tensor.dtype
-        if dtype != self.stored_dtype and not (any_dtype and dtype in DTYPES):
-            raise Unsupported(f"the weights mix {self.stored_dtype} and {dtype}")
         if not tensor.is_contiguous():
             raise Unsupported("a weight is not contiguous")
-        return self.note(tensor)
+        return self.note(tensor if any_dtype and tensor.dtype in DTYPES else self.typed(tensor))
+
+    def typed(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype != self.stored_dtype:
+            raise Unsupported(f"the weights mix {self.stored_dtype} and {tensor.dtype}")
+        return tensor
 
     def note(self, tensor: Tensor) -> Tensor:
         self.fingerprint += (tensor.data_ptr(), tensor.shape, tensor.dtype)
@@ -168,6 +171,11 @@ class LinearReader:
         capturable = self.capturable
         yield
         self.capturable = capturable
+
+
+def _parameter(module: nn.Module, name: str) -> Any:
+    """Several times as fast as the attribute, which adds up over a model at every call."""
+    return module._parameters[name] if name in module._parameters else getattr(module, name)
 
 
 def _features(module: Any) -> tuple[int, int]:

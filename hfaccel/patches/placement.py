@@ -20,8 +20,8 @@ def only_moves_tensors(hook: Any) -> bool:
 
 def device_of(module: nn.Module) -> torch.device:
     """Where the module's first weight is when it is used."""
-    owner = next(x for x in module.modules() if any(p is not None for p in x._parameters.values()))
-    weight = next(owner.parameters())
+    owner = next(x for x in module.modules() if x._parameters)
+    weight = next(x for x in owner._parameters.values() if x is not None)
     if not weight.is_meta:
         return weight.device
     return torch.empty(0, device=_offload_hook(owner).execution_device).device

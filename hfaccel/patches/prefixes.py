@@ -136,10 +136,15 @@ def _restore(sequences: Sequences, pages: list[Page], restored: dict[Page, int])
     """Blocks with these pages' entries. `restored` has the blocks that other rows already got."""
     pool, new = sequences.pool, [page for page in pages if page not in restored]
     pool.make_available(len(new))
-    for page in new:
-        restored[page] = block = pool.allocator.allocate()
-        for target, source in zip(pool.entries(block, len(page)), page.entries, strict=True):
-            target.copy_(source)
-            if source.is_cuda:  # Another thread may evict it before the copy has run.
-                source.record_stream(torch.cuda.current_stream(source.device))
+    restored |= {page: pool.allocator.allocate() for page in new}
+    for index, slabs in enumerate(pool.parts if new else ()):
+        sources = [page.entries[index] for page in new]
+        *targets, last = (slabs.entries(restored[page], len(page)) for page in new)
+        last.copy_(sources[-1])  # It may be partial, and a strided one would slow them all.
+        if targets:
+            torch._foreach_copy_(targets, sources[:-1])
+        if last.is_cuda:  # Another thread may evict them before the copy has run.
+            stream = torch.cuda.current_stream(last.device)
+            for source in sources:
+                source.record_stream(stream)
     return np.array([restored[page] for page in pages], np.int64)
