@@ -44,7 +44,7 @@ def perplexity(model: Any, ids: Tensor) -> float:
 
 def main(target: str, name: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
     device, text = best_device(), "\n".join(topics.values())
-    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids[0]
+    ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     passages = torch.stack([part[:LENGTH] for part in ids.tensor_split(ROWS)]).to(device)
     result = environment(device) | {"python": platform.python_version(), "perplexity": {}}
     for case, (weights, kv_cache) in CASES.items():

@@ -3,6 +3,7 @@
 import copy
 import json
 import weakref
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from transformers import AutoModelForCausalLM
 import hfaccel
 from hfaccel.kernels import matrices
 from hfaccel.kernels.grouped import decode_reference, encode
-from hfaccel.models import ArcticForCausalLM, DeepSpeedFPConfig
+from hfaccel.models import ArcticForCausalLM, DeepSpeedFPConfig, LlamaGenForImageGeneration
 
 SCALED = [pytest.param(name, marks=needs_torchao) for name in ("fp8", "int8")]
 DEEPSPEED = ["deepspeed-fp8", "deepspeed-fp6"]
@@ -100,6 +101,36 @@ def test_old_weights_go_one_at_a_time(name, monkeypatch):
     assert alive == list(range(14, 0, -1))
 
 
+@pytest.mark.parametrize(
+    ("family", "name"), [pytest.param("qwen3_moe", "fp8", marks=needs_torchao), CASES[-1]]
+)
+def test_half_precision_models_round_trip(family, name, tmp_path):
+    model = hfaccel.quantize(tiny(family).bfloat16(), name)
+    model.save_pretrained(tmp_path)
+    loaded = type(model).from_pretrained(tmp_path, device_map=DEVICE)
+    loaded.model.rotary_emb.bfloat16()
+    assert loaded.dtype == torch.bfloat16 and torch.equal(logits(loaded), logits(model))
+    generate(hfaccel.patch(loaded), **prompts(9, 4))
+    assert_on_graphs(loaded)
+
+
+@each_scaled
+def test_llamagen(name):
+    folder = Path(__file__).parent / "golden" / "llamagen-c2i"
+    model = hfaccel.quantize(LlamaGenForImageGeneration.from_pretrained(folder).to(DEVICE), name)
+    options = {"class_ids": torch.tensor([1, 2], device=DEVICE), "do_sample": False}
+    expected = model.generate(**options)
+    assert torch.equal(hfaccel.patch(model, strict=True).generate(**options), expected)
+
+
+def test_a_mis_shaped_expert_is_not_quantised_silently(tmp_path):
+    model = tiny("arctic")
+    model.model.layers[1].block_sparse_moe.experts[3].w1 = torch.nn.Linear(48, 64, bias=False)
+    model.save_pretrained(tmp_path)
+    with pytest.raises((ValueError, RuntimeError), match="expert|conversion"):
+        ArcticForCausalLM.from_pretrained(tmp_path, quantization_config="deepspeed-fp8")
+
+
 @each_scaled
 def test_a_row_of_zeros_stays_zero(name):
     model = build_model()
@@ -146,7 +177,8 @@ def test_an_offloaded_layer_is_noticed_before_any_weight_changes():
 def test_quantised_while_loading(family, bits, tmp_path):
     model = tiny(family)
     model.save_pretrained(tmp_path)
-    config = f"deepspeed-fp{bits}" if family == "arctic" else DeepSpeedFPConfig(bits)
+    shorthand = "deepspeed-fp8" if bits == 8 else {"bits": bits}
+    config = shorthand if family == "arctic" else DeepSpeedFPConfig(bits)
     loaded = type(model).from_pretrained(tmp_path, quantization_config=config, device_map=DEVICE)
     assert same_state(loaded, hfaccel.quantize(model, f"deepspeed-fp{bits}"))
     check(Pair(model, hfaccel.patch(loaded)), **prompts(9, 4))

@@ -115,14 +115,17 @@ class ArcticDecoderLayer(GradientCheckpointingLayer):
 
 def _with_quantization(source: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     deepspeed.register_quantizer()
-    if isinstance(name := kwargs.get("quantization_config"), str):
-        if name not in deepspeed.FORMATS:
-            raise ValueError(f"{name!r} is not one of {', '.join(deepspeed.FORMATS)}")
-        kwargs["quantization_config"] = deepspeed.DeepSpeedFPConfig(deepspeed.FORMATS[name])
+    given = kwargs.get("quantization_config")
+    if isinstance(given, str):
+        if given not in deepspeed.FORMATS:
+            raise ValueError(f"{given!r} is not one of {', '.join(deepspeed.FORMATS)}")
+        kwargs["quantization_config"] = deepspeed.DeepSpeedFPConfig(deepspeed.FORMATS[given])
+    elif isinstance(given, dict) and given.keys() <= {"bits", "group_size"}:
+        kwargs["quantization_config"] = deepspeed.DeepSpeedFPConfig(**given)
     folder = Path(source or "", kwargs.get("subfolder") or "")
     if source is None or not rank_files(folder):
         return source, kwargs
-    if kwargs.get("quantization_config") is not None:
+    if given is not None:
         raise ValueError(f"{folder} is already quantised; pass no quantization_config")
     config = kwargs.get("config")
     if not isinstance(config, ArcticConfig):
@@ -147,8 +150,8 @@ class _ArcticTraits:
     ) -> Any:
         """As usual, except that an expert is never left with random weights.
 
-        It also reads a folder of quantised rank shards, and takes "deepspeed-fp8" or
-        "deepspeed-fp6" as a `quantization_config`.
+        It also reads a folder of quantised rank shards, and takes "deepspeed-fp8",
+        "deepspeed-fp6" or a dict of `bits` and `group_size` as a `quantization_config`.
         """
         source, kwargs = _with_quantization(pretrained_model_name_or_path, kwargs)
         tolerant = kwargs.pop("ignore_mismatched_sizes", False)

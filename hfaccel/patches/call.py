@@ -107,13 +107,10 @@ def _runner_for(
         outer = read_outer_call(model, stock_class, attachment.user_class)
         reader = Reader(model, family, ranks, outer.autocast or autocast_on(device_of(model)))
         weights = attachment.with_kv_format(reader.weights(with_head=outer.skipped))
-        columns = check_call(
-            model, weights, input_ids, config, kwargs, mode == "_assisted_decoding"
-        )
-        runner, cache = (
-            Runner(model, weights, attachment, columns, outer),
-            kwargs.get(CACHE_KEYWORD),
-        )
+        assisted, cache = mode == "_assisted_decoding", kwargs.get(CACHE_KEYWORD)
+        columns = check_call(model, weights, input_ids, config, kwargs, assisted)
+        runner = Runner(model, weights, attachment, columns, outer)
+        # What decides which collectives a rank will run.
         plan = (
             outer,
             runner.is_unobserved,

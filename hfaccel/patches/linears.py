@@ -58,9 +58,8 @@ class LinearReader:
         if all_reduce and all_reduce.group.rank():
             bias = None  # The sum needs it once.
         self.fingerprint.append(bias is None)
-        return Linear(
-            weight, None if bias is None else self.tensor(bias), self.dtype, (), all_reduce
-        )
+        bias = None if bias is None else self.tensor(bias)
+        return Linear(weight, bias, self.dtype, (), all_reduce)
 
     def adapted(self, module: Any) -> Linear:
         self.check_plain(module)
@@ -68,9 +67,7 @@ class LinearReader:
             module.unmerge()  # As its next forward would.
         idle = module.disable_adapters or module.merged
         names = [] if idle else [name for name in module.active_adapters if name in module.lora_A]
-        variants = {
-            type(module.lora_variant[x]).__name__ for x in names if x in module.lora_variant
-        }
+        variants = {type(kind).__name__ for x, kind in module.lora_variant.items() if x in names}
         if unknown := variants - {"DoraLinearVariant"}:
             raise Unsupported(f"an adapter is a {min(unknown)}; merge it")
         if variants or any(module.lora_B[name].bias is not None for name in names):

@@ -221,9 +221,8 @@ class Runner:
         if inputs.ndim == 3:
             return inputs
         if table is None:
-            return self._call(self.weights.trunk.embedding, inputs).to(
-                self.device, self.weights.dtype
-            )
+            embedded = self._call(self.weights.trunk.embedding, inputs)
+            return embedded.to(self.device, self.weights.dtype)
         if isinstance(table, Called):
             return table.function(inputs.flatten()).unflatten(0, inputs.shape)
         return F.embedding(inputs, table)

@@ -27,8 +27,8 @@ def quantize_model(model: Any, name: str) -> None:
         raise ValueError("the model is already quantised")
     if any(hasattr(module, "mp_group") for module in model.modules()):
         raise ValueError("a model that DeepSpeed has sharded cannot be quantised")
-    if name in deepspeed.FORMATS and any(map(is_dtensor, weights.values())):
-        raise ValueError(f"{name} does not work under tensor parallelism; use fp8 or int8")
+    if name in deepspeed.FORMATS:
+        deepspeed.check_unsharded(model)
     keys = [key for key in weights if _is_projection(key)]
     for key in keys:
         _check_weight(model, key)

@@ -105,6 +105,13 @@ class GroupedExperts(GroupedWeights):
         return mix_experts_reference(x, self.matrices(), Routes(chosen, shares), self.act_fn)
 
 
+def check_unsharded(model: nn.Module) -> None:
+    if (getattr(model, "_tp_size", None) or 1) > 1:
+        raise ValueError(
+            "DeepSpeed's formats do not work under tensor parallelism; use fp8 or int8"
+        )
+
+
 def grouped_experts(model: nn.Module, config: DeepSpeedFPConfig) -> dict[str, GroupedWeights]:
     """Empty replacements for the model's experts, by name."""
     replacements: dict[str, GroupedWeights] = {}
@@ -127,6 +134,7 @@ class DeepSpeedFPQuantizer(HfQuantizer):
         return True
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
+        check_unsharded(model)  # The first hook that runs after sharding.
         return isinstance(model.get_submodule(param_name.rpartition(".")[0]), GroupedWeights)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
@@ -145,6 +153,7 @@ class DeepSpeedFPQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         """transformers checks no shapes beside a quantizer."""
+        check_unsharded(model)
         for module in model.modules():
             if isinstance(module, GroupedWeights):
                 for name in module.shapes:

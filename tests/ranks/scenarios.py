@@ -36,11 +36,15 @@ def whole(family, **overrides):
     return build_model(family, **settings | overrides)
 
 
-def load_split(stock, **distribution):
+def load_split(stock, quantization_config=None, **distribution):
     folder = Path(sys.argv[2]) / str(next(FOLDERS))
     stock.save_pretrained(folder)  # Only the first rank writes.
     dist.barrier()
-    return type(stock).from_pretrained(folder, distributed_config=DistributedConfig(**distribution))
+    return type(stock).from_pretrained(
+        folder,
+        distributed_config=DistributedConfig(**distribution),
+        quantization_config=quantization_config,
+    )
 
 
 def check_tokens(pair):
@@ -112,6 +116,8 @@ def tensor():
             assert expert.w1.weight.to_local().shape == (24, 64)
             with pytest.raises(ValueError, match="tensor parallelism"):
                 hfaccel.quantize(model, "deepspeed-fp8")
+            with pytest.raises(ValueError, match="tensor parallelism"):
+                load_split(stock, "deepspeed-fp8", tp_plan="auto", tp_size=2)
         if family == "llama":
             check_all_fall_back_together(Pair(stock, model))
             check_modes(stock, model)
@@ -200,11 +206,13 @@ def data():
 def fsdp():
     from torch.distributed.fsdp import fully_shard
 
-    pair = Pair(whole("llama"), hfaccel.patch(whole("llama")))
-    for module in (*pair.fast.model.layers, pair.fast):
-        fully_shard(module)
-    check(pair, **prompts(9, 4, seed=RANK), synced_gpus=True, may_fall_back=True)
-    assert "FSDP" in hfaccel.report(pair.fast).reason
+    for patch_first in (True, False):
+        model = hfaccel.patch(whole("llama")) if patch_first else whole("llama")
+        for module in (*model.model.layers, model):
+            fully_shard(module)
+        pair = Pair(whole("llama"), hfaccel.patch(model))
+        check(pair, **prompts(9, 4, seed=RANK), synced_gpus=True, may_fall_back=True)
+        assert "FSDP" in hfaccel.report(model).reason
 
 
 def zero3():
