@@ -111,4 +111,5 @@ class Projections(NamedTuple):
         outputs = sum(linear.outputs for linear in (linears[:1] if swiglu else linears))
         if rows == 1:
             return tiles.vector_tile(outputs, inputs, stored.itemsize, swiglu, card)
-        return tiles.matrix_tile(rows, outputs, inputs, stored.itemsize, swiglu, may_split, card)
+        itemsize = 4 if linears[0].dtype == torch.float32 else stored.itemsize  # Once widened.
+        return tiles.matrix_tile(rows, outputs, inputs, itemsize, swiglu, may_split, card)

@@ -83,7 +83,9 @@ def expert_tile(
         tile = ProjectionTile(16 if rows <= 4 else 32, 64, 256 // itemsize, warps=4, stages=3)
     width = min(tile.inputs, max(power_of_two(inputs), 16))
     stage_bytes = (tile.outputs * (1 + swiglu) + tile.rows) * width * itemsize
-    return tile._replace(inputs=width, stages=min(tile.stages, card.shared_bytes // stage_bytes))
+    # A pipeline would stage a grouped weight's scale beside every code.
+    stages = 1 if grouped else min(tile.stages, card.shared_bytes // stage_bytes)
+    return tile._replace(inputs=width, stages=stages)
 
 
 def decode_tile(programs: int, group: int, head_bytes: int, fp8: bool, card: Card) -> DecodeTile:

@@ -127,6 +127,8 @@ if __name__ == "__main__":
     for form in (torch.uint8, torch.int8):
         for rows in (1, 64, 1000):
             launch_projections(torch.bfloat16, rows, rank=0, form=form)
+    launch_projections(torch.float32, 16, rank=0, form=torch.uint8)
+    launch_experts(torch.float32, 8, TRITON.prefill_projections, torch.int8)
     for form in (torch.uint8, 8, 6):
         launch_experts(torch.bfloat16, 1, TRITON.step_projections, form)
         launch_experts(torch.bfloat16, 8, TRITON.prefill_projections, form)
