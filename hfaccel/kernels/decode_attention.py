@@ -26,18 +26,14 @@ def decode_attention_reference(
     query, _ = rope_and_store_reference(query, key, value, angles, heads, pages)
     longest = max(pages.span_lengths)
     keys, values = pages.read_reference(heads.layer)[..., :longest, :]
-    entry = torch.arange(longest, device=query.device)
-    visible = entry < pages.lengths[:, None]
-    if heads.windowed:
-        visible &= entry >= pages.window_starts[:, None]
+    visible = pages.visible[heads.windowed]
     # A KV head's query heads stand in for the query positions, so keys are not repeated.
     grouped = query.unflatten(1, (pages.shape.kv_heads, -1))
-    attend = partial(
-        F.scaled_dot_product_attention, attn_mask=visible[:, None, None], scale=heads.scale
-    )
+    attend = partial(F.scaled_dot_product_attention, attn_mask=visible, scale=heads.scale)
     mixed = attend(grouped, keys, values)
-    if mixed.isnan().any():  # Masking does not stop NaN, and an unseen entry may be another row's.
-        unseen = ~visible[:, None, :, None]
+    # Masking does not stop NaN, and an unseen entry may be another row's.
+    if visible is not None and mixed.isnan().any():
+        unseen = ~visible.mT
         mixed = attend(grouped, keys.masked_fill(unseen, 0), values.masked_fill(unseen, 0))
     return mixed.flatten(1)
 

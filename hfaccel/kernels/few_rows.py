@@ -38,11 +38,16 @@ def linear_reference(
 
 
 def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if x.is_cpu and _HAS_MKL and x.dtype == torch.float32 and 6 <= len(x) <= MOST_FEW_ROWS:
-        # MKL is up to 2.5 times as fast here with the weights as its first operand.
-        result = (weight @ x.T.contiguous()).T.contiguous()
-        return result if bias is None else result.add_(bias)
-    return F.linear(x, weight, bias)
+    """MKL's plain product is up to 2.5 times too slow for a few rows of fp32."""
+    rows, (outputs, inputs) = x.shape[0], weight.shape
+    if not (4 <= rows <= MOST_FEW_ROWS and x.is_cpu and _HAS_MKL and x.dtype == torch.float32):
+        return F.linear(x, weight, bias)
+    if rows < 16 and outputs % 16 == 0:  # Strips of weights that stay in the cache.
+        strips = weight.view(-1, 16, inputs)
+        result = torch.bmm(x.expand(len(strips), -1, -1), strips.mT).transpose(0, 1).flatten(1)
+    else:
+        result = (weight @ x.T.contiguous()).T
+    return result.contiguous() if bias is None else result.contiguous().add_(bias)
 
 
 def project_few_rows(

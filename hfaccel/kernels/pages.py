@@ -90,7 +90,7 @@ class Pages:
 
     def write_reference(self, layer: int, keys: Tensor, values: Tensor) -> None:
         """Store each token's [kv_heads, head_size] key and value."""
-        entries = self._from_layer(layer).view(-1, self.shape.head_size)
+        entries = self._entries[layer * 2 * self.shape.kv_heads * PAGE :]
         new = [self.shape.encode(x, layer, side) for side, x in enumerate((keys, values))]
         entries.index_copy_(0, self._new_entries, torch.cat(new, 1).flatten(0, 1))
 
@@ -99,7 +99,7 @@ class Pages:
         index = self._span_pages
         if span is not None:
             index = index[:, span : span + 1, :, : ceil_div(self.span_lengths[span], PAGE)]
-        pages = self._from_layer(layer).index_select(0, index.flatten())
+        pages = self._pages[layer * 2 * self.shape.kv_heads :].index_select(0, index.flatten())
         return self.shape.decode(pages.view(*index.shape[:3], -1, self.shape.head_size), layer)
 
     @cached_property
@@ -111,10 +111,25 @@ class Pages:
     def span_lengths(self) -> list[int]:
         return self.lengths[self.span_bounds[1:] - 1].tolist()
 
-    def _from_layer(self, layer: int) -> Tensor:
+    @cached_property
+    def visible(self) -> tuple[Tensor | None, Tensor | None]:
+        """A decode step's masks, without and with a window: [tokens, 1, 1, entries], or None."""
+        entry = torch.arange(max(self.span_lengths), device=self.table.device)
+        stored = entry < self.lengths[:, None]
+        whole, window = (
+            None if mask.all() else mask[:, None, None]
+            for mask in (stored, stored & (entry >= self.window_starts[:, None]))
+        )
+        return whole, window
+
+    @cached_property
+    def _pages(self) -> Tensor:
+        return self._entries.view(-1, PAGE * self.shape.head_size)
+
+    @cached_property
+    def _entries(self) -> Tensor:
         assert self.storage is not None
-        pages = self.storage.view(-1, PAGE * self.shape.head_size)
-        return pages[layer * 2 * self.shape.kv_heads :]
+        return self.storage.view(-1, self.shape.head_size)
 
     def _first_pages(self, table_index: Tensor) -> Tensor:
         """Blocks' pages in the first layer: [*table_index.shape, 2 * kv_heads]."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
@@ -11,9 +12,9 @@ from hfaccel.kernels.runtime import await_inputs, jit, power_of_two, tl
 
 
 def rms_norm_reference(x: Tensor, norm: Norm) -> Tensor:
-    wide = x.float()
-    wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.eps)
-    return norm.gain * wide.to(x.dtype)
+    if x.dtype != torch.float32:
+        return norm.gain * F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype)
+    return F.rms_norm(x, x.shape[-1:], norm.gain.float(), norm.eps)
 
 
 def add_rms_norm_reference(stream: Stream, norm: Norm, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.operands import Heads, Norm
+from hfaccel.kernels.operands import Heads
 from hfaccel.kernels.pages import PAGE, Pages, key_pointers, store_entries
 from hfaccel.kernels.rms_norm import rms_norm_reference
 from hfaccel.kernels.runtime import await_inputs, jit, power_of_two, tl
@@ -18,20 +18,18 @@ from hfaccel.kernels.runtime import await_inputs, jit, power_of_two, tl
 def rope_and_store_reference(
     query: Tensor, key: Tensor, value: Tensor, angles: Tensor, heads: Heads, pages: Pages
 ) -> tuple[Tensor, Tensor]:
-    size = pages.shape.head_size
-    cos, sin = angles[:, :1], angles[:, 1:]
-
-    def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-        x = x.view(len(x), -1, size)
-        x = rms_norm_reference(x, norm) if norm else x
-        if heads.adjacent_pairs:
-            partners = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-        else:
-            low, high = x.chunk(2, -1)
-            partners = torch.cat([-high, low], -1)
-        return (x * cos + partners * sin).to(value.dtype)
-
-    query, key = rotate(query, heads.query_norm), rotate(key, heads.key_norm)
+    size, kv_heads = pages.shape.head_size, pages.shape.kv_heads
+    if heads.query_norm and heads.key_norm:
+        query = rms_norm_reference(query.unflatten(1, (-1, size)), heads.query_norm)
+        key = rms_norm_reference(key.unflatten(1, (-1, size)), heads.key_norm)
+    x = torch.cat([query, key], 1).view(len(value), -1, size)
+    if heads.adjacent_pairs:
+        partners = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    else:
+        low, high = x.chunk(2, -1)
+        partners = torch.cat([-high, low], -1)
+    cos, sin = angles.chunk(2, 1)
+    query, key = (x * cos + partners * sin).to(value.dtype).tensor_split([-kv_heads], 1)
     pages.write_reference(heads.layer, key, value.view_as(key))
     return query, key
 
