@@ -97,7 +97,8 @@ def decode_tile(programs: int, group: int, head_bytes: int, fp8: bool, card: Car
     elif fp8:
         return DecodeTile(32, 2, 5, min(max(4 * card.processors // programs, 1), 64))
     elif head_bytes == 256:
-        warps, stages = 2, 2
+        # Smaller tiles in a deeper pipeline, once the programs fill the card by themselves.
+        keys, warps, stages = (32, 2, 5) if programs > 2 * card.processors else (keys, 2, 2)
     else:  # Small tiles need more in flight, and following the table takes every other stage.
         warps, stages = 4, 7 if programs > 2 * card.processors else 5 if splits <= 4 else 2
     return DecodeTile(keys, warps, stages, splits)
