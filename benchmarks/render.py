@@ -1,4 +1,4 @@
-"""Rewrites docs/performance.md's tables and chart from results/: python benchmarks/render.py"""
+"""Rewrites the manual's tables and chart from results/: python benchmarks/render.py"""
 
 import json
 import re
@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
-PAGE = HERE.parent / "docs" / "performance.md"
+DOCS = HERE.parent / "docs"
+ALL_REDUCE_SECONDS = 15e-6  # Assumed, not measured.
 
 
 def stored(name: str) -> Any:
@@ -30,8 +31,8 @@ def workloads(*names: str, with_stock: bool = False) -> str:
         row += [f"{x['tokens_per_second']:,.0f}", f"{x['floor_seconds']:.3f}"]
         row += [f"**{x['share_of_floor']:.2f}**", f"{x['peak_memory_bytes'] / 2**30:.1f}"]
         if with_stock:
-            slow = stock.get((x["model"], x["workload"]))
-            row += [f"{slow:.2f}", f"{slow / x['seconds']:.1f}×"] if slow else ["-", "-"]
+            slow = stock[x["model"], x["workload"]]
+            row += [f"{slow:.2f}", f"{slow / x['seconds']:.1f}×"]
         rows.append(row)
     header = "Model|Workload|Seconds|Tokens/s|Floor, s|Share of floor|Peak GiB"
     return table(header + "|Stock, s|Speed-up" * with_stock, rows)
@@ -43,6 +44,12 @@ def machine() -> str:
     bandwidth, rate = run["ceilings"].values()
     ceilings = f"{bandwidth / 1e12:.2f} TB/s and {rate / 1e12:.0f} TFLOP/s"
     return f"{run['device']}; {versions}. Measured ceilings: {ceilings}."
+
+
+def compiled() -> str:
+    (run,) = stored("compiled_h100")["results"]
+    case = f"`{run['model']}` `{run['workload']}`"
+    return f"`--engine compiled` was timed on {case} alone, and took {run['seconds']:.2f} s."
 
 
 def scenarios() -> str:
@@ -100,20 +107,70 @@ def kernels() -> str:
     return table("Kernel|Case|µs|Rate|Peer|Peer, µs", rows)
 
 
-def rendered_page() -> str:
+def perplexity() -> str:
+    figures = stored("perplexity_h100")["perplexity"]
+    rows = ([x, f"{y:.3f}", f"{y / figures['unquantised'] - 1:+.1%}"] for x, y in figures.items())
+    return table("Weights and cache|Perplexity|Change", rows)
+
+
+def weight_formats() -> str:
+    rows = (
+        [f"`{x['model']}`", x["format"] or "bf16", f"{x['bytes'] / 2**30:.2f}", f"{x['chat']:.0f}"]
+        + [f"{x['batch']:,.0f}" if "batch" in x else "-"]
+        for x in stored("fewer_bytes_h100")["weights"]
+    )
+    return table("Model|Format|Weights, GiB|`chat`, tokens/s|`batch`, tokens/s", rows)
+
+
+def fp8_kv() -> str:
+    run = stored("fewer_bytes_h100")["kv"]
+    steps = {name: x["step_seconds"] for name, x in run.items()}
+    rows = (
+        [label, f"{steps[x] * 1000:.1f}", f"{steps['None'] / steps[x]:.2f}×"]
+        + [f"{run[x]['peak_bytes'] / 2**30:.1f}"]
+        for label, x in (("bf16", "None"), ("fp8", "fp8"))
+    )
+    return table("Cache|Decode step, ms|Speed-up|Peak GiB", rows)
+
+
+def first_token() -> str:
+    run = stored("fewer_bytes_h100")["first_token"]
+    calls = {"uncached": "No prefix cache", "first": "First call", "second": "Second call"}
+    rows = (
+        [y, f"{run[x] * 1000:.0f}", f"{run['uncached'] / run[x]:.2f}×"] for x, y in calls.items()
+    )
+    return table("Call|First token, ms|Speed-up", rows)
+
+
+def tensor_parallel() -> str:
+    rows = []
+    for x in stored("shard_times_h100")["results"]:
+        kernels, sums = 80 * x["layer_seconds"] + x["other_seconds"], 162 * ALL_REDUCE_SECONDS
+        times = [f"{seconds * 1000:.1f}" for seconds in (kernels, sums, kernels + sums)]
+        rows.append([x["ranks"], f"{x['layer_seconds'] * 1e6:.0f}", *times])
+    return table("GPUs|A layer's shard, µs|Kernels, ms|Collectives, ms|Estimated step, ms", rows)
+
+
+def rendered(page: Path) -> str:
     blocks = {
         "machine": machine(),
         "workloads": workloads("workloads_h100", with_stock=True),
-        "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100"),
+        "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_h100"),
+        "compiled": compiled(),
         "scenarios": scenarios(),
         "real_model": real_model(),
         "accuracy": accuracy(),
         "kernels": kernels(),
+        "perplexity": perplexity(),
+        "weight_formats": weight_formats(),
+        "fp8_kv": fp8_kv(),
+        "first_token": first_token(),
+        "tensor_parallel": tensor_parallel(),
     }
     return re.sub(
         r"<!-- (\w+) -->\n.*?<!-- end -->",
         lambda match: f"<!-- {match[1]} -->\n{blocks[match[1]]}\n<!-- end -->",
-        PAGE.read_text(encoding="utf-8"),
+        page.read_text(encoding="utf-8"),
         flags=re.DOTALL,
     )
 
@@ -124,7 +181,7 @@ def draw_chart() -> None:
     figure, stock = Figure((9, 3.3), layout="constrained"), stock_seconds()
     for axes, model in zip(figure.subplots(1, 2, sharey=True), ("8b", "1b"), strict=True):
         results = [x for x in stored("workloads_h100")["results"] if x["model"] == model]
-        slow = [x["floor_seconds"] / stock.get((model, x["workload"]), 1e999) for x in results]
+        slow = [x["floor_seconds"] / stock[model, x["workload"]] for x in results]
         fast = [x["share_of_floor"] for x in results]
         for name, shares, shift, colour in (
             ("hfaccel", fast, -0.2, "#1f6feb"),
@@ -132,16 +189,16 @@ def draw_chart() -> None:
         ):
             places = [index + shift for index in range(len(shares))]
             bars = axes.barh(places, shares, 0.4, label=name, color=colour)
-            labels = [f"{share:.2f}" if share else "not measured" for share in shares]
-            axes.bar_label(bars, labels, padding=2, fontsize=8)
+            axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
         axes.set_yticks(range(len(results)), [x["workload"] for x in results])
         axes.set(xlim=(0, 1), ylim=(6.6, -0.6), title=f"Llama {model.upper()} shape on an H100")
         axes.set_xlabel("share of the card's limit (1 is the most possible)")
         axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False, fontsize=8)
-    figure.savefig(PAGE.with_name("performance.png"), dpi=110)
+    figure.savefig(DOCS / "performance.png", dpi=110)
 
 
 if __name__ == "__main__":
-    PAGE.write_text(rendered_page(), encoding="utf-8")
+    for page in DOCS.glob("*.md"):
+        page.write_text(rendered(page), encoding="utf-8")
     draw_chart()

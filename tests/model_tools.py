@@ -13,7 +13,8 @@ from hfaccel.cache.pool import KVPool
 from hfaccel.models import ArcticForCausalLM, SolarForCausalLM
 from hfaccel.patches.runner import Runner
 
-test_dropin.FAMILIES |= {
+# A new dict, so that the contract's own cases keep their two families in any order of collection.
+test_dropin.FAMILIES = test_dropin.FAMILIES | {
     "qwen2": transformers.Qwen2ForCausalLM,
     "qwen3": transformers.Qwen3ForCausalLM,
     "mixtral": transformers.MixtralForCausalLM,

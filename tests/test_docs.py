@@ -2,24 +2,54 @@
 
 import re
 import runpy
+import shlex
 from pathlib import Path
 
+import pytest
+from test_dropin import build_model, prompts
+
 import hfaccel
+from hfaccel.cli import main
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
-def test_performance_page_is_rendered_from_the_stored_results():
+def snippets(page, language):
+    return re.findall(f"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+@each_page
+def test_tables_are_rendered_from_the_stored_results(page):
     render = runpy.run_path(str(ROOT / "benchmarks" / "render.py"))
-    assert render["rendered_page"]() == render["PAGE"].read_text(encoding="utf-8")
+    assert render["rendered"](page) == page.read_text(encoding="utf-8")
 
 
-def test_loading_snippet_runs(monkeypatch):
+@pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)
+def test_python_snippets_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)
-    page, names = (ROOT / "docs" / "models.md").read_text(encoding="utf-8"), {}
-    exec(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], names)
-    names["model"].generate(max_new_tokens=2)
-    assert hfaccel.report(names["model"]).accelerated
+    for snippet in snippets(page, "python"):
+        if "quantize(" in snippet:
+            pytest.importorskip("torchao")
+        names = {"hfaccel": hfaccel, "model": build_model(), "inputs": prompts(9, 4)}
+        exec(snippet, names)
+        hfaccel.patch(names["model"], strict=True).generate(max_new_tokens=2)
+        assert hfaccel.report(names["model"]).accelerated
+
+
+@each_page
+def test_commands_parse_and_the_files_that_are_named_exist(page, monkeypatch):
+    text = page.read_text(encoding="utf-8")
+    for line in "".join(snippets(page, "sh")).splitlines():
+        if match := re.match(r"(?:scripts/)?hfaccel (\w+ .*)", line):
+            arguments, parsed = shlex.split(match[1], comments=True), []
+            monkeypatch.setattr(f"hfaccel.cli.{arguments[0]}.run", parsed.append)
+            assert main(arguments) == 0 and parsed
+    for path in re.findall(r"\b(?:benchmarks|examples|scripts|tests)/[\w/.]*\w", text):
+        assert (ROOT / path).exists(), path
+    for path in re.findall(r"\]\(([^)#]+)", text):
+        assert (page.parent / path).exists(), path
 
 
 def test_imports_point_one_way():
