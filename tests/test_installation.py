@@ -15,6 +15,12 @@ import hfaccel
 
 ROOT = Path(__file__).parent.parent
 IMPORT = """
+import sys
+import hfaccel
+assert "torch" not in sys.modules and "transformers" not in sys.modules
+
+# As without the `quantize` extra. transformers would import torchao, which starts CUDA.
+sys.modules["torchao"] = None
 import torch, transformers
 from transformers.models.auto import configuration_auto
 from transformers.quantizers import auto
@@ -26,12 +32,21 @@ def state():
 
 before = state()
 from hfaccel import *
-assert state() == before and not torch.cuda.is_initialized()
+assert state() == before
+assert not torch.cuda.is_initialized()
 """
 
 
 def test_importing_changes_nothing_and_starts_no_cuda():
-    subprocess.run([sys.executable, "-c", IMPORT], cwd=ROOT, check=True)
+    run = subprocess.run([sys.executable, "-c", IMPORT], cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+def test_quantize_names_the_package_that_it_lacks(pair, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torchao", None)
+    with pytest.raises(ImportError, match="pip install.*torchao"):
+        hfaccel.quantize(pair.fast, "fp8")
+    check(pair, **prompts(9))
 
 
 @pytest.mark.download

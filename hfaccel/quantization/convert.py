@@ -1,5 +1,6 @@
 """Quantises a loaded model in place, a weight at a time."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ def quantize_model(model: Any, name: str) -> None:
     keys = [key for key in weights if _is_projection(key)]
     for key in keys:
         _check_weight(model, key)
+    if name in scaled.FORMATS and not find_spec("torchao"):
+        raise ImportError(f'{name} weights are torchao tensors: pip install "torchao>=0.18"')
     del weights  # Or the old weights would stay.
 
     if name in deepspeed.FORMATS:
