@@ -43,7 +43,7 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not (4 <= rows <= MOST_FEW_ROWS and x.is_cpu and _HAS_MKL and x.dtype == torch.float32):
         return F.linear(x, weight, bias)
     if rows < 16 and outputs % 16 == 0:  # Strips of weights that stay in the cache.
-        strips = weight.view(-1, 16, inputs)
+        strips = weight.view(outputs // 16, 16, inputs)  # A rank's shard may be empty.
         result = torch.bmm(x.expand(len(strips), -1, -1), strips.mT).transpose(0, 1).flatten(1)
     else:
         result = (weight @ x.T.contiguous()).T

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.matrices import Called, Scaled
 from hfaccel.kernels.operands import Linear, Lora
 from hfaccel.patches import foreign
@@ -50,6 +51,8 @@ class LinearReader:
             if shard is None:
                 return self.called_linear(module, _features(module))
             foreign.check_callable(module)
+            if not local(module.weight).numel() and backend_for(self.device) is TRITON:
+                raise Unsupported("a rank's shard of a projection is empty; use fewer ranks")
         weight, bias = self.matrix(_parameter(module, "weight")), local(_parameter(module, "bias"))
         if weight is None:
             shape = (local(module.weight) if shard else module.weight).shape

@@ -23,6 +23,7 @@ from test_dropin import DEVICE, Pair, assert_same, build_model, check, generate,
 from transformers.distributed import DistributedConfig
 
 import hfaccel
+from hfaccel.kernels import runtime
 from hfaccel.patches.outcome import BadSplit
 from hfaccel.patches.tensor_parallel import SumOver
 
@@ -179,9 +180,17 @@ def autotp():
         "hidden_size": 96,
         "vocab_size": 101,
     }
-    engine = split(hfaccel.patch(whole("llama", **uneven)))
-    check_tokens(Pair(whole("llama", **uneven), engine))
-    assert cached_block(engine).kv_heads == 2 - RANK
+    for inner in (112, 64):
+        stock, model = (whole("llama", **uneven, intermediate_size=inner) for _ in range(2))
+        pair = Pair(stock, split(hfaccel.patch(model)))
+        check_tokens(pair)
+        assert cached_block(model).kv_heads == 2 - RANK
+    # DeepSpeed leaves the second rank none of that feed-forward, which the kernels cannot take.
+    assert len(model.model.layers[0].mlp.up_proj.weight) == (0 if RANK else 64)
+    with pytest.MonkeyPatch.context() as patcher:
+        patcher.setattr(runtime, "triton_runs_on", lambda device: True)
+        check(pair, **prompts(9), may_fall_back=True)
+        assert "is empty" in hfaccel.report(model).reason
 
     pair = Pair(whole("llama"), hfaccel.patch(split(whole("llama")).module))
     check_all_fall_back_together(pair)
