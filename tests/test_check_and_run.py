@@ -86,12 +86,15 @@ def script(tmp_path):
     return tmp_path / "my script.py"
 
 
-def hfaccel_run(*arguments):
+def python(*arguments, cwd=None):
     paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-    command = [sys.executable, "-m", "hfaccel", "run", *arguments]
-    return subprocess.run(
-        command, env=os.environ | {"PYTHONPATH": paths}, capture_output=True, text=True
-    )
+    environment = os.environ | {"PYTHONPATH": paths}
+    command = [sys.executable, *arguments]
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+
+
+def hfaccel_run(*arguments, cwd=None):
+    return python("-m", "hfaccel", "run", *arguments, cwd=cwd)
 
 
 def test_run_patches_and_passes_arguments_and_the_status_through(script):
@@ -100,11 +103,84 @@ def test_run_patches_and_passes_arguments_and_the_status_through(script):
     assert result.returncode == 7
 
 
-def test_run_shows_a_scripts_error_and_refuses_a_missing_script(script):
-    script.write_text("1 / 0")
-    failed, missing = hfaccel_run(script), hfaccel_run("nowhere.py")
-    assert failed.returncode == 1 and "ZeroDivisionError" in failed.stderr
-    assert (missing.returncode, missing.stderr.count("\n")) == (1, 1)
+LIKE_PYTHON = {
+    "names": "import sys; print(sys.argv, sys.path[0], __file__, __spec__, __package__, __doc__)",
+    "builtins": "print(__builtins__.len('ab'))",
+    "at-exit": "import atexit, pickle\nclass A: ...\natexit.register(pickle.dumps, A())",
+    "error": "def divide(): 1 / 0\ndivide()",
+    "syntax-error": "print(1",
+    "own-excepthook": "import sys; sys.excepthook = lambda *x: print(x[1]); 1 / 0",
+    "message": "raise SystemExit('stopped')",
+    "bom": "\ufeffprint(len('é'))\r\n",
+    "imports": """
+import sys, transformers
+print("torch" in sys.modules)
+from transformers import AutoModelForCausalLM, AutoTokenizer
+print([name in sys.modules for name in ("torchao", "transformers.modeling_utils")])
+""",
+}
+
+
+@pytest.mark.parametrize("case", LIKE_PYTHON)
+def test_run_is_like_plain_python(case, script):
+    script.write_bytes(LIKE_PYTHON[case].encode())
+    own, plain = (run(script.name, "-h", cwd=script.parent) for run in (hfaccel_run, python))
+    assert (own.returncode, own.stdout, own.stderr) == (
+        plain.returncode,
+        plain.stdout,
+        plain.stderr,
+    )
+
+
+def test_run_refuses_a_missing_script():
+    missing = hfaccel_run("--", "nowhere.py")
+    assert missing.returncode == 1
+    assert missing.stderr == "hfaccel: cannot run 'nowhere.py': there is no such file\n"
+
+
+SPAWNING = """
+import multiprocessing, sys
+from transformers import LlamaForCausalLM
+
+def work(folder):
+    model = LlamaForCausalLM.from_pretrained(folder)
+    model.generate(max_new_tokens=2)
+    import hfaccel
+    print(hfaccel.report(model).accelerated, flush=True)
+
+if __name__ == "__main__":
+    multiprocessing.get_context("spawn").Process(target=work, args=sys.argv[1:]).start()
+"""
+FALLING_BACK = """
+import sys, transformers, hfaccel
+from hfaccel.models import LlamaGenConfig, LlamaGenForImageGeneration
+
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+model.generate(custom_generate=lambda model, input_ids, **options: input_ids, max_new_tokens=2)
+print(hfaccel.report(model).reason)
+hfaccel.unpatch(model).generate(max_new_tokens=2)
+print(hfaccel.report(model).reason)
+
+config = LlamaGenConfig(dim=16, n_layer=1, n_head=2, vocab_size=8, block_size=4)
+images = LlamaGenForImageGeneration(config)
+images.generate([1])
+print(hfaccel.report(images).accelerated)
+"""
+
+
+def test_run_reaches_spawned_processes(script, folder):
+    script.write_text(SPAWNING)
+    result = hfaccel_run(script, folder)
+    assert result.stdout == "True\n", result.stderr
+
+
+def test_run_reports_a_first_call_respects_unpatch_and_patches_llamagen(script, folder):
+    script.write_text(FALLING_BACK)
+    result = hfaccel_run(script, folder)
+    assert result.returncode == 0, result.stderr
+    first, unpatched, images = result.stdout.splitlines()
+    assert "decoding method" in first and first in result.stderr
+    assert (unpatched, images) == ("the model is not patched", "True")
 
 
 @cpu_only

@@ -22,7 +22,8 @@ class CommandError(Exception):
 
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if argv[:1] != ["run"]:
+    runs_script = argv[:1] == ["run"]  # Its process has to stay as plain Python's would be.
+    if not runs_script:
         # transformers imports torchao, which reports kernels that it lacks and we do not use.
         for name in ("torchao", "torch.utils._pytree"):
             logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
@@ -34,7 +35,7 @@ def main(argv: list[str] | None = None) -> int:
             command = importlib.import_module(f"hfaccel.cli.{name}")
             command.add_arguments(subparser)
     arguments = parser.parse_args(argv)
-    if argv[0] != "run":
+    if not runs_script:
         hfaccel.register_models()
     try:
         command.run(arguments)

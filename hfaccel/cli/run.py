@@ -1,17 +1,14 @@
-"""`hfaccel run`. It imports neither torch nor transformers before the script does."""
+"""`hfaccel run`."""
 
 import argparse
 import builtins
-import functools
-import runpy
 import sys
-import traceback
-import weakref
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
-import hfaccel
 from hfaccel.cli import CommandError
+from hfaccel.cli.auto_patch import patch_models_as_they_generate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,58 +17,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if not arguments.command:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
+    if not command:
         raise CommandError("name a script to run")
-    script = Path(arguments.command[0])
+    script = Path(command[0]).absolute()
     if not script.is_file():
-        raise CommandError(f"cannot run {str(script)!r}: there is no such file")
-    sys.argv, sys.path[0] = arguments.command, str(script.resolve().parent)
-    _wait_for_transformers()
-    runpy.run_path(arguments.command[0], run_name="__main__")
+        raise CommandError(f"cannot run {command[0]!r}: there is no such file")
+    if Path(sys.path[0]) == Path(__file__).parents[2]:  # Not installed, but workers import it.
+        sys.path.append(sys.path[0])
+    sys.argv, sys.path[0] = command, str(script.resolve().parent)
+    patch_models_as_they_generate()
+    _run_as_main(str(script))
 
 
-def _wait_for_transformers() -> None:
-    """A script may first set variables, such as HF_HOME, that are read on import."""
-    stock_import, waiting = builtins.__import__, True
-
-    def watching_import(*args: Any, **kwargs: Any) -> Any:
-        nonlocal waiting
-        module = stock_import(*args, **kwargs)
-        if waiting and "transformers" in sys.modules and not _is_importing():
-            waiting = False
-            if builtins.__import__ is watching_import:
-                builtins.__import__ = stock_import
-            _patch_models_as_they_generate()
-        return module
-
-    builtins.__import__ = watching_import
-
-
-def _is_importing() -> bool:
-    frames = traceback.walk_stack(sys._getframe())
-    return any("importlib._bootstrap" in frame.f_code.co_filename for frame, _ in frames)
-
-
-def _patch_models_as_they_generate() -> None:
-    """That is late enough for every way of loading, building or copying a model."""
-    from transformers import GenerationMixin, PreTrainedModel
-
-    from hfaccel.models import LlamaGenForImageGeneration
-    from hfaccel.patches.attachment import ATTACHMENTS
-
-    hfaccel.register_models()
-    met: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def patching(generate: Any) -> Any:
-        @functools.wraps(generate)
-        def patch_then_generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if isinstance(self, PreTrainedModel) and self not in met and self not in ATTACHMENTS:
-                hfaccel.patch(self)
-            met.add(self)
-            return generate(self, *args, **kwargs)
-
-        return patch_then_generate
-
-    generators: list[Any] = [GenerationMixin, LlamaGenForImageGeneration]
-    for cls in generators:
-        cls.generate = patching(cls.generate)
+def _run_as_main(path: str) -> None:
+    """runpy would take `__main__` away again, while threads and exit handlers still need it."""
+    module, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
+    vars(module).update(__file__=path, __loader__=loader, __builtins__=builtins)
+    sys.modules["__main__"] = module
+    try:
+        exec(compile(loader.get_data(path), path, "exec"), vars(module))
+    except Exception as error:
+        own = error.__traceback__ and error.__traceback__.tb_next  # Without hfaccel's frames.
+        sys.excepthook(type(error), error.with_traceback(own), own)
+        sys.exit(1)

@@ -39,24 +39,29 @@ def model_members(user_class: Any) -> dict[str, Any]:
 
     @functools.wraps(user_class.generate)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        attachment = ATTACHMENTS.get(self)
-        if attachment is None:
-            return user_class.generate(self, *args, **kwargs)
-        attachment.latest.report = None
-        if reason := changed_internals():
-            attachment.decline(reason)
-        elif kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
-            attachment.decline(_OTHER_MODE)
-        output = user_class.generate(self, *args, **kwargs)
-        if attachment.latest.report is None:  # A mode that transformers loads from the Hub.
-            attachment.decline(_OTHER_MODE)
-        return output
+        return reported_generate(user_class.generate, self, *args, **kwargs)
 
     names = ("_sample", "_beam_search", "_assisted_decoding")
     methods = {
         name: _decoding_method(user_class, name) for name in names if hasattr(user_class, name)
     }
     return {"__call__": __call__, "generate": generate, **methods}
+
+
+def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`generate`, with a report even if it reaches none of the decoding methods above."""
+    attachment = ATTACHMENTS.get(model)
+    if attachment is None:
+        return generate(model, *args, **kwargs)
+    attachment.latest.report = None
+    if reason := changed_internals():
+        attachment.decline(reason)
+    elif kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
+        attachment.decline(_OTHER_MODE)
+    output = generate(model, *args, **kwargs)
+    if attachment.latest.report is None:  # A mode that transformers loads from the Hub.
+        attachment.decline(_OTHER_MODE)
+    return output
 
 
 def base_model_members(user_class: Any) -> dict[str, Any]:
