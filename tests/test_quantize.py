@@ -16,6 +16,7 @@ import hfaccel
 from hfaccel.kernels import matrices
 from hfaccel.kernels.grouped import decode_reference, encode
 from hfaccel.models import ArcticForCausalLM, DeepSpeedFPConfig, LlamaGenForImageGeneration
+from hfaccel.quantization import scaled
 
 SCALED = [pytest.param(name, marks=needs_torchao) for name in ("fp8", "int8")]
 DEEPSPEED = ["deepspeed-fp8", "deepspeed-fp6"]
@@ -162,6 +163,23 @@ def test_refusals_leave_the_model_as_it_was(family, name, message):
         hfaccel.quantize(model, name)
     assert same_state(model, tiny(family))
     assert not hasattr(model.config, "quantization_config")
+
+
+@needs_torchao
+def test_no_room_for_the_largest_weight_changes_nothing(monkeypatch):
+    model, scaled_tensor = build_model(), scaled.scaled_tensor
+    before, room = copy.deepcopy(model), model.model.layers[0].self_attn.q_proj.weight.numel()
+
+    def within_room(weight, *args):
+        if weight.numel() > room:
+            raise torch.OutOfMemoryError
+        return scaled_tensor(weight, *args)
+
+    monkeypatch.setattr(scaled, "scaled_tensor", within_room)
+    with pytest.raises(torch.OutOfMemoryError):
+        hfaccel.quantize(model, "fp8")
+    assert {type(weight) for weight in model.parameters()} == {torch.nn.Parameter}
+    assert same_state(model, before)
 
 
 def test_an_offloaded_layer_is_noticed_before_any_weight_changes():

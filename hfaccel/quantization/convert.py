@@ -30,7 +30,9 @@ def quantize_model(model: Any, name: str) -> None:
         raise ValueError("a model that DeepSpeed has sharded cannot be quantised")
     if name in deepspeed.FORMATS:
         deepspeed.check_unsharded(model)
-    keys = [key for key in weights if _is_projection(key)]
+    # Largest first: each leaves room for the next, so a lack of memory shows before any change.
+    sizes = {key: weight.numel() for key, weight in weights.items() if _is_projection(key)}
+    keys = sorted(sizes, key=lambda key: -sizes[key])
     for key in keys:
         _check_weight(model, key)
     if name in scaled.FORMATS and not find_spec("torchao"):
