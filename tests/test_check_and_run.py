@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 import transformers
 from test_cli import folder  # noqa: F401
 from test_dropin import tokenizer  # noqa: F401
@@ -23,6 +24,7 @@ def test_check_prints_every_finding(folder, dtype, capsys):
     assert "hfaccel: accelerated" in output and "Remedy" not in output and "Safe" in output
     for heading in ("Agreement", "Logit error", "stock's own rounding", "Speed", "Memory"):
         assert output.count(heading) == 2
+    assert "stock's speed" in output and "Not worth it" not in output
     assert dtype != "float32" or "4 of 4 answers identical" in output
 
 
@@ -53,6 +55,30 @@ def test_check_names_fallbacks_and_their_remedies(tmp_path, tokenizer, capsys):
     output = capsys.readouterr().out
     assert "not a supported architecture" in output and "2 prompts in a batch" in output
     assert "leave it unpatched" in output and 'padding_side="left"' in output
+    assert "Not worth it" in output and "stock's speed" not in output
+
+
+def test_check_takes_the_first_prompts_of_a_long_file(folder, tmp_path, capsys):
+    (tmp_path / "prompts").write_text("the end\n" * 5000)
+    assert main(["check", folder, "--prompts", str(tmp_path / "prompts"), *SHORT]) == 0
+    output = capsys.readouterr().out
+    assert "first 16 of the 5000" in output and "16 of 16 answers identical" in output
+
+
+def test_check_out_of_memory_is_one_line(folder, capsys, monkeypatch):
+    def exhausted(*args):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(decoder, "forward", exhausted)
+    assert main(["check", folder, *SHORT]) == 1
+    assert capsys.readouterr().err.splitlines()[-1].startswith("hfaccel: out of memory; use fewer")
+
+
+def test_check_says_what_a_folder_without_a_tokenizer_lacks(capsys):
+    assert main(["check", str(ROOT / "tests" / "golden" / "solar")]) == 1
+    line = capsys.readouterr().err.splitlines()[-1]
+    assert line.startswith("hfaccel: cannot load") and "tokenizer" in line
+    assert not line.rstrip().endswith(":")
 
 
 @pytest.mark.parametrize("content", [None, b"", b"\xff\xfe"])

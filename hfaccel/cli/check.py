@@ -33,6 +33,7 @@ PROMPTS = (
     "Summarise this in one sentence: Bees carry pollen from flower to flower as they gather nectar."
     " Many crops depend on them, and yields fall where their numbers have dropped.",
 )
+MOST_PROMPTS = 16  # Three sets of logits for every token have to fit beside the model.
 ERROR_RATIO = 1.5  # A few prompts give a noisy estimate of stock's own error.
 TIE_IN_ERRORS = 8  # Two logits this many mean errors apart may trade places.
 # For reasons that do not name their own, by a word in them.
@@ -53,10 +54,18 @@ class Run(NamedTuple):
     peak_bytes: int | None
 
 
+class Comparison(NamedTuple):
+    agrees: bool
+    speed_up: float
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="NAME_OR_FOLDER")
     parser.add_argument(
-        "--prompts", type=Path, metavar="FILE", help="UTF-8, one per line; default: four built in"
+        "--prompts",
+        type=Path,
+        metavar="FILE",
+        help=f"UTF-8, one per line; the first {MOST_PROMPTS} count; default: four built in",
     )
     parser.add_argument(
         "--max-new-tokens", type=positive, metavar="N", help="default: 64 on a GPU, 16 on a CPU"
@@ -72,22 +81,39 @@ def run(arguments: argparse.Namespace) -> None:
     facts = environment(device)
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
     print(f"{type(model).__name__}, {model.dtype}, on {facts['device']}; {versions}")
+    if len(prompts) > MOST_PROMPTS:
+        print(f"Using the first {MOST_PROMPTS} of the {len(prompts)} prompts.")
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # Stock would plan anew at every length.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "hfaccel(:| is leaving)")
-        for line in _fallbacks(model, tokenizer, prompts):
-            print(printable(line))
-        # Greedy, and always to the full length.
-        model.generation_config = transformers.GenerationConfig(pad_token_id=0)
-        cases = {"One prompt": prompts[:1], f"{len(prompts)} prompts in a batch": prompts}
-        agreed = [
-            _compare(title, model, encode(tokenizer, own, device), count)
-            for title, own in list(cases.items())[: len(prompts)]
-        ]
-    if not all(agreed):
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "hfaccel(:| is leaving)")
+            _check(model, tokenizer, prompts[:MOST_PROMPTS], count)
+    except torch.OutOfMemoryError as error:
+        raise CommandError(
+            "out of memory; use fewer or shorter prompts, or fewer new tokens"
+        ) from error
+
+
+def _check(model: Any, tokenizer: Any, prompts: list[str], count: int) -> None:
+    for line in _fallbacks(model, tokenizer, prompts):
+        print(printable(line))
+    falls_back = not hfaccel.report(model).accelerated
+    # Greedy, and always to the full length.
+    model.generation_config = transformers.GenerationConfig(pad_token_id=0)
+    cases = {"One prompt": prompts[:1], f"{len(prompts)} prompts in a batch": prompts}
+    comparisons = [
+        _compare(title, model, encode(tokenizer, own, model.device), count)
+        for title, own in list(cases.items())[: len(prompts)]
+    ]
+    if not all(comparison.agrees for comparison in comparisons):
         raise CommandError("patched and stock disagree by more than rounding; do not patch")
     print("\nSafe: patched and stock agree within rounding.")
+    if falls_back:
+        print("Not worth it as it is: with its own settings, this model runs on stock.")
+    else:
+        speeds = " and ".join(f"{comparison.speed_up:.1f}" for comparison in comparisons)
+        print(f"Patched runs at {speeds} times stock's speed.")
 
 
 def _read_prompts(path: Path | None) -> list[str]:
@@ -116,7 +142,7 @@ def _fallbacks(model: Any, tokenizer: Any, prompts: list[str]) -> Iterator[str]:
         yield '  Remedy: load it with padding_side="left"'
 
 
-def _compare(title: str, model: Any, inputs: dict[str, Tensor], count: int) -> bool:
+def _compare(title: str, model: Any, inputs: dict[str, Tensor], count: int) -> Comparison:
     own = _measure(hfaccel.patch(model), inputs, count)
     stock = _measure(hfaccel.unpatch(model), inputs, count)
     logits = logits_along(model, inputs, own.ids)
@@ -128,6 +154,7 @@ def _compare(title: str, model: Any, inputs: dict[str, Tensor], count: int) -> b
     shortfalls = logits.stock.amax(2) - chosen
     agrees = errors["hfaccel"] <= allowed and bool(shortfalls.max() <= TIE_IN_ERRORS * allowed)
 
+    speed_up = stock.seconds / own.seconds
     same, tokens = int((own.ids == stock.ids).all(1).sum()), shortfalls.numel()
     print(f"\n{title}, {count} new tokens: {'agree' if agrees else 'DISAGREE'}")
     print(
@@ -137,14 +164,14 @@ def _compare(title: str, model: Any, inputs: dict[str, Tensor], count: int) -> b
     print(f"  Logit error  {errors['hfaccel']:.2g}; stock's own rounding {errors['stock']:.2g}")
     print(
         f"  Speed        {tokens / own.seconds:.1f} tokens/s; stock {tokens / stock.seconds:.1f}:"
-        f" {stock.seconds / own.seconds:.1f}x"
+        f" {speed_up:.1f}x"
     )
     if own.peak_bytes and stock.peak_bytes:
         peaks = f"{own.peak_bytes / 2**30:.2f} GiB; stock {stock.peak_bytes / 2**30:.2f}"
     else:
         peaks = f"{model.get_memory_footprint() / 2**30:.2f} GiB of weights; peaks need a GPU"
     print(f"  Memory       {peaks}")
-    return agrees
+    return Comparison(agrees, speed_up)
 
 
 def _measure(model: Any, inputs: dict[str, Tensor], count: int) -> Run:

@@ -1,6 +1,7 @@
 """What the commands share: devices, loading, prompts and printing."""
 
 import argparse
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,9 @@ from hfaccel.cli import CommandError
 
 
 def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]
+    """With the list that it introduces, if it does."""
+    line = str(error).strip().partition("\n")[0]
+    return textwrap.shorten(str(error), 400) if line.rstrip().endswith(":") else line
 
 
 def whole_number(text: str) -> int:
