@@ -22,9 +22,10 @@ from hfaccel.cache.pool import KVPool
 from hfaccel.cache.sequences import Sequences
 from hfaccel.kernels.backend import TORCH, TRITON
 from hfaccel.kernels.flash_attention import bundled_varlen, flash_attention
-from hfaccel.kernels.operands import Heads, Linear, Norm, Stream
+from hfaccel.kernels.operands import Heads, Linear, Norm
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.kernels.sampler import Filters, Rows
+from hfaccel.kernels.stream import Stream
 
 DEVICE, DTYPE, LAYERS = torch.device("cuda", 0), torch.bfloat16, 4
 Row = dict[str, Any]

@@ -11,7 +11,7 @@ from test_dropin import TOLERANCE
 import hfaccel
 from hfaccel.cache.pool import KVPool
 from hfaccel.models import ArcticForCausalLM, SolarForCausalLM
-from hfaccel.patches.runner import Runner
+from hfaccel.patches.running.runner import Runner
 
 # A new dict, so that the contract's own cases keep their two families in any order of collection.
 test_dropin.FAMILIES = test_dropin.FAMILIES | {

@@ -21,7 +21,7 @@ from test_dropin import (
 )
 
 import hfaccel
-from hfaccel.patches.decoder import StageDecoder
+from hfaccel.patches.running.decoder import StageDecoder
 
 
 @pytest.fixture(params=[None, WINDOW], ids=["full", "window"])

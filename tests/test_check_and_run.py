@@ -12,7 +12,7 @@ from test_dropin import tokenizer  # noqa: F401
 from test_ranks import ROOT, cpu_only, launch
 
 from hfaccel.cli import main
-from hfaccel.patches import decoder, sampling
+from hfaccel.patches.running import decoder, sampling
 
 SHORT = ["--max-new-tokens", "6"]
 

@@ -8,7 +8,7 @@ from model_tools import ON_GPU, RETURNED, TINY, assert_same_layers, pools  # noq
 from test_dropin import DEVICE, Pair, add_lora, build_model, check, generate, prompts
 
 import hfaccel
-from hfaccel.patches import reader
+from hfaccel.patches.reading import reader
 
 FAMILIES = ["llama", "mistral", "qwen3", "mixtral", "arctic", "solar"]
 MAIN = 0 if ON_GPU else "cpu"

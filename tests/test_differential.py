@@ -26,7 +26,7 @@ from test_dropin import (
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hfaccel
-from hfaccel.patches import prefill
+from hfaccel.patches.running import prefill
 
 
 def draw_pair(draw):

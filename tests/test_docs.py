@@ -46,14 +46,23 @@ def test_commands_parse_and_the_files_that_are_named_exist(page, monkeypatch):
             arguments, parsed = shlex.split(match[1], comments=True), []
             monkeypatch.setattr(f"hfaccel.cli.{arguments[0]}.run", parsed.append)
             assert main(arguments) == 0 and parsed
-    for path in re.findall(r"\b(?:benchmarks|examples|scripts|tests)/[\w/.]*\w", text):
+    for path in re.findall(r"\b(?:benchmarks|examples|hfaccel|scripts|tests)/[\w/.]*\w", text):
         assert (ROOT / path).exists(), path
     for path in re.findall(r"\]\(([^)#]+)", text):
         assert (page.parent / path).exists(), path
 
 
+LAYOUT = [
+    *("cli", "bench", "patches", "patches.running", "patches.reading", "patches.outcome"),
+    *("models", "quantization", "cache", "kernels"),
+]
+
+
 def test_imports_point_one_way():
-    order = ["cli", "bench", "patches", "models", "quantization", "cache", "kernels"]
-    for place, package in enumerate(order):
-        text = "".join(x.read_text("utf-8") for x in (ROOT / "hfaccel" / package).glob("*.py"))
-        assert not set(re.findall(r"from hfaccel\.(\w+)", text)) & set(order[:place]), package
+    def place(module):
+        return max(i for i, name in enumerate(LAYOUT) if f"{module}.".startswith(f"{name}."))
+
+    for path in (ROOT / "hfaccel").glob("*/**/*.py"):
+        own = ".".join(path.relative_to(ROOT / "hfaccel").with_suffix("").parts)
+        for imported in re.findall(r"(?:from|import) hfaccel\.([\w.]+)", path.read_text("utf-8")):
+            assert place(imported) >= place(own), (own, imported)

@@ -12,10 +12,10 @@ from test_dropin import assert_same, build_pair, generate, prompts, pytestmark  
 import hfaccel
 from hfaccel.cache.pool import Slabs
 from hfaccel.cache.prefix_tree import Page
-from hfaccel.patches.attachment import ATTACHMENTS
-from hfaccel.patches.decoder import StageDecoder
-from hfaccel.patches.graphs import Graphs
-from hfaccel.patches.sampling import Sampler
+from hfaccel.patches.running.attachment import ATTACHMENTS
+from hfaccel.patches.running.decoder import StageDecoder
+from hfaccel.patches.running.graphs import Graphs
+from hfaccel.patches.running.sampling import Sampler
 
 PLACES = [
     (StageDecoder, "feed_forward"),

@@ -19,7 +19,7 @@ from test_dropin import (
 
 import hfaccel
 from hfaccel.bench.models import random_model
-from hfaccel.patches.graphs import StepGraph
+from hfaccel.patches.running.graphs import StepGraph
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.gpu

@@ -59,8 +59,8 @@ def test_installed_elsewhere_it_generates(route, folder, tmp_path):
         (source,) = tmp_path.glob("*.whl")
     subprocess.run([*pip, "install", "--no-deps", "--target", site, source], check=True)
     assert (site / "hfaccel" / "py.typed").exists() and any(site.glob("*.dist-info/**/LICENSE"))
-    assert {x.relative_to(site) for x in site.glob("hfaccel/*/__init__.py")} == {
-        x.relative_to(ROOT) for x in ROOT.glob("hfaccel/*/__init__.py")
+    assert {x.relative_to(site) for x in site.glob("hfaccel/**/__init__.py")} == {
+        x.relative_to(ROOT) for x in ROOT.glob("hfaccel/**/__init__.py")
     }
     command = [site / "bin" / "hfaccel", "generate", "the", "--model", folder, "--max-new-tokens=3"]
     environment = os.environ | {"PYTHONPATH": str(site)}

@@ -21,7 +21,7 @@ from test_dropin import (
 
 import hfaccel
 from hfaccel.cache import paged_cache
-from hfaccel.patches import prefill
+from hfaccel.patches.running import prefill
 
 each_window = pytest.mark.parametrize("window", [None, WINDOW])
 LONGROPE = {

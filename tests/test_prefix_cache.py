@@ -24,7 +24,7 @@ from test_dropin import (
 import hfaccel
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.cache.sequences import NO_BLOCK, Sequences
-from hfaccel.patches.attachment import ATTACHMENTS
+from hfaccel.patches.running.attachment import ATTACHMENTS
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
 

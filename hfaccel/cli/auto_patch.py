@@ -95,7 +95,7 @@ def _patch_once(model: Any) -> bool:
     """Whether it was patched now. What the script itself patches or unpatches stays so."""
     from transformers import PreTrainedModel
 
-    from hfaccel.patches.attachment import ATTACHMENTS
+    from hfaccel.patches.running.attachment import ATTACHMENTS
 
     if not isinstance(model, PreTrainedModel) or model in _MET:
         return False

@@ -10,9 +10,10 @@ from hfaccel.kernels import runtime, tiles
 from hfaccel.kernels.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.few_rows import linear_reference, project_few_rows
 from hfaccel.kernels.matrices import Called, dense, dense_reference, storage_of
-from hfaccel.kernels.operands import Experts, Linear, Norm, Stream
+from hfaccel.kernels.operands import Experts, Linear, Norm
 from hfaccel.kernels.rms_norm import add_rms_norm, add_rms_norm_reference
 from hfaccel.kernels.routing import route, route_reference
+from hfaccel.kernels.stream import Stream
 from hfaccel.kernels.swiglu import swiglu, swiglu_reference
 
 
@@ -92,24 +93,12 @@ class Projections(NamedTuple):
         self, x: Tensor, linears: Sequence[Linear], swiglu: bool = False, may_split: bool = False
     ) -> tiles.ProjectionTile | None:
         """The few-row kernel's tile, or None where torch's product should run."""
-        rows, inputs = x.shape
         if not self.few_rows or any(isinstance(linear.weight, Called) for linear in linears):
             return None
         stored, *others = {storage_of(linear.weight).values.dtype for linear in linears}
-        if others or rows > (
-            tiles.MOST_FEW_ROWS if stored.itemsize > 1 else tiles.MOST_SCALED_ROWS
-        ):
+        adapters = {adapter.down.dtype for linear in linears for adapter in linear.adapters}
+        if others or len(adapters) > 1 or any(len(linear.adapters) > 1 for linear in linears):
             return None
-        adapters = [adapter for linear in linears for adapter in linear.adapters]
-        if any(len(linear.adapters) > 1 for linear in linears):
-            return None
-        if len({adapter.down.dtype for adapter in adapters}) > 1:
-            return None
-        if linears[0].dtype == torch.float32 and rows > 16:
-            return None  # Exact fp32 has no tensor cores, so arithmetic becomes the cost.
-        card = runtime.card_of(x.device)
         outputs = sum(linear.outputs for linear in (linears[:1] if swiglu else linears))
-        if rows == 1:
-            return tiles.vector_tile(outputs, inputs, stored.itemsize, swiglu, card)
-        itemsize = 4 if linears[0].dtype == torch.float32 else stored.itemsize  # Once widened.
-        return tiles.matrix_tile(rows, outputs, inputs, itemsize, swiglu, may_split, card)
+        product = tiles.Product(outputs, x.shape[1], stored, linears[0].dtype, swiglu, may_split)
+        return tiles.projection_tile(len(x), product, runtime.card_of(x.device))

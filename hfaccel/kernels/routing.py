@@ -107,9 +107,8 @@ def _group_by_expert(
     begin = tl.sum(earlier)
     end = begin
     for start in range(0, pairs, BLOCK):
-        mine = (tl.load(experts + start + within, start + within < pairs, -1) == expert).to(
-            tl.int32
-        )
+        choice = tl.load(experts + start + within, start + within < pairs, -1)
+        mine = (choice == expert).to(tl.int32)
         tl.store(order + end + tl.cumsum(mine) - 1, start + within, mine == 1)
         end += tl.sum(mine)
     tl.store(sizes + expert, end - begin)

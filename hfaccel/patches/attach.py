@@ -10,10 +10,11 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from hfaccel.cache.prefix_tree import PrefixTree
-from hfaccel.patches.attachment import ATTACHMENTS, Attachment
-from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Report, Unsupported
-from hfaccel.patches.ranks import ranks_of
+from hfaccel.patches.reading.families import family_of
+from hfaccel.patches.reading.ranks import ranks_of
+from hfaccel.patches.reading.versions import warn_if_untested
+from hfaccel.patches.running.attachment import ATTACHMENTS, Attachment
 from hfaccel.patches.subclasses import (
     base_model_members,
     image_model_members,
@@ -21,7 +22,6 @@ from hfaccel.patches.subclasses import (
     restore_class,
     swap_class,
 )
-from hfaccel.patches.versions import warn_if_untested
 from hfaccel.quantization.convert import quantize_model
 from hfaccel.quantization.kv_scales import KVScales, read_kv_scales
 

@@ -9,18 +9,18 @@ from torch import Tensor
 from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from hfaccel.cache.paged_cache import PagedCache
-from hfaccel.patches.attachment import Attachment
-from hfaccel.patches.decode_loop import decode_loop, pads_finished_rows
-from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.outer_call import autocast_on, read_outer_call
-from hfaccel.patches.placement import device_of
-from hfaccel.patches.prefixes import tokens_decide_kv
 from hfaccel.patches.qualify import check_call, check_forward, ends_in_tokens
-from hfaccel.patches.ranks import check_resident, ranks_of
-from hfaccel.patches.reader import Reader
-from hfaccel.patches.runner import Runner
-from hfaccel.patches.versions import CACHE_KEYWORD
+from hfaccel.patches.reading.families import family_of
+from hfaccel.patches.reading.outer_call import autocast_on, read_outer_call
+from hfaccel.patches.reading.placement import device_of
+from hfaccel.patches.reading.ranks import check_resident, ranks_of
+from hfaccel.patches.reading.reader import Reader
+from hfaccel.patches.reading.versions import CACHE_KEYWORD
+from hfaccel.patches.running.attachment import Attachment
+from hfaccel.patches.running.decode_loop import decode_loop, pads_finished_rows
+from hfaccel.patches.running.prefixes import tokens_decide_kv
+from hfaccel.patches.running.runner import Runner
 
 
 def run_decoding(
@@ -51,12 +51,7 @@ def run_decoding(
     kept = given is not None and (supplied or bool(config.return_dict_in_generate))
     # The caller's own object, or a static cache, has to be filled when the call ends.
     filled = kept and type(given) is not PagedCache and (supplied or given.is_compileable)
-    if type(given) is PagedCache:
-        cache = given
-    elif kept or type(given) is DynamicCache:
-        cache = PagedCache(given)
-    else:  # A config may name a window that the model ignores, and its cache would slide.
-        cache = PagedCache(DynamicCache(config=model.config if runner.weights.window else None))
+    cache = _pages_for(given, kept, runner)
     cache.runner, guidance, failed = runner, _page_guidance(processors, runner), True
     try:
         output = _decode(stock_method, runner, arguments, kwargs | {CACHE_KEYWORD: cache}, kept)
@@ -126,6 +121,16 @@ def _runner_for(
         return mode, hashlib.sha256(repr(tokens).encode()).digest(), config.max_length
 
     return ranks.agree(examine, inputs)
+
+
+def _pages_for(given: Any, kept: bool, runner: Runner) -> PagedCache:
+    """`given` is the cache that generate() prepared; if `kept`, it outlives the call."""
+    if type(given) is PagedCache:
+        return given
+    if kept or type(given) is DynamicCache:
+        return PagedCache(given)
+    # A config may name a window that the model ignores, and its cache would slide.
+    return PagedCache(DynamicCache(config=runner.model.config if runner.weights.window else None))
 
 
 def _decode(

@@ -1,6 +1,5 @@
 """LlamaGen on the text models' decoder, cache, sampler and graphs."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,45 +8,18 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
 from hfaccel.cache.paged_cache import PagedCache
-from hfaccel.kernels.matrices import Scaled
-from hfaccel.kernels.operands import Heads
 from hfaccel.models.llamagen import Sampling
-from hfaccel.patches.attachment import Attachment
-from hfaccel.patches.decode_loop import LiveRows
-from hfaccel.patches.families import family_of
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.outer_call import OuterCall, autocast_on, check_global_hooks
-from hfaccel.patches.placement import device_of
 from hfaccel.patches.qualify import ends_in_tokens
-from hfaccel.patches.ranks import Ranks, check_resident
-from hfaccel.patches.reader import Reader
-from hfaccel.patches.runner import Runner
-from hfaccel.patches.sampling import Sampler
-from hfaccel.patches.weights import Attention, Layer, Trunk
-
-
-class _ImageReader(Reader):
-    def trunk(self) -> Trunk:
-        model = self.model
-        return Trunk(model.tok_embeddings, model.layers, model.norm, model.output, model.rotary_emb)
-
-    def layer(self, module: Any, first_layer: int, place: int) -> Layer:
-        parts = self.part(module, "DecoderLayer")
-        attention = parts["attention"]
-        self.part(attention, "Attention")
-        joined, size = self.linear(attention.wqkv), attention.head_dim
-        weight, ends = joined.weight, [0, *itertools.accumulate(attention.widths)]
-        if joined.adapters or joined.bias is not None or not isinstance(weight, Tensor | Scaled):
-            raise Unsupported("wqkv has an adapter or a bias, or no kernel reads its weight")
-        qkv = tuple(joined._replace(weight=weight[a:b]) for a, b in itertools.pairwise(ends))
-        self.head_shapes.add((attention.widths[1] // size, size))
-        heads = Heads(place, size**-0.5, adjacent_pairs=True)
-        return Layer(
-            None,
-            Attention(self.norm(parts["attention_norm"]), qkv, heads, self.linear(attention.wo)),
-            self.feed_forward(parts["ffn_norm"], parts["feed_forward"]),
-            None,
-        )
+from hfaccel.patches.reading.families import family_of
+from hfaccel.patches.reading.image_reader import ImageReader
+from hfaccel.patches.reading.outer_call import OuterCall, autocast_on, check_global_hooks
+from hfaccel.patches.reading.placement import device_of
+from hfaccel.patches.reading.ranks import Ranks, check_resident
+from hfaccel.patches.running.attachment import Attachment
+from hfaccel.patches.running.decode_loop import LiveRows
+from hfaccel.patches.running.runner import Runner
+from hfaccel.patches.running.sampling import Sampler
 
 
 def sample_codes(
@@ -65,7 +37,7 @@ def sample_codes(
         check_resident(model)
         if not ends_in_tokens(mask):
             raise Unsupported("a caption has no tokens")
-        reader = _ImageReader(model, family_of(model)[0], Ranks(), autocast_on(device_of(model)))
+        reader = ImageReader(model, family_of(model)[0], Ranks(), autocast_on(device_of(model)))
         weights = attachment.with_kv_format(reader.weights(with_head=True))
         return Runner(model, weights, attachment, mask.shape[1], OuterCall(skipped=True))
 

@@ -10,9 +10,9 @@ from transformers import DynamicCache, StaticCache, cache_utils
 from hfaccel.cache.paged_cache import PagedCache
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.rotary import depends_on_length
-from hfaccel.patches.versions import CACHE_KEYWORD
-from hfaccel.patches.weights import Weights
+from hfaccel.patches.reading.versions import CACHE_KEYWORD
+from hfaccel.patches.reading.weights import Weights
+from hfaccel.patches.running.rotary import depends_on_length
 
 _UNDERSTOOD = {
     CACHE_KEYWORD,

@@ -7,11 +7,11 @@ from typing import Any
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
 from hfaccel.cache.paged_cache import PagedCache
-from hfaccel.patches.attachment import ATTACHMENTS
 from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
 from hfaccel.patches.images import sample_codes
-from hfaccel.patches.plainness import USER_CLASS, unpatched
-from hfaccel.patches.versions import CACHE_KEYWORD, changed_internals
+from hfaccel.patches.reading.plainness import USER_CLASS, unpatched
+from hfaccel.patches.reading.versions import CACHE_KEYWORD, changed_internals
+from hfaccel.patches.running.attachment import ATTACHMENTS
 
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
 

@@ -20,9 +20,10 @@ from hfaccel.cache.sequences import Sequences
 from hfaccel.kernels import runtime
 from hfaccel.kernels.backend import TRITON
 from hfaccel.kernels.matrices import Grouped, Scaled
-from hfaccel.kernels.operands import Experts, Heads, Linear, Lora, Norm, Stream
+from hfaccel.kernels.operands import Experts, Heads, Linear, Lora, Norm
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.kernels.sampler import Filters, Rows
+from hfaccel.kernels.stream import Stream
 from hfaccel.kernels.swiglu import swiglu
 
 CARDS = {

@@ -6,8 +6,9 @@ from kernel_tools import assert_as_accurate, each_dtype, random, scaled, seeded,
 
 from hfaccel.kernels import projection
 from hfaccel.kernels.backend import TORCH, TRITON
-from hfaccel.kernels.operands import Linear, Lora, Norm, Stream
+from hfaccel.kernels.operands import Linear, Lora, Norm
 from hfaccel.kernels.rms_norm import add_rms_norm, add_rms_norm_reference
+from hfaccel.kernels.stream import Stream
 from hfaccel.kernels.swiglu import swiglu, swiglu_reference
 
 each_height = pytest.mark.parametrize("rows", [1, 3, 16, 40])

@@ -25,7 +25,7 @@ from transformers.distributed import DistributedConfig
 import hfaccel
 from hfaccel.kernels import runtime
 from hfaccel.patches.outcome import BadSplit
-from hfaccel.patches.tensor_parallel import SumOver
+from hfaccel.patches.reading.tensor_parallel import SumOver
 
 FAMILIES = ["llama", "mistral", "mixtral", "arctic", "solar"]
 EXTRAS = {"llama": {"attention_bias": True, "mlp_bias": True}, "mistral": {"sliding_window": 16}}

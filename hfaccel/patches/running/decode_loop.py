@@ -16,9 +16,9 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from hfaccel.cache.batch_info import Steps, upload
 from hfaccel.cache.paged_cache import PagedCache
-from hfaccel.patches.runner import Runner
-from hfaccel.patches.sampling import Sampler
-from hfaccel.patches.versions import CACHE_KEYWORD
+from hfaccel.patches.reading.versions import CACHE_KEYWORD
+from hfaccel.patches.running.runner import Runner
+from hfaccel.patches.running.sampling import Sampler
 
 PLANNED_STEPS = 32
 

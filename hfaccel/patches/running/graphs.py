@@ -15,8 +15,8 @@ from hfaccel.cache.batch_info import BatchInfo, Phase, Steps, pages_in
 from hfaccel.kernels.matrices import Called
 from hfaccel.kernels.operands import Experts
 from hfaccel.kernels.runtime import ceil_div, power_of_two
-from hfaccel.patches import decoder
-from hfaccel.patches.weights import Weights
+from hfaccel.patches.reading.weights import Weights
+from hfaccel.patches.running import decoder
 
 KEPT_MODEL_STATES = 4  # So that switching adapters back and forth captures nothing.
 MOST_KEPT_LOGIT_ROWS = 64  # A graph keeps its result, so larger ones stop before the head.

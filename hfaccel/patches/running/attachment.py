@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from hfaccel.cache.prefix_tree import PrefixTree
-from hfaccel.patches.fp8_kv import with_fp8_kv
-from hfaccel.patches.graphs import Graphs
 from hfaccel.patches.outcome import Report, Unsupported
-from hfaccel.patches.weights import Weights
+from hfaccel.patches.reading.fp8_kv import with_fp8_kv
+from hfaccel.patches.reading.weights import Weights
+from hfaccel.patches.running.graphs import Graphs
 from hfaccel.quantization.kv_scales import KVScales
 
 Result = TypeVar("Result")

@@ -11,8 +11,8 @@ import torch
 from torch.nn.modules import module as torch_module
 
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.placement import accelerate_hooks, device_of, only_moves_tensors
-from hfaccel.patches.plainness import USER_CLASS, has_hooks, is_foreign, own_forward
+from hfaccel.patches.reading.placement import accelerate_hooks, device_of, only_moves_tensors
+from hfaccel.patches.reading.plainness import USER_CLASS, has_hooks, is_foreign, own_forward
 
 _REPLACED_METHODS = (
     "prepare_inputs_for_generation",

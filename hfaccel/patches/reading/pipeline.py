@@ -7,7 +7,8 @@ from torch import Tensor
 
 from hfaccel.kernels.few_rows import linear_reference
 from hfaccel.kernels.matrices import Called
-from hfaccel.kernels.operands import Linear, Stream
+from hfaccel.kernels.operands import Linear
+from hfaccel.kernels.stream import Stream
 
 
 def is_on_another_rank(module: Any) -> bool:

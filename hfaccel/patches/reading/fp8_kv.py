@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hfaccel.kernels.eight_bits import FP8_MAX
 from hfaccel.kernels.runtime import launching_on
-from hfaccel.patches.weights import Attention, Stage, Weights
+from hfaccel.patches.reading.weights import Attention, Stage, Weights
 from hfaccel.quantization.kv_scales import KVScales, LayerScales
 
 PROBES = 16

@@ -12,16 +12,24 @@ from hfaccel.kernels.backend import TORCH, TRITON, backend_for
 from hfaccel.kernels.matrices import Called
 from hfaccel.kernels.operands import Experts, Heads, Linear, Norm
 from hfaccel.kernels.pages import BlockShape
-from hfaccel.patches.families import Family
-from hfaccel.patches.linears import DTYPES, LinearReader
-from hfaccel.patches.mixtures import separate_experts, stacked_experts
 from hfaccel.patches.outcome import BadSplit, Unsupported
-from hfaccel.patches.pipeline import Pipeline, blank_embedding, is_on_another_rank
-from hfaccel.patches.placement import device_of
-from hfaccel.patches.plainness import alteration, is_foreign, own_forward
-from hfaccel.patches.ranks import Ranks
-from hfaccel.patches.tensor_parallel import is_deepspeed
-from hfaccel.patches.weights import Attention, FeedForward, Layer, Mixture, Stage, Trunk, Weights
+from hfaccel.patches.reading.families import Family
+from hfaccel.patches.reading.linears import DTYPES, LinearReader
+from hfaccel.patches.reading.mixtures import separate_experts, stacked_experts
+from hfaccel.patches.reading.pipeline import Pipeline, blank_embedding, is_on_another_rank
+from hfaccel.patches.reading.placement import device_of
+from hfaccel.patches.reading.plainness import alteration, is_foreign, own_forward
+from hfaccel.patches.reading.ranks import Ranks
+from hfaccel.patches.reading.tensor_parallel import is_deepspeed
+from hfaccel.patches.reading.weights import (
+    Attention,
+    FeedForward,
+    Layer,
+    Mixture,
+    Stage,
+    Trunk,
+    Weights,
+)
 from hfaccel.quantization.deepspeed import GroupedExperts
 
 LARGEST_HEAD = 256

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from hfaccel.patches.placement import accelerate_hooks, only_moves_tensors
+from hfaccel.patches.reading.placement import accelerate_hooks, only_moves_tensors
 
 USER_CLASS = "_hfaccel_user_class"  # On the subclasses that `patch` makes.
 

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from packaging.version import Version
 
-from hfaccel.patches.plainness import is_foreign
+from hfaccel.patches.reading.plainness import is_foreign
 
 OLDEST, NEWEST = (5, 17), (5, 27)
 

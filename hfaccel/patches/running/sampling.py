@@ -10,7 +10,7 @@ from torch import Tensor
 from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.kernels.sampler import Filters, Rows
-from hfaccel.patches.graphs import CAPTURE_LOCK
+from hfaccel.patches.running.graphs import CAPTURE_LOCK
 
 # In the order that the sampler applies them. Each setting has the same name on both sides.
 _FUSABLE = (

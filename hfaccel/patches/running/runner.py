@@ -14,15 +14,15 @@ from hfaccel.cache.sequences import Sequences
 from hfaccel.kernels.backend import TORCH, TRITON
 from hfaccel.kernels.matrices import Called
 from hfaccel.kernels.runtime import launching_on
-from hfaccel.patches import decoder
-from hfaccel.patches.attachment import Attachment
-from hfaccel.patches.graphs import bucket_of
 from hfaccel.patches.outcome import Report
-from hfaccel.patches.outer_call import OuterCall
-from hfaccel.patches.prefill import first_equal_rows, prefill
-from hfaccel.patches.prefixes import Prefixes, labels_of, tokens_decide_kv
-from hfaccel.patches.rotary import Rotary
-from hfaccel.patches.weights import Weights
+from hfaccel.patches.reading.outer_call import OuterCall
+from hfaccel.patches.reading.weights import Weights
+from hfaccel.patches.running import decoder
+from hfaccel.patches.running.attachment import Attachment
+from hfaccel.patches.running.graphs import bucket_of
+from hfaccel.patches.running.prefill import first_equal_rows, prefill
+from hfaccel.patches.running.prefixes import Prefixes, labels_of, tokens_decide_kv
+from hfaccel.patches.running.rotary import Rotary
 
 MOST_VERIFIED_TOKENS = 64
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from hfaccel.patches.outcome import BadSplit, Unsupported
-from hfaccel.patches.tensor_parallel import tensor_group
+from hfaccel.patches.reading.tensor_parallel import tensor_group
 
 Result = TypeVar("Result")
 

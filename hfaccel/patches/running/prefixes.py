@@ -13,8 +13,8 @@ from hfaccel.cache.sequences import NO_BLOCK, Sequences
 from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.pages import PAGE
 from hfaccel.kernels.runtime import launching_on
-from hfaccel.patches.rotary import depends_on_length
-from hfaccel.patches.weights import Weights
+from hfaccel.patches.reading.weights import Weights
+from hfaccel.patches.running.rotary import depends_on_length
 
 
 def tokens_decide_kv(weights: Weights) -> bool:

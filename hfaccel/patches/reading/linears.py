@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.matrices import Called, Scaled
 from hfaccel.kernels.operands import Linear, Lora
-from hfaccel.patches import foreign
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.placement import stored_weight
-from hfaccel.patches.plainness import alteration, own_forward
-from hfaccel.patches.tensor_parallel import Shard, SumOver, is_deepspeed, shard_of
+from hfaccel.patches.reading import foreign
+from hfaccel.patches.reading.placement import stored_weight
+from hfaccel.patches.reading.plainness import alteration, own_forward
+from hfaccel.patches.reading.tensor_parallel import Shard, SumOver, is_deepspeed, shard_of
 from hfaccel.quantization.scaled import read_scaled
 from hfaccel.quantization.shards import local
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from hfaccel.models.solar import Skips
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.plainness import unpatched
+from hfaccel.patches.reading.plainness import unpatched
 
 
 class Family(NamedTuple):

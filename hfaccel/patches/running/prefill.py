@@ -7,9 +7,9 @@ from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase, place, upload, upload_pages
 from hfaccel.cache.sequences import Sequences
-from hfaccel.patches import decoder
-from hfaccel.patches.rotary import Rotary
-from hfaccel.patches.weights import Weights
+from hfaccel.patches.reading.weights import Weights
+from hfaccel.patches.running import decoder
+from hfaccel.patches.running.rotary import Rotary
 
 CHUNK_TOKENS = 8192
 

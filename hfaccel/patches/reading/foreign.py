@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.plainness import alteration, own_forward, package_of
+from hfaccel.patches.reading.plainness import alteration, own_forward, package_of
 from hfaccel.quantization.shards import local
 
 _PACKED_FORMATS = ("bitsandbytes", "gptqmodel")

@@ -11,8 +11,8 @@ from hfaccel.kernels.matrices import Called, Matrix
 from hfaccel.kernels.operands import Experts, Heads, Linear, Norm
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.models.solar import Skips
-from hfaccel.patches.pipeline import Pipeline
-from hfaccel.patches.ranks import Ranks
+from hfaccel.patches.reading.pipeline import Pipeline
+from hfaccel.patches.reading.ranks import Ranks
 
 
 class Attention(NamedTuple):

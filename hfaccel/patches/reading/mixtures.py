@@ -7,10 +7,10 @@ from torch import nn
 
 from hfaccel.kernels.matrices import Called, Grouped, Matrix, Scaled, storage_of
 from hfaccel.kernels.operands import AllReduce, Linear
-from hfaccel.patches import foreign
-from hfaccel.patches.linears import LinearReader
-from hfaccel.patches.plainness import own_forward
-from hfaccel.patches.tensor_parallel import shard_of
+from hfaccel.patches.reading import foreign
+from hfaccel.patches.reading.linears import LinearReader
+from hfaccel.patches.reading.plainness import own_forward
+from hfaccel.patches.reading.tensor_parallel import shard_of
 from hfaccel.quantization.deepspeed import GroupedExperts, GroupedLinear
 
 

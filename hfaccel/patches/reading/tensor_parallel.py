@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from hfaccel.patches.plainness import is_distributing, own_forward, package_of
+from hfaccel.patches.reading.plainness import is_distributing, own_forward, package_of
 
 
 @dataclass(frozen=True)

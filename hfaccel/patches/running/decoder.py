@@ -7,11 +7,11 @@ from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase
 from hfaccel.kernels.flash_attention import flash_attention
-from hfaccel.kernels.operands import Stream
 from hfaccel.kernels.projection import Projections
 from hfaccel.kernels.runtime import launching_on
+from hfaccel.kernels.stream import Stream
 from hfaccel.models.solar import Skips
-from hfaccel.patches.weights import Attention, FeedForward, Layer, Stage, Weights
+from hfaccel.patches.reading.weights import Attention, FeedForward, Layer, Stage, Weights
 
 
 def forward(
@@ -47,9 +47,8 @@ def forward(
 def logits(weights: Weights, hidden: Tensor) -> Tensor:
     assert weights.head is not None
     with launching_on(hidden.device):
-        return scaled(
-            weights, weights.stages[-1].backend.step_projections.linear(hidden, weights.head)
-        )
+        ops = weights.stages[-1].backend.step_projections
+        return scaled(weights, ops.linear(hidden, weights.head))
 
 
 def scaled(weights: Weights, logits: Tensor) -> Tensor:
@@ -70,6 +69,7 @@ class StageDecoder(NamedTuple):
         dense, mixture, dtype = layer.feed_forward, layer.mixture, self.stage.block.dtype
         if layer.skips:
             self.skip(layer.skips, stream)
+        # Beside a dense feed-forward, the experts read the stream from before attention.
         routed = self.ops.norm(stream, mixture.norm, dtype) if dense and mixture else None
         self.attention(layer.attention, stream)
         stream.reduce(self.alone)

@@ -1,0 +1,1 @@
+"""Runs `Weights`: the decoder, prefill, graphs, sampling and the decode loop."""
