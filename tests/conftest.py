@@ -47,6 +47,13 @@ def interpreter_repairs():
             result.dtype = interpreter.tl.int1
         return result
 
+    def truncate_to_nearest(self, source, dtype):
+        """The interpreter cuts fp32 off at bf16, where a card rounds."""
+        if (source.dtype.scalar, dtype.scalar) != (interpreter.tl.float32, interpreter.tl.bfloat16):
+            return self.cast_impl(source, dtype)
+        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(rounded, dtype.scalar)
+
     def patch_once_per_launch(function):
         """Triton patches its language again for each nested call, which is most of the time."""
         if sys._getframe(1).f_locals.get("self").__class__ is interpreter.GridExecutor:
@@ -58,4 +65,5 @@ def interpreter_repairs():
 
     interpreter._patch_lang_tensor = patch_with_index
     interpreter._patch_lang = patch_once_per_launch
+    interpreter.InterpreterBuilder.create_fp_trunc = truncate_to_nearest
     interpreter.InterpreterBuilder.binary_op = binary_op_with_booleans

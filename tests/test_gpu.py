@@ -1,6 +1,7 @@
 """Graphs, streams and memory."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,8 @@ from test_dropin import (
 
 import hfaccel
 from hfaccel.bench.models import random_model
+from hfaccel.kernels import flash_attention, runtime
+from hfaccel.kernels.flash_attention import bundled_varlen
 from hfaccel.patches.running.graphs import StepGraph
 
 triton = pytest.importorskip("triton")
@@ -97,6 +100,15 @@ def test_memory_goes_back_and_does_not_creep():
     assert allocated_after(200) == settled
     hfaccel.release(model)
     assert torch.cuda.memory_allocated() < settled
+
+
+@pytest.mark.parametrize("rows", [1, 8, 40])
+def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
+    """Its tiles, torch's FlashAttention and no overlapped launches, on whatever card this is."""
+    monkeypatch.setattr(runtime, "card_of", lambda device: runtime.Card(8, 82, 99 * 1024))
+    with mock.patch.object(flash_attention, "bundled_varlen", wraps=bundled_varlen) as varlen:
+        test_1b_is_as_accurate_as_stock(rows, 200)
+    assert varlen.called
 
 
 @pytest.mark.parametrize(("rows", "length"), [(1, 200), (8, 200), (320, 200), (1, 120_000)])

@@ -66,6 +66,14 @@ def test_quantised_experts(family, name):
     check_on_triton(Pair(*(hfaccel.quantize(model, name) for model in pair)), **prompts(3))
 
 
+@pytest.mark.parametrize("family", ["arctic", "mixtral"])
+def test_deepspeed_experts_of_an_odd_width_are_called(family):
+    narrow = {"hidden_size": 16, "intermediate_size": 9, "num_hidden_layers": 1}
+    pair = build_pair(family, **TINY[family] | narrow)
+    check_on_triton(Pair(*(hfaccel.quantize(x, "deepspeed-fp8") for x in pair)), **prompts(3))
+    assert not hfaccel.report(pair.fast).cuda_graph
+
+
 def test_beams():
     check_on_triton(build_pair("qwen2"), input_ids=ids_of(5), num_beams=2)
 

@@ -54,8 +54,8 @@ def apply_experts(x: Tensor, experts: Experts, routes: Routes, few_rows: bool) -
         outputs, inputs = target.shape[-1], source.shape[-1]
         like, scales, bits, group = storage_of(gate if first_half else down)
         if alone:
-            tile = tiles.vector_tile(
-                outputs, inputs, 2 if bits else like.itemsize, first_half, card
+            tile = tiles.lone_expert_tile(
+                outputs, inputs, like.itemsize, bits > 0, first_half, card
             )
             row_tiles = pairs
         else:

@@ -65,27 +65,40 @@ def _code_values(bits: int, device: torch.device) -> Tensor:
 def load_grouped(
     groups: tl.tensor, index: tl.tensor, mask: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
-    """The weights at the flat `index`, in fp32; 0 where masked."""
+    """Four weights from each flat `index` on, in bf16; 0 where masked.
+
+    GROUP and the indices are multiples of 4. The last dimension grows fourfold.
+    """
     CODE_BYTES: tl.constexpr = GROUP * BITS // 8
-    group, within = groups + index // GROUP * (CODE_BYTES + 4), index % GROUP
-    if BITS == 8:
-        code = tl.load(group + within, mask, 0).to(tl.int32)
-        size = ((code & 127) << 20) + (120 << 23)
-    else:
-        code = _load_word(group + within // 4 * 3, mask, 3) >> (within % 4 * 6)
-        size = ((code & 31) << 21) + (124 << 23)
-    if CODE_BYTES % 4 == 0:
-        scale = tl.load((group + CODE_BYTES).to(tl.pointer_type(tl.float32)), mask, 0.0)
-    else:
-        scale = _load_word(group + CODE_BYTES, mask, 4).to(tl.float32, bitcast=True)
-    value = (size | ((code >> (BITS - 1)) << 31)).to(tl.float32, bitcast=True) * scale
-    bits = value.to(tl.int32, bitcast=True)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & -0x10000).to(tl.float32, bitcast=True)
+    index = index.to(tl.uint32)
+    group, quad = groups + index // GROUP * (CODE_BYTES + 4), index % GROUP // 4
+    word = _load_word(group + quad * (BITS // 2), mask, BITS // 2, BITS == 8)
+    scale = _load_word(group + CODE_BYTES, mask, 4, CODE_BYTES % 4 == 0)
+    scale = scale.to(tl.float32, bitcast=True) * (256 if BITS == 8 else 16)  # See `_code`.
+    even = tl.interleave(_code(word, 0, BITS) * scale, _code(word, 2, BITS) * scale)
+    odd = tl.interleave(_code(word, 1, BITS) * scale, _code(word, 3, BITS) * scale)
+    return tl.interleave(even, odd).to(tl.bfloat16)
 
 
 @jit()
-def _load_word(start: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr) -> tl.tensor:
-    word = tl.load(start, mask, 0).to(tl.int32)
-    for byte in tl.static_range(1, BYTES):
-        word |= tl.load(start + byte, mask, 0).to(tl.int32) << (8 * byte)
+def _code(word: tl.tensor, PLACE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
+    """Its value over 256, or over 16 at 6 bits. That bias needs no carry, and so no addition."""
+    top = word << (32 - BITS * (PLACE + 1))
+    if BITS == 8:
+        bits = (top >> 4) & ~0x780FFFFF | (112 << 23)
+    else:
+        bits = (top >> 5) & ~0x7C1FFFFF | (120 << 23)
+    return bits.to(tl.float32, bitcast=True)
+
+
+@jit()
+def _load_word(
+    start: tl.tensor, mask: tl.tensor, BYTES: tl.constexpr, ALIGNED: tl.constexpr
+) -> tl.tensor:
+    if ALIGNED:
+        word = tl.load(start.to(tl.pointer_type(tl.int32)), mask, 0)
+    else:
+        word = tl.load(start, mask, 0).to(tl.int32)
+        for byte in tl.static_range(1, BYTES):
+            word |= tl.load(start + byte, mask, 0).to(tl.int32) << (8 * byte)
     return word

@@ -49,6 +49,12 @@ class Grouped:
         *stack, count, _ = self.groups.shape
         return (*stack, count * self.size // self.inputs, self.inputs)
 
+    @property
+    def is_readable(self) -> bool:
+        """The kernels decode four weights at a time, from aligned words."""
+        aligned = self.groups.is_contiguous() and self.groups.data_ptr() % 4 == 0
+        return aligned and self.size % 4 == self.inputs % 4 == 0
+
     def __getitem__(self, index: Any) -> Grouped:
         return Grouped(self.groups[index], self.bits, self.inputs)
 

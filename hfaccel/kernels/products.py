@@ -17,6 +17,7 @@ from hfaccel.kernels.runtime import await_inputs, jit, tl
 def _load_weights(
     starts: tl.tensor,
     inside: tl.tensor,
+    first_channel: tl.tensor,
     channel: tl.tensor,
     INPUTS: tl.constexpr,
     BITS: tl.constexpr,
@@ -24,12 +25,13 @@ def _load_weights(
 ) -> tl.tensor:
     """Weights are read once a step, so they should not push anything else out of L2."""
     mask = inside[:, None]
-    if tl.constexpr(INPUTS) % channel.shape[1] != 0:
-        mask &= channel < INPUTS
     if BITS == 0:
+        if tl.constexpr(INPUTS) % channel.shape[1] != 0:
+            mask &= channel < INPUTS
         weights = tl.load(starts + channel, mask, 0, eviction_policy="evict_first")
     else:
-        weights = load_grouped(starts[0], starts[1] + channel, mask, BITS, GROUP)
+        quads = first_channel + 4 * tl.arange(0, channel.shape[1] // 4)[None, :]
+        weights = load_grouped(starts[0], starts[1] + quads, mask & (quads < INPUTS), BITS, GROUP)
     return weights
 
 
@@ -58,10 +60,10 @@ def vector_products(
     GROUP: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor]:
     """One row times the tile's weights, by multiply-add in fp32: [outputs, 1]."""
-    # Eight weights to a thread, like the inputs, or those would be reshuffled to match.
-    channel = tl.max_contiguous(tl.arange(0, TILE_IN), min(TILE_IN, 8))[None, :]
-    weights = _load_weights(first, inside, channel, INPUTS, BITS, GROUP)
-    up_weights = _load_weights(second, inside, channel, INPUTS, BITS, GROUP) if BOTH else weights
+    # A thread gets as many inputs as weights, or they would be reshuffled to match.
+    channel = tl.max_contiguous(tl.arange(0, TILE_IN), min(TILE_IN, 4 if BITS else 8))[None, :]
+    weights = _load_weights(first, inside, 0, channel, INPUTS, BITS, GROUP)
+    up_weights = _load_weights(second, inside, 0, channel, INPUTS, BITS, GROUP) if BOTH else weights
     await_inputs(OVERLAP)
 
     squares = tl.zeros((1, TILE_IN), tl.float32)
@@ -77,9 +79,10 @@ def vector_products(
         if BOTH:
             up_sums += _multiply(up_weights, values)
         if start + TILE_IN < INPUTS:
-            weights = _load_weights(first, inside, at + TILE_IN, INPUTS, BITS, GROUP)
+            ahead = start + TILE_IN
+            weights = _load_weights(first, inside, ahead, at + TILE_IN, INPUTS, BITS, GROUP)
             if BOTH:
-                up_weights = _load_weights(second, inside, at + TILE_IN, INPUTS, BITS, GROUP)
+                up_weights = _load_weights(second, inside, ahead, at + TILE_IN, INPUTS, BITS, GROUP)
 
     # The norm's divisor is one number, so it can be applied after the product.
     scale = 1.0 if gain is None else tl.rsqrt(tl.sum(squares) / INPUTS + eps)
@@ -110,9 +113,9 @@ def matrix_products(
         if INPUTS % TILE_IN != 0:
             mask &= at < INPUTS
         values = tl.trans(tl.load(x + at, mask, 0.0))
-        weights = widen(_load_weights(first, inside, at, INPUTS, BITS, GROUP), values.dtype)
-        sums = tl.dot(weights, values, sums, input_precision="ieee")
+        weights = _load_weights(first, inside, start, at, INPUTS, BITS, GROUP)
+        sums = tl.dot(widen(weights, values.dtype), values, sums, input_precision="ieee")
         if BOTH:
-            weights = widen(_load_weights(second, inside, at, INPUTS, BITS, GROUP), values.dtype)
-            up_sums = tl.dot(weights, values, up_sums, input_precision="ieee")
+            weights = _load_weights(second, inside, start, at, INPUTS, BITS, GROUP)
+            up_sums = tl.dot(widen(weights, values.dtype), values, up_sums, input_precision="ieee")
     return sums, up_sums

@@ -76,14 +76,17 @@ def vector_tile(
 def _matrix_tile(rows: int, product: Product, card: Card) -> ProjectionTile:
     outputs, inputs, stored, dtype, swiglu, may_split = product
     itemsize = max(stored.itemsize, dtype.itemsize)  # Shared memory holds the wider.
-    rows = min(max(power_of_two(rows), 16), MOST_FEW_ROWS)
     height = 64 if may_split or outputs >= 16 * card.processors else 32
     width, stages = 256 // itemsize, 3 if swiglu or outputs > 128 * card.processors else 5
     programs = card.processors
-    if stored.itemsize == 1 and dtype != torch.float32:
+    if rows > MOST_FEW_ROWS:  # One-byte weights, which each tile of rows widens anew.
+        height, width, stages = (64, 64, 4) if swiglu else (64, 128, 3)
+        programs //= ceil_div(rows, 128)
+    elif stored.itemsize == 1 and dtype != torch.float32:
         # Widening stalls a program, so there have to be more of them.
         height, width, stages = (32, 128, 5) if swiglu else (64, 256, 3)
         programs *= 2
+    rows = min(max(power_of_two(rows), 16), 128)
     width, splits = min(width, max(power_of_two(inputs), 16)), 1
     if may_split:
         wanted = programs // ceil_div(outputs, height)
@@ -93,19 +96,31 @@ def _matrix_tile(rows: int, product: Product, card: Card) -> ProjectionTile:
     return ProjectionTile(rows, height, width, 4, stages, splits)
 
 
+def lone_expert_tile(
+    outputs: int, inputs: int, itemsize: int, grouped: bool, swiglu: bool, card: Card
+) -> ProjectionTile:
+    """For one token's experts. Decoding grouped weights takes many registers."""
+    if grouped:
+        return ProjectionTile(1, 1, min(power_of_two(inputs), 1024), warps=4, stages=1)
+    return vector_tile(outputs, inputs, itemsize, swiglu, card)
+
+
 def expert_tile(
     rows: float | None, inputs: int, itemsize: int, grouped: bool, swiglu: bool, card: Card
 ) -> ProjectionTile:
     """`rows` is an expert's average share of a step; None stands for any prefill."""
-    if rows is None and itemsize == 2 and not grouped and card.generation >= 9:
+    if rows is None and itemsize == 2 and grouped:
+        tile = ProjectionTile(128, 64, 64, warps=4, stages=1)
+    elif rows is None and itemsize == 2 and card.generation >= 9:
         tile = ProjectionTile(128, 128 if swiglu else 256, 64, warps=8, stages=4)
     elif rows is None or rows > 24:
         tile = ProjectionTile(64, 64, 128 // itemsize, warps=4, stages=4)
     else:
-        tile = ProjectionTile(16 if rows <= 4 else 32, 64, 256 // itemsize, warps=4, stages=3)
+        width, warps = (512 // itemsize, 8) if grouped else (256 // itemsize, 4)
+        tile = ProjectionTile(16 if rows <= 4 else 32, 64, width, warps, stages=3)
     width = min(tile.inputs, max(power_of_two(inputs), 16))
     stage_bytes = (tile.outputs * (1 + swiglu) + tile.rows) * width * itemsize
-    # A pipeline would stage a grouped weight's scale beside every code.
+    # Staging grouped weights, each with its scale, costs more than it hides.
     stages = 1 if grouped else min(tile.stages, card.shared_bytes // stage_bytes)
     return tile._replace(inputs=width, stages=stages)
 

@@ -126,13 +126,16 @@ if __name__ == "__main__":
     for dtype in (torch.bfloat16, torch.float32):
         launch_experts(dtype, 8, TRITON.prefill_projections)
     for form in (torch.uint8, torch.int8):
-        for rows in (1, 64, 1000):
+        for rows in (1, 64, 200, 1000):
             launch_projections(torch.bfloat16, rows, rank=0, form=form)
     launch_projections(torch.float32, 16, rank=0, form=torch.uint8)
     launch_experts(torch.float32, 8, TRITON.prefill_projections, torch.int8)
     for form in (torch.uint8, 8, 6):
         launch_experts(torch.bfloat16, 1, TRITON.step_projections, form)
+        launch_experts(torch.bfloat16, 128, TRITON.step_projections, form)
         launch_experts(torch.bfloat16, 8, TRITON.prefill_projections, form)
+    launch_experts(torch.float32, 128, TRITON.step_projections, 8)
+    launch_projections(torch.float16, 200, rank=16, form=torch.uint8)
     launch_attention(torch.bfloat16, 128, windowed=False, scales=((1.0, 1.0),))
     launch_attention(torch.float16, 256, windowed=True, scales=((1.0, 1.0),))
     TRITON.checksums([torch.empty(64)])

@@ -20,8 +20,9 @@ ROWS = {
 
 @jit()
 def _decode(groups, result, BITS: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr):
-    index = tl.arange(0, COUNT)
-    tl.store(result + index, load_grouped(groups, index, index < COUNT, BITS, GROUP))
+    quads = 4 * tl.arange(0, COUNT // 4)
+    weights = load_grouped(groups, quads, quads < COUNT, BITS, GROUP)
+    tl.store(result + tl.arange(0, COUNT), weights.to(tl.float32))
 
 
 @jit()

@@ -127,7 +127,7 @@ def test_projection_added_to_the_stream(compare, dtype, rows, extras, inputs):
 
 
 @each_dtype
-@pytest.mark.parametrize("rows", [1, 3, 70])
+@pytest.mark.parametrize("rows", [1, 3, 70, 150])
 @pytest.mark.parametrize("form", ["fp8", "int8"])
 def test_scaled_weights(compare, dtype, rows, form):
     def linear(outputs, inputs, **extras):

@@ -73,7 +73,7 @@ def _linear(reader: LinearReader, module: nn.Module) -> Linear | None:
 
 def _note_groups(reader: LinearReader, module: Any, name: str) -> Grouped | None:
     matrix = module.matrix(name)
-    if matrix.groups.device != reader.device or not matrix.groups.is_contiguous():
+    if matrix.groups.device != reader.device or not matrix.is_readable:
         return None
     reader.note(matrix.groups)
     return matrix
