@@ -1,4 +1,4 @@
-"""A seeded property test of the allocator, through append, fork, crop and free."""
+"""A seeded property test of the allocator, through append, fork, crop, free and trim."""
 
 import numpy as np
 import pytest
@@ -48,6 +48,13 @@ class Checked:
         self.sequences.truncate(columns)
         self.rows = [row[:columns] for row in self.rows]
 
+    def trim(self, random):
+        pool = self.sequences.pool
+        pool.trim()
+        slabs, holders = pool.parts[0].tensors, pool.allocator.holders
+        assert sum(map(len, slabs)) == len(holders) == len(pool.parts[0].addresses)
+        assert not slabs or pool.shapes[0].single_slab or holders[-len(slabs[-1]) :].any()
+
     def check(self):
         tables, pool = self.sequences.tables, self.sequences.pool
         uses = np.bincount(tables[tables != NO_BLOCK], minlength=pool.allocator.capacity)
@@ -68,8 +75,10 @@ class Checked:
 def test_no_block_leaks_or_is_used_twice(seed, single_slab):
     random, model = np.random.default_rng(seed), Checked(single_slab)
     for _ in range(120):
-        random.choice([model.append, model.append, model.fork_or_free, model.crop])(random)
+        changes = [model.append, model.append, model.fork_or_free, model.crop, model.trim]
+        random.choice(changes)(random)
         model.check()
+    model.append(random)
     model.sequences.retire(np.arange(len(model.rows)))
     allocator = model.sequences.pool.allocator
     assert allocator.available == allocator.capacity > 0

@@ -6,12 +6,14 @@ import random
 import pytest
 import torch
 import transformers
-from model_tools import ON_GPU, RETURNED, assert_on_graphs, pools  # noqa: F401
+from model_tools import ON_GPU, RETURNED, assert_on_graphs, assert_same_layers, ids_of, pools  # noqa: F401
 from test_dropin import assert_same, build_pair, generate, prompts, pytestmark  # noqa: F401
 
 import hfaccel
 from hfaccel.cache.pool import Slabs
 from hfaccel.cache.prefix_tree import Page
+from hfaccel.kernels.pages import BlockShape
+from hfaccel.patches.running import prefill
 from hfaccel.patches.running.attachment import ATTACHMENTS
 from hfaccel.patches.running.decoder import StageDecoder
 from hfaccel.patches.running.graphs import Graphs
@@ -84,6 +86,50 @@ def test_a_supplied_cache_can_be_used_again_after_a_failed_prefill(monkeypatch):
         generate(pair.fast, **prompts(70), past_key_values=cache)
     retried = generate(pair.fast, **prompts(70), past_key_values=cache)
     assert_same(retried, generate(pair.stock, **prompts(70)))
+
+
+@pytest.mark.parametrize("case", ["guidance", "paging", "supplied", "static"])
+def test_every_pool_of_a_failed_call_goes_back(case, pools, monkeypatch):
+    pair, filling = build_pair(), (Slabs, "read")
+    earlier = pair.stock(**prompts(5), use_cache=True).past_key_values
+    place, options = {
+        "guidance": ((Sampler, "check"), {"guidance_scale": 2.0}),
+        "paging": ((BlockShape, "encode"), {"past_key_values": earlier}),
+        "supplied": (filling, {"past_key_values": transformers.DynamicCache()}),
+        "static": (
+            filling,
+            {"cache_implementation": "static", "disable_compile": True, **RETURNED},
+        ),
+    }[case]
+    with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError) as raised:
+        fail_later(patcher, place, 0, torch.OutOfMemoryError)
+        generate(pair.fast, **prompts(9), **options)
+    assert raised.traceback and len(pools) == 1 + (case == "guidance")
+    assert not holds_memory(pools)
+    assert_same(generate(pair.fast, **prompts(9)), generate(pair.stock, **prompts(9)))
+
+
+def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(pools, monkeypatch):
+    pair, ids = build_pair(), ids_of(400)
+    caches = [generate(x, input_ids=ids[:, :9], max_new_tokens=1, **RETURNED) for x in pair]
+    stock_cache, cache = (output.past_key_values for output in caches)
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 100)
+    with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError):
+        fail_later(patcher, PLACES[0], 5, torch.OutOfMemoryError)
+        generate(pair.fast, input_ids=ids, past_key_values=cache)
+    (pool,) = pools
+    assert pool.allocator.capacity - pool.allocator.available == 1
+    assert pool.allocator.capacity == 1 or pool.shapes[0].single_slab
+    retried = generate(pair.fast, input_ids=ids, past_key_values=cache)
+    assert_same(retried, generate(pair.stock, input_ids=ids, past_key_values=stock_cache))
+
+
+def test_a_returned_cache_can_be_read_after_a_failed_attempt(monkeypatch):
+    stock, own = (generate(x, **prompts(9), **RETURNED).past_key_values for x in build_pair())
+    with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError):
+        fail_later(patcher, (Slabs, "read"), 1, torch.OutOfMemoryError)
+        list(own.layers)
+    assert_same_layers(own, stock)
 
 
 @pytest.mark.gpu

@@ -20,6 +20,11 @@ class BlockAllocator:
         self._free[:0] = reversed(range(self.capacity, self.capacity + count))
         self.holders = np.pad(self.holders, (0, count))
 
+    def shrink(self, capacity: int) -> None:
+        """The blocks beyond it are free."""
+        self.holders = self.holders[:capacity]
+        self._free = [block for block in self._free if block < capacity]
+
     def allocate(self) -> int:
         block = self._free.pop()
         self.holders[block] = 1

@@ -54,7 +54,8 @@ def extend_dense(dense: Cache, sequences: Sequences, first: int, dtype: torch.dt
         absent = (block == NO_BLOCK)[:, :, None, None]
         for index, number in enumerate(part.shape.model_layers):
             states = part.read(index, block, entry).masked_fill_(absent, 0).to(dtype)
-            keys, values = states.transpose(2, 3)
+            # An earlier attempt may have run out of memory after some of the layers.
+            keys, values = states[:, :, int(dense.get_seq_length(number)) - first :].transpose(2, 3)
             dense.update(keys, values, number)
 
     # Layers on other ranks of a pipeline get one number per column, so that lengths agree.

@@ -46,7 +46,12 @@ class PagedCache(DynamicCache):
             if sequences.pool.shapes == shapes and np.array_equal(sequences.mask, mask):
                 return sequences
             self.unpage()
-        self.sequences = read_dense(self.dense, mask, KVPool(shapes))
+        pool = KVPool(shapes)
+        try:
+            self.sequences = read_dense(self.dense, mask, pool)
+        except BaseException:
+            pool.close()
+            raise
         self._dense_dtype, self._dense_columns, self._trimmed_at = dense_dtype, mask.shape[1], 0
         return self.sequences
 
@@ -60,6 +65,12 @@ class PagedCache(DynamicCache):
         if self.sequences is not None:
             self.sequences.pool.close()
         self.sequences = None
+
+    def trim(self) -> None:
+        """Give back what was reserved for columns that never came."""
+        if self.sequences is not None:
+            self.sequences.truncate(self.sequences.columns)
+            self.sequences.pool.trim()
 
     def slide(self, next_columns: np.ndarray | int, cropped: bool = False) -> None:
         """Forget what no token from each row's next column on can see, if all layers slide."""

@@ -44,6 +44,13 @@ class Slabs:
             [x.data_ptr() + np.arange(len(x)) * self.shape.nbytes for x in self.tensors]
         )
 
+    def keep(self, blocks: int) -> int:
+        """Drop the slabs beyond the first blocks. Returns how many blocks are left."""
+        count = bisect.bisect_left(self._starts, blocks)
+        del self.tensors[count:], self._starts[count:]
+        self.addresses = self.addresses[: sum(map(len, self.tensors))]
+        return len(self.addresses)
+
     def entries(self, block: int, count: int) -> Tensor:
         """A view of the block's first entries."""
         slab = bisect.bisect(self._starts, block) - 1
@@ -63,17 +70,23 @@ class KVPool:
         self.shapes = tuple(shapes)
         self.parts = [Slabs(shape) for shape in shapes]
         self.allocator = BlockAllocator()
+        self._reallocates = any(shape.single_slab for shape in shapes)
 
     def make_available(self, count: int) -> None:
         missing = count - self.allocator.available
         if missing <= 0:
             return
-        reallocates = any(shape.single_slab for shape in self.shapes)
-        added = max(missing, self.allocator.capacity // (2 if reallocates else 32))
+        added = max(missing, self.allocator.capacity // (2 if self._reallocates else 32))
         slabs = [part.new_slab(added) for part in self.parts]  # All or, out of memory, none.
         for part, slab in zip(self.parts, slabs, strict=True):
             part.add(slab)
         self.allocator.grow(added)
+
+    def trim(self) -> None:
+        """Give back the last slabs, as far as no block in them is held."""
+        if not self._reallocates:
+            used = int(self.allocator.holders.nonzero()[0].max(initial=-1)) + 1
+            self.allocator.shrink(min([part.keep(used) for part in self.parts]))
 
     def close(self) -> None:
         """Give the memory back now, though a traceback may still refer to the pool."""

@@ -64,10 +64,9 @@ def run_decoding(
             runner.prefixes.close()
         for used in (cache, *guidance):
             used.runner = None
-        if filled and (supplied or not failed):
-            cache.unpage()
-        elif not kept or (failed and not supplied):
-            cache.drop_pages()
+        for unconditional in guidance if failed else ():
+            unconditional.drop_pages()
+        _leave(cache, is_wanted=kept and (supplied or not failed), filled=filled, failed=failed)
     if runner.gave_way:
         attachment.decline(runner.gave_way)
     if isinstance(output, Tensor):
@@ -131,6 +130,19 @@ def _pages_for(given: Any, kept: bool, runner: Runner) -> PagedCache:
         return PagedCache(given)
     # A config may name a window that the model ignores, and its cache would slide.
     return PagedCache(DynamicCache(config=runner.model.config if runner.weights.window else None))
+
+
+def _leave(cache: PagedCache, is_wanted: bool, filled: bool, failed: bool) -> None:
+    """Give back what the caller cannot use, now: a traceback would keep it all alive."""
+    if is_wanted and not filled:
+        if failed:
+            cache.trim()
+        return
+    try:
+        if is_wanted:
+            cache.unpage()
+    finally:
+        cache.drop_pages()
 
 
 def _decode(
