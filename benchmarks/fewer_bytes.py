@@ -26,7 +26,7 @@ def weights(shape: str, name: str | None) -> dict[str, Any]:
     if name:
         hfaccel.quantize(model, name)
     result = {"model": shape, "format": name, "bytes": torch.cuda.memory_allocated() - before}
-    for workload in ("chat", "batch") if shape == "8b" else ("chat",):
+    for workload in ("chat", "batch"):
         timing = measure(model, WORKLOADS[workload], "hfaccel", repeats=1)
         result[workload] = WORKLOADS[workload].output_tokens / timing.seconds
     return result

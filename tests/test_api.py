@@ -5,11 +5,12 @@ import pickle
 import subprocess
 import sys
 import warnings
+from collections.abc import Mapping
 
 import pytest
 import torch
 import transformers
-from model_tools import ON_GPU, ids_of
+from model_tools import ON_GPU, TINY, ids_of
 from test_dropin import (
     DEVICE,
     TIMEOUT_S,
@@ -24,6 +25,9 @@ from test_dropin import (
     pair,  # noqa: F401
     prompts,
 )
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
+from transformers.models.mistral import modeling_mistral
 
 import hfaccel
 
@@ -94,6 +98,7 @@ CHANGES = {
     "no table": lambda model: model.set_input_embeddings(
         torch.nn.Sequential(model.get_input_embeddings())
     ),
+    "not causal": lambda model: setattr(model.model.layers[0].self_attn, "is_causal", False),
     "float64": lambda model: model.double(),
     "dropout": lambda model: setattr(
         model.train().model.layers[0].self_attn, "attention_dropout", 0.3
@@ -108,6 +113,49 @@ def test_changed_models_run_on_stock_and_say_why(pair, reason):
     with pytest.warns(UserWarning, match=reason):
         check(pair, **prompts(9, 4), may_fall_back=True)
     assert reason in hfaccel.report(pair.fast).reason
+
+
+def test_an_option_that_is_false_still_counts_unless_it_asks_for_an_output(pair):
+    check(pair, **prompts(9, 4), output_attentions=False)
+    check(pair, **prompts(9, 4), is_causal=False, may_fall_back=True)
+    assert "is_causal" in hfaccel.report(pair.fast).reason
+
+
+def test_a_window_that_was_changed_in_the_config_alone():
+    pair = build_pair("qwen2", use_sliding_window=True, sliding_window=8, max_window_layers=1)
+    for model in pair:
+        model.config.sliding_window = 3
+    check(pair, **prompts(9, 4), use_cache=False, may_fall_back=True)
+    assert "sliding window" in hfaccel.report(pair.fast).reason
+
+
+@pytest.mark.parametrize(
+    ("family", "scope", "name", "altered"),
+    [
+        ("llama", modeling_llama, "apply_rotary_pos_emb", lambda x: (x[0], -x[1])),
+        ("solar", modeling_llama, "rotate_half", lambda x: -x),
+        ("arctic", modeling_mistral, "create_causal_mask", lambda mask: None),
+        ("llama", ALL_ATTENTION_FUNCTIONS, "sdpa", lambda x: (-x[0], x[1])),
+        ("llama", torch.nn.Linear, "forward", lambda x: -x),
+    ],
+)
+def test_a_rebound_helper_function_is_noticed(family, scope, name, altered, monkeypatch):
+    pair, is_table = build_pair(family, **TINY.get(family, {})), isinstance(scope, Mapping)
+    before = check(pair, **prompts(9, 4))
+    stock = scope[name] if is_table else getattr(scope, name)
+
+    @functools.wraps(stock)
+    def rebound(*args, **kwargs):
+        return altered(stock(*args, **kwargs))
+
+    with monkeypatch.context() as patcher:
+        if is_table:
+            patcher.setitem(scope._global_mapping, name, rebound)
+        else:
+            patcher.setattr(scope, name, rebound)
+        assert not torch.equal(check(pair, **prompts(9, 4), may_fall_back=True), before)
+        assert name in hfaccel.report(pair.fast).reason
+    check(pair, **prompts(9, 4))
 
 
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 2}], ids=str)

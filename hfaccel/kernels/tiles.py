@@ -10,7 +10,7 @@ import torch
 from hfaccel.kernels.runtime import Card, ceil_div, power_of_two
 
 MOST_FEW_ROWS = 64
-MOST_SCALED_ROWS = 256  # Beyond this, widening the whole matrix for torch's product costs less.
+MOST_SCALED_ROWS = 256  # Near 384, widening the whole matrix for torch's product costs as little.
 
 
 class Product(NamedTuple):
@@ -79,13 +79,12 @@ def _matrix_tile(rows: int, product: Product, card: Card) -> ProjectionTile:
     height = 64 if may_split or outputs >= 16 * card.processors else 32
     width, stages = 256 // itemsize, 3 if swiglu or outputs > 128 * card.processors else 5
     programs = card.processors
-    if rows > MOST_FEW_ROWS:  # One-byte weights, which each tile of rows widens anew.
-        height, width, stages = (64, 64, 4) if swiglu else (64, 128, 3)
-        programs //= ceil_div(rows, 128)
-    elif stored.itemsize == 1 and dtype != torch.float32:
+    if stored.itemsize == 1 and dtype != torch.float32:
         # Widening stalls a program, so there have to be more of them.
         height, width, stages = (32, 128, 5) if swiglu else (64, 256, 3)
-        programs *= 2
+        programs = 2 * programs // ceil_div(rows, 128)
+        if rows > MOST_FEW_ROWS:  # Each tile of rows widens the weights anew, so they are tall.
+            height, width, stages = (64, 64, 4) if swiglu else (64, 128, 3)
     rows = min(max(power_of_two(rows), 16), 128)
     width, splits = min(width, max(power_of_two(inputs), 16)), 1
     if may_split:

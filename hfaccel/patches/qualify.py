@@ -94,7 +94,8 @@ def ends_in_tokens(mask: Tensor | None) -> bool:
 
 def _check_names(kwargs: dict) -> None:
     for name, value in kwargs.items():
-        if name not in _UNDERSTOOD and value is not None and value is not False:
+        is_off = value is None or (value is False and name.startswith("output_"))
+        if name not in _UNDERSTOOD and not is_off:
             raise Unsupported(f"`{name}` was given")
 
 

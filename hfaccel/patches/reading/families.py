@@ -38,6 +38,11 @@ def _config_window(attention: Any) -> int | None:
 
 
 def _layer_window(attention: Any) -> int | None:
+    """Masks take it from the config, and FlashAttention from the layer."""
+    config = attention.config
+    slides = config.layer_types[attention.layer_idx] == "sliding_attention"
+    if attention.sliding_window != (config.sliding_window if slides else None):
+        raise Unsupported("the config's sliding window is not the layer's; load the model again")
     return attention.sliding_window
 
 

@@ -1,12 +1,19 @@
 """Whether skipping a module's own call would skip anything of the user's."""
 
+import sys
 from typing import Any
 
 from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from hfaccel.patches.reading.placement import accelerate_hooks, only_moves_tensors
 
 USER_CLASS = "_hfaccel_user_class"  # On the subclasses that `patch` makes.
+# What transformers' forwards look up in their module, where scripts put their own RoPE or mask.
+_HELPERS = (
+    *("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward"),
+    *("create_causal_mask", "create_sliding_window_causal_mask"),
+)
 
 
 def unpatched(cls: type) -> type:
@@ -49,6 +56,17 @@ def is_foreign(function: Any) -> bool:
     return _home(function).partition(".")[0] not in ("transformers", "torch", "kernels", "hfaccel")
 
 
+def replaced_helper(classes: set[type], attention: str) -> str | None:
+    """A function that these classes' forwards would call, if it is not the stock one."""
+    homes = {base.__module__ for cls in classes for base in cls.__mro__}
+    scopes = (vars(sys.modules[x]) for x in homes if x.startswith("transformers.models."))
+    used = [(name, scope[name]) for scope in scopes for name in _HELPERS if name in scope]
+    used += [(f"{cls.__name__}.forward", cls.forward) for cls in (nn.Linear, nn.Embedding)]
+    if attention in ("eager", "sdpa", "flex_attention") and attention in ALL_ATTENTION_FUNCTIONS:
+        used.append((f"the {attention} attention function", ALL_ATTENTION_FUNCTIONS[attention]))
+    return min((name for name, function in used if is_foreign(function)), default=None)
+
+
 def has_hooks(module: nn.Module) -> bool:
     if not (module._forward_pre_hooks or module._forward_hooks):
         return False
@@ -57,6 +75,9 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def _home(function: Any) -> str:
+    """Unlike `__module__`, a wrapper does not copy this. `kernels` makes functions into modules."""
+    if isinstance(function, nn.Module):
+        return type(function).__module__
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 

@@ -18,7 +18,7 @@ from hfaccel.patches.reading.linears import DTYPES, LinearReader
 from hfaccel.patches.reading.mixtures import separate_experts, stacked_experts
 from hfaccel.patches.reading.pipeline import Pipeline, blank_embedding, is_on_another_rank
 from hfaccel.patches.reading.placement import device_of
-from hfaccel.patches.reading.plainness import alteration, is_foreign, own_forward
+from hfaccel.patches.reading.plainness import alteration, is_foreign, own_forward, replaced_helper
 from hfaccel.patches.reading.ranks import Ranks
 from hfaccel.patches.reading.tensor_parallel import is_deepspeed
 from hfaccel.patches.reading.weights import (
@@ -47,6 +47,7 @@ class Reader(LinearReader):
         self.model, self.family, self.ranks = model, family, ranks
         self.windows: set[int] = set()
         self.head_shapes: set[tuple[int, int]] = set()
+        self.classes: set[type] = set()  # Of the parts whose forwards the decoder stands in for.
 
     def weights(self, with_head: bool) -> Weights:
         self.check_config()
@@ -54,6 +55,8 @@ class Reader(LinearReader):
         self.part(trunk.rotary, "RotaryEmbedding")
         stages = self.stages(list(trunk.layers)[: config.num_hidden_layers])
         norm = None if is_on_another_rank(trunk.norm) else self.norm(trunk.norm)
+        if helper := replaced_helper(self.classes, config._attn_implementation or "eager"):
+            raise Unsupported(f"{helper} has been replaced")
         width = len(stages[0].layers[0].attention.norm.gain)
         elsewhere = is_on_another_rank(trunk.embedding)
         if not elsewhere and not isinstance(getattr(trunk.embedding, "weight", None), Tensor):
@@ -163,6 +166,8 @@ class Reader(LinearReader):
         parts = self.part(module, "Attention")
         if module.training and module.attention_dropout:
             raise Unsupported("attention dropout is active; call model.eval()")
+        if not module.is_causal:
+            raise Unsupported("a layer's attention is not causal")
         window = self.family.window(module)
         if window is not None:
             self.windows.add(window)
@@ -239,6 +244,7 @@ class Reader(LinearReader):
         if not self.is_own(module, name):
             raise Unsupported(f"{self.family.name}{name} has been replaced")
         self.check_plain(module)
+        self.classes.add(type(module))
         return module._modules
 
     def check_silu(self, activation: nn.Module) -> None:
