@@ -99,14 +99,13 @@ class ArcticDecoderLayer(GradientCheckpointingLayer):
         self.block_sparse_moe = (ArcticSparseMoeBlock if sparse else ArcticDenseBlock)(config)
         self.input_layernorm = LlamaRMSNorm(width, eps)
         self.post_attention_layernorm = LlamaRMSNorm(width, eps)
-        self.parallel = sparse and config.parallel_attn_mlp_res
-        if self.parallel:
+        if sparse and config.parallel_attn_mlp_res:
             self.residual_layernorm = LlamaRMSNorm(width, eps)
             self.residual_mlp = ArcticMLP(config, width)
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
         attended = hidden_states + self.self_attn(self.input_layernorm(hidden_states), **kwargs)[0]
-        if not self.parallel:
+        if not hasattr(self, "residual_mlp"):
             return attended + self.block_sparse_moe(self.post_attention_layernorm(attended))
         # Despite its name, this norm reads the layer's input, from before attention.
         mixed = self.block_sparse_moe(self.post_attention_layernorm(hidden_states))

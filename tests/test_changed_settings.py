@@ -1,0 +1,49 @@
+"""Every number and flag on a model or its config, changed after patching, one at a time."""
+
+import pytest
+from model_tools import TINY
+from test_dropin import (
+    FAMILIES,
+    WITH_LOGITS,
+    assert_same,
+    build_pair,
+    generate,
+    prompts,
+    pytestmark,  # noqa: F401
+)
+
+import hfaccel
+
+
+def holders(model):
+    """The config, and the last module of each class."""
+    return [model.config, *{type(x).__name__: x for x in model.modules()}.values()]
+
+
+def settings(holder):
+    for name, value in vars(holder).items():
+        if type(value) is bool:
+            yield name, not value
+        elif type(value) in (int, float):
+            yield name, value // 2 if type(value) is int else value + 0.5
+        elif value is None and not name.startswith("_"):
+            yield name, 3
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES))
+def test_stocks_answer_wherever_stock_has_one(family):
+    pair, compared = build_pair(family, **TINY.get(family, {})), 0
+    options = prompts(9, 9) | WITH_LOGITS | {"max_new_tokens": 2}
+    for both in zip(*map(holders, pair), strict=True):
+        for name, value in list(settings(both[0])):
+            with pytest.MonkeyPatch.context() as patcher:
+                for holder in both:
+                    patcher.setitem(vars(holder), name, value)
+                try:
+                    expected = generate(pair.stock, **options)
+                except Exception:  # Of any kind: many of these changes break the model.
+                    continue
+                print(type(holder).__name__, name, value)
+                assert_same(generate(pair.fast, **options), expected)
+                compared += hfaccel.report(pair.fast).accelerated
+    assert compared > 30
