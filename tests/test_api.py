@@ -1,5 +1,6 @@
 """The four public functions, falling back, and bad input."""
 
+import copy
 import functools
 import pickle
 import subprocess
@@ -88,7 +89,24 @@ def wrap_outer_forward(model):
     model.forward = forward
 
 
+def as_function(parent, name):
+    module = getattr(parent, name)
+    delattr(parent, name)
+    setattr(parent, name, lambda x: 2 * module(x))
+
+
+def with_own_config(module, **changes):
+    module.config = copy.deepcopy(module.config)
+    for name, value in changes.items():
+        setattr(module.config, name, value)
+
+
 CHANGES = {
+    "no module": lambda model: as_function(model.model.layers[1], "mlp"),
+    "config of its own": lambda model: with_own_config(model.model, num_hidden_layers=1),
+    "own _has_unfinished_sequences": lambda model: setattr(
+        model, "_has_unfinished_sequences", lambda *args, **kwargs: not args[0]
+    ),
     "a replaced forward": lambda model: double_forward(model.model.layers[1].self_attn.o_proj),
     "output_hidden_states": lambda model: model.register_forward_pre_hook(
         lambda _, args, kwargs: (args, kwargs | {"output_hidden_states": True}), with_kwargs=True
@@ -113,6 +131,44 @@ def test_changed_models_run_on_stock_and_say_why(pair, reason):
     with pytest.warns(UserWarning, match=reason):
         check(pair, **prompts(9, 4), may_fall_back=True)
     assert reason in hfaccel.report(pair.fast).reason
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "shape"),
+    [
+        ("input_layernorm", "weight", ()),
+        ("self_attn.k_norm", "weight", (1,)),
+        ("self_attn.o_proj", "bias", (1,)),
+    ],
+)
+def test_weights_that_torch_broadcasts_are_left_to_it(path, name, shape):
+    pair = build_pair("qwen3")
+    for model in pair:
+        weight = torch.nn.Parameter(torch.full(shape, 2.0, device=model.device))
+        setattr(model.model.layers[1].get_submodule(path), name, weight)
+    check(pair, **prompts(9), may_fall_back=True)
+    assert "do not fit" in hfaccel.report(pair.fast).reason
+
+
+def test_another_config_on_the_outer_model_alone_is_accelerated(pair):
+    for model in pair:
+        with_own_config(model, is_causal=False, _attn_implementation="eager")
+    check(pair, **prompts(9, 4))
+
+
+def test_a_sparse_weight_is_called(pair):
+    for model in pair:
+        linear = model.model.layers[0].mlp.up_proj
+        linear.weight = torch.nn.Parameter(linear.weight.detach().to_sparse())
+    check(pair, **prompts(9, 4))
+
+
+@pytest.mark.skipif(ON_GPU, reason="it runs only on a CPU")
+def test_torchs_dynamic_quantisation_runs_on_stock(pair):
+    for model in pair:
+        torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+    check(pair, **prompts(9, 4), may_fall_back=True)
+    assert "torch.ao" in hfaccel.report(pair.fast).reason
 
 
 def test_an_option_that_is_false_still_counts_unless_it_asks_for_an_output(pair):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from hfaccel.patches.outcome import Unsupported
@@ -19,6 +20,8 @@ def check_callable(module: nn.Module) -> None:
         name = type(part).__name__
         if change := alteration(part, may_be_sharded=True):
             raise Unsupported(f"a {name} module has {change}")
+        if type(part).__module__.startswith("torch.ao."):
+            raise Unsupported("torch.ao's quantisation scales a whole batch, its padding included")
         # PEFT's other methods have kinds of dropout that are no modules.
         other_tuner = package_of(type(part)) == "peft" and ".lora." not in type(part).__module__
         if part.training and (other_tuner or isinstance(part, nn.Dropout) and part.p):
@@ -49,9 +52,15 @@ def state_of(module: Any) -> list[Any] | None:
         return None
     held = [*module.parameters(), *module.buffers(), getattr(module, "state", None)]
     state = [leaf for value in held for leaf in _leaves(value)]
-    if any(isinstance(leaf, Tensor) and leaf.is_meta for leaf in state):
+    if any(isinstance(leaf, Tensor) and not _is_in_memory(leaf) for leaf in state):
         return None
     return [*state, getattr(module, "compute_dtype", None)]
+
+
+def _is_in_memory(tensor: Tensor) -> bool:
+    """Whether its values are the bytes at its address."""
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not (tensor.is_meta or wraps)
 
 
 def _leaves(value: Any) -> Iterator[Any]:

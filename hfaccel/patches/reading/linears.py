@@ -31,6 +31,12 @@ _LORA_CLASSES = {
 }
 
 
+def check_fit(shapes_agree: bool) -> None:
+    """Where torch would broadcast or raise an error, a kernel would read out of bounds."""
+    if not shapes_agree:
+        raise Unsupported("the weights' shapes do not fit one another")
+
+
 class LinearReader:
     """Notes what it has read, for the graphs and the prefix cache. See `Weights`."""
 
@@ -61,6 +67,7 @@ class LinearReader:
         if all_reduce and all_reduce.group.rank():
             bias = None  # The sum needs it once.
         self.fingerprint.append(bias is None)
+        check_fit(bias is None or bias.shape == weight.shape[:1])
         bias = None if bias is None else self.tensor(bias)
         return Linear(weight, bias, self.dtype, (), all_reduce)
 
@@ -78,7 +85,10 @@ class LinearReader:
         base = self.linear(module.base_layer)
         if names and (own_forward(module.base_layer) or is_deepspeed(module.base_layer)):
             raise Unsupported("a sharded projection has an adapter; merge it before sharding")
-        return base._replace(adapters=base.adapters + tuple(self.lora(module, x) for x in names))
+        adapters = tuple(self.lora(module, name) for name in names)
+        for down, up, _ in adapters:
+            check_fit((len(up), down.shape[1]) == base.weight.shape and up.shape[1] == len(down))
+        return base._replace(adapters=base.adapters + adapters)
 
     def lora(self, module: Any, name: str) -> Lora:
         dropout, halves = module.lora_dropout[name], (module.lora_A[name], module.lora_B[name])
@@ -125,7 +135,7 @@ class LinearReader:
     def matrix(self, weight: Tensor) -> Tensor | Scaled | None:
         """None if no kernel can read it where it lies."""
         weight = local(weight)
-        if weight.device != self.device:
+        if weight.device != self.device or weight.layout != torch.strided:
             return None
         if type(weight) in _PLAIN:
             return self.note(self.typed(weight)) if weight.is_contiguous() else None

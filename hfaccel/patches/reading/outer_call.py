@@ -17,6 +17,7 @@ from hfaccel.patches.reading.plainness import USER_CLASS, has_hooks, is_foreign,
 _REPLACED_METHODS = (
     "prepare_inputs_for_generation",
     "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences",
     "_sample",
 )
 _TRANSPARENT_FILES = (
@@ -43,9 +44,10 @@ def check_global_hooks() -> None:
 def read_outer_call(model: Any, stock: Any, user_class: Any) -> OuterCall:
     check_global_hooks()
     for name in _REPLACED_METHODS:
-        method = getattr(stock, name)
+        method = getattr(stock, name, None)
         own = vars(model).get(name, method)
-        if getattr(user_class, name) is not method or getattr(own, "__func__", own) is not method:
+        inherited = getattr(user_class, name, None)
+        if inherited is not method or getattr(own, "__func__", own) is not method:
             raise Unsupported(f"the model has its own {name}")
     if user_class.forward is not stock.forward or is_foreign(stock.forward):
         raise Unsupported("the model's class has its own forward")

@@ -14,7 +14,7 @@ from hfaccel.kernels.operands import Experts, Heads, Linear, Norm
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.patches.outcome import BadSplit, Unsupported
 from hfaccel.patches.reading.families import Family
-from hfaccel.patches.reading.linears import DTYPES, LinearReader
+from hfaccel.patches.reading.linears import DTYPES, LinearReader, check_fit
 from hfaccel.patches.reading.mixtures import separate_experts, stacked_experts
 from hfaccel.patches.reading.pipeline import Pipeline, blank_embedding, is_on_another_rank
 from hfaccel.patches.reading.placement import device_of
@@ -36,6 +36,11 @@ LARGEST_HEAD = 256
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", *flash_attention.PACKAGES)
 
 
+class _Children(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise Unsupported(f"`{name}` has been removed, or replaced by something that is no module")
+
+
 class Reader(LinearReader):
     """Raises Unsupported for whatever the decoder would not reproduce."""
 
@@ -45,13 +50,14 @@ class Reader(LinearReader):
         stored_dtype = next(x.dtype for x in model.parameters() if x.is_floating_point())
         super().__init__(stored_dtype, autocast or stored_dtype, device_of(model))
         self.model, self.family, self.ranks = model, family, ranks
+        self.config = model.base_model.config  # A script may have given the outer model another.
         self.windows: set[int] = set()
         self.head_shapes: set[tuple[int, int]] = set()
         self.classes: set[type] = set()  # Of the parts whose forwards the decoder stands in for.
 
     def weights(self, with_head: bool) -> Weights:
         self.check_config()
-        trunk, config = self.trunk(), self.model.config
+        trunk, config = self.trunk(), self.config
         self.part(trunk.rotary, "RotaryEmbedding")
         stages = self.stages(list(trunk.layers)[: config.num_hidden_layers])
         norm = None if is_on_another_rank(trunk.norm) else self.norm(trunk.norm)
@@ -77,7 +83,8 @@ class Reader(LinearReader):
                 raise Unsupported("a pipelined model, its embedding or its head has a hook")
             head = pipeline.shared_head(head, shape, self.dtype)
 
-        window, logit_scale = min(self.windows, default=None), self.family.logit_scale(config)
+        window = min(self.windows, default=None)
+        logit_scale = self.family.logit_scale(self.model.config)
         weights = Weights(
             trunk=trunk,
             embedding=embedding,
@@ -96,12 +103,11 @@ class Reader(LinearReader):
             rows_are_apart=self.rows_are_apart,
             contents=None if embedding is None else contents,
         )
-        if not weights.shapes_agree():
-            raise Unsupported("the weights' shapes do not fit one another")
+        check_fit(weights.shapes_agree())
         return weights
 
     def check_config(self) -> None:
-        config = self.model.config
+        config = self.config
         if self.stored_dtype not in DTYPES:
             raise Unsupported(f"the weights are {self.stored_dtype}")
         if self.dtype != self.stored_dtype != torch.float32:
@@ -137,7 +143,7 @@ class Reader(LinearReader):
         block = BlockShape(
             len(layers), kv_heads, head_size, self.dtype, self.device, first_layer, backend is TORCH
         )
-        if (implementation := self.model.config._attn_implementation) in flash_attention.PACKAGES:
+        if (implementation := self.config._attn_implementation) in flash_attention.PACKAGES:
             varlen = flash_attention.package_varlen(implementation)
         elif backend is TRITON and flash_attention.bundled_is_faster(block):
             varlen = flash_attention.bundled_varlen
@@ -166,6 +172,8 @@ class Reader(LinearReader):
         parts = self.part(module, "Attention")
         if module.training and module.attention_dropout:
             raise Unsupported("attention dropout is active; call model.eval()")
+        if module.config is not self.config and vars(module.config) != vars(self.config):
+            raise Unsupported("a layer has a config of its own")
         if not module.is_causal:
             raise Unsupported("a layer's attention is not causal")
         window = self.family.window(module)
@@ -174,6 +182,7 @@ class Reader(LinearReader):
         heads = Heads(place, module.scaling, window is not None)
         if self.family.head_norms:
             query_norm, key_norm = self.norm(parts["q_norm"]), self.norm(parts["k_norm"])
+            check_fit(len(query_norm.gain) == len(key_norm.gain) == module.head_dim)
             heads = heads._replace(query_norm=query_norm, key_norm=key_norm)
         qkv = tuple(self.linear(parts[name]) for name in ("q_proj", "k_proj", "v_proj"))
         if self.ranks.tensor is not None:
@@ -218,7 +227,9 @@ class Reader(LinearReader):
     def norm(self, module: Any) -> Norm:
         self.part(module, "RMSNorm")
         self.fingerprint.append(module.variance_epsilon)
-        return Norm(self.small_weight(module), module.variance_epsilon)
+        gain = self.small_weight(module)
+        check_fit(gain.ndim == 1)
+        return Norm(gain, module.variance_epsilon)
 
     def embedding(self, module: Any, shape: tuple[int, int]) -> Tensor | Called | None:
         if is_on_another_rank(module):
@@ -245,7 +256,7 @@ class Reader(LinearReader):
             raise Unsupported(f"{self.family.name}{name} has been replaced")
         self.check_plain(module)
         self.classes.add(type(module))
-        return module._modules
+        return _Children(module._modules)
 
     def check_silu(self, activation: nn.Module) -> None:
         if type(activation).__name__ not in ("SiLU", "SiLUActivation"):

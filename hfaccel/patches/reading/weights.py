@@ -114,7 +114,6 @@ class Weights(NamedTuple):
         return self.stages[0].block.dtype
 
     def shapes_agree(self) -> bool:
-        """Where torch would raise an error, a kernel would read out of bounds."""
         width, rates = self.width, getattr(self.trunk.rotary, "inv_freq", None)
         tables = (self.embedding, self.head.weight if self.head else None)
         parts = (part for layer in self.layers for part in layer[1:] if part)
