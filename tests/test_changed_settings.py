@@ -1,5 +1,7 @@
 """Every number and flag on a model or its config, changed after patching, one at a time."""
 
+import copy
+
 import pytest
 from model_tools import TINY
 from test_dropin import (
@@ -33,17 +35,19 @@ def settings(holder):
 @pytest.mark.parametrize("family", sorted(FAMILIES))
 def test_stocks_answer_wherever_stock_has_one(family):
     pair, compared = build_pair(family, **TINY.get(family, {})), 0
-    options = prompts(9, 9) | WITH_LOGITS | {"max_new_tokens": 2}
-    for both in zip(*map(holders, pair), strict=True):
-        for name, value in list(settings(both[0])):
+    # A change is tried on the CPU first: on a GPU, a bad index ends the whole process's CUDA.
+    scout = copy.deepcopy(pair.stock).cpu()
+    inputs, options = prompts(9, 9), WITH_LOGITS | {"max_new_tokens": 2}
+    for alike in zip(*map(holders, (scout, *pair)), strict=True):
+        for name, value in list(settings(alike[0])):
             with pytest.MonkeyPatch.context() as patcher:
-                for holder in both:
+                for holder in alike:
                     patcher.setitem(vars(holder), name, value)
                 try:
-                    expected = generate(pair.stock, **options)
+                    scout.generate(**{key: x.cpu() for key, x in inputs.items()}, **options)
                 except Exception:  # Of any kind: many of these changes break the model.
                     continue
                 print(type(holder).__name__, name, value)
-                assert_same(generate(pair.fast, **options), expected)
+                assert_same(*(generate(x, **inputs, **options) for x in (pair.fast, pair.stock)))
                 compared += hfaccel.report(pair.fast).accelerated
     assert compared > 30
