@@ -20,19 +20,19 @@ def table(header: str, rows: Iterable[Iterable[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def stock_seconds() -> dict[tuple[str, str], float]:
-    return {(x["model"], x["workload"]): x["seconds"] for x in stored("stock_h100")["results"]}
+def seconds_in(name: str) -> dict[tuple[str, str], float]:
+    return {(x["model"], x["workload"]): x["seconds"] for x in stored(name)["results"]}
 
 
 def workloads(*names: str, with_stock: bool = False) -> str:
-    rows, stock = [], stock_seconds()
+    rows, pair = [], [seconds_in("stock_h100"), seconds_in("beside_stock_h100")]
     for x in (result for name in names for result in stored(name)["results"]):
         row = [f"`{x['model']}`", f"`{x['workload']}`", f"{x['seconds']:.3f}"]
         row += [f"{x['tokens_per_second']:,.0f}", f"{x['floor_seconds']:.3f}"]
         row += [f"**{x['share_of_floor']:.2f}**", f"{x['peak_memory_bytes'] / 2**30:.1f}"]
         if with_stock:
-            slow = stock[x["model"], x["workload"]]
-            row += [f"{slow:.2f}", f"{slow / x['seconds']:.1f}×"]
+            slow, fast = (seconds[x["model"], x["workload"]] for seconds in pair)
+            row += [f"{slow:.2f}", f"{slow / fast:.1f}×"]
         rows.append(row)
     header = "Model|Workload|Seconds|Tokens/s|Floor, s|Share of floor|Peak GiB"
     return table(header + "|Stock, s|Speed-up" * with_stock, rows)
@@ -178,7 +178,7 @@ def rendered(page: Path) -> str:
 def draw_chart() -> None:
     from matplotlib.figure import Figure
 
-    figure, stock = Figure((9, 3.3), layout="constrained"), stock_seconds()
+    figure, stock = Figure((9, 3.3), layout="constrained"), seconds_in("stock_h100")
     for axes, model in zip(figure.subplots(1, 2, sharey=True), ("8b", "1b"), strict=True):
         results = [x for x in stored("workloads_h100")["results"] if x["model"] == model]
         slow = [x["floor_seconds"] / stock[model, x["workload"]] for x in results]
