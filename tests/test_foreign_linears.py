@@ -40,6 +40,8 @@ def test_an_edit_of_bitsandbytes_scales_empties_the_prefix_cache(tmp_path):
     build_model(intermediate_size=128).save_pretrained(tmp_path)
     config = transformers.BitsAndBytesConfig(load_in_4bit=True)
     pair = loaded_pair(tmp_path, quantization_config=config)
+    # On a CPU with AVX512-BF16, the first forward repacks the weights, which is an edit too.
+    check(pair, **prompts(30))
     check(pair, **prompts(30))
     assert hfaccel.report(pair.fast).prefill_tokens == 1
     for model in pair:
