@@ -38,11 +38,7 @@ def launch(*command, launcher="torchrun", ranks=2):
         "OMP_NUM_THREADS": "1",
     }
     if not ON_GPU:
-        environment |= {
-            "CUDA_VISIBLE_DEVICES": "",
-            "ACCELERATE_USE_CPU": "1",
-            "DS_ACCELERATOR": "cpu",
-        }
+        environment |= {"ACCELERATE_USE_CPU": "1", "DS_ACCELERATOR": "cpu"}
     arguments = [sys.executable, "-m", *start.split(), *command]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(arguments, env=environment, **pipes) as process:
