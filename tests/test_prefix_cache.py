@@ -1,6 +1,5 @@
 """The prefix cache: what it saves, and what it must never serve."""
 
-import gc
 import random
 import weakref
 
@@ -17,6 +16,7 @@ from test_dropin import (
     assert_same,
     build_model,
     check_scenario,
+    garbage_collector_off,
     generate,
     in_thread,
 )
@@ -194,10 +194,35 @@ def test_random_overlapping_prompts_under_a_small_budget(seed, monkeypatch):
     assert saved > 300
     tensors = [weakref.ref(x) for page in tree_pages(tree) for x in page.entries]
     del pages
-    gc.disable()
-    hfaccel.release(pair.fast)
-    gc.enable()
-    assert tree.nbytes == 0 and not any(tensor() is not None for tensor in tensors)
+    with garbage_collector_off():
+        hfaccel.release(pair.fast)
+        assert tree.nbytes == 0 and all(tensor() is None for tensor in tensors)
+
+
+@pytest.mark.parametrize("ending", ["unpatch", "no cache", "another size", "del"])
+def test_a_dropped_cache_is_freed_without_the_garbage_collector(ending):
+    with garbage_collector_off():
+        model = hfaccel.patch(build_model(), prefix_cache="1MiB")
+        generate(model, **padded(ids_of(150), ids_of(70, seed=1)))
+        tree = ATTACHMENTS[model].prefix_tree
+        tensors = [weakref.ref(x) for page in tree_pages(tree) for x in page.entries]
+        del tree
+        if ending == "unpatch":
+            hfaccel.unpatch(model)
+        elif ending == "del":
+            del model
+        else:
+            hfaccel.patch(model, prefix_cache="2MiB" if ending == "another size" else None)
+        assert tensors and all(tensor() is None for tensor in tensors)
+
+
+def test_a_prefix_of_a_million_tokens_is_freed():
+    tree, entry = PrefixTree(1 << 20), torch.zeros(1, dtype=torch.int8)
+    tree.insert("key", np.arange(1_000_000), lambda page, count: [entry])
+    deepest = weakref.ref(tree_pages(tree)[-1])
+    with garbage_collector_off():
+        del tree
+        assert deepest() is None
 
 
 def test_the_least_recently_used_goes_first():

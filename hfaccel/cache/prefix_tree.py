@@ -29,8 +29,7 @@ class Page:
 
     labels: bytes
     entries: list[Tensor]  # One per device.
-    siblings: list[Page]  # Its parent's children, sorted by labels.
-    children: list[Page] = field(default_factory=list)
+    children: list[Page] = field(default_factory=list)  # Sorted by labels.
 
     def __len__(self) -> int:
         return len(self.labels) // _LABEL_BYTES
@@ -45,6 +44,8 @@ class PrefixTree:
         self._roots: dict[Hashable, list[Page]] = {}
         # Oldest first. A page is newer than its descendants, so the oldest is a leaf.
         self._sizes: OrderedDict[Page, int] = OrderedDict()
+        # Not on the page, where the cycle would keep a dropped tree's memory until a collection.
+        self._siblings: dict[Page, list[Page]] = {}
         self._lock = threading.Lock()
 
     def match(self, key: Hashable, labels: np.ndarray) -> tuple[list[Page], int]:
@@ -106,9 +107,9 @@ class PrefixTree:
             while self.nbytes + size > self.budget:
                 self._remove(next(page for page in self._sizes if page not in path))
             siblings = path[-1].children if path else root
-            page = Page(own.tobytes(), [view.clone() for view in views], siblings)
+            page = Page(own.tobytes(), [view.clone() for view in views])
             bisect.insort(siblings, page, key=_LABELS)
-            self._sizes[page] = size
+            self._sizes[page], self._siblings[page] = size, siblings
             self.nbytes += size
             path.append(page)
 
@@ -117,7 +118,7 @@ class PrefixTree:
             self._sizes.move_to_end(page)
 
     def _remove(self, page: Page) -> None:
-        page.siblings.remove(page)
+        self._siblings.pop(page).remove(page)
         self.nbytes -= self._sizes.pop(page)
 
 
