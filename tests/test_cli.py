@@ -2,14 +2,16 @@
 
 import json
 import re
+import weakref
 
 import pytest
 import torch
 import transformers
-from test_dropin import build_model, tokenizer  # noqa: F401
+from test_dropin import build_model, garbage_collector_off, tokenizer  # noqa: F401
 
 from hfaccel.bench import workloads
 from hfaccel.bench.floor import Ceilings, floor_seconds
+from hfaccel.bench.measure import measure
 from hfaccel.bench.models import random_model
 from hfaccel.cli import generate, main
 
@@ -89,6 +91,25 @@ def test_bench_keeps_finished_results_when_a_later_model_fails(folder, tmp_path,
     options = ["--workload", "chat", "--engine", "stock", "--json", str(target)]
     assert main(["bench", "--model", folder, str(tmp_path / "missing"), *options]) == 1
     assert len(json.loads(target.read_text())["results"]) == 1
+
+
+def test_garbage_is_gone_before_a_measurement():
+    with garbage_collector_off():
+        earlier, model, left = build_model(), build_model(), []
+        earlier.cycle = [earlier]
+        earlier = weakref.ref(earlier)
+        model.register_forward_pre_hook(lambda *args: left.append(earlier() is not None))
+        measure(model, workloads.Workload((5,), 1), "stock", repeats=0)
+    assert left == [False]
+
+
+def test_the_compiled_engine_leaves_a_model_that_del_frees():
+    model = build_model()
+    model.get_compiled_call(None)  # As generate() does on a GPU.
+    measure(model, workloads.Workload((5,), 1), "compiled", repeats=0)
+    with garbage_collector_off():
+        model = weakref.ref(model)
+        assert model() is None
 
 
 def test_bench_refuses_an_unwritable_file_before_measuring(tmp_path, capsys):

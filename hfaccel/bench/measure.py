@@ -1,5 +1,6 @@
 """Times one engine on one workload."""
 
+import gc
 import statistics
 from dataclasses import dataclass
 from importlib import metadata
@@ -25,6 +26,7 @@ class Timing:
 def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing:
     device, on_gpu = model.device, model.device.type == "cuda"
     options = {"cache_implementation": "static"} if engine == "compiled" else {}
+    gc.collect()  # Or earlier garbage would count towards the peak.
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
     if engine == "hfaccel":
@@ -42,6 +44,7 @@ def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing
         if engine == "compiled":  # Or the next workload inherits these shapes and graphs.
             torch.compiler.reset()
             vars(model).pop("_previous_max_cache_length", None)
+            vars(model).pop("_compiled_call", None)  # Its cycle would keep the model in memory.
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else None
     return Timing(statistics.median(later or [first]), first, peak, report)
 
