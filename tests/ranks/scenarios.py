@@ -11,6 +11,7 @@ import json
 import os
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,16 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import transformers
 from model_tools import ON_GPU, RETURNED, TINY
-from test_dropin import DEVICE, Pair, assert_same, build_model, check, generate, prompts
+from test_dropin import (
+    DEVICE,
+    Pair,
+    assert_same,
+    build_model,
+    check,
+    garbage_collector_off,
+    generate,
+    prompts,
+)
 from transformers.distributed import DistributedConfig
 
 import hfaccel
@@ -89,6 +99,9 @@ def check_all_fall_back_together(pair):
     hook = module.register_forward_hook(lambda *args: None) if RANK else None
     check(pair, **prompts(9), may_fall_back=True)
     assert "hook" in hfaccel.report(pair.fast).reason
+    with garbage_collector_off():
+        cache = weakref.ref(generate(pair.fast, **prompts(9), **RETURNED).past_key_values)
+        assert cache() is None
     if hook:
         hook.remove()
 

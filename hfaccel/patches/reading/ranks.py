@@ -47,12 +47,14 @@ class Ranks(NamedTuple):
         try:
             result, plan = examine()
         except (Unsupported, ValueError) as raised:
-            error = raised.with_traceback(None)
+            # Not the error itself: raised from a local, it would keep the callers' frames alive.
+            error = (type(raised), raised.args)
         errors, plans, given = zip(*self.gather((error, plan, inputs())), strict=True)
         if len(set(given)) > 1:
             raise BadSplit("the ranks that share this model were given different prompts or limits")
         if failures := [error for error in errors if error is not None]:
-            raise min(failures, key=lambda error: isinstance(error, Unsupported))
+            kind, args = min(failures, key=lambda error: issubclass(error[0], Unsupported))
+            raise kind(*args)
         if len(set(plans)) > 1:
             raise Unsupported("the ranks differ in their hooks, modules or caches")
         return result
