@@ -25,14 +25,14 @@ def seconds_in(name: str) -> dict[tuple[str, str], float]:
 
 
 def workloads(*names: str, with_stock: bool = False) -> str:
-    rows, pair = [], [seconds_in("stock_h100"), seconds_in("beside_stock_h100")]
+    rows, stock = [], seconds_in("stock_h100")
     for x in (result for name in names for result in stored(name)["results"]):
         row = [f"`{x['model']}`", f"`{x['workload']}`", f"{x['seconds']:.3f}"]
         row += [f"{x['tokens_per_second']:,.0f}", f"{x['floor_seconds']:.3f}"]
         row += [f"**{x['share_of_floor']:.2f}**", f"{x['peak_memory_bytes'] / 2**30:.1f}"]
         if with_stock:
-            slow, fast = (seconds[x["model"], x["workload"]] for seconds in pair)
-            row += [f"{slow:.2f}", f"{slow / fast:.1f}×"]
+            slow = stock[x["model"], x["workload"]]
+            row += [f"{slow:.2f}", f"{slow / x['seconds']:.1f}×"]
         rows.append(row)
     header = "Model|Workload|Seconds|Tokens/s|Floor, s|Share of floor|Peak GiB"
     return table(header + "|Stock, s|Speed-up" * with_stock, rows)
@@ -47,9 +47,12 @@ def machine() -> str:
 
 
 def compiled() -> str:
-    (run,) = stored("compiled_h100")["results"]
-    case = f"`{run['model']}` `{run['workload']}`"
-    return f"`--engine compiled` was timed on {case} alone, and took {run['seconds']:.2f} s."
+    rows, own = [], seconds_in("workloads_h100")
+    for x in stored("compiled_h100")["results"]:
+        row = [f"`{x['model']}`", f"`{x['workload']}`", f"{x['first_call_seconds']:.0f}"]
+        speed_up = x["seconds"] / own[x["model"], x["workload"]]
+        rows.append([*row, f"{x['seconds']:.2f}", f"{speed_up:.1f}×"])
+    return table("Model|Workload|Compiled, first call, s|Compiled, s|hfaccel's speed-up", rows)
 
 
 def scenarios() -> str:
@@ -116,7 +119,7 @@ def perplexity() -> str:
 def weight_formats() -> str:
     rows = (
         [f"`{x['model']}`", x["format"] or "bf16", f"{x['bytes'] / 2**30:.2f}", f"{x['chat']:.0f}"]
-        + [f"{x['batch']:,.0f}" if "batch" in x else "-"]
+        + [f"{x['batch']:,.0f}"]
         for x in stored("fewer_bytes_h100")["weights"]
     )
     return table("Model|Format|Weights, GiB|`chat`, tokens/s|`batch`, tokens/s", rows)
