@@ -88,6 +88,8 @@ def write_packed(folder, method):
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     packing = {"quant_method": method, "bits": 4, "group_size": 32}
     packing |= {"sym": True, "desc_act": False} if method == "gptq" else {"version": "gemm"}
+    if ON_GPU:  # Its default back ends there are CUDA extensions, built at first use.
+        packing["backend"] = "gptq_triton" if method == "gptq" else "gemm_triton"
     settings = model.config.to_dict() | {"quantization_config": packing}
     (folder / "config.json").write_text(json.dumps(settings))
 
