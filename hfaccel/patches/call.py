@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from hfaccel.cache.paged_cache import PagedCache
+from hfaccel.patches.loops import run_loop
 from hfaccel.patches.outcome import Unsupported
 from hfaccel.patches.qualify import check_call, check_forward, ends_in_tokens
 from hfaccel.patches.reading.families import family_of
@@ -18,7 +19,6 @@ from hfaccel.patches.reading.ranks import check_resident, ranks_of
 from hfaccel.patches.reading.reader import Reader
 from hfaccel.patches.reading.versions import CACHE_KEYWORD
 from hfaccel.patches.running.attachment import Attachment
-from hfaccel.patches.running.decode_loop import decode_loop, pads_finished_rows
 from hfaccel.patches.running.prefixes import tokens_decide_kv
 from hfaccel.patches.running.runner import Runner
 
@@ -54,7 +54,7 @@ def run_decoding(
     cache = _pages_for(given, kept, runner)
     cache.runner, guidance, failed = runner, _page_guidance(processors, runner), True
     try:
-        output = _decode(stock_method, runner, arguments, kwargs | {CACHE_KEYWORD: cache}, kept)
+        output = run_loop(stock_method, runner, arguments, kwargs | {CACHE_KEYWORD: cache}, kept)
         if runner.prefixes and cache.sequences is not None:
             runner.prefixes.finish(cache.sequences)
         failed = False
@@ -143,27 +143,6 @@ def _leave(cache: PagedCache, is_wanted: bool, filled: bool, failed: bool) -> No
             cache.unpage()
     finally:
         cache.drop_pages()
-
-
-def _decode(
-    stock_method: Callable[..., Any], runner: Runner, arguments: tuple, kwargs: dict, kept: bool
-) -> Any:
-    """By hfaccel's loop, or else by stock's on hfaccel's forward."""
-    (*_, criteria, config), mode = arguments, stock_method.__name__
-    kwargs["use_cache"] = True
-    if mode == "_sample" and runner.outer.skipped and _suits_own_loop(criteria, config, kwargs):
-        kwargs.pop("synced_gpus", None)
-        return decode_loop(*arguments, cache_is_kept=kept, **kwargs)
-    if mode == "_beam_search" and runner.outer.skipped:
-        # Stock's loop extends these at every step, and only the host reads them.
-        for name in ("attention_mask", "position_ids"):
-            kwargs[name] = None if kwargs.get(name) is None else kwargs[name].cpu()
-    return stock_method(*arguments, **kwargs)
-
-
-def _suits_own_loop(criteria: list[Any], config: Any, kwargs: dict[str, Any]) -> bool:
-    lacks_pad = pads_finished_rows(criteria) and config._pad_token_tensor is None
-    return not kwargs.get("synced_gpus") and not lacks_pad
 
 
 def _page_guidance(processors: list[Any], runner: Runner) -> list[PagedCache]:

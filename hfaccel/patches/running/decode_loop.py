@@ -4,13 +4,11 @@ On a GPU the next forward is queued before the host learns whether to stop, so t
 waits for Python. Nothing else runs ahead: callbacks and the generator see stock's calls.
 """
 
-import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
@@ -19,32 +17,9 @@ from hfaccel.cache.paged_cache import PagedCache
 from hfaccel.patches.reading.versions import CACHE_KEYWORD
 from hfaccel.patches.running.runner import Runner
 from hfaccel.patches.running.sampling import Sampler
+from hfaccel.patches.running.stopping import Stopping
 
 PLANNED_STEPS = 32
-
-
-class Stopping:
-    """The stopping criteria, sorted by who evaluates them."""
-
-    def __init__(self, criteria: list[Any], config: Any, device: torch.device) -> None:
-        known = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
-        self.lengths, eos = ([c for c in criteria if type(c) is cls] for cls in known)
-        self.called = transformers.StoppingCriteriaList(c for c in criteria if type(c) not in known)
-        self.max_length = min((limit.max_length for limit in self.lengths), default=math.inf)
-        ids = [criterion.eos_token_id.flatten().to(device, torch.int64) for criterion in eos]
-        self.eos_ids = torch.cat(ids) if ids else None
-        self.pad_id = int(config._pad_token_tensor) if pads_finished_rows(criteria) else None
-
-    def reached(self, length: int) -> bool:
-        for limit in self.lengths:
-            if length > (limit.max_position_embeddings or math.inf):
-                limit(torch.empty(0, length), None)  # For its warning.
-        return length >= self.max_length
-
-
-def pads_finished_rows(criteria: list[Any]) -> bool:
-    """Otherwise stock lets them go on generating."""
-    return any(hasattr(criterion, "eos_token_id") for criterion in criteria)
 
 
 class LiveRows:

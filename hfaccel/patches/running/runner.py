@@ -103,6 +103,16 @@ class Runner:
         self.positions = positions[:, -1]
         return logits
 
+    def extend(self, cache: PagedCache, tokens: np.ndarray) -> Tensor:
+        """Logits [rows, vocab] after one more token in every row."""
+        assert cache.sequences is not None
+        self.check_ids(tokens)
+        self.positions = self.positions + 1
+        positions = self.positions[:, None]
+        self._label(cache.sequences, torch.from_numpy(tokens[:, None]), positions)
+        steps = self.plan(cache, np.arange(len(tokens)), positions)
+        return self.step(cache.sequences, steps, 0, upload(tokens, self.device))
+
     def plan(
         self, cache: PagedCache, rows: np.ndarray, positions: np.ndarray, count: int = 1
     ) -> Steps:
