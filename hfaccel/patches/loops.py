@@ -26,16 +26,17 @@ def run_loop(
     stock_method: Callable[..., Any], runner: Runner, arguments: tuple, kwargs: dict, kept: bool
 ) -> Any:
     """`arguments` are the model, ids, processors, criteria and config."""
-    (model, _, processors, criteria, config), mode = arguments, stock_method.__name__
+    (model, input_ids, processors, criteria, config), mode = arguments, stock_method.__name__
     kwargs["use_cache"] = True
     lacks_pad = pads_finished_rows(criteria) and config._pad_token_tensor is None
     if runner.outer.skipped and not kwargs.get("synced_gpus") and not lacks_pad:
         own_kwargs = {name: value for name, value in kwargs.items() if name != "synced_gpus"}
         if mode == "_sample":
             return decode_loop(*arguments, cache_is_kept=kept, **own_kwargs)
-        is_stock_search = mode == "_beam_search" and not is_foreign(stock_method)
-        if is_stock_search and _is_plain_search(model, processors, criteria, config):
-            return beam_loop(*arguments, **own_kwargs)
+        if mode == "_beam_search" and not is_foreign(stock_method):
+            stopping = Stopping(criteria, config, torch.device("cpu"))
+            if _is_plain_search(model, processors, stopping, config):
+                return beam_loop(model, input_ids, processors, stopping, config, **own_kwargs)
     if mode == "_beam_search" and runner.outer.skipped:
         # Stock's loop extends these at every step, and only the host reads them.
         for name in ("attention_mask", "position_ids"):
@@ -43,7 +44,7 @@ def run_loop(
     return stock_method(*arguments, **kwargs)
 
 
-def _is_plain_search(model: Any, processors: list[Any], criteria: list[Any], config: Any) -> bool:
+def _is_plain_search(model: Any, processors: list[Any], stopping: Stopping, config: Any) -> bool:
     # Beam sampling differs between releases, and stock's penalties have the default dtype.
     if config.do_sample or config.low_memory or torch.get_default_dtype() != torch.float32:
         return False
@@ -51,7 +52,6 @@ def _is_plain_search(model: Any, processors: list[Any], criteria: list[Any], con
     if replaced or hasattr(model, "_reorder_cache"):
         return False
     # Users' callbacks are handed stock's own buffers, and may write to them.
-    stopping = Stopping(criteria, config, torch.device("cpu"))
     if stopping.called or any(package_of(type(x)) != "transformers" for x in processors):
         return False
     return stopping.max_length <= config.max_length  # Or stock overruns those buffers.

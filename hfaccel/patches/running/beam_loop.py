@@ -22,18 +22,18 @@ def beam_loop(
     model: Any,
     input_ids: Tensor,
     logits_processor: Any,
-    stopping_criteria: list[Any],
+    stopping: Stopping,  # With its EOS ids on the host.
     generation_config: Any,
     **model_kwargs: Any,
 ) -> Any:
     config, device = generation_config, input_ids.device
     cache: PagedCache = model_kwargs[CACHE_KEYWORD]
-    stopping = Stopping(stopping_criteria, config, torch.device("cpu"))
     eos_ids = np.zeros(0) if stopping.eos_ids is None else stopping.eos_ids.numpy()
     prompts, length = input_ids[:: config.num_beams], input_ids.shape[1]
     beams = Beams(len(prompts), config.max_length - length, config, device)
     # Enough that all beams can go on, even if each one's best tokens end it.
-    candidates = config.num_beams * (1 + max(1, len(_config_eos_ids(config))))
+    eos_count = 0 if config._eos_token_tensor is None else len(config._eos_token_tensor)
+    candidates = config.num_beams * (1 + max(1, eos_count))
     all_scores, all_logits = [], []
 
     logits = model._prefill(input_ids, config, model_kwargs, not config.is_assistant).logits[:, -1]
@@ -72,10 +72,6 @@ def beam_loop(
         beam_indices=beam_indices,
         **{CACHE_KEYWORD: cache},
     )
-
-
-def _config_eos_ids(config: Any) -> list[int]:
-    return [] if config._eos_token_tensor is None else config._eos_token_tensor.tolist()
 
 
 def _filler(config: Any) -> int:

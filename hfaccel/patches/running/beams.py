@@ -24,9 +24,8 @@ class Ranking:
 
     def __call__(self, scores: np.ndarray) -> np.ndarray:
         """[prompts, more than count] to [prompts, count]."""
-        best = np.sort(scores)[:, ::-1][
-            :, : self.count + 1
-        ]  # NaN comes first, and counts as a tie.
+        descending = np.sort(scores)[:, ::-1]  # NaN comes first, and counts as a tie.
+        best = descending[:, : self.count + 1]
         if (best[:, :-1] > best[:, 1:]).all():
             return np.argsort(-scores)[:, : self.count]
         # Only the device knows its order among ties. The same ones recur until a beam finishes.
