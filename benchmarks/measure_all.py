@@ -1,0 +1,58 @@
+"""Every stored GPU result: python benchmarks/measure_all.py FOLDER [NAME...]
+
+Each benchmark has a process of its own, and one that fails does not stop the rest.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+HERE = Path(__file__).parent
+BENCH_OPTIONS = {
+    "other_shapes": "--model mistral-7b qwen2.5-7b solar-64l arctic-2l --workload chat",
+    "moe": "--model moe --workload chat batch",
+    "large": "--model 1b --workload batch-320 long-120k --repeats 1",
+    "llamagen": "--model llamagen-xl llamagen-3b",
+}
+NAMES = (
+    "against_stock",  # Before scenarios, which needs Triton's cache filled.
+    *BENCH_OPTIONS,
+    *("scenarios", "fewer_bytes", "per_kernel", "shard_times", "arctic_accuracy"),
+    *("real_model", "perplexity"),  # These download their models.
+)
+
+
+def command(name: str, folder: Path) -> list[str]:
+    target = folder if name == "against_stock" else folder / f"{name}_h100.json"
+    if name in BENCH_OPTIONS:
+        bench = f"-m hfaccel bench --engine hfaccel {BENCH_OPTIONS[name]} --json"
+        return [sys.executable, *bench.split(), str(target)]
+    return [sys.executable, str(HERE / f"{name}.py"), str(target)]
+
+
+def main(argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("names", nargs="*", help=f"default: {', '.join(NAMES)}")
+    arguments = parser.parse_args(argv)
+    if unknown := [name for name in arguments.names if name not in NAMES]:
+        parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(NAMES)}")
+    if not arguments.folder.is_dir():
+        parser.error(f"{str(arguments.folder)!r} is not a folder")
+    if not torch.cuda.is_available():
+        parser.error("these benchmarks need a GPU")
+
+    failed = []
+    for name in arguments.names or NAMES:
+        print(f"== {name}", flush=True)
+        if subprocess.call(command(name, arguments.folder.resolve())):
+            failed.append(name)
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
