@@ -1,11 +1,14 @@
 """Tests run on the CPU, with Triton's interpreter, unless HFACCEL_TEST_DEVICE=cuda."""
 
+import gc
 import importlib.util
 import os
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
+from filelock import FileLock
 
 ON_GPU = os.environ.get("HFACCEL_TEST_DEVICE", "cpu").startswith("cuda")
 
@@ -20,11 +23,24 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "core: the plain generate() paths; select with `-m core`")
     config.addinivalue_line("markers", "gpu: needs HFACCEL_TEST_DEVICE=cuda")
     config.addinivalue_line("markers", "download: needs a model from the Hugging Face Hub")
+    config.addinivalue_line("markers", "large: takes several GiB of a card, so one runs at a time")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not ON_GPU:
         pytest.skip("needs HFACCEL_TEST_DEVICE=cuda")
+
+
+@pytest.fixture(autouse=True)
+def share_of_the_card(request, tmp_path_factory):
+    """All workers use one card, and what torch has cached in one is lost to the others."""
+    takes_turns = ON_GPU and request.node.get_closest_marker("large")
+    lock = tmp_path_factory.getbasetemp().parent / "card.lock"
+    with FileLock(lock) if takes_turns else nullcontext():
+        yield
+        if torch.cuda.memory_reserved() > 1 << 30:
+            gc.collect()
+            torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -46,7 +46,11 @@ def test_control_characters_do_not_reach_the_terminal(capsys):
     assert capsys.readouterr().out == "a[2Jé\tb\n"
 
 
-@pytest.mark.parametrize("command", [["generate", "hello"], ["bench"]], ids=["generate", "bench"])
+@pytest.mark.parametrize(
+    "command",
+    [["generate", "hello"], pytest.param(["bench"], marks=pytest.mark.large)],
+    ids=["generate", "bench"],
+)
 @pytest.mark.parametrize("fault", ["no folder", "empty", "no weights", "truncated", "bad name"])
 def test_a_model_that_cannot_be_loaded_is_one_line(command, fault, tmp_path, capsys):
     name = {"no folder": str(tmp_path / "missing"), "bad name": "a/b/c"}.get(fault, str(tmp_path))
@@ -59,6 +63,7 @@ def test_a_model_that_cannot_be_loaded_is_one_line(command, fault, tmp_path, cap
     assert line.startswith(f"hfaccel: cannot load {name!r}: ")
 
 
+@pytest.mark.large
 def test_bench_prints_progress_a_table_and_json(folder, tmp_path, capsys, monkeypatch):
     small = workloads.Workload((5, 9), 6, stops=(2, 6))
     monkeypatch.setitem(workloads.WORKLOADS, "ragged", small)
@@ -85,6 +90,7 @@ def test_bench_prints_progress_a_table_and_json(folder, tmp_path, capsys, monkey
     assert "ragged stock: " in printed.err
 
 
+@pytest.mark.large
 def test_bench_keeps_finished_results_when_a_later_model_fails(folder, tmp_path, monkeypatch):
     monkeypatch.setitem(workloads.WORKLOADS, "chat", workloads.Workload((5,), 2))
     target = tmp_path / "bench.json"

@@ -5,7 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from filelock import FileLock
 from model_tools import assert_on_graphs
 from test_dropin import (
     TIMEOUT_S,
@@ -39,15 +38,6 @@ def captures(monkeypatch):
 
     monkeypatch.setattr(StepGraph, "__init__", recording_init)
     return seen
-
-
-@pytest.fixture
-def one_at_a_time(tmp_path_factory):
-    """For real-size models: those of several workers do not fit one card together."""
-    with FileLock(tmp_path_factory.getbasetemp().parent / "card.lock"):
-        yield
-        gc.collect()
-        torch.cuda.empty_cache()
 
 
 def test_a_new_length_compiles_and_captures_nothing(pair, captures, monkeypatch):
@@ -112,7 +102,7 @@ def test_memory_goes_back_and_does_not_creep():
     assert torch.cuda.memory_allocated() < settled
 
 
-@pytest.mark.usefixtures("one_at_a_time")
+@pytest.mark.large
 @pytest.mark.parametrize("rows", [1, 8, 40])
 def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
     """Its tiles, torch's FlashAttention and no overlapped launches, on whatever card this is."""
@@ -122,7 +112,7 @@ def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
     assert varlen.called
 
 
-@pytest.mark.usefixtures("one_at_a_time")
+@pytest.mark.large
 @pytest.mark.parametrize(("rows", "length"), [(1, 200), (8, 200), (320, 200), (1, 120_000)])
 def test_1b_is_as_accurate_as_stock(rows, length):
     # As many KV heads as heads, for the long prompt: torch's fp32 attention fits no other way.

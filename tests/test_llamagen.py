@@ -280,6 +280,7 @@ def test_example(tmp_path, monkeypatch):
     assert Image.open("sample-0.png").size == (32, 32)
 
 
+@pytest.mark.large
 def test_benchmark_workload(monkeypatch, capsys):
     model = models.random_model("llamagen-xl", torch.device("meta"))
     floor = floor_seconds(model, workloads.IMAGE_WORKLOADS["image"], Ceilings(3.1e12, 730e12))

@@ -165,6 +165,7 @@ def test_bundled_flash_attention(window):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 @pytest.mark.parametrize("lengths", [[20_000], [700, 64, 3000] * 11], ids=["long", "many"])
 def test_decode_attention_at_real_sizes(lengths):
     case = Case(lengths, torch.bfloat16, 32, 8, 128, None, False)
