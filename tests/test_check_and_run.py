@@ -100,7 +100,8 @@ twin = copy.deepcopy(model)
 twin.generate(max_new_tokens=2), model.generate(max_new_tokens=2)
 
 import hfaccel
-print(__name__, sys.argv[2:], hfaccel.report(model).accelerated, hfaccel.report(twin).accelerated)
+first, second = (hfaccel.report(x).accelerated for x in (model, twin))
+print(f"{__name__} {sys.argv[2:]} {first} {second}")  # One string, or ranks' words interleave.
 sys.exit(0 if "RANK" in os.environ else 7)
 """
 
