@@ -113,15 +113,21 @@ def script(tmp_path):
     return tmp_path / "my script.py"
 
 
-def python(*arguments, cwd=None):
+def python(*arguments, **options):
     paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     environment = os.environ | {"PYTHONPATH": paths}
     command = [sys.executable, *arguments]
-    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, **options)
 
 
-def hfaccel_run(*arguments, cwd=None):
-    return python("-m", "hfaccel", "run", *arguments, cwd=cwd)
+def hfaccel_run(*arguments, **options):
+    return python("-m", "hfaccel", "run", *arguments, **options)
+
+
+def assert_like_python(*arguments, **options):
+    results = (run(*arguments, **options) for run in (hfaccel_run, python))
+    own, plain = ((x.returncode, x.stdout, x.stderr) for x in results)
+    assert own == plain
 
 
 def test_run_patches_and_passes_arguments_and_the_status_through(script):
@@ -137,6 +143,15 @@ LIKE_PYTHON = {
     "error": "def divide(): 1 / 0\ndivide()",
     "syntax-error": "print(1",
     "own-excepthook": "import sys; sys.excepthook = lambda *x: print(x[1]); 1 / 0",
+    "interrupt": "import signal\nsignal.raise_signal(signal.SIGINT)",
+    "interrupt-hook": "import sys; sys.excepthook = lambda *x: print(1)\nraise KeyboardInterrupt",
+    "no-exception": "import asyncio\nraise asyncio.CancelledError('stopped')",
+    "last-error": """
+import atexit, sys
+atexit.register(lambda: print(sys.last_value, sys.excepthook is sys.__excepthook__))
+1 / 0
+""",
+    "globals": "print(sorted(set(globals()) - {'__annotations__'}), globals().get('__cached__'))",
     "message": "raise SystemExit('stopped')",
     "bom": "\ufeffprint(len('é'))\r\n",
     "imports": """
@@ -151,18 +166,25 @@ print([name in sys.modules for name in ("torchao", "transformers.modeling_utils"
 @pytest.mark.parametrize("case", LIKE_PYTHON)
 def test_run_is_like_plain_python(case, script):
     script.write_bytes(LIKE_PYTHON[case].encode())
-    own, plain = (run(script.name, "-h", cwd=script.parent) for run in (hfaccel_run, python))
-    assert (own.returncode, own.stdout, own.stderr) == (
-        plain.returncode,
-        plain.stdout,
-        plain.stderr,
-    )
+    assert_like_python(f"./{script.name}", "-h", cwd=script.parent)
 
 
-def test_run_refuses_a_missing_script():
-    missing = hfaccel_run("--", "nowhere.py")
-    assert missing.returncode == 1
-    assert missing.stderr == "hfaccel: cannot run 'nowhere.py': there is no such file\n"
+def test_run_keeps_a_safe_path(script, monkeypatch):
+    monkeypatch.setenv("PYTHONSAFEPATH", "1")
+    script.write_text("import sys; print(sys.path)")
+    assert_like_python(script)
+
+
+def test_run_reads_a_script_from_a_pipe():
+    assert hfaccel_run("/dev/stdin", input="print(6 * 7)").stdout == "42\n"
+
+
+@pytest.mark.parametrize(
+    "name, cause", [("nowhere.py", "there is no such file"), ("tests", "Is a directory")]
+)
+def test_run_refuses_what_it_cannot_read(name, cause):
+    result = hfaccel_run("--", name, cwd=ROOT)
+    assert (result.returncode, result.stderr) == (1, f"hfaccel: cannot run {name!r}: {cause}\n")
 
 
 SPAWNING = """

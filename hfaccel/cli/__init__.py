@@ -43,5 +43,7 @@ def main(argv: list[str] | None = None) -> int:
         print(f"hfaccel: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
+        if runs_script:
+            raise
         return 130
     return 0
