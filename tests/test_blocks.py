@@ -14,8 +14,8 @@ SHAPE = BlockShape(1, 1, 1, torch.float32, torch.device("cpu"))
 class Checked:
     """Sequences beside plain lists of what each row should hold; None marks padding."""
 
-    def __init__(self, single_slab):
-        self.sequences = Sequences(KVPool([SHAPE._replace(single_slab=single_slab)]), 2)
+    def __init__(self, single_slabs):
+        self.sequences = Sequences(KVPool([SHAPE._replace(single_slab=x) for x in single_slabs]), 2)
         self.rows, self.written = [[], []], 0
 
     def entries(self, row):
@@ -51,9 +51,15 @@ class Checked:
     def trim(self, random):
         pool = self.sequences.pool
         pool.trim()
-        slabs, holders = pool.parts[0].tensors, pool.allocator.holders
-        assert sum(map(len, slabs)) == len(holders) == len(pool.parts[0].addresses)
-        assert not slabs or pool.shapes[0].single_slab or holders[-len(slabs[-1]) :].any()
+        holders = pool.allocator.holders
+        for part in pool.parts:
+            assert len(part.addresses) == len(holders)
+            stored = sum(slab.untyped_storage().nbytes() for slab in part.tensors)
+            assert stored == len(holders) * SHAPE.nbytes
+        if len(holders):
+            # Nothing more could go: only a whole slab can, unless the pool is one tensor.
+            least = max(1 if x.shape.single_slab else len(x.tensors[-1]) for x in pool.parts)
+            assert holders[-least:].any()
 
     def check(self):
         tables, pool = self.sequences.tables, self.sequences.pool
@@ -70,10 +76,10 @@ class Checked:
                 assert held[0, :, 0, 0].tolist() == self.entries(row)
 
 
-@pytest.mark.parametrize("single_slab", [False, True])
+@pytest.mark.parametrize("single_slabs", [[False], [True], [True, False]], ids=str)
 @pytest.mark.parametrize("seed", range(5))
-def test_no_block_leaks_or_is_used_twice(seed, single_slab):
-    random, model = np.random.default_rng(seed), Checked(single_slab)
+def test_no_block_leaks_or_is_used_twice(seed, single_slabs):
+    random, model = np.random.default_rng(seed), Checked(single_slabs)
     for _ in range(120):
         changes = [model.append, model.append, model.fork_or_free, model.crop, model.trim]
         random.choice(changes)(random)

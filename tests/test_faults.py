@@ -109,17 +109,20 @@ def test_every_pool_of_a_failed_call_goes_back(case, pools, monkeypatch):
     assert_same(generate(pair.fast, **prompts(9)), generate(pair.stock, **prompts(9)))
 
 
-def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(pools, monkeypatch):
+@pytest.mark.parametrize("can_shrink", [True, False])
+def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(can_shrink, pools, monkeypatch):
     pair, ids = build_pair(), ids_of(400)
     caches = [generate(x, input_ids=ids[:, :9], max_new_tokens=1, **RETURNED) for x in pair]
     stock_cache, cache = (output.past_key_values for output in caches)
     monkeypatch.setattr(prefill, "CHUNK_TOKENS", 100)
-    with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError):
-        fail_later(patcher, PLACES[0], 5, torch.OutOfMemoryError)
+    with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
+        fail_later(patcher, PLACES[0], 5, KeyboardInterrupt)
+        if not can_shrink:
+            fail_later(patcher, (Slabs, "first"), 0, torch.OutOfMemoryError)
         generate(pair.fast, input_ids=ids, past_key_values=cache)
     (pool,) = pools
     assert pool.allocator.capacity - pool.allocator.available == 1
-    assert pool.allocator.capacity == 1 or pool.shapes[0].single_slab
+    assert (pool.allocator.capacity == 1) == can_shrink
     retried = generate(pair.fast, input_ids=ids, past_key_values=cache)
     assert_same(retried, generate(pair.stock, input_ids=ids, past_key_values=stock_cache))
 

@@ -19,7 +19,7 @@ class Slabs:
         self.shape = shape
         self.tensors: list[Tensor] = []  # Each [blocks, *shape.dims]
         self.addresses = np.zeros(0, np.int64)  # Per block.
-        self._starts: list[int] = []
+        self._starts = [0]  # Each slab's first block, then the capacity.
 
     @property
     def storage(self) -> Tensor | None:
@@ -38,18 +38,26 @@ class Slabs:
                 slab[: len(self.addresses)] = self.tensors.pop()
             # The references weigh unused entries by 0, which NaN survives.
             slab[len(self.addresses) :] = 0
-        self.tensors.append(slab)
-        self._starts = [0, *itertools.accumulate(map(len, self.tensors[:-1]))]
-        self.addresses = np.concatenate(
-            [x.data_ptr() + np.arange(len(x)) * self.shape.nbytes for x in self.tensors]
-        )
+        self.hold([*self.tensors, slab])
 
-    def keep(self, blocks: int) -> int:
-        """Drop the slabs beyond the first blocks. Returns how many blocks are left."""
-        count = bisect.bisect_left(self._starts, blocks)
-        del self.tensors[count:], self._starts[count:]
-        self.addresses = self.addresses[: sum(map(len, self.tensors))]
-        return len(self.addresses)
+    def hold(self, tensors: list[Tensor]) -> None:
+        self.tensors[:] = tensors
+        self._starts = [0, *itertools.accumulate(map(len, tensors))]
+        addresses = [x.data_ptr() + np.arange(len(x)) * self.shape.nbytes for x in tensors]
+        self.addresses = np.concatenate(addresses or [self.addresses[:0]])
+
+    def least_capacity(self, blocks: int) -> int:
+        """Of slabs that hold the first blocks."""
+        if self.shape.single_slab:
+            return blocks
+        return self._starts[bisect.bisect_left(self._starts, blocks)]
+
+    def first(self, capacity: int) -> list[Tensor]:
+        """The slabs of the first blocks. A single slab's are copied, so that the rest can go."""
+        if self.shape.single_slab and capacity:
+            with torch.inference_mode(False):
+                return [self.tensors[0][:capacity].clone()]
+        return self.tensors[: bisect.bisect_left(self._starts, capacity)]
 
     def entries(self, block: int, count: int) -> Tensor:
         """A view of the block's first entries."""
@@ -83,10 +91,18 @@ class KVPool:
         self.allocator.grow(added)
 
     def trim(self) -> None:
-        """Give back the last slabs, as far as no block in them is held."""
-        if not self._reallocates:
-            used = int(self.allocator.holders.nonzero()[0].max(initial=-1)) + 1
-            self.allocator.shrink(min([part.keep(used) for part in self.parts]))
+        """Give back the memory behind the last block that is held, if there is room to."""
+        used = int(self.allocator.holders.nonzero()[0].max(initial=-1)) + 1
+        capacity = max(part.least_capacity(used) for part in self.parts)
+        if capacity == self.allocator.capacity:
+            return
+        try:
+            kept = [part.first(capacity) for part in self.parts]
+        except torch.OutOfMemoryError:  # It would hide the error that led here.
+            return
+        for part, tensors in zip(self.parts, kept, strict=True):
+            part.hold(tensors)
+        self.allocator.shrink(capacity)
 
     def close(self) -> None:
         """Give the memory back now, though a traceback may still refer to the pool."""
