@@ -26,6 +26,21 @@ def test_tables_are_rendered_from_the_stored_results(page):
     assert render["rendered"](page) == page.read_text(encoding="utf-8")
 
 
+def test_the_readme_repeats_the_tables_figures():
+    readme, *manual = (page.read_text(encoding="utf-8") for page in PAGES)
+
+    def row(start):
+        line = next(x for x in "".join(manual).splitlines() if x.startswith(f"| {start} |"))
+        return re.findall(r"\d[\d.]*", line.removeprefix(f"| {start}"))
+
+    _, rate, _, share, _, _, speed_up = row("`8b` | `chat`")
+    (cold,) = row("First `chat` call of a process, Triton's cache empty")
+    (warm,) = row("The same, cache filled")
+    headline = readme.partition("On an H100")[2].partition("\n\n")[0]
+    figures = re.findall(r"(?<=\s)\d+(?:\.\d+)?\b", headline)
+    assert figures == [rate, speed_up, share, row("`8b` | fp8")[1], cold, warm]
+
+
 @pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)
 def test_python_snippets_run(page, monkeypatch):
     monkeypatch.chdir(ROOT)
