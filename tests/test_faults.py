@@ -127,6 +127,17 @@ def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(can_shrink, po
     assert_same(retried, generate(pair.stock, input_ids=ids, past_key_values=stock_cache))
 
 
+def test_a_continued_cache_survives_an_interrupt_while_its_pool_grows(monkeypatch):
+    pair, ids = build_pair(), ids_of(400)
+    caches = [generate(x, input_ids=ids[:, :9], max_new_tokens=1, **RETURNED) for x in pair]
+    stock_cache, cache = (output.past_key_values for output in caches)
+    with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
+        fail_later(patcher, (Slabs, "hold"), 0, KeyboardInterrupt)
+        generate(pair.fast, input_ids=ids, past_key_values=cache)
+    retried = generate(pair.fast, input_ids=ids, past_key_values=cache)
+    assert_same(retried, generate(pair.stock, input_ids=ids, past_key_values=stock_cache))
+
+
 def test_a_returned_cache_can_be_read_after_a_failed_attempt(monkeypatch):
     stock, own = (generate(x, **prompts(9), **RETURNED).past_key_values for x in build_pair())
     with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError):

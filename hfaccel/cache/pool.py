@@ -33,18 +33,19 @@ class Slabs:
             return torch.empty((size, *shape.dims), dtype=shape.stored_dtype, device=shape.device)
 
     def add(self, slab: Tensor) -> None:
-        if self.shape.single_slab:
-            if self.tensors:
-                slab[: len(self.addresses)] = self.tensors.pop()
-            # The references weigh unused entries by 0, which NaN survives.
-            slab[len(self.addresses) :] = 0
-        self.hold([*self.tensors, slab])
+        if not self.shape.single_slab:
+            return self.hold([*self.tensors, slab])
+        if self.tensors:  # It stays until `hold`, since Ctrl-C may come during these copies.
+            slab[: len(self.addresses)] = self.tensors[0]
+        # The references weigh unused entries by 0, which NaN survives.
+        slab[len(self.addresses) :] = 0
+        self.hold([slab])
 
     def hold(self, tensors: list[Tensor]) -> None:
-        self.tensors[:] = tensors
-        self._starts = [0, *itertools.accumulate(map(len, tensors))]
-        addresses = [x.data_ptr() + np.arange(len(x)) * self.shape.nbytes for x in tensors]
-        self.addresses = np.concatenate(addresses or [self.addresses[:0]])
+        starts = [0, *itertools.accumulate(map(len, tensors))]
+        per_slab = [x.data_ptr() + np.arange(len(x)) * self.shape.nbytes for x in tensors]
+        addresses = np.concatenate(per_slab or [self.addresses[:0]])
+        self.tensors[:], self._starts, self.addresses = tensors, starts, addresses
 
     def least_capacity(self, blocks: int) -> int:
         """Of slabs that hold the first blocks."""
@@ -100,9 +101,9 @@ class KVPool:
             kept = [part.first(capacity) for part in self.parts]
         except torch.OutOfMemoryError:  # It would hide the error that led here.
             return
+        self.allocator.shrink(capacity)  # First, so that it never names memory that has gone.
         for part, tensors in zip(self.parts, kept, strict=True):
             part.hold(tensors)
-        self.allocator.shrink(capacity)
 
     def close(self) -> None:
         """Give the memory back now, though a traceback may still refer to the pool."""
