@@ -1,7 +1,10 @@
 """Errors in the middle of a call leave nothing behind, and nothing stale."""
 
+import contextlib
 import gc
+import inspect
 import random
+import sys
 
 import pytest
 import torch
@@ -10,8 +13,10 @@ from model_tools import ON_GPU, RETURNED, assert_on_graphs, assert_same_layers, 
 from test_dropin import assert_same, build_pair, generate, prompts, pytestmark  # noqa: F401
 
 import hfaccel
+from hfaccel.cache.allocator import BlockAllocator
 from hfaccel.cache.pool import Slabs
 from hfaccel.cache.prefix_tree import Page
+from hfaccel.cache.sequences import Sequences
 from hfaccel.kernels.pages import BlockShape
 from hfaccel.patches.running import prefill
 from hfaccel.patches.running.attachment import ATTACHMENTS
@@ -127,15 +132,45 @@ def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(can_shrink, po
     assert_same(retried, generate(pair.stock, input_ids=ids, past_key_values=stock_cache))
 
 
-def test_a_continued_cache_survives_an_interrupt_while_its_pool_grows(monkeypatch):
-    pair, ids = build_pair(), ids_of(400)
-    caches = [generate(x, input_ids=ids[:, :9], max_new_tokens=1, **RETURNED) for x in pair]
-    stock_cache, cache = (output.past_key_values for output in caches)
-    with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
-        fail_later(patcher, (Slabs, "hold"), 0, KeyboardInterrupt)
-        generate(pair.fast, input_ids=ids, past_key_values=cache)
-    retried = generate(pair.fast, input_ids=ids, past_key_values=cache)
-    assert_same(retried, generate(pair.stock, input_ids=ids, past_key_values=stock_cache))
+@contextlib.contextmanager
+def lines_run_in(classes, interrupted=None):
+    """Collects the lines of the classes' files as they run. Ctrl-C comes at `interrupted`."""
+    files, lines, earlier = {inspect.getfile(x) for x in classes}, set(), sys.gettrace()
+
+    def trace(frame, event, value):
+        line = (frame.f_code.co_filename, frame.f_lineno)
+        if event == "line":
+            lines.add(line)
+            if line == interrupted:
+                raise KeyboardInterrupt  # This also ends the tracing.
+        return trace if line[0] in files else None
+
+    sys.settrace(trace)
+    try:
+        yield lines
+    finally:
+        sys.settrace(earlier)
+
+
+def test_a_continued_cache_survives_an_interrupt_at_any_line_of_its_books():
+    pair, ids, books = build_pair(), ids_of(190), (BlockAllocator, Slabs, Sequences)
+    one_token = {"max_new_tokens": 1, **RETURNED}
+    expected = generate(pair.stock, input_ids=ids, **one_token).past_key_values
+
+    def first_turn():
+        return generate(pair.fast, input_ids=ids[:, :9], **one_token).past_key_values
+
+    cache = first_turn()
+    with lines_run_in(books) as lines:
+        generate(pair.fast, input_ids=ids, past_key_values=cache, **one_token)
+    assert len(lines) > 50
+    for line in sorted(lines):
+        cache = first_turn()
+        with pytest.raises(KeyboardInterrupt), lines_run_in(books, line):
+            generate(pair.fast, input_ids=ids, past_key_values=cache, **one_token)
+        if cache.get_seq_length() < 190:
+            generate(pair.fast, input_ids=ids, past_key_values=cache, **one_token)
+        assert_same_layers(cache, expected)
 
 
 def test_a_returned_cache_can_be_read_after_a_failed_attempt(monkeypatch):

@@ -17,13 +17,14 @@ class BlockAllocator:
         return len(self._free)
 
     def grow(self, count: int) -> None:
-        self._free[:0] = reversed(range(self.capacity, self.capacity + count))
+        """Here and in `shrink`, an interrupt never leaves a free block that does not exist."""
         self.holders = np.pad(self.holders, (0, count))
+        self._free[:0] = reversed(range(self.capacity - count, self.capacity))
 
     def shrink(self, capacity: int) -> None:
         """The blocks beyond it are free."""
-        self.holders = self.holders[:capacity]
         self._free = [block for block in self._free if block < capacity]
+        self.holders = self.holders[:capacity]
 
     def allocate(self) -> int:
         block = self._free.pop()
