@@ -18,14 +18,14 @@ from triton.testing import do_bench_cudagraph
 
 from hfaccel.bench.measure import environment
 from hfaccel.cache.batch_info import Placement, place, upload_pages
-from hfaccel.cache.pool import KVPool
-from hfaccel.cache.sequences import Sequences
+from hfaccel.cache.block_pool import KVPool
+from hfaccel.kernels.attention.flash import bundled_varlen, flash_attention
+from hfaccel.kernels.attention.paged_kv import BlockShape
 from hfaccel.kernels.backend import TORCH, TRITON
-from hfaccel.kernels.flash_attention import bundled_varlen, flash_attention
 from hfaccel.kernels.operands import Heads, Linear, Norm
-from hfaccel.kernels.pages import BlockShape
-from hfaccel.kernels.sampler import Filters, Rows
-from hfaccel.kernels.stream import Stream
+from hfaccel.kernels.residual import Stream
+from hfaccel.kernels.sampling.sampler import Filters, Rows
+from hfaccel.patches.padded_batch import Sequences
 
 DEVICE, DTYPE, LAYERS = torch.device("cuda", 0), torch.bfloat16, 4
 Row = dict[str, Any]

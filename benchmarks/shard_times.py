@@ -14,7 +14,7 @@ import torch
 from hfaccel.bench.measure import environment, measure
 from hfaccel.bench.models import random_model
 from hfaccel.bench.workloads import Workload
-from hfaccel.kernels.projection import Projections
+from hfaccel.kernels.layer_ops import Projections
 
 DEVICE = torch.device("cuda", 0)
 DEPTHS = (4, 12)

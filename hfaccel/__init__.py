@@ -4,8 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hfaccel.api import patch, quantize, release, report, unpatch
     from hfaccel.models import register_models
-    from hfaccel.patches.attach import patch, quantize, release, report, unpatch
 
 __all__ = ["patch", "quantize", "register_models", "release", "report", "unpatch"]
 
@@ -16,7 +16,7 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("hfaccel.models")
     if name not in __all__:
         raise AttributeError(f"module 'hfaccel' has no attribute {name!r}")
-    home = "hfaccel.models" if name == "register_models" else "hfaccel.patches.attach"
+    home = "hfaccel.models" if name == "register_models" else "hfaccel.api"
     return getattr(importlib.import_module(home), name)
 
 

@@ -3,12 +3,13 @@
 import gc
 import importlib.util
 import os
-import sys
 from contextlib import nullcontext
 
 import pytest
 import torch
 from filelock import FileLock
+
+from tests.helpers.interpreter import repair_interpreter
 
 ON_GPU = os.environ.get("HFACCEL_TEST_DEVICE", "cpu").startswith("cuda")
 
@@ -17,6 +18,8 @@ if not ON_GPU:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or commands and examples would choose a card.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+
+pytest_plugins = ["tests.helpers.fixtures"]
 
 
 def pytest_configure(config):
@@ -45,42 +48,5 @@ def share_of_the_card(request, tmp_path_factory):
 
 @pytest.fixture(scope="session", autouse=True)
 def interpreter_repairs():
-    if ON_GPU or not importlib.util.find_spec("triton"):
-        return
-    from triton.runtime import interpreter
-
-    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
-    binary_op, patched_modules = interpreter.InterpreterBuilder.binary_op, set()
-
-    def patch_with_index(tensor, scope):
-        """Triton 3.6 turns a loop bound into an int in a way that numpy 2.4 refuses."""
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    def binary_op_with_booleans(self, *operands):
-        """Triton labels a comparison with its operands' type, and 3.9 refuses that as a mask."""
-        result = binary_op(self, *operands)
-        if result.data.dtype == bool:
-            result.dtype = interpreter.tl.int1
-        return result
-
-    def truncate_to_nearest(self, source, dtype):
-        """The interpreter cuts fp32 off at bf16, where a card rounds."""
-        if (source.dtype.scalar, dtype.scalar) != (interpreter.tl.float32, interpreter.tl.bfloat16):
-            return self.cast_impl(source, dtype)
-        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
-        return interpreter.TensorHandle(rounded, dtype.scalar)
-
-    def patch_once_per_launch(function):
-        """Triton patches its language again for each nested call, which is most of the time."""
-        if sys._getframe(1).f_locals.get("self").__class__ is interpreter.GridExecutor:
-            patched_modules.clear()
-        elif function.__module__ in patched_modules:
-            return None
-        patched_modules.add(function.__module__)
-        return patch_language(function)
-
-    interpreter._patch_lang_tensor = patch_with_index
-    interpreter._patch_lang = patch_once_per_launch
-    interpreter.InterpreterBuilder.create_fp_trunc = truncate_to_nearest
-    interpreter.InterpreterBuilder.binary_op = binary_op_with_booleans
+    if not ON_GPU and importlib.util.find_spec("triton"):
+        repair_interpreter()

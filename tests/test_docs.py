@@ -6,10 +6,10 @@ import shlex
 from pathlib import Path
 
 import pytest
-from test_dropin import build_model, prompts
 
 import hfaccel
 from hfaccel.cli import main
+from tests.helpers.pairs import build_model, prompts
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -68,8 +68,8 @@ def test_commands_parse_and_the_files_that_are_named_exist(page, monkeypatch):
 
 
 LAYOUT = [
-    *("cli", "bench", "patches", "patches.running", "patches.reading", "patches.outcome"),
-    *("models", "quantization", "cache", "kernels"),
+    *("cli", "bench", "api", "patches", "engine", "executors", "distributed", "models"),
+    *("quantization", "cache", "kernels", "inspection", "errors"),
 ]
 
 

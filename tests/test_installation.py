@@ -8,10 +8,9 @@ from pathlib import Path
 
 import pytest
 import transformers
-from test_cli import folder  # noqa: F401
-from test_dropin import check, pair, prompts, tokenizer  # noqa: F401
 
 import hfaccel
+from tests.helpers.pairs import check, prompts
 
 ROOT = Path(__file__).parent.parent
 IMPORT = """

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.cache.pool import KVPool, Slabs
-from hfaccel.cache.sequences import Sequences
-from hfaccel.kernels.flash_attention import WholeSpans
-from hfaccel.kernels.pages import PAGE, BlockShape, Pages
+from hfaccel.cache.block_pool import KVPool, Slabs
+from hfaccel.kernels.attention.flash import WholeSpans
+from hfaccel.kernels.attention.paged_kv import PAGE, BlockShape, Pages
+from hfaccel.patches.padded_batch import Sequences
 
 
 class Phase(enum.Enum):

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.kernels.pages import PAGE
+from hfaccel.kernels.attention.paged_kv import PAGE
 
 _LABEL_BYTES = 8
 _LABELS = attrgetter("labels")

@@ -21,7 +21,7 @@ def patch_models_as_they_generate() -> None:
     hooks: dict[str, Callable[[Any], None]] = {
         "transformers.generation.utils": _patch_text_models,
         "transformers.models.auto.configuration_auto": _register_models_on_demand,
-        "hfaccel.models.llamagen": _patch_image_models,
+        "hfaccel.models.llamagen.modeling": _patch_image_models,
     }
     for name in hooks.keys() & sys.modules.keys():
         hooks.pop(name)(sys.modules[name])
@@ -95,7 +95,7 @@ def _patch_once(model: Any) -> bool:
     """Whether it was patched now. What the script itself patches or unpatches stays so."""
     from transformers import PreTrainedModel
 
-    from hfaccel.patches.running.attachment import ATTACHMENTS
+    from hfaccel.patches.state import ATTACHMENTS
 
     if not isinstance(model, PreTrainedModel) or model in _MET:
         return False

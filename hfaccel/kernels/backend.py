@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hfaccel.kernels import checksum, decode_attention, prefill_attention, rope, runtime, sampler
+from hfaccel.kernels import checksum, runtime
+from hfaccel.kernels.attention import decode, prefill, rope
+from hfaccel.kernels.attention.paged_kv import Pages
+from hfaccel.kernels.layer_ops import Projections
 from hfaccel.kernels.operands import Heads
-from hfaccel.kernels.pages import Pages
-from hfaccel.kernels.projection import Projections
+from hfaccel.kernels.sampling import sampler
 
 
 class Backend(NamedTuple):
@@ -30,9 +32,9 @@ TORCH = Backend(
     Projections(triton=False, few_rows=False),
     Projections(triton=False, few_rows=False),
     rope.rope_and_store_reference,
-    prefill_attention.prefill_attention_reference,
-    prefill_attention.prefill_attention_reference,
-    decode_attention.decode_attention_reference,
+    prefill.prefill_attention_reference,
+    prefill.prefill_attention_reference,
+    decode.decode_attention_reference,
     sampler.next_tokens_reference,
     checksum.checksums_reference,
 )
@@ -41,9 +43,9 @@ TRITON = Backend(
     Projections(triton=True, few_rows=False),
     Projections(triton=True, few_rows=True),
     rope.rope_and_store,
-    prefill_attention.prefill_attention,
-    decode_attention.verify_attention,
-    decode_attention.decode_attention,
+    prefill.prefill_attention,
+    decode.verify_attention,
+    decode.decode_attention,
     sampler.next_tokens,
     checksum.checksums,
 )

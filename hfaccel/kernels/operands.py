@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hfaccel.kernels.matrices import Matrix
+from hfaccel.kernels.gemm.weights import Matrix
 
 # Sums a tensor over the ranks that hold the other shards of a weight, in place.
 AllReduce = Callable[[Tensor], None]

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.operands import Norm
+from hfaccel.kernels.residual import Stream
 from hfaccel.kernels.runtime import await_inputs, jit, power_of_two, tl
-from hfaccel.kernels.stream import Stream
 
 
 def rms_norm_reference(x: Tensor, norm: Norm) -> Tensor:

@@ -1,11 +1,14 @@
 """Families that transformers lacks, as ordinary transformers models that need no patch."""
 
+import sys
+
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from hfaccel.models.arctic import ArcticConfig, ArcticForCausalLM, ArcticModel
-from hfaccel.models.llamagen import LlamaGenConfig, LlamaGenForImageGeneration
-from hfaccel.models.llamagen_vq import LlamaGenVQConfig, LlamaGenVQModel
-from hfaccel.models.solar import SolarConfig, SolarForCausalLM, SolarModel
+from hfaccel.models.arctic.modeling import ArcticConfig, ArcticForCausalLM, ArcticModel
+from hfaccel.models.llamagen import conditioning, vq
+from hfaccel.models.llamagen.modeling import LlamaGenConfig, LlamaGenForImageGeneration
+from hfaccel.models.llamagen.vq import LlamaGenVQConfig, LlamaGenVQModel
+from hfaccel.models.solar.modeling import SolarConfig, SolarForCausalLM, SolarModel
 from hfaccel.quantization.deepspeed import DeepSpeedFPConfig, register_quantizer
 
 __all__ = [
@@ -19,6 +22,10 @@ __all__ = [
     "SolarConfig",
     "SolarForCausalLM",
 ]
+
+# Older pickles of whole models look for their classes under these names.
+sys.modules[f"{__name__}.llamagen_condition"] = conditioning
+sys.modules[f"{__name__}.llamagen_vq"] = vq
 
 
 def register_models() -> None:

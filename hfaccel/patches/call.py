@@ -8,19 +8,20 @@ from typing import Any
 from torch import Tensor
 from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
-from hfaccel.cache.paged_cache import PagedCache
+from hfaccel.distributed.device_map import device_of
+from hfaccel.distributed.ranks import ranks_of
+from hfaccel.engine.model_runner import Runner
+from hfaccel.engine.prefix_cache import tokens_decide_kv
+from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.extraction.model import Reader
+from hfaccel.executors.fused.families import family_of
+from hfaccel.patches.compat.outer_call import autocast_on, read_outer_call
+from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from hfaccel.patches.compat.wrappers import check_resident
+from hfaccel.patches.eligibility import check_call, check_forward, ends_in_tokens
 from hfaccel.patches.loops import run_loop
-from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.qualify import check_call, check_forward, ends_in_tokens
-from hfaccel.patches.reading.families import family_of
-from hfaccel.patches.reading.outer_call import autocast_on, read_outer_call
-from hfaccel.patches.reading.placement import device_of
-from hfaccel.patches.reading.ranks import check_resident, ranks_of
-from hfaccel.patches.reading.reader import Reader
-from hfaccel.patches.reading.versions import CACHE_KEYWORD
-from hfaccel.patches.running.attachment import Attachment
-from hfaccel.patches.running.prefixes import tokens_decide_kv
-from hfaccel.patches.running.runner import Runner
+from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.state import Attachment
 
 
 def run_decoding(

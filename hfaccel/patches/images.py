@@ -7,19 +7,20 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 
-from hfaccel.cache.paged_cache import PagedCache
-from hfaccel.models.llamagen import Sampling
-from hfaccel.patches.outcome import Unsupported
-from hfaccel.patches.qualify import ends_in_tokens
-from hfaccel.patches.reading.families import family_of
-from hfaccel.patches.reading.image_reader import ImageReader
-from hfaccel.patches.reading.outer_call import OuterCall, autocast_on, check_global_hooks
-from hfaccel.patches.reading.placement import device_of
-from hfaccel.patches.reading.ranks import Ranks, check_resident
-from hfaccel.patches.running.attachment import Attachment
-from hfaccel.patches.running.decode_loop import LiveRows
-from hfaccel.patches.running.runner import Runner
-from hfaccel.patches.running.sampling import Sampler
+from hfaccel.distributed.device_map import device_of
+from hfaccel.distributed.ranks import Ranks
+from hfaccel.engine.decode_loop import LiveRows
+from hfaccel.engine.model_runner import Runner
+from hfaccel.engine.sampler import Sampler
+from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.extraction.llamagen import ImageReader
+from hfaccel.executors.fused.families import family_of
+from hfaccel.models.llamagen.modeling import Sampling
+from hfaccel.patches.compat.outer_call import OuterCall, autocast_on, check_global_hooks
+from hfaccel.patches.compat.wrappers import check_resident
+from hfaccel.patches.eligibility import ends_in_tokens
+from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.state import Attachment
 
 
 def sample_codes(

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from hfaccel.patches.reading.plainness import is_foreign, package_of
-from hfaccel.patches.running.beam_loop import beam_loop
-from hfaccel.patches.running.decode_loop import decode_loop
-from hfaccel.patches.running.runner import Runner
-from hfaccel.patches.running.stopping import Stopping, pads_finished_rows
+from hfaccel.engine.decode_loop import decode_loop
+from hfaccel.engine.model_runner import Runner
+from hfaccel.inspection import is_foreign, package_of
+from hfaccel.patches.beam_search.loop import beam_loop
+from hfaccel.patches.stopping import Stopping, pads_finished_rows
 
 # What stock's beam search calls, and hfaccel's would skip.
 _BEAM_METHODS = (

@@ -6,12 +6,12 @@ from typing import Any
 
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
-from hfaccel.cache.paged_cache import PagedCache
+from hfaccel.inspection import USER_CLASS, unpatched
 from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
+from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals
 from hfaccel.patches.images import sample_codes
-from hfaccel.patches.reading.plainness import USER_CLASS, unpatched
-from hfaccel.patches.reading.versions import CACHE_KEYWORD, changed_internals
-from hfaccel.patches.running.attachment import ATTACHMENTS
+from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.state import ATTACHMENTS
 
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from transformers.quantizers import AutoHfQuantizer
 
 from hfaccel.quantization import deepspeed, scaled
-from hfaccel.quantization.shards import is_dtensor, local, split_group
+from hfaccel.quantization.dtensor import is_dtensor, local, split_group
 
 FORMATS = (*scaled.FORMATS, *deepspeed.FORMATS)
 _PROJECTIONS = {

@@ -10,10 +10,10 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from hfaccel.kernels.experts import mix_experts_reference
-from hfaccel.kernels.grouped import SCALE_BYTES, encode, group_size
-from hfaccel.kernels.matrices import Grouped, dense_reference
-from hfaccel.kernels.routing import Routes
+from hfaccel.kernels.gemm.deepspeed_fp import SCALE_BYTES, encode, group_size
+from hfaccel.kernels.gemm.weights import Grouped, dense_reference
+from hfaccel.kernels.moe.experts import mix_experts_reference
+from hfaccel.kernels.moe.routing import Routes
 
 METHOD = "deepspeedfp"
 FORMATS = {"deepspeed-fp8": 8, "deepspeed-fp6": 6}

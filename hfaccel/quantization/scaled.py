@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import TorchAoConfig
 
-from hfaccel.kernels.eight_bits import FP8, FP8_MAX
-from hfaccel.kernels.matrices import Scaled
+from hfaccel.kernels.eight_bit import FP8, FP8_MAX
+from hfaccel.kernels.gemm.weights import Scaled
 from hfaccel.kernels.operands import AllReduce
 
 FORMATS = ("fp8", "int8")

@@ -1,0 +1,129 @@
+"""The public functions. Patching swaps instances' classes for subclasses, and no more."""
+
+import os
+import warnings
+from typing import Any, TypeVar
+
+from accelerate.utils import convert_file_size_to_int
+
+from hfaccel.cache.prefix_tree import PrefixTree
+from hfaccel.distributed.ranks import ranks_of
+from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.families import family_of
+from hfaccel.patches.compat.versions import warn_if_untested
+from hfaccel.patches.compat.wrappers import unwrap_model
+from hfaccel.patches.report import Report
+from hfaccel.patches.state import ATTACHMENTS, Attachment
+from hfaccel.patches.subclasses import (
+    base_model_members,
+    image_model_members,
+    model_members,
+    restore_class,
+    swap_class,
+)
+from hfaccel.quantization.convert import quantize_model
+from hfaccel.quantization.kv_scales import KVScales, read_kv_scales
+
+Model = TypeVar("Model")
+
+
+def patch(
+    model: Model,
+    *,
+    prefix_cache: int | str | None = None,
+    kv_cache: str | None = None,
+    kv_scales: str | os.PathLike[str] | None = None,
+    strict: bool = False,
+) -> Model:
+    """Make `model.generate()` fast, in place, and return `model`.
+
+    What hfaccel cannot do exactly runs on stock transformers, with one warning per reason.
+    With `strict`, it raises NotImplementedError instead.
+
+    `prefix_cache`, a size such as "4GiB", keeps that much KV for later calls that begin alike.
+    `kv_cache="fp8"` halves KV, lossily; `kv_scales` names a JSON file or a checkpoint folder.
+    """
+    inner, budget = unwrap_model(model), None if prefix_cache is None else _byte_count(prefix_cache)
+    scales = _kv_scales(inner, kv_cache, kv_scales)
+    warn_if_untested()
+    try:
+        family, _ = family_of(inner)
+    except Unsupported as unsupported:
+        if strict:
+            raise
+        warnings.warn(f"hfaccel: {unsupported}; it stays on stock transformers", stacklevel=2)
+        return model
+    if family.task == "ForImageGeneration":
+        user_class = swap_class(inner, image_model_members)
+    else:
+        user_class = swap_class(inner, model_members)
+        swap_class(inner.model, base_model_members)
+    attachment = ATTACHMENTS.setdefault(inner, Attachment(user_class))
+    attachment.strict, attachment.fp8_kv, attachment.kv_scales = strict, bool(kv_cache), scales
+    if budget != (attachment.prefix_tree.budget if attachment.prefix_tree else None):
+        attachment.prefix_tree = PrefixTree(budget) if budget else None
+    return model
+
+
+def quantize(model: Model, format: str) -> Model:
+    """Store the decoder's projections and experts in fewer bits, in place, and return `model`.
+
+    "fp8" and "int8" have a scale per output channel. "deepspeed-fp8" and "deepspeed-fp6" convert
+    only experts. All are lossy, and none needs the model to be patched.
+    """
+    inner = unwrap_model(model)
+    family_of(inner)
+    quantize_model(inner, format)
+    release(inner)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Make `model` stock again, and return it."""
+    inner = unwrap_model(model)
+    ATTACHMENTS.pop(inner, None)
+    restore_class(inner)
+    restore_class(inner.base_model)
+    return model
+
+
+def report(model: object) -> Report:
+    """Say how this thread's latest `model.generate()` ran."""
+    inner = unwrap_model(model)
+    if attachment := ATTACHMENTS.get(inner):
+        latest = getattr(attachment.latest, "report", None)
+        return latest or Report(False, "no generate() call has run in this thread")
+    try:
+        family_of(inner)
+    except Unsupported as unsupported:
+        return Report(False, str(unsupported))
+    return Report(False, "the model is not patched")
+
+
+def release(model: object) -> None:
+    """Give back the memory of the model's CUDA graphs and prefix cache. It stays patched."""
+    if attachment := ATTACHMENTS.get(unwrap_model(model)):
+        attachment.release()
+
+
+def _byte_count(size: int | str) -> int:
+    problem = f'prefix_cache is {size!r}, not a byte count or a size such as "4GiB"'
+    if type(size) not in (int, str):
+        raise TypeError(problem)
+    try:
+        return convert_file_size_to_int(int(size) if str(size).isdecimal() else size)
+    except (ValueError, OverflowError):
+        raise ValueError(problem) from None
+
+
+def _kv_scales(model: Any, kv_cache: str | None, source: Any) -> KVScales | None:
+    if kv_cache not in (None, "fp8"):
+        raise ValueError(f'kv_cache is {kv_cache!r}, not "fp8" or None')
+    if source is None:
+        return None
+    if kv_cache is None:
+        raise ValueError('kv_scales needs kv_cache="fp8"')
+    scales, ranks = read_kv_scales(source, model.config), ranks_of(model)
+    if ranks.are_several or "WORLD_SIZE" not in os.environ:  # Or sharding may yet follow.
+        scales.for_rank(*ranks.tensor_place)
+    return scales

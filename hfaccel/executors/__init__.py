@@ -1,0 +1,1 @@
+"""Ways to compute one step's forward pass, behind the `Executor` interface."""

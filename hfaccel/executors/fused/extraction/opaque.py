@@ -1,0 +1,77 @@
+"""Modules that hfaccel calls, because no kernel reads their weights."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hfaccel.errors import Unsupported
+from hfaccel.inspection import alteration, own_forward, package_of
+from hfaccel.quantization.dtensor import local
+
+_PACKED_FORMATS = ("bitsandbytes", "gptqmodel")
+_CAPTURED_WEIGHTS = ("Params4bit", "Float8Tensor", "Int8Tensor")
+
+
+def check_callable(module: nn.Module) -> None:
+    """It will see packed tokens and not stock's padded batch, so nobody may be watching."""
+    for part in module.modules():
+        name = type(part).__name__
+        if change := alteration(part, may_be_sharded=True):
+            raise Unsupported(f"a {name} module has {change}")
+        if type(part).__module__.startswith("torch.ao."):
+            raise Unsupported("torch.ao's quantisation scales a whole batch, its padding included")
+        # PEFT's other methods have kinds of dropout that are no modules.
+        other_tuner = package_of(type(part)) == "peft" and ".lora." not in type(part).__module__
+        if part.training and (other_tuner or isinstance(part, nn.Dropout) and part.p):
+            raise Unsupported(f"a {name} module's dropout may be active; call model.eval()")
+
+
+def keeps_rows_apart(module: Any) -> bool:
+    """Whether a row's result is sure not to depend on the others, as LLM.int8's does."""
+    if package_of(type(module)) == "bitsandbytes":
+        return type(module).__name__ == "Linear4bit"
+    if type(module) in (nn.Linear, nn.Embedding):
+        return getattr(local(module.weight), "act_quant_kwargs", None) is None
+    return package_of(type(module)) in ("gptqmodel", "deepspeed")
+
+
+def can_be_captured(module: Any) -> bool:
+    """Whether it is known never to wait for the card, nor to be swayed by a graph's filler."""
+    if own_forward(module) is not None or "_hf_hook" in vars(module):
+        return False
+    kind = type(getattr(module, "weight", None)).__name__
+    return keeps_rows_apart(module) and kind in _CAPTURED_WEIGHTS
+
+
+def state_of(module: Any) -> list[Any] | None:
+    """The tensors and settings that decide its result, or None if those cannot be known."""
+    plain = type(module) in (nn.Linear, nn.Embedding)
+    if not plain and package_of(type(module)) not in _PACKED_FORMATS:
+        return None
+    held = [*module.parameters(), *module.buffers(), getattr(module, "state", None)]
+    state = [leaf for value in held for leaf in _leaves(value)]
+    if any(isinstance(leaf, Tensor) and not _is_in_memory(leaf) for leaf in state):
+        return None
+    return [*state, getattr(module, "compute_dtype", None)]
+
+
+def _is_in_memory(tensor: Tensor) -> bool:
+    """Whether its values are the bytes at its address."""
+    wraps = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return tensor.layout == torch.strided and not (tensor.is_meta or wraps)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    value = local(value)
+    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+        names, settings = value.__tensor_flatten__()
+        yield repr(settings)
+        yield from (leaf for name in names for leaf in _leaves(getattr(value, name)))
+    elif isinstance(value, Tensor | int | float | str):
+        yield value
+    # bitsandbytes keeps its scales beside the weight.
+    if package_of(type(value)) == "bitsandbytes":
+        names = ("quant_state", "SCB", "absmax", "code", "offset", "state2", "threshold")
+        yield from (leaf for name in names for leaf in _leaves(getattr(value, name, None)))

@@ -1,0 +1,1 @@
+"""GEMV and skinny GEMM, for plain and quantised weights."""

@@ -1,0 +1,134 @@
+"""LlamaGen's image tokenizer, from codes to pixels. Modules have the original names."""
+
+import math
+from os import PathLike
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from hfaccel.models.llamagen import checkpoints
+
+
+class LlamaGenVQConfig(PreTrainedConfig):
+    model_type = "llamagen_vq"
+
+    codebook_size: int = 16384
+    codebook_embed_dim: int = 8
+    codebook_l2_norm: bool = True
+    z_channels: int = 256
+    decoder_ch_mult: list[int] | tuple[int, ...] = (1, 1, 2, 2, 4)
+    ch: int = 128
+    num_res_blocks: int = 2
+
+
+def _conv(inputs: int, outputs: int, size: int = 3) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, padding=size // 2)
+
+
+def _norm(width: int) -> nn.GroupNorm:
+    return nn.GroupNorm(32, width, eps=1e-6)
+
+
+class Residual(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.norm1, self.conv1 = _norm(inputs), _conv(inputs, outputs)
+        self.norm2, self.conv2 = _norm(outputs), _conv(outputs, outputs)
+        self.nin_shortcut = nn.Identity() if inputs == outputs else _conv(inputs, outputs, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        inner = self.conv1(F.silu(self.norm1(x)))
+        return self.nin_shortcut(x) + self.conv2(F.silu(self.norm2(inner)))
+
+
+class PixelAttention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = _norm(width)
+        self.q, self.k, self.v, self.proj_out = (_conv(width, width, 1) for _ in range(4))
+
+    def forward(self, x: Tensor) -> Tensor:
+        normed = self.norm(x)
+        query, key, value = (part(normed).flatten(2).mT for part in (self.q, self.k, self.v))
+        return x + self.proj_out(F.scaled_dot_product_attention(query, key, value).mT.reshape_as(x))
+
+
+class Level(nn.Module):
+    """The blocks at one resolution."""
+
+    def __init__(self, inputs: int, width: int, blocks: int, attends: bool, grows: bool) -> None:
+        super().__init__()
+        self.res = nn.ModuleList(Residual(width if i else inputs, width) for i in range(blocks))
+        self.attn = nn.ModuleList(
+            PixelAttention(width) if attends else nn.Identity() for _ in range(blocks)
+        )
+        self.upsample = nn.ModuleDict({"conv": _conv(width, width)}) if grows else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        for residual, attention in zip(self.res, self.attn, strict=True):
+            x = attention(residual(x))
+        return self.upsample["conv"](F.interpolate(x, scale_factor=2)) if self.upsample else x
+
+
+class PixelDecoder(nn.Module):
+    def __init__(self, config: LlamaGenVQConfig) -> None:
+        super().__init__()
+        widths = [config.ch * multiple for multiple in reversed(config.decoder_ch_mult)]
+        first, last, blocks = widths[0], widths[-1], config.num_res_blocks + 1
+        self.conv_in = _conv(config.z_channels, first)
+        self.mid = nn.Sequential(
+            Residual(first, first), PixelAttention(first), Residual(first, first)
+        )
+        self.conv_blocks = nn.Sequential()
+        for i, width in enumerate(widths):
+            grows = i < len(widths) - 1
+            self.conv_blocks.append(Level(widths[max(i - 1, 0)], width, blocks, i == 0, grows))
+        self.norm_out, self.conv_out = _norm(last), _conv(last, 3)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.conv_out(F.silu(self.norm_out(self.conv_blocks(self.mid(self.conv_in(x))))))
+
+
+class LlamaGenVQModel(PreTrainedModel):
+    config_class = LlamaGenVQConfig
+    main_input_name = "codes"
+    _no_split_modules = ["Residual", "PixelAttention"]
+    _keys_to_ignore_on_load_unexpected = [checkpoints.ENCODER_KEYS]
+
+    def __init__(self, config: LlamaGenVQConfig) -> None:
+        super().__init__(config)
+        codebook = nn.Embedding(config.codebook_size, config.codebook_embed_dim)
+        self.quantize = nn.ModuleDict({"embedding": codebook})
+        self.post_quant_conv = _conv(config.codebook_embed_dim, config.z_channels, 1)
+        self.decoder = PixelDecoder(config)
+        self.post_init()
+
+    @classmethod
+    def from_original(cls, path: str | PathLike, **config_overrides: Any) -> Self:
+        """Load one of the authors' .pt files, leaving its encoder out."""
+        weights, fields = checkpoints.read_vq(path, config_overrides)
+        return checkpoints.build(cls, fields, weights, path)
+
+    def forward(self, codes: Tensor) -> Tensor:
+        side, size = math.isqrt(codes.shape[-1]), self.config.codebook_size
+        if codes.ndim != 2 or side**2 != codes.shape[1]:
+            raise ValueError(f"codes is {list(codes.shape)}, not [batch, a square number]")
+        if ((codes < 0) | (codes >= size)).any():
+            raise ValueError(f"a code is outside this tokenizer's codebook of {size}")
+        vectors = self.quantize["embedding"](codes.to(self.device))
+        if self.config.codebook_l2_norm:
+            vectors = F.normalize(vectors, dim=-1)
+        return self.decoder(self.post_quant_conv(vectors.mT.unflatten(2, (side, side))))
+
+    @torch.no_grad()
+    def decode(self, codes: Tensor) -> Tensor:
+        """Codes in raster order to pixels [batch, 3, height, width], nominally in [-1, 1]."""
+        return self(codes)
+
+    @staticmethod
+    def to_bytes(pixels: Tensor) -> Tensor:
+        """[batch, height, width, 3] on the CPU, as image libraries take them."""
+        return (127.5 * pixels.float() + 128).clamp(0, 255).byte().permute(0, 2, 3, 1).cpu()

@@ -1,0 +1,1 @@
+"""Plain beam search, with its bookkeeping on the host."""

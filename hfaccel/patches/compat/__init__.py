@@ -1,0 +1,1 @@
+"""Knowledge of other libraries: transformers' releases, PEFT, accelerate, TRL and DeepSpeed."""

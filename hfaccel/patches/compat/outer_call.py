@@ -1,0 +1,83 @@
+"""What stands between `model(...)` and transformers' own forward.
+
+Wrappers that are known to add only autocast, or what hfaccel does itself, are skipped. Any other
+wrapper or hook is really called, and hfaccel takes over beneath it, at the base model.
+"""
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch.nn.modules import module as torch_module
+
+from hfaccel.distributed.device_map import device_of
+from hfaccel.errors import Unsupported
+from hfaccel.inspection import (
+    USER_CLASS,
+    accelerate_hooks,
+    has_hooks,
+    is_foreign,
+    only_moves_tensors,
+    own_forward,
+)
+
+_REPLACED_METHODS = (
+    "prepare_inputs_for_generation",
+    "_update_model_kwargs_for_generation",
+    "_has_unfinished_sequences",
+    "_sample",
+)
+_TRANSPARENT_FILES = (
+    "accelerate/utils/operations.py",
+    "torch/_dynamo/",
+    "transformers/distributed/pipeline_parallel.py",
+)
+
+
+class OuterCall(NamedTuple):
+    skipped: bool
+    autocast: torch.dtype | None = None  # What a skipped wrapper would have switched on.
+
+
+def autocast_on(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def check_global_hooks() -> None:
+    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        raise Unsupported("a global module hook is registered")
+
+
+def read_outer_call(model: Any, stock: Any, user_class: Any) -> OuterCall:
+    check_global_hooks()
+    for name in _REPLACED_METHODS:
+        method = getattr(stock, name, None)
+        own = vars(model).get(name, method)
+        inherited = getattr(user_class, name, None)
+        if inherited is not method or getattr(own, "__func__", own) is not method:
+            raise Unsupported(f"the model has its own {name}")
+    if user_class.forward is not stock.forward or is_foreign(stock.forward):
+        raise Unsupported("the model's class has its own forward")
+    if not hasattr(model.model, USER_CLASS):
+        raise Unsupported("the base model was exchanged after patching; patch again")
+    if not all(map(only_moves_tensors, accelerate_hooks(model))):
+        raise Unsupported("an accelerate hook moves the whole model when it is called")
+    if has_hooks(model):
+        return OuterCall(skipped=False)
+
+    dtype, link = None, own_forward(model) or stock.forward
+    while (link := getattr(link, "__func__", link)) is not stock.forward:
+        code = getattr(link if inspect.isfunction(link) else type(link).__call__, "__code__", None)
+        file, name = (code.co_filename.replace("\\", "/"), code.co_name) if code else ("", "")
+        if file.endswith("trl/trainer/utils.py") and name == "_fused_forward":
+            link = inspect.getclosurevars(link).nonlocals.get("original_forward")
+            continue
+        if file.endswith("torch/amp/autocast_mode.py"):
+            autocast = inspect.getclosurevars(link).nonlocals["autocast_instance"]
+            if not autocast._enabled or autocast.device != device_of(model).type:
+                return OuterCall(skipped=False)
+            dtype = autocast.fast_dtype
+        elif not any(known in file for known in _TRANSPARENT_FILES):
+            return OuterCall(skipped=False)
+        link = getattr(link, "__wrapped__", None)
+    return OuterCall(True, dtype)

@@ -1,0 +1,64 @@
+"""Where transformers' releases differ. Features are probed; numbers decide only a warning."""
+
+import functools
+import inspect
+import sys
+import warnings
+from typing import Any
+
+import transformers
+from packaging.version import Version
+
+from hfaccel.inspection import is_foreign
+
+OLDEST, NEWEST = (5, 17), (5, 27)
+
+_PREPARE = inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation)
+
+# In generate()'s keywords, forwards and outputs.
+CACHE_KEYWORD = "cache" if "cache" in _PREPARE.parameters else "past_key_values"
+
+_DECODING = "self input_ids logits_processor stopping_criteria generation_config synced_gpus"
+# The private methods that hfaccel overrides or calls, with the parameters that it knows.
+_RELIED_ON = {
+    "_sample": f"{_DECODING} streamer model_kwargs",
+    "_beam_search": f"{_DECODING} model_kwargs",
+    "_assisted_decoding": (
+        f"{_DECODING} streamer inputs_tensor assistant_model assistant_tokenizer tokenizer"
+        " model_kwargs"
+    ),
+    "_prefill": "self input_ids generation_config model_kwargs is_first_iteration",
+    "_update_model_kwargs_for_generation": None,
+}
+
+
+def changed_internals() -> str | None:
+    """Why hfaccel cannot attach to this transformers, if it cannot."""
+    for name, known in _RELIED_ON.items():
+        method = getattr(transformers.GenerationMixin, name, None)
+        if method is None:
+            return f"transformers {transformers.__version__} has no {name}"
+        if is_foreign(method) or known not in (None, _parameters(method)):
+            return f"{name} has changed in transformers {transformers.__version__}, or was replaced"
+    return None
+
+
+def warn_if_untested() -> None:
+    """Once per process."""
+    _warn_if_untested(sys.modules["transformers"].__version__)  # It replaces its own module.
+
+
+@functools.cache
+def _warn_if_untested(version: str) -> None:
+    if not OLDEST <= Version(version).release[:2] <= NEWEST:
+        tested = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
+        warnings.warn(
+            f"hfaccel is tested with transformers {tested}, and this is {version};"
+            " `hfaccel check MODEL` compares it with stock",
+            stacklevel=4,
+        )
+
+
+@functools.cache
+def _parameters(method: Any) -> str:
+    return " ".join(inspect.signature(method).parameters)

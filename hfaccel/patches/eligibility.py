@@ -1,0 +1,171 @@
+"""Decides, before any work starts, whether a call can have stock's result on hfaccel."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, StaticCache, cache_utils
+
+from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.rotary import depends_on_length
+from hfaccel.executors.fused.spec import Weights
+from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from hfaccel.patches.paged_cache import PagedCache
+
+_UNDERSTOOD = {
+    CACHE_KEYWORD,
+    "assistant_model",
+    "assistant_tokenizer",
+    "attention_mask",
+    "inputs_embeds",
+    "inputs_tensor",
+    "logits_to_keep",
+    "position_ids",
+    "return_dict",
+    "streamer",
+    "synced_gpus",
+    "tokenizer",
+    "use_cache",
+}
+_ID_DTYPES = (torch.int32, torch.int64)
+_DYNAMIC_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
+_STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
+
+
+def check_call(
+    model: Any, weights: Weights, input_ids: Tensor, config: Any, kwargs: dict, assisted: bool
+) -> int:
+    """Check the arguments of a decoding method. Returns the prompt's columns, cached or not."""
+    _check_names(kwargs)
+    for name in ("output_attentions", "output_hidden_states", "use_mtp", "speculation_type"):
+        if getattr(config, name, None):
+            raise Unsupported(f"`{name}` was given")
+    if not isinstance(kwargs.get("logits_to_keep", 1), int):
+        raise Unsupported("`logits_to_keep` is not a number")
+
+    embeds, cache = kwargs.get("inputs_embeds"), kwargs.get(CACHE_KEYWORD)
+    embeds = None if config.is_assistant else embeds
+    inputs = _check_inputs(input_ids, embeds, weights)
+    if not config.use_cache:
+        if cache is not None or assisted or config.prefill_chunk_size:
+            raise Unsupported("use_cache=False is combined with an option that needs a cache")
+        if depends_on_length(weights.trunk.rotary):
+            raise Unsupported("use_cache=False makes this RoPE kind rotate old keys anew")
+
+    rows, width = inputs.shape[:2]
+    past = 0 if cache is None else _check_cache(cache, weights, rows, config, assisted)
+    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    columns = getattr(config, "_mask_length", width) if mask is None else mask.shape[-1]
+    # After a cache, the ids may be the whole conversation or only what is new.
+    whole = columns == width > past and not (past and assisted)
+    only_new = columns == past + width and inputs is input_ids
+    if not (whole or only_new) or (mask is not None and mask.shape != (rows, columns)):
+        raise Unsupported("the inputs, the attention mask and the cache disagree in length")
+    if config.prefill_chunk_size and (past or inputs is embeds):
+        raise Unsupported("`prefill_chunk_size` is combined with a filled cache or embeddings")
+    _check_positions(positions, rows, columns - past, None)
+    _check_mask(mask, weights, model.config)
+    return columns
+
+
+def check_forward(model: Any, weights: Weights, args: tuple, kwargs: dict) -> None:
+    """Check what the base model is given, after a wrapper has had its say."""
+    if args:
+        raise Unsupported("a wrapper passes positional arguments to the base model")
+    _check_names({name: value for name, value in kwargs.items() if name != "input_ids"})
+    inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), weights)
+    (rows, width), cache = inputs.shape[:2], kwargs[CACHE_KEYWORD]
+    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    if (mask is not None and mask.shape != (rows, cache.get_seq_length() + width)) or (
+        cache.sequences is not None and len(cache.sequences) != rows
+    ):
+        raise Unsupported("a wrapper changes the shape of the batch or its mask")
+    if positions is not None:
+        _check_positions(positions, rows, width, width)
+    _check_mask(mask, weights, model.config)
+
+
+def ends_in_tokens(mask: Tensor | None) -> bool:
+    """Otherwise stock predicts from a padding column, which hfaccel does not compute."""
+    return mask is None or bool(mask[:, -1].all())
+
+
+def _check_names(kwargs: dict) -> None:
+    for name, value in kwargs.items():
+        is_off = value is None or (value is False and name.startswith("output_"))
+        if name not in _UNDERSTOOD and not is_off:
+            raise Unsupported(f"`{name}` was given")
+
+
+def _check_inputs(ids: Tensor | None, embeds: Tensor | None, weights: Weights) -> Tensor:
+    """Returns whichever the model reads."""
+    if embeds is not None:
+        if embeds.numel() and (*embeds.shape[2:], embeds.dtype) == (weights.width, weights.dtype):
+            return embeds
+    elif ids is not None and ids.numel() and ids.ndim == 2 and ids.dtype in _ID_DTYPES:
+        return ids
+    raise Unsupported("the inputs have an unexpected shape or dtype")
+
+
+def _check_positions(positions: Tensor | None, rows: int, least: int, most: int | None) -> None:
+    if positions is None or positions.dtype not in _ID_DTYPES or positions.ndim != 2:
+        raise Unsupported("`position_ids` are not a matrix of integers")
+    if len(positions) not in (1, rows) or not least <= positions.shape[1] <= (most or math.inf):
+        raise Unsupported("`position_ids` do not fit the inputs")
+
+
+def _check_mask(mask: Tensor | None, weights: Weights, config: Any) -> None:
+    if mask is None:
+        return
+    mask, attention = mask.cpu().bool(), config._attn_implementation or ""
+    if not ends_in_tokens(mask):
+        raise Unsupported("the batch is padded on the right; set padding_side='left'")
+    if weights.window and "flash" in attention and (mask[:, :-1] > mask[:, 1:]).any():
+        raise Unsupported("FlashAttention's sliding window meets holes in the attention mask")
+
+
+def _check_cache(cache: Any, weights: Weights, rows: int, config: Any, assisted: bool) -> int:
+    """Returns how many columns it holds."""
+    past, pages = int(cache.get_seq_length()), None
+    if type(cache) is PagedCache:
+        cache, pages = cache.dense, cache.sequences
+    static = type(cache) is StaticCache
+    kinds = _STATIC_LAYERS if static else _DYNAMIC_LAYERS
+    if (not static and type(cache) is not DynamicCache) or any(
+        type(layer) not in kinds for layer in cache.layers
+    ):
+        raise Unsupported(f"the cache is a {type(cache).__name__} with layers of its own kind")
+    if cache.offloading:
+        raise Unsupported("the cache is offloaded")
+    if static and assisted and getattr(cache, "_is_user_defined", False):
+        raise Unsupported("a supplied StaticCache is combined with assisted decoding")
+
+    # A rank of a pipeline has only some of the layers.
+    blocks = weights.blocks
+    count, end = len(cache.layers), blocks[-1].model_layers.stop
+    fits = count == end or (count > end and weights.pipeline is not None)
+    fits |= not (count or (past and pages is None))
+    if pages is not None:
+        fits &= len(pages) == rows and _layout(pages.pool.shapes) == _layout(blocks)
+    places = (block for block in blocks for _ in range(block.layers))
+    own_layers = cache.layers[blocks[0].first_layer :]
+    for layer, own, block in zip(own_layers, weights.layers, places, strict=False):
+        window = weights.window if own.attention.heads.windowed else None
+        if static and not (layer.is_sliding and layer.max_cache_len == window):
+            fits &= layer.max_cache_len >= config.max_length - 1
+        elif layer.is_sliding:
+            fits &= layer.get_max_length() == window
+        if pages is None and (past or layer.is_initialized and layer.keys.ndim == 4):
+            keys = layer.keys
+            fits = fits and int(layer.get_seq_length()) == past
+            fits = fits and (keys.dtype, keys.device) == (weights.dtype, block.device)
+            fits = fits and (*keys.shape[:2], keys.shape[3]) == (rows, *block[1:3])
+    if not fits:
+        raise Unsupported("the cache does not fit this model, batch or length")
+    return past
+
+
+def _layout(blocks: tuple[BlockShape, ...]) -> list[tuple[Any, ...]]:
+    return [(x.model_layers, x.kv_heads, x.head_size, x.device) for x in blocks]

@@ -1,1 +1,0 @@
-"""Runs `Weights`: the decoder, prefill, graphs, sampling and the decode loop."""

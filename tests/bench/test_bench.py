@@ -1,0 +1,102 @@
+"""`hfaccel bench`, its measurements and the floor."""
+
+import json
+import re
+import weakref
+
+import pytest
+import torch
+
+from hfaccel.bench import workloads
+from hfaccel.bench.floor import Ceilings, floor_seconds
+from hfaccel.bench.measure import measure
+from hfaccel.bench.models import random_model
+from hfaccel.cli import main
+from tests.helpers.pairs import build_model, garbage_collector_off
+
+
+@pytest.mark.large
+def test_bench_prints_progress_a_table_and_json(folder, tmp_path, capsys, monkeypatch):
+    small = workloads.Workload((5, 9), 6, stops=(2, 6))
+    monkeypatch.setitem(workloads.WORKLOADS, "ragged", small)
+    target = tmp_path / "bench.json"
+    options = [
+        "--workload",
+        "ragged",
+        "--engine",
+        "hfaccel",
+        "stock",
+        "compiled",
+        "--json",
+        str(target),
+    ]
+    assert main(["bench", "--model", folder, *options]) == 0
+
+    fast, stock, compiled = json.loads(target.read_text())["results"]
+    assert (fast["engine"], stock["engine"], stock["report"]) == ("hfaccel", "stock", None)
+    assert (compiled["engine"], compiled["floor_seconds"]) == ("compiled", fast["floor_seconds"])
+    assert fast["report"]["prefill_tokens"] == 14
+    assert fast["share_of_floor"] == fast["floor_seconds"] / fast["seconds"]
+    printed = capsys.readouterr()
+    assert re.search(f"{re.escape(folder)} +ragged +hfaccel +{fast['seconds']:.3f}", printed.out)
+    assert "ragged stock: " in printed.err
+
+
+@pytest.mark.large
+def test_bench_keeps_finished_results_when_a_later_model_fails(folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(workloads.WORKLOADS, "chat", workloads.Workload((5,), 2))
+    target = tmp_path / "bench.json"
+    options = ["--workload", "chat", "--engine", "stock", "--json", str(target)]
+    assert main(["bench", "--model", folder, str(tmp_path / "missing"), *options]) == 1
+    assert len(json.loads(target.read_text())["results"]) == 1
+
+
+def test_garbage_is_gone_before_a_measurement():
+    with garbage_collector_off():
+        earlier, model, left = build_model(), build_model(), []
+        earlier.cycle = [earlier]
+        earlier = weakref.ref(earlier)
+        model.register_forward_pre_hook(lambda *args: left.append(earlier() is not None))
+        measure(model, workloads.Workload((5,), 1), "stock", repeats=0)
+    assert left == [False]
+
+
+def test_the_compiled_engine_leaves_a_model_that_del_frees():
+    model = build_model()
+    model.get_compiled_call(None)  # As generate() does on a GPU.
+    measure(model, workloads.Workload((5,), 1), "compiled", repeats=0)
+    with garbage_collector_off():
+        model = weakref.ref(model)
+        assert model() is None
+
+
+def test_bench_refuses_an_unwritable_file_before_measuring(tmp_path, capsys):
+    assert main(["bench", "--json", str(tmp_path / "missing" / "bench.json")]) == 1
+    assert "cannot write" in capsys.readouterr().err
+
+
+def test_floor_of_chat_counted_by_hand():
+    layers = 32 * (4096 * (2 * 4096 + 2 * 1024 + 3 * 14336) + 2 * 4096) + 4096
+    weight_bytes, entry_bytes = 2 * (layers + 128_256 * 4096), 32 * 2 * 1024 * 2
+    read = 256 * weight_bytes + sum(range(129, 384)) * entry_bytes
+    model = random_model("8b", torch.device("meta"))
+    floor = floor_seconds(model, workloads.WORKLOADS["chat"], Ceilings(3.1e12, 730e12))
+    assert floor == pytest.approx(read / 3.1e12)
+
+
+@pytest.mark.parametrize(
+    ("shape", "workload", "seconds"),
+    [
+        ("8b", "batch", 1.79),
+        ("8b", "ragged", 3.66),
+        ("8b", "long", 1.12),
+        ("1b", "rollouts", 0.245),
+        ("1b", "beam", 0.102),
+        ("moe", "chat", 0.54),
+        ("moe", "batch", 2.12),
+    ],
+)
+def test_floors_at_an_h100s_ceilings(shape, workload, seconds):
+    model = random_model(shape, torch.device("meta"))
+    floor = floor_seconds(model, workloads.WORKLOADS[workload], Ceilings(3.125e12, 730e12))
+    assert floor == pytest.approx(seconds, rel=0.015)

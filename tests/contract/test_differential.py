@@ -1,0 +1,104 @@
+"""Random architectures, masks and options, patched against stock.
+
+HFACCEL_TEST_DRAWS sets how many seeds run.
+"""
+
+import os
+import random
+from importlib.util import find_spec
+
+import pytest
+import torch
+import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import hfaccel
+from hfaccel.engine import prefill
+from tests.helpers.models import TINY
+from tests.helpers.pairs import (
+    DEVICE,
+    FAMILIES,
+    WITH_LOGITS,
+    Pair,
+    build_pair,
+    check_scenario,
+    generate,
+    prompts,
+    rng_state,
+)
+
+
+def draw_pair(draw):
+    family = draw.choice(sorted(FAMILIES))
+    kv_heads, group = draw.choice([(1, 1), (1, 4), (2, 1), (2, 4), (4, 2)])
+    settings = TINY.get(family, {}) | {
+        "num_key_value_heads": kv_heads,
+        "num_attention_heads": kv_heads * group,
+        "head_dim": draw.choice([16, 40]),
+        "tie_word_embeddings": draw.random() < 0.2,
+    }
+    if family != "llama" and draw.random() < 0.5:
+        settings["sliding_window"] = draw.choice([3, 16, 70])
+        if family.startswith("qwen"):
+            settings |= {"use_sliding_window": True, "max_window_layers": draw.randint(0, 1)}
+    pair = build_pair(family, **settings)
+    if draw.random() < 0.2 and find_spec("torchao"):
+        name = draw.choice(["fp8", "int8"])
+        pair = Pair(*(hfaccel.quantize(model, name) for model in pair))
+    hfaccel.patch(pair.fast, prefix_cache=draw.choice([None, None, 40_000, "4MiB"]))
+    return pair
+
+
+def draw_inputs(draw, rows):
+    lengths = [draw.choice([1, 2, 7, 30, 64, 65, 140]) for _ in range(rows)]
+    inputs = prompts(*lengths, seed=draw.randrange(1000))
+    if draw.random() < 0.3:
+        inputs["attention_mask"][:, draw.randint(0, 20) : -1 : draw.randint(1, 4)] = 0
+    copies = [draw.randrange(rows) if draw.random() < 0.3 else row for row in range(rows)]
+    return {name: x[copies] for name, x in inputs.items()}
+
+
+def draw_options(draw):
+    options = {"max_new_tokens": draw.choice([1, 2, 9, 40])}
+    maybe = {
+        "eos_token_id": draw.sample(range(3, 101), 6),
+        "repetition_penalty": 1.4,
+        "min_new_tokens": 1,
+        "no_repeat_ngram_size": 3,
+    }
+    if draw.random() < 0.5:
+        options["do_sample"] = True
+        maybe |= {"temperature": 0.7, "top_k": draw.choice([0, 7]), "top_p": 0.8, "min_p": 0.05}
+    options |= {name: value for name, value in maybe.items() if draw.random() < 0.4}
+    return options | (WITH_LOGITS if draw.random() < 0.5 else {})
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("HFACCEL_TEST_DRAWS", 60))))
+def test_patched_is_stock(seed, monkeypatch):
+    draw = random.Random(seed)
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", draw.choice([33, 8192]))
+    pair, rows = draw_pair(draw), draw.choice([1, 1, 2, 5])
+    inputs, options, reply = draw_inputs(draw, rows), draw_options(draw), draw_inputs(draw, rows)
+    mode = draw.choice(["plain", "plain", "turns", "supplied", "beams", "copies", "lookup"])
+    if mode == "beams":
+        options["num_beams"] = 3
+    elif mode == "copies":
+        options |= {"do_sample": True, "num_return_sequences": 3}
+    elif mode == "lookup" and rows == 1:
+        options["prompt_lookup_num_tokens"] = 4
+
+    def scenario(model):
+        if mode not in ("turns", "supplied"):
+            return generate(model, **inputs, **options), rng_state()
+        cache = transformers.DynamicCache(config=model.config) if mode == "supplied" else None
+        first = generate(model, **inputs, **options | WITH_LOGITS, past_key_values=cache)
+        answered = torch.ones(rows, len(first.logits), dtype=torch.long, device=DEVICE)
+        mask = torch.cat([inputs["attention_mask"], answered, reply["attention_mask"]], 1)
+        ids = torch.cat([first.sequences, reply["input_ids"]], 1)
+        turn = {"input_ids": ids, "attention_mask": mask, "past_key_values": first.past_key_values}
+        return first, generate(model, **turn, **options), rng_state()
+
+    generate(pair.fast, **inputs, max_new_tokens=3)  # Fills the prefix cache, if there is one.
+    # torch's memory-efficient attention, and so stock, is wrong for 65 queries on one KV head.
+    with sdpa_kernel(SDPBackend.MATH):
+        check_scenario(pair, scenario)

@@ -1,0 +1,47 @@
+"""The contract again, with each other family in Llama's place."""
+
+import pytest
+
+from tests.contract import test_dropin
+from tests.helpers import pairs
+from tests.helpers.models import TINY
+from tests.helpers.pairs import WINDOW, build_pair, check, prompts
+
+# These name their classes or families themselves.
+NOT_REPEATED = {
+    "test_patch_works_in_place_and_keeps_the_parameters",
+    "test_sliding_window",
+}
+INAPPLICABLE = {
+    "test_hook_on_an_inner_module_fires_and_takes_effect": ["arctic"],
+    # These models are hfaccel's code even when they are not patched.
+    "test_other_models_of_the_same_class_are_unaffected": ["arctic", "solar"],
+    "test_patching_twice_is_the_same_as_once": ["arctic", "solar"],
+    "test_unpatch_restores_stock_and_patch_works_again": ["arctic", "solar"],
+}
+globals().update(
+    (name, test)
+    for name, test in vars(test_dropin).items()
+    if name.startswith("test_") and name not in NOT_REPEATED
+)
+
+
+@pytest.fixture(autouse=True, params=["mistral", "qwen2", "qwen3", *TINY])
+def in_llamas_place(request, monkeypatch):
+    family, build = request.param, test_dropin.build_model
+    if request.node.callspec.params.get("family") == "mistral":
+        pytest.skip("the contract has run this")
+    if family in INAPPLICABLE.get(request.node.originalname, ()):
+        pytest.skip("does not apply to this family")
+
+    def build_instead(_="llama", seed=0, **overrides):
+        return build(family, seed, **TINY.get(family, {}) | overrides)
+
+    for module in (test_dropin, pairs):
+        monkeypatch.setattr(module, "build_model", build_instead)
+
+
+@pytest.mark.parametrize("full_layers", [0, 1])
+def test_windows_on_some_or_all_layers(full_layers):
+    options = {"use_sliding_window": True, "max_window_layers": full_layers}
+    check(build_pair(sliding_window=WINDOW, **options), **prompts(90, 9), max_new_tokens=50)

@@ -1,0 +1,63 @@
+"""Two real ranks over loopback, for each way of using several devices."""
+
+import json
+
+import pytest
+import transformers
+
+from tests.helpers.models import ON_GPU
+from tests.helpers.pairs import build_model
+from tests.helpers.processes import ROOT, cpu_only, launch
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        "tensor",
+        "pipeline",
+        "data",
+        *(pytest.param(mode, marks=cpu_only) for mode in ("autotp", "fsdp", "zero3")),
+        pytest.param("captured", marks=pytest.mark.gpu),
+    ],
+)
+def test_mode(mode, tmp_path):
+    if mode in ("autotp", "zero3"):
+        pytest.importorskip("deepspeed")
+    ranks = 1 if mode == "captured" else 2
+    launcher = "accelerate" if mode == "data" and not ON_GPU else "torchrun"
+    script = ROOT / "tests" / "distributed" / "scenarios.py"
+    assert launch(script, mode, tmp_path, launcher=launcher, ranks=ranks).count("passed") == ranks
+
+
+@pytest.fixture
+def folder(tmp_path, tokenizer):
+    build_model(vocab_size=104).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    return tmp_path / "model"
+
+
+def stock_answer(folder, tokenizer, prompt):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    ids = tokenizer(prompt, return_tensors="pt").input_ids
+    answer = model.generate(ids, max_new_tokens=64)[0, ids.shape[1] :]
+    return tokenizer.decode(answer, skip_special_tokens=True)
+
+
+@cpu_only
+def test_batch_inference_example(folder, tokenizer, tmp_path):
+    texts = ["the end", "a", "in the thin of it", "b c", "last"]
+    (tmp_path / "prompts.txt").write_text("\r\n".join(texts) + "\r\n\r\n", encoding="utf-8-sig")
+    files = (tmp_path / "prompts.txt", tmp_path / "answers.jsonl")
+    output = launch(ROOT / "examples" / "batch_inference.py", *files, folder, launcher="accelerate")
+    assert output.count("hfaccel: accelerated") == 2
+    records = [json.loads(line) for line in files[1].read_text().splitlines()]
+    assert records == [{"prompt": x, "answer": stock_answer(folder, tokenizer, x)} for x in texts]
+
+
+@cpu_only
+@pytest.mark.parametrize("example", ["tensor_parallel", "deepspeed_autotp"])
+def test_sharded_examples(example, folder, tokenizer):
+    if "deepspeed" in example:
+        pytest.importorskip("deepspeed")
+    output = launch(ROOT / "examples" / f"{example}.py", folder, "the end")
+    assert f"{stock_answer(folder, tokenizer, 'the end')}\nhfaccel: accelerated" in output

@@ -1,0 +1,128 @@
+"""Graphs, streams and memory."""
+
+import gc
+from unittest import mock
+
+import pytest
+import torch
+
+import hfaccel
+from hfaccel.bench.models import random_model
+from hfaccel.engine.cuda_graphs import StepGraph
+from hfaccel.kernels import runtime
+from hfaccel.kernels.attention import flash
+from hfaccel.kernels.attention.flash import bundled_varlen
+from tests.helpers.models import assert_on_graphs
+from tests.helpers.pairs import (
+    TIMEOUT_S,
+    WITH_LOGITS,
+    assert_same,
+    build_pair,
+    check,
+    generate,
+    in_thread,
+    prompts,
+)
+
+triton = pytest.importorskip("triton")
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def captures(monkeypatch):
+    seen, init = [], StepGraph.__init__
+
+    def recording_init(self, weights, steps, *args):
+        seen.append(steps.bucket)
+        init(self, weights, steps, *args)
+
+    monkeypatch.setattr(StepGraph, "__init__", recording_init)
+    return seen
+
+
+def test_a_new_length_compiles_and_captures_nothing(pair, captures, monkeypatch):
+    generate(pair.fast, **prompts(9, 4, 5), do_sample=True)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **x: compiled.append(x["repr"])
+    )
+    for lengths in [(1, 1, 1), (16, 32, 64), (300, 17, 2, 1), (9000, 3, 3)]:
+        generate(pair.fast, **prompts(*lengths), do_sample=True, max_new_tokens=70)
+    assert (captures, compiled) == ([4], [])
+    assert_on_graphs(pair.fast)
+
+
+def test_graphs_follow_the_weights(pair, captures):
+    check(pair, **prompts(9))
+    for model in pair:
+        model.model.norm.weight.data.neg_()
+    check(pair, **prompts(9))
+    assert captures == [1]
+    for model in pair:
+        model.model.norm.weight.data = -model.model.norm.weight.data
+    check(pair, **prompts(9))
+    assert captures == [1, 1]
+
+
+@pytest.mark.parametrize("rows", [17, 65, 320])
+def test_large_batches(pair, rows):
+    check(pair, **prompts(*range(1, rows + 1)), max_new_tokens=4)
+
+
+def test_threads_on_their_own_streams_while_others_sample_and_capture(pair):
+    batches = [prompts(*[20] * rows, seed=rows) for rows in (1, 2, 2, 3, 5, 9)]
+    options = {"max_new_tokens": 40, **WITH_LOGITS}
+    expected = [pair.stock.generate(**batch, **options) for batch in batches]
+    torch.cuda.synchronize()
+
+    def serve(batch):
+        with torch.cuda.stream(stream := torch.cuda.Stream()):
+            pair.fast.generate(**batch, do_sample=True, max_new_tokens=40)
+            output = pair.fast.generate(**batch, **options)
+        stream.synchronize()
+        return output
+
+    futures = [in_thread(lambda batch=batch: serve(batch)) for batch in batches]
+    assert_same([future.result(TIMEOUT_S) for future in futures], expected)
+
+
+def test_memory_goes_back_and_does_not_creep():
+    model = build_pair().fast
+
+    def allocated_after(calls):
+        for call in range(calls):
+            lengths = [1 + call * 7 % 200] * (1 + call % 4)
+            generate(model, **prompts(*lengths, seed=call), do_sample=call % 3 == 0)
+        return torch.cuda.memory_allocated()
+
+    gc.collect()
+    settled = allocated_after(12)
+    assert allocated_after(200) == settled
+    hfaccel.release(model)
+    assert torch.cuda.memory_allocated() < settled
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("rows", [1, 8, 40])
+def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
+    """Its tiles, torch's FlashAttention and no overlapped launches, on whatever card this is."""
+    monkeypatch.setattr(runtime, "card_of", lambda device: runtime.Card(8, 82, 99 * 1024))
+    with mock.patch.object(flash, "bundled_varlen", wraps=bundled_varlen) as varlen:
+        test_1b_is_as_accurate_as_stock(rows, 200)
+    assert varlen.called
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(("rows", "length"), [(1, 200), (8, 200), (320, 200), (1, 120_000)])
+def test_1b_is_as_accurate_as_stock(rows, length):
+    # As many KV heads as heads, for the long prompt: torch's fp32 attention fits no other way.
+    heads = {"num_key_value_heads": 32} if length > 10_000 else {}
+    model = hfaccel.patch(random_model("1b", torch.device("cuda"), **heads))
+    ids, new = torch.randint(128_256, (rows, length), device="cuda"), 32 if rows <= 8 else 4
+    output = generate(model, input_ids=ids, max_new_tokens=new, **WITH_LOGITS)
+    logits, ids = torch.stack(output.logits, 1), output.sequences[:, :-1]
+    del output
+    with torch.no_grad():
+        rounded = model(ids, logits_to_keep=new, use_cache=False).logits.float()
+        exact = model.float()(ids, logits_to_keep=new, use_cache=False).logits
+    assert (logits - exact).abs().mean() <= 1.25 * (rounded - exact).abs().mean()

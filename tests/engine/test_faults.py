@@ -1,0 +1,245 @@
+"""Errors in the middle of a call leave nothing behind, and nothing stale."""
+
+import contextlib
+import gc
+import inspect
+import random
+import sys
+
+import pytest
+import torch
+import transformers
+
+import hfaccel
+from hfaccel.cache.allocator import BlockAllocator
+from hfaccel.cache.block_pool import Slabs
+from hfaccel.cache.prefix_tree import Page
+from hfaccel.engine import prefill
+from hfaccel.engine.cuda_graphs import Graphs
+from hfaccel.engine.sampler import Sampler
+from hfaccel.executors.fused.decoder import StageDecoder
+from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.patches.padded_batch import Sequences
+from hfaccel.patches.state import ATTACHMENTS
+from tests.helpers.models import (
+    ON_GPU,
+    RETURNED,
+    assert_on_graphs,
+    assert_same_layers,
+    ids_of,
+)
+from tests.helpers.pairs import assert_same, build_pair, generate, prompts
+
+PLACES = [
+    (StageDecoder, "feed_forward"),
+    (Slabs, "new_slab"),
+    (Slabs, "entries"),
+    (Page, "__init__"),
+    (Sampler, "__call__"),
+    (Graphs, "replay"),
+]
+
+
+def holds_memory(pools):
+    return any(part.tensors for pool in pools for part in pool.parts)
+
+
+def fail_later(patcher, place, calls, error):
+    original, left = getattr(*place), iter(range(calls))
+
+    def failing(*args, **kwargs):
+        if next(left, None) is None:
+            raise error("injected")
+        return original(*args, **kwargs)
+
+    patcher.setattr(*place, failing)
+
+
+def test_200_mixed_calls_with_faults(pools):
+    draw, pair, failures = random.Random(0), build_pair("mistral", sliding_window=70), 0
+    hfaccel.patch(pair.fast, prefix_cache=150_000)
+    modes = [{}, {"do_sample": True}, {"num_beams": 2}, {"eos_token_id": [5, 6, 7]}, RETURNED]
+    allocated = []
+    for call in range(200):
+        lengths = [draw.choice([1, 9, 63, 100]) for _ in range(draw.randint(1, 3))]
+        options = prompts(*lengths, seed=call % 3) | draw.choice(modes) | {"max_new_tokens": 4}
+        if call % 40 == 39:
+            for model in pair:
+                model.model.layers[0].mlp.up_proj.weight.data.neg_()
+        with pytest.MonkeyPatch.context() as patcher:
+            error = draw.choice([torch.OutOfMemoryError, KeyboardInterrupt])
+            fail_later(patcher, draw.choice(PLACES), draw.randrange(3), error)
+            try:
+                generate(pair.fast, **options)
+            except error:
+                failures += 1
+                assert not holds_memory(pools[-1:])  # While the traceback still has every frame.
+        assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
+        assert_on_graphs(pair.fast)
+        pools.clear()
+        assert ATTACHMENTS[pair.fast].prefix_tree.nbytes <= 150_000
+        if call % 100 == 99:
+            hfaccel.release(pair.fast)
+            del options
+            gc.collect()
+            allocated.append(torch.cuda.memory_allocated() if ON_GPU else live_tensors())
+    assert failures > 60 and allocated[0] == allocated[1]
+
+
+def live_tensors():
+    return sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+
+
+def test_a_supplied_cache_can_be_used_again_after_a_failed_prefill(monkeypatch):
+    pair, cache = build_pair(), transformers.DynamicCache()
+    with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError):
+        fail_later(patcher, PLACES[0], 1, torch.OutOfMemoryError)
+        generate(pair.fast, **prompts(70), past_key_values=cache)
+    retried = generate(pair.fast, **prompts(70), past_key_values=cache)
+    assert_same(retried, generate(pair.stock, **prompts(70)))
+
+
+@pytest.mark.parametrize("case", ["guidance", "paging", "supplied", "static"])
+def test_every_pool_of_a_failed_call_goes_back(case, pools, monkeypatch):
+    pair, filling = build_pair(), (Slabs, "read")
+    earlier = pair.stock(**prompts(5), use_cache=True).past_key_values
+    place, options = {
+        "guidance": ((Sampler, "check"), {"guidance_scale": 2.0}),
+        "paging": ((BlockShape, "encode"), {"past_key_values": earlier}),
+        "supplied": (filling, {"past_key_values": transformers.DynamicCache()}),
+        "static": (
+            filling,
+            {"cache_implementation": "static", "disable_compile": True, **RETURNED},
+        ),
+    }[case]
+    with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError) as raised:
+        fail_later(patcher, place, 0, torch.OutOfMemoryError)
+        generate(pair.fast, **prompts(9), **options)
+    assert raised.traceback and len(pools) == 1 + (case == "guidance")
+    assert not holds_memory(pools)
+    assert_same(generate(pair.fast, **prompts(9)), generate(pair.stock, **prompts(9)))
+
+
+@pytest.mark.parametrize("can_shrink", [True, False])
+def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(can_shrink, pools, monkeypatch):
+    pair, ids = build_pair(), ids_of(400)
+    caches = [generate(x, input_ids=ids[:, :9], max_new_tokens=1, **RETURNED) for x in pair]
+    stock_cache, cache = (output.past_key_values for output in caches)
+    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 100)
+    with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
+        fail_later(patcher, PLACES[0], 5, KeyboardInterrupt)
+        if not can_shrink:
+            fail_later(patcher, (Slabs, "first"), 0, torch.OutOfMemoryError)
+        generate(pair.fast, input_ids=ids, past_key_values=cache)
+    (pool,) = pools
+    assert pool.allocator.capacity - pool.allocator.available == 1
+    assert (pool.allocator.capacity == 1) == can_shrink
+    retried = generate(pair.fast, input_ids=ids, past_key_values=cache)
+    assert_same(retried, generate(pair.stock, input_ids=ids, past_key_values=stock_cache))
+
+
+@contextlib.contextmanager
+def lines_run_in(classes, interrupted=None):
+    """Collects the lines of the classes' files as they run. Ctrl-C comes at `interrupted`."""
+    files, lines, earlier = {inspect.getfile(x) for x in classes}, set(), sys.gettrace()
+
+    def trace(frame, event, value):
+        line = (frame.f_code.co_filename, frame.f_lineno)
+        if event == "line":
+            lines.add(line)
+            if line == interrupted:
+                raise KeyboardInterrupt  # This also ends the tracing.
+        return trace if line[0] in files else None
+
+    sys.settrace(trace)
+    try:
+        yield lines
+    finally:
+        sys.settrace(earlier)
+
+
+def test_a_continued_cache_survives_an_interrupt_at_any_line_of_its_books():
+    pair, ids, books = build_pair(), ids_of(190), (BlockAllocator, Slabs, Sequences)
+    one_token = {"max_new_tokens": 1, **RETURNED}
+    expected = generate(pair.stock, input_ids=ids, **one_token).past_key_values
+
+    def first_turn():
+        return generate(pair.fast, input_ids=ids[:, :9], **one_token).past_key_values
+
+    cache = first_turn()
+    with lines_run_in(books) as lines:
+        generate(pair.fast, input_ids=ids, past_key_values=cache, **one_token)
+    assert len(lines) > 50
+    for line in sorted(lines):
+        cache = first_turn()
+        with pytest.raises(KeyboardInterrupt), lines_run_in(books, line):
+            generate(pair.fast, input_ids=ids, past_key_values=cache, **one_token)
+        if cache.get_seq_length() < 190:
+            generate(pair.fast, input_ids=ids, past_key_values=cache, **one_token)
+        assert_same_layers(cache, expected)
+
+
+def test_a_returned_cache_can_be_read_after_a_failed_attempt(monkeypatch):
+    stock, own = (generate(x, **prompts(9), **RETURNED).past_key_values for x in build_pair())
+    with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError):
+        fail_later(patcher, (Slabs, "read"), 1, torch.OutOfMemoryError)
+        list(own.layers)
+    assert_same_layers(own, stock)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("phase", ["prefill", "pool growth", "capture"])
+def test_out_of_memory_under_a_cap(phase, pools, monkeypatch):
+    pair = build_pair(hidden_size=1024, intermediate_size=4096, num_key_value_heads=4)
+    options = prompts(*[60] * 64) | {"max_new_tokens": 8}
+    expected = generate(pair.stock, **options)
+    place, calls = {
+        "prefill": ((StageDecoder, "feed_forward"), 0),
+        "pool growth": ((Slabs, "new_slab"), 1),
+        "capture": ((torch.cuda.CUDAGraph, "capture_begin"), 0),
+    }[phase]
+    original, left = getattr(*place), iter(range(calls))
+
+    def capped(*args, **kwargs):
+        if next(left, None) is None:
+            torch.cuda.empty_cache()
+            torch.cuda.set_per_process_memory_fraction(1e-6)
+        return original(*args, **kwargs)
+
+    try:
+        with monkeypatch.context() as patcher:
+            patcher.setattr(*place, capped)
+            with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate"):
+                generate(pair.fast, **options)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert pools and not holds_memory(pools)
+    assert_same(generate(pair.fast, **options), expected)
+    assert_on_graphs(pair.fast)
+
+
+@pytest.mark.gpu
+def test_a_capture_takes_back_memory_that_torch_has_only_cached():
+    pair = build_pair()
+    expected = generate(pair.stock, **prompts(9))
+    generate(pair.fast, **prompts(9, 9))
+    hfaccel.release(pair.fast)
+    torch.cuda.empty_cache()
+    generate(pair.fast, **prompts(9), max_new_tokens=1)
+    torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+    total = torch.cuda.get_device_properties(0).total_memory
+    capture_begin = torch.cuda.CUDAGraph.capture_begin
+    limits = []
+
+    def at_the_limit(*args, **kwargs):
+        limits.append(torch.cuda.memory_reserved() / total)
+        torch.cuda.set_per_process_memory_fraction(limits[0])
+        capture_begin(*args, **kwargs)
+
+    try:
+        with pytest.MonkeyPatch.context() as patcher:
+            patcher.setattr(torch.cuda.CUDAGraph, "capture_begin", at_the_limit)
+            assert_same(generate(pair.fast, **prompts(9)), expected)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert len(limits) == 2

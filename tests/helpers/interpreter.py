@@ -1,0 +1,45 @@
+"""Repairs to Triton's interpreter, which runs the kernels where there is no GPU."""
+
+import sys
+
+import torch
+
+
+def repair_interpreter():
+    from triton.runtime import interpreter
+
+    patch_tensor, patch_language = interpreter._patch_lang_tensor, interpreter._patch_lang
+    binary_op, patched_modules = interpreter.InterpreterBuilder.binary_op, set()
+
+    def patch_with_index(tensor, scope):
+        """Triton 3.6 turns a loop bound into an int in a way that numpy 2.4 refuses."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    def binary_op_with_booleans(self, *operands):
+        """Triton labels a comparison with its operands' type, and 3.9 refuses that as a mask."""
+        result = binary_op(self, *operands)
+        if result.data.dtype == bool:
+            result.dtype = interpreter.tl.int1
+        return result
+
+    def truncate_to_nearest(self, source, dtype):
+        """The interpreter cuts fp32 off at bf16, where a card rounds."""
+        if (source.dtype.scalar, dtype.scalar) != (interpreter.tl.float32, interpreter.tl.bfloat16):
+            return self.cast_impl(source, dtype)
+        rounded = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(rounded, dtype.scalar)
+
+    def patch_once_per_launch(function):
+        """Triton patches its language again for each nested call, which is most of the time."""
+        if sys._getframe(1).f_locals.get("self").__class__ is interpreter.GridExecutor:
+            patched_modules.clear()
+        elif function.__module__ in patched_modules:
+            return None
+        patched_modules.add(function.__module__)
+        return patch_language(function)
+
+    interpreter._patch_lang_tensor = patch_with_index
+    interpreter._patch_lang = patch_once_per_launch
+    interpreter.InterpreterBuilder.create_fp_trunc = truncate_to_nearest
+    interpreter.InterpreterBuilder.binary_op = binary_op_with_booleans

@@ -1,0 +1,243 @@
+"""Tiny models in pairs, one stock and one patched, and the means to compare their calls."""
+
+import gc
+import inspect
+import os
+import sys
+import threading
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import pytest
+import torch
+import transformers
+
+import hfaccel
+from hfaccel.models import ArcticForCausalLM, SolarForCausalLM
+
+DEVICE = torch.device(os.environ.get("HFACCEL_TEST_DEVICE", "cpu"))
+PAD, BOS, FIRST_TEXT_ID = 0, 1, 3
+VOCAB_SIZE = 101
+WINDOW = 16
+TIMEOUT_S = 120  # Only reached on a hang; leaves room for compiling kernels.
+
+# fp32 rounding moves these logits by about 1e-5; a wrong mask or position, by about 1.
+TOLERANCE = {"atol": 1e-3, "rtol": 1e-4}
+WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+FAMILIES = {
+    "llama": transformers.LlamaForCausalLM,
+    "mistral": transformers.MistralForCausalLM,
+    "qwen2": transformers.Qwen2ForCausalLM,
+    "qwen3": transformers.Qwen3ForCausalLM,
+    "mixtral": transformers.MixtralForCausalLM,
+    "qwen3_moe": transformers.Qwen3MoeForCausalLM,
+    "arctic": ArcticForCausalLM,
+    "solar": SolarForCausalLM,
+}
+
+# Newer transformers renamed `past_key_values` to `cache` and accepts both.
+CACHE_KEYWORDS = ["past_key_values"]
+if "cache" in inspect.signature(transformers.LlamaForCausalLM.forward).parameters:
+    CACHE_KEYWORDS.append("cache")
+
+
+# Models and inputs
+
+
+class Pair(NamedTuple):
+    stock: transformers.PreTrainedModel
+    fast: transformers.PreTrainedModel
+
+
+def build_model(family="llama", seed=0, **overrides):
+    """Build a tiny model whose output depends on context, positions and masks."""
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 64,
+        "intermediate_size": 112,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 512,
+        "pad_token_id": PAD,
+        "bos_token_id": BOS,
+        "eos_token_id": None,
+    }
+    model_class = FAMILIES[family]
+    model = model_class(model_class.config_class(**settings | overrides))
+
+    # The default initialisation gives near-uniform attention, all-ones norms and
+    # all-zero biases, which would hide most mistakes.
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if "norm" in name:
+                parameter.copy_(1 + 0.2 * noise)
+            elif name.endswith("bias"):
+                parameter.copy_(0.2 * noise)
+            else:
+                gain = 0.7 if "o_proj" in name else 1.6
+                parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
+    return model.to(DEVICE).eval()
+
+
+def build_pair(family="llama", **overrides):
+    return Pair(
+        build_model(family, **overrides),
+        hfaccel.patch(build_model(family, **overrides)),
+    )
+
+
+def prompts(*lengths, side="left", seed=0):
+    """Return `input_ids` and `attention_mask` for one random prompt per length."""
+    width = max(lengths)
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(FIRST_TEXT_ID, VOCAB_SIZE, (len(lengths), width), generator=generator)
+    mask = (torch.arange(width) < torch.tensor(lengths)[:, None]).long()
+    if side == "left":
+        mask = mask.flip(1)
+    return {
+        "input_ids": ids.masked_fill(mask == 0, PAD).to(DEVICE),
+        "attention_mask": mask.to(DEVICE),
+    }
+
+
+def add_lora(model):
+    """Wrap `model` in a LoRA adapter that visibly changes its output."""
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
+        task_type="CAUSAL_LM",
+        r=4,
+        target_modules=["q_proj", "v_proj", "down_proj"],
+        init_lora_weights=False,
+    )
+    torch.manual_seed(0)
+    return peft.get_peft_model(model, config).eval()
+
+
+# Running and comparing
+
+
+def generate(model, **kwargs):
+    """Call `generate` from a fixed seed, for 10 new tokens unless told otherwise."""
+    if not kwargs.keys() & {"max_length", "generation_config"}:
+        kwargs.setdefault("max_new_tokens", 10)
+    torch.manual_seed(1234)
+    return model.generate(**kwargs)
+
+
+def new_tokens(model, inputs, **kwargs):
+    """Return the generated ids, without the prompt, as one list per row."""
+    prompt_width = inputs["input_ids"].shape[1]
+    return generate(model, **inputs, **kwargs)[:, prompt_width:].tolist()
+
+
+def rng_state():
+    states = [torch.get_rng_state()]
+    if DEVICE.type == "cuda":
+        states.append(torch.cuda.get_rng_state(DEVICE))
+    return torch.cat(states)
+
+
+def assert_accelerated(model):
+    report = hfaccel.report(model)
+    assert report.accelerated is True, f"ran on the stock path: {report.reason}"
+    assert report.reason is None
+
+
+def assert_same(actual, expected):
+    """Compare recursively: floats within TOLERANCE, caches by length, ids exactly."""
+    if isinstance(expected, transformers.Cache):
+        assert isinstance(actual, transformers.Cache)
+        assert actual.get_seq_length() == expected.get_seq_length()
+        return
+    assert type(actual) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        tolerance = TOLERANCE if expected.is_floating_point() else {}
+        torch.testing.assert_close(actual, expected, **tolerance)
+    elif isinstance(expected, dict):
+        assert list(actual) == list(expected)
+        assert_same(list(actual.values()), list(expected.values()))
+    elif isinstance(expected, list | tuple):
+        for actual_item, expected_item in zip(actual, expected, strict=True):
+            assert_same(actual_item, expected_item)
+    else:
+        assert actual == expected
+
+
+def check_scenario(pair, scenario, *, may_fall_back=False):
+    """Run `scenario(model)` on both models, compare the results and return stock's."""
+    expected = scenario(pair.stock)
+    assert_same(scenario(pair.fast), expected)
+    if not may_fall_back:
+        assert_accelerated(pair.fast)
+    return expected
+
+
+def check(pair, *, may_fall_back=False, **kwargs):
+    """Compare one `generate` call and the RNG state after it; return stock's sequences.
+
+    The call is made twice, as written and with logits, because asking for logits may
+    select a different code path.
+    """
+    for extra in ({}, WITH_LOGITS):
+        expected = generate(pair.stock, **kwargs | extra)
+        expected_rng = rng_state()
+        assert_same(generate(pair.fast, **kwargs | extra), expected)
+        assert torch.equal(rng_state(), expected_rng), "RNG left in a different state"
+        if not may_fall_back:
+            assert_accelerated(pair.fast)
+    return expected.sequences
+
+
+def in_thread(function):
+    """Start `function` on a daemon thread, so that a deadlock cannot hang the run."""
+    future = Future()
+
+    def run():
+        try:
+            future.set_result(function())
+        except Exception as error:  # noqa: BLE001 - raised again by future.result()
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+@contextmanager
+def garbage_collector_off():
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+def assert_runs_no_hfaccel_code(model):
+    packages = set()
+
+    def record(frame, event, arg):
+        packages.add(frame.f_globals.get("__name__", "").partition(".")[0])
+
+    def traced_call():
+        sys.setprofile(record)  # Lasts only as long as this thread.
+        generate(model, **prompts(4), max_new_tokens=2)
+
+    with garbage_collector_off():  # Keeps earlier models' finalizers off the record.
+        in_thread(traced_call).result(TIMEOUT_S)
+    assert "transformers" in packages
+    assert "hfaccel" not in packages
+
+
+class RecordingStreamer:
+    def __init__(self):
+        self.events = []
+
+    def put(self, value):
+        self.events.append(value)  # Not cloned: a consumer may keep what it is given.
+
+    def end(self):
+        self.events.append("end")

@@ -1,0 +1,144 @@
+"""Compiles every kernel for a card that is not there, and prints what each one needs.
+
+    python compile_offline.py 86
+
+The product's own launchers choose the tiles; only the launch itself is left out.
+"""
+
+import json
+import sys
+from unittest import mock
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hfaccel.cache.batch_info import place, upload_pages
+from hfaccel.cache.block_pool import KVPool
+from hfaccel.kernels import runtime
+from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.kernels.backend import TRITON
+from hfaccel.kernels.gemm.weights import Grouped, Scaled
+from hfaccel.kernels.operands import Experts, Heads, Linear, Lora, Norm
+from hfaccel.kernels.residual import Stream
+from hfaccel.kernels.sampling.sampler import Filters, Rows
+from hfaccel.kernels.swiglu import swiglu
+from hfaccel.patches.padded_batch import Sequences
+
+CARDS = {
+    80: runtime.Card(8, 108, 163 * 1024),
+    86: runtime.Card(8, 82, 99 * 1024),
+    90: runtime.Card(9, 132, 227 * 1024),
+}
+
+
+def stored(form, outputs, inputs):
+    """`form` is a dtype, or DeepSpeed's bits."""
+    if isinstance(form, int):
+        groups = torch.empty(outputs * inputs // 512, 64 * form + 4, dtype=torch.uint8)
+        return Grouped(groups, form, inputs)
+    weight = torch.empty(outputs, inputs, dtype=form)
+    return weight if form.is_floating_point else Scaled(weight, torch.empty(outputs, 1))
+
+
+def launch_projections(dtype, rows, rank, form=None):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    def linear(outputs, inputs):
+        lora = Lora(empty(rank, inputs, dtype=torch.float32), torch.empty(outputs, rank), 2.0)
+        bias, adapters = (empty(outputs), (lora,)) if rank else (None, ())
+        return Linear(stored(form or dtype, outputs, inputs), bias, dtype, adapters)
+
+    ops, stream, norm = TRITON.step_projections, Stream(empty(rows, 4096)), Norm(empty(4096), 1e-5)
+    ops.norm_linears(stream, norm, [linear(size, 4096) for size in (4096, 1024, 1024)])
+    inner = ops.norm_swiglu(stream, norm, linear(14336, 4096), linear(14336, 4096))
+    ops.add_linear(stream, inner, linear(4096, 14336))
+    if not rank:
+        ops.linear(ops.norm(stream, norm, dtype), linear(128_256, 4096))
+        swiglu(inner, inner)
+
+
+def launch_experts(dtype, tokens, ops, form=None):
+    matrix, router = stored(form or dtype, 1536, 4096), stored(dtype, 128, 4096)
+    table, live = torch.zeros(3, 128, dtype=torch.long), torch.zeros(tokens, dtype=torch.long)
+    experts = Experts(Linear(router, None, dtype), ([matrix],) * 3, table, True, 8, True)
+    x = torch.empty(tokens, 4096, dtype=dtype)
+    ops.add_experts(Stream(x), x, experts, live)
+
+
+def launch_attention(dtype, size, windowed, scales=None):
+    shape = BlockShape(1, 8, size, dtype, torch.device("cpu"), scales=scales)
+    sequences = Sequences(KVPool([shape]), 1)
+    sequences.stage(np.ones((1, 1), bool))
+    pages = upload_pages(
+        place(sequences, np.zeros(1, int), np.zeros(1, int), None), sequences.pool.parts[0]
+    )
+    norms = [Norm(torch.empty(size, dtype=dtype), 1e-6)] * (2 * windowed)
+    heads = Heads(0, 0.1, windowed, *norms, adjacent_pairs=size == 100)
+    query, key, value = (torch.empty(1, count * size, dtype=dtype) for count in (32, 8, 8))
+    operands = (query, key, value, torch.empty(1, 2, size, dtype=dtype), heads, pages)
+    TRITON.decode_attention(*operands)
+    query, _ = TRITON.rope_and_store(*operands)
+    TRITON.prefill_attention(query, heads, pages)
+    if windowed:
+        TRITON.verify_attention(query, heads, pages)
+
+
+def launch_sampler():
+    logits, index = torch.empty(1, 128_256, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.long)
+    TRITON.next_tokens(logits, None, Filters(), Rows(index, index, None, None, None))
+    rows = Rows(index, index, logits.bool(), index, 0)
+    TRITON.next_tokens(logits, logits.float(), Filters(1.1, 0.7, 50, 0.9, 0.1), rows)
+
+
+def compile_instead_of_launching(capability, compiled):
+    driver = mock.Mock()
+    driver.get_current_device.return_value = 0
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    runtime.card_of = lambda device: CARDS[capability]
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        compiled.append(run(self, *args, grid=grid, warmup=True, **kwargs))
+
+    triton.JITFunction.run = compile_only
+
+
+if __name__ == "__main__":
+    capability, kernels = int(sys.argv[1]), []
+    compile_instead_of_launching(capability, kernels)
+    for rows in (1, 16, 32, 64):
+        launch_projections(torch.bfloat16, rows, rank=0)
+    launch_projections(torch.float16, 1, rank=16)
+    launch_projections(torch.float16, 64, rank=16)
+    launch_projections(torch.float32, 16, rank=0)
+    launch_attention(torch.bfloat16, 64, windowed=False)
+    launch_attention(torch.bfloat16, 128, windowed=False)
+    launch_attention(torch.bfloat16, 100, windowed=False)
+    launch_attention(torch.float16, 256, windowed=True)
+    launch_attention(torch.float32, 128, windowed=False)
+    launch_attention(torch.float32, 256, windowed=False)
+    for tokens in (1, 8, 128, 512):
+        launch_experts(torch.bfloat16, tokens, TRITON.step_projections)
+    for dtype in (torch.bfloat16, torch.float32):
+        launch_experts(dtype, 8, TRITON.prefill_projections)
+    for form in (torch.uint8, torch.int8):
+        for rows in (1, 64, 200, 1000):
+            launch_projections(torch.bfloat16, rows, rank=0, form=form)
+    launch_projections(torch.float32, 16, rank=0, form=torch.uint8)
+    launch_experts(torch.float32, 8, TRITON.prefill_projections, torch.int8)
+    for form in (torch.uint8, 8, 6):
+        launch_experts(torch.bfloat16, 1, TRITON.step_projections, form)
+        launch_experts(torch.bfloat16, 128, TRITON.step_projections, form)
+        launch_experts(torch.bfloat16, 8, TRITON.prefill_projections, form)
+    launch_experts(torch.float32, 128, TRITON.step_projections, 8)
+    launch_projections(torch.float16, 200, rank=16, form=torch.uint8)
+    launch_attention(torch.bfloat16, 128, windowed=False, scales=((1.0, 1.0),))
+    launch_attention(torch.float16, 256, windowed=True, scales=((1.0, 1.0),))
+    TRITON.checksums([torch.empty(64)])
+    launch_sampler()
+    needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
+    print(json.dumps({"limit": CARDS[capability].shared_bytes, "kernels": needs}))

@@ -1,0 +1,102 @@
+"""The sampler against its reference, and the reference against transformers."""
+
+import pytest
+import torch
+import transformers
+
+from hfaccel.kernels.sampling.sampler import Filters, Rows, next_tokens, next_tokens_reference
+from tests.helpers.kernels import each_dtype, random
+from tests.helpers.pairs import DEVICE
+
+FILTERS = {
+    "none": Filters(),
+    "penalty": Filters(penalty=1.7, temperature=0.7),
+    "top_k": Filters(top_k=5),
+    "wide_top_k": Filters(top_k=300),
+    "top_k_beyond_vocab": Filters(top_k=10**6),
+    "top_p": Filters(temperature=1.3, top_p=0.5),
+    "only_the_best": Filters(top_p=0.0),
+    "min_p": Filters(min_p=0.2),
+    "all": Filters(1.3, 0.8, 12, 0.7, 0.1),
+}
+each_filter = pytest.mark.parametrize("filters", FILTERS.values(), ids=FILTERS)
+
+
+def rows_for(logits, filters, **changes):
+    every = torch.arange(len(logits), device=DEVICE)
+    seen = torch.rand(logits.shape, device=DEVICE) < 0.3 if filters.penalty != 1 else None
+    return Rows(every, torch.ones_like(every), seen, None, None)._replace(**changes)
+
+
+def compare(logits, noise, filters, rows):
+    own = rows._replace(seen=None if rows.seen is None else rows.seen.clone())
+    actual = next_tokens(logits, noise, filters, own)
+    assert torch.equal(actual, next_tokens_reference(logits, noise, filters, rows))
+    assert rows.seen is None or torch.equal(own.seen, rows.seen)
+    return actual
+
+
+@each_dtype
+@each_filter
+@pytest.mark.parametrize("vocab", [101, 2500, pytest.param(128_256, marks=pytest.mark.gpu)])
+def test_draws_the_references_tokens(dtype, filters, vocab):
+    logits = random(48 if DEVICE.type == "cuda" else 6, vocab, dtype=dtype, scale=2)
+    logits[0, 7:] = -torch.inf
+    logits[1] = logits[1].round()  # Ties on every boundary.
+    noise = torch.empty(logits.shape, device=DEVICE).exponential_()
+    compare(logits, noise, filters, rows_for(logits, filters))
+
+
+@each_filter
+def test_reference_draws_transformers_tokens(filters):
+    logits = random(64, 500, dtype=torch.float32, scale=2)
+    ids = torch.randint(500, (64, 100), device=DEVICE)
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(filters.penalty),
+            transformers.TemperatureLogitsWarper(filters.temperature),
+            transformers.TopKLogitsWarper(filters.top_k or 500),
+            transformers.TopPLogitsWarper(filters.top_p),
+            transformers.MinPLogitsWarper(filters.min_p),
+        ]
+    )
+    torch.manual_seed(1)
+    expected = torch.multinomial(processors(ids, logits).softmax(-1), 1)[:, 0]
+    torch.manual_seed(1)
+    noise = torch.empty_like(logits).exponential_()
+    seen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, ids, True)
+    rows = rows_for(logits, filters, seen=seen)
+    assert torch.equal(next_tokens_reference(logits, noise, filters, rows)[0], expected)
+
+
+def test_greedy_takes_the_first_of_equal_scores_and_nan_above_all():
+    logits = random(3, 700, dtype=torch.float32)
+    logits[0, [300, 301, 650]] = 9
+    logits[1, 444] = torch.nan
+    logits[2] = -torch.inf
+    assert compare(logits, None, Filters(), rows_for(logits, Filters()))[0].tolist() == [
+        300,
+        444,
+        0,
+    ]
+
+
+def test_finished_rows_are_padded_and_eos_finishes_a_row():
+    logits = torch.eye(200, device=DEVICE)[[150, 20, 30]]
+    places, unfinished, eos = (
+        torch.tensor(x, device=DEVICE) for x in ([0, 0, 1, 2], [1, 0, 1, 1], [7, 20])
+    )
+    status = compare(logits, None, Filters(), Rows(places, unfinished, None, eos, 3))
+    assert status.tolist() == [[150, 3, 20, 30], [1, 0, 0, 1], [0, 0, 0, 0]]
+
+
+@pytest.mark.parametrize(
+    "filters", [Filters(), Filters(top_k=5, top_p=0.9)], ids=["plain", "filtered"]
+)
+def test_rows_without_a_distribution_are_flagged(filters):
+    logits = random(4, 300, dtype=torch.float32)
+    logits[0, 5], logits[1, 299], logits[2] = torch.nan, torch.inf, -torch.inf
+    noise = torch.empty_like(logits).exponential_()
+    tokens, _, broken = next_tokens(logits, noise, filters, rows_for(logits, filters))
+    assert broken.tolist() == [1, 1, 1, 0]
+    assert ((tokens >= 0) & (tokens < 300)).all()
