@@ -20,11 +20,11 @@ from hfaccel.bench.measure import environment
 from hfaccel.cache.batch_info import Placement, place, upload_pages
 from hfaccel.cache.block_pool import KVPool
 from hfaccel.kernels.attention.flash import bundled_varlen, flash_attention
-from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.kernels.backend import TORCH, TRITON
-from hfaccel.kernels.operands import Heads, Linear, Norm
-from hfaccel.kernels.residual import Stream
-from hfaccel.kernels.sampling.sampler import Filters, Rows
+from hfaccel.kernels.operands import AttentionParams, Linear, RMSNorm
+from hfaccel.kernels.residual import Residual
+from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 from hfaccel.patches.padded_batch import Sequences
 
 DEVICE, DTYPE, LAYERS = torch.device("cuda", 0), torch.bfloat16, 4
@@ -42,7 +42,7 @@ def microseconds(launch: Callable[[int], Any]) -> float:
 
 
 def filled_pages(rows: int, length: int, new: int) -> tuple[KVPool, Placement]:
-    sequences = Sequences(KVPool([BlockShape(LAYERS, 8, 128, DTYPE, DEVICE)]), rows)
+    sequences = Sequences(KVPool([BlockLayout(LAYERS, 8, 128, DTYPE, DEVICE)]), rows)
     every = np.arange(rows)
     sequences.stage(np.ones((rows, length), bool))
     sequences.reserve(every, every * 0, every * 0 + length)
@@ -59,29 +59,29 @@ def projections(rows: int) -> Iterator[Row]:
 
     qkv = linears((4096, 4096), (1024, 4096), (1024, 4096))
     mlp = linears((14336, 4096), (14336, 4096), (4096, 14336))
-    x, norm = random(rows, 4096), Norm(random(4096), 1e-5)
+    x, norm = random(rows, 4096), RMSNorm(random(4096), 1e-5)
 
     def norm_qkv(ops: Any, layer: int) -> None:
-        ops.norm_linears(Stream(x), norm, qkv[layer])
+        ops.norm_linears(Residual(x), norm, qkv[layer])
 
     def feed_forward(ops: Any, layer: int) -> None:
-        stream, (gate, up, down) = Stream(x), mlp[layer]
-        ops.add_linear(stream, ops.norm_swiglu(stream, norm, gate, up), down)
+        residual, (gate, up, down) = Residual(x), mlp[layer]
+        ops.add_linear(residual, ops.norm_swiglu(residual, norm, gate, up), down)
 
     for name, launch, weights in (("norm + q/k/v", norm_qkv, qkv), ("MLP", feed_forward, mlp)):
         yield {
             "kernel": name,
             "case": f"{rows} rows",
             "bytes": sum(linear.weight.nbytes for linear in weights[0]),
-            "microseconds": microseconds(partial(launch, TRITON.step_projections)),
+            "microseconds": microseconds(partial(launch, TRITON.decode_ops)),
             "peer": "cuBLAS",
-            "peer_microseconds": microseconds(partial(launch, TRITON.prefill_projections)),
+            "peer_microseconds": microseconds(partial(launch, TRITON.prefill_ops)),
         }
 
 
 def decode_attention(rows: int, length: int) -> Iterator[Row]:
     pool, placement = filled_pages(rows, length, 1)
-    pages = upload_pages(placement, pool.parts[0])
+    metadata = upload_pages(placement, pool.parts[0])
     query, *rest = (
         random(rows, 4096),
         random(rows, 1024),
@@ -91,7 +91,9 @@ def decode_attention(rows: int, length: int) -> Iterator[Row]:
 
     def timed(name: str, *operands: Any) -> Row:
         time = microseconds(
-            lambda layer: TRITON.decode_attention(query, *operands, Heads(layer, 128**-0.5), pages)
+            lambda layer: TRITON.decode_attention(
+                query, *operands, AttentionParams(layer, 128**-0.5), metadata
+            )
         )
         return {
             "kernel": name,
@@ -125,14 +127,17 @@ def flashinfer_decode(rows: int, length: int) -> float:
 
 def prefill_attention(rows: int, length: int) -> Row:
     pool, placement = filled_pages(rows, length, length)
-    pages, spans = upload_pages(placement, pool.parts[0]), placement.whole_spans(None, DEVICE)
+    metadata, spans = (
+        upload_pages(placement, pool.parts[0]),
+        placement.varlen_metadata(None, DEVICE),
+    )
     query, key, value = (random(rows * length, heads, 128) for heads in (32, 8, 8))
-    heads = Heads(0, 128**-0.5)
+    heads = AttentionParams(0, 128**-0.5)
     return {
         "kernel": "prefill attention",
         "case": f"{rows} × {length}",
         "flops": rows * length**2 * 2 * 4096,
-        "microseconds": microseconds(lambda _: TRITON.prefill_attention(query, heads, pages)),
+        "microseconds": microseconds(lambda _: TRITON.prefill_attention(query, heads, metadata)),
         "peer": "torch's FlashAttention-2",
         "peer_microseconds": microseconds(
             lambda _: flash_attention(bundled_varlen, query, key, value, heads, spans)
@@ -140,10 +145,10 @@ def prefill_attention(rows: int, length: int) -> Row:
     }
 
 
-def sampler(rows: int, case: str, filters: Filters) -> Row:
+def sampler(rows: int, case: str, filters: SamplingParams) -> Row:
     logits, every = random(rows, 128_256), torch.arange(rows, device=DEVICE)
     noise = torch.empty(LAYERS, *logits.shape, device=DEVICE).exponential_()
-    state = Rows(every, torch.ones_like(every), None, None, None)
+    state = SamplerState(every, torch.ones_like(every), None, None, None)
 
     def launch(backend: Any, draw: int) -> None:
         backend.next_tokens(logits, None if case == "greedy" else noise[draw], filters, state)
@@ -158,7 +163,11 @@ def sampler(rows: int, case: str, filters: Filters) -> Row:
 
 
 def main(target: str) -> None:
-    draws = {"greedy": Filters(), "top-k 50": Filters(top_k=50), "top-p 0.9": Filters(top_p=0.9)}
+    draws = {
+        "greedy": SamplingParams(),
+        "top-k 50": SamplingParams(top_k=50),
+        "top-p 0.9": SamplingParams(top_p=0.9),
+    }
     contexts = ((1, 16_384), (32, 1024), (64, 4096))
     results = [
         *(row for case in contexts for row in decode_attention(*case)),

@@ -14,7 +14,7 @@ import torch
 from hfaccel.bench.measure import environment, measure
 from hfaccel.bench.models import random_model
 from hfaccel.bench.workloads import Workload
-from hfaccel.kernels.layer_ops import Projections
+from hfaccel.kernels.layer_ops import LayerOps
 
 DEVICE = torch.device("cuda", 0)
 DEPTHS = (4, 12)
@@ -36,12 +36,12 @@ def step_seconds(ranks: int, layers: int) -> float:
 
 
 def main(target: str) -> None:
-    add_linear, results = Projections.add_linear, []
+    add_linear, results = LayerOps.add_linear, []
 
-    def as_a_shard(ops: Projections, stream: Any, x: Any, linear: Any) -> None:
-        add_linear(ops, stream, x, linear._replace(all_reduce=id))
+    def as_a_shard(ops: LayerOps, residual: Any, x: Any, linear: Any) -> None:
+        add_linear(ops, residual, x, linear._replace(all_reduce=id))
 
-    with mock.patch.object(Projections, "add_linear", as_a_shard):
+    with mock.patch.object(LayerOps, "add_linear", as_a_shard):
         for ranks in (2, 4, 8):
             shallow, deep = (step_seconds(ranks, layers) for layers in DEPTHS)
             layer = (deep - shallow) / (DEPTHS[1] - DEPTHS[0])

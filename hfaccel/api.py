@@ -13,7 +13,7 @@ from hfaccel.executors.fused.families import family_of
 from hfaccel.patches.compat.versions import warn_if_untested
 from hfaccel.patches.compat.wrappers import unwrap_model
 from hfaccel.patches.report import Report
-from hfaccel.patches.state import ATTACHMENTS, Attachment
+from hfaccel.patches.state import PATCH_STATES, PatchState
 from hfaccel.patches.subclasses import (
     base_model_members,
     image_model_members,
@@ -58,10 +58,10 @@ def patch(
     else:
         user_class = swap_class(inner, model_members)
         swap_class(inner.model, base_model_members)
-    attachment = ATTACHMENTS.setdefault(inner, Attachment(user_class))
-    attachment.strict, attachment.fp8_kv, attachment.kv_scales = strict, bool(kv_cache), scales
-    if budget != (attachment.prefix_tree.budget if attachment.prefix_tree else None):
-        attachment.prefix_tree = PrefixTree(budget) if budget else None
+    state = PATCH_STATES.setdefault(inner, PatchState(user_class))
+    state.strict, state.fp8_kv, state.kv_scales = strict, bool(kv_cache), scales
+    if budget != (state.prefix_tree.budget if state.prefix_tree else None):
+        state.prefix_tree = PrefixTree(budget) if budget else None
     return model
 
 
@@ -81,7 +81,7 @@ def quantize(model: Model, format: str) -> Model:
 def unpatch(model: Model) -> Model:
     """Make `model` stock again, and return it."""
     inner = unwrap_model(model)
-    ATTACHMENTS.pop(inner, None)
+    PATCH_STATES.pop(inner, None)
     restore_class(inner)
     restore_class(inner.base_model)
     return model
@@ -90,8 +90,8 @@ def unpatch(model: Model) -> Model:
 def report(model: object) -> Report:
     """Say how this thread's latest `model.generate()` ran."""
     inner = unwrap_model(model)
-    if attachment := ATTACHMENTS.get(inner):
-        latest = getattr(attachment.latest, "report", None)
+    if state := PATCH_STATES.get(inner):
+        latest = getattr(state.latest, "report", None)
         return latest or Report(False, "no generate() call has run in this thread")
     try:
         family_of(inner)
@@ -102,8 +102,8 @@ def report(model: object) -> Report:
 
 def release(model: object) -> None:
     """Give back the memory of the model's CUDA graphs and prefix cache. It stays patched."""
-    if attachment := ATTACHMENTS.get(unwrap_model(model)):
-        attachment.release()
+    if state := PATCH_STATES.get(unwrap_model(model)):
+        state.release()
 
 
 def _byte_count(size: int | str) -> int:

@@ -1,4 +1,4 @@
-"""Whether skipping a module's own call would skip anything of the user's."""
+"""Looks for users' and libraries' additions to a module: hooks and replaced functions."""
 
 import sys
 from typing import Any
@@ -32,8 +32,8 @@ def only_moves_tensors(hook: Any) -> bool:
     return type(hook) is AlignDevicesHook
 
 
-def own_forward(module: Any) -> Any:
-    """The instance's forward, if it has one that does more than move tensors between devices."""
+def instance_forward(module: Any) -> Any:
+    """Return the instance's own forward, unless it only moves tensors between devices."""
     own = module.__dict__.get("forward")
     if own is None:
         return None
@@ -48,11 +48,11 @@ def is_distributing(forward: Any) -> bool:
     return _home(forward).startswith("transformers.distributed.")
 
 
-def alteration(module: nn.Module, may_be_sharded: bool = False) -> str | None:
-    """What has been added to the module's call, if anything."""
+def call_alteration(module: nn.Module, may_be_sharded: bool = False) -> str | None:
+    """Describe what has been added to the module's call, if anything."""
     if has_hooks(module):
         return "a hook"
-    own = own_forward(module)
+    own = instance_forward(module)
     if own is not None and not (may_be_sharded and is_distributing(own)):
         return "a replaced forward"
     return None
@@ -65,7 +65,7 @@ def is_foreign(function: Any) -> bool:
 
 
 def replaced_helper(classes: set[type], attention: str) -> str | None:
-    """A function that these classes' forwards would call, if it is not the stock one."""
+    """Name a function that these classes' forwards would call, if it is not the stock one."""
     homes = {base.__module__ for cls in classes for base in cls.__mro__}
     scopes = (vars(sys.modules[x]) for x in homes if x.startswith("transformers.models."))
     used = [(name, scope[name]) for scope in scopes for name in _HELPERS if name in scope]
@@ -83,14 +83,14 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def _home(function: Any) -> str:
-    """Unlike `__module__`, a wrapper does not copy this. `kernels` makes functions into modules."""
-    if isinstance(function, nn.Module):
+    """Name the module that defines a function. Unlike `__module__`, wrappers do not copy it."""
+    if isinstance(function, nn.Module):  # The `kernels` package makes functions into modules.
         return type(function).__module__
     return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def _is_inert(hook: Any) -> bool:
-    """transformers' hooks that collect outputs on request, or prepare for a backward pass."""
+    """Whether a hook only collects outputs on request, or prepares for a backward pass."""
     name = getattr(hook, "__name__", "")
     if getattr(hook, "__module__", None) == "transformers.utils.output_capturing":
         return True

@@ -11,7 +11,7 @@ import hfaccel
 
 
 class Logits(NamedTuple):
-    """Each is [rows, new tokens, vocab], in fp32."""
+    """Three models' logits for the same tokens, each [rows, new tokens, vocab] in fp32."""
 
     hfaccel: Tensor
     stock: Tensor
@@ -24,7 +24,7 @@ class Logits(NamedTuple):
 
 @torch.no_grad()
 def logits_along(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> Logits:
-    """`ids` are the prompts in `inputs`, continued. Leaves the model unpatched."""
+    """Compute the logits along `ids`, which continue `inputs`. Leaves the model unpatched."""
     count, rows = ids.shape[1] - inputs["input_ids"].shape[1], ids.tolist()
 
     def forced(model: Any) -> Tensor:
@@ -53,10 +53,10 @@ def logits_along(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> Logits:
 
 @contextmanager
 def _in_fp32(model: Any) -> Iterator[None]:
-    """Each module is widened only while it runs, so a model that fills the card still fits."""
+    """Run the model in fp32, upcasting one module at a time so that a full card still fits it."""
     stored: dict[nn.Parameter, Tensor] = {}
 
-    def widen(module: nn.Module, *_: Any) -> None:
+    def upcast(module: nn.Module, *_: Any) -> None:
         for parameter in module.parameters(recurse=False):
             stored[parameter], parameter.data = parameter.data, parameter.data.float()
 
@@ -66,6 +66,6 @@ def _in_fp32(model: Any) -> Iterator[None]:
 
     with ExitStack() as hooks:
         for module in () if getattr(model, "is_quantized", False) else model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(widen))
+            hooks.enter_context(module.register_forward_pre_hook(upcast))
             hooks.enter_context(module.register_forward_hook(restore, always_call=True))
         yield

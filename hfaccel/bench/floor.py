@@ -16,7 +16,7 @@ class Ceilings(NamedTuple):
 
 
 def timed(function: Callable[[], Any], device: torch.device) -> float:
-    """Seconds, with the device idle at both ends."""
+    """Time a call in seconds, with the device idle at both ends."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize(device)
     start = time.perf_counter()
@@ -26,7 +26,10 @@ def timed(function: Callable[[], Any], device: torch.device) -> float:
 
 
 def measure_ceilings(device: torch.device) -> Ceilings:
-    """The better of a copy and a sum, and a square product. A CPU gets smaller ones, in fp32."""
+    """Measure memory bandwidth (the better of a copy and a sum) and the rate of a square GEMM.
+
+    A CPU gets smaller sizes, in fp32.
+    """
     on_gpu = device.type == "cuda"
     size, side, dtype = (4 << 30, 8192, torch.bfloat16) if on_gpu else (256 << 20, 1024, None)
     if on_gpu:
@@ -44,12 +47,12 @@ def measure_ceilings(device: torch.device) -> Ceilings:
 
 
 def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
-    """Prefill at the matmul ceiling, then each step's weights and KV at the memory ceiling."""
+    """Add up prefill at the GEMM ceiling, and each step's weights and KV at the memory ceiling."""
     config, itemsize = model.config.get_text_config(), model.dtype.itemsize
     heads, layers = config.num_attention_heads, config.num_hidden_layers
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    entry_bytes = 2 * layers * kv_heads * head_size * itemsize
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    num_kv_heads = getattr(config, "num_key_value_heads", None) or heads
+    kv_bytes_per_token = 2 * layers * num_kv_heads * head_dim * itemsize
     head = model.get_output_embeddings().weight
     outside = {id(head), id(model.get_input_embeddings().weight)}
     sizes = {name: p.numel() for name, p in model.named_parameters() if id(p) not in outside}
@@ -61,12 +64,12 @@ def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
         window = np.inf
 
     def weight_bytes(tokens: Any) -> Any:
-        """With experts, those that uniform routing would touch."""
+        """Count a pass's weight bytes, with the experts that uniform routing would touch."""
         return (dense + experts * (1 - (1 - chosen) ** tokens) + head.numel()) * itemsize
 
     lengths = np.array(workload.prompt_lengths)
     pairs = sum(np.minimum(np.arange(1, length + 1), window).sum() for length in lengths)
-    flops = 2 * (dense + experts * chosen) * lengths.sum() + 4 * layers * heads * head_size * pairs
+    flops = 2 * (dense + experts * chosen) * lengths.sum() + 4 * layers * heads * head_dim * pairs
     prefill = max(
         flops / ceilings.flops_per_second, weight_bytes(lengths.sum()) / ceilings.bytes_per_second
     )
@@ -75,6 +78,6 @@ def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
     live = steps < np.array(workload.row_tokens)  # [steps, prompts]
     own = np.minimum(steps, window)
     # Copies of a prompt share its entries.
-    entries = (live * (np.minimum(lengths, window - own) + workload.copies * own)).sum()
-    step_bytes = weight_bytes(live.sum(1) * workload.copies).sum() + entries * entry_bytes
+    kv_tokens = (live * (np.minimum(lengths, window - own) + workload.copies * own)).sum()
+    step_bytes = weight_bytes(live.sum(1) * workload.copies).sum() + kv_tokens * kv_bytes_per_token
     return float(prefill + step_bytes / ceilings.bytes_per_second)

@@ -8,13 +8,13 @@ import transformers
 from hfaccel.models import register_models
 
 
-def _shape(hidden: int, inner: int, layers: int, heads: int, kv_heads: int, vocab: int) -> dict:
+def _shape(hidden: int, inner: int, layers: int, heads: int, num_kv_heads: int, vocab: int) -> dict:
     return {
         "hidden_size": hidden,
         "intermediate_size": inner,
         "num_hidden_layers": layers,
         "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
+        "num_key_value_heads": num_kv_heads,
         "vocab_size": vocab,
     }
 

@@ -31,25 +31,25 @@ class Workload:
     def output_tokens(self) -> int:
         return sum(self.row_tokens) * self.options.get("num_return_sequences", 1)
 
-    def arguments(self, vocab: int, device: torch.device) -> dict[str, Any]:
+    def arguments(self, vocab_size: int, device: torch.device) -> dict[str, Any]:
         """Fresh prompts, padded on the left, with every option of the call."""
-        lengths, width = torch.tensor(self.prompt_lengths), max(self.prompt_lengths)
-        mask = (torch.arange(width) >= width - lengths[:, None]).long()
+        lengths, num_columns = torch.tensor(self.prompt_lengths), max(self.prompt_lengths)
+        mask = (torch.arange(num_columns) >= num_columns - lengths[:, None]).long()
         arguments = {
-            "input_ids": (torch.randint(1, vocab, mask.shape) * mask).to(device),
+            "input_ids": (torch.randint(1, vocab_size, mask.shape) * mask).to(device),
             "attention_mask": mask.to(device),
             "max_new_tokens": self.new_tokens,
             "do_sample": False,
             "pad_token_id": 0,
         }
         if self.stops:
-            ends = (width + torch.tensor(self.stops)).to(device)
+            ends = (num_columns + torch.tensor(self.stops)).to(device)
 
             def reached_its_end(input_ids: Tensor, scores: Any, **kwargs: Any) -> Tensor:
                 return ends <= input_ids.shape[1]
 
             arguments["stopping_criteria"] = StoppingCriteriaList([reached_its_end])
-            arguments["eos_token_id"] = vocab  # Never generated, but stopped rows are padded.
+            arguments["eos_token_id"] = vocab_size  # Never generated, but stopped rows are padded.
         return arguments | self.options
 
 
@@ -61,7 +61,7 @@ class ImageWorkload(Workload):
     def output_tokens(self) -> int:
         return super().output_tokens // 2
 
-    def arguments(self, vocab: int, device: torch.device) -> dict[str, Any]:
+    def arguments(self, vocab_size: int, device: torch.device) -> dict[str, Any]:
         class_ids = torch.randint(1000, (len(self.prompt_lengths) // 2,), device=device)
         return {"class_ids": class_ids} | self.options
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from hfaccel.cache.block_pool import KVPool, Slabs
-from hfaccel.kernels.attention.flash import WholeSpans
-from hfaccel.kernels.attention.paged_kv import PAGE, BlockShape, Pages
+from hfaccel.kernels.attention.flash import VarlenMetadata
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, BlockLayout
 from hfaccel.patches.padded_batch import Sequences
 
 
@@ -25,9 +25,9 @@ class BatchInfo:
     """For the layers on one device. Tokens are packed in one dimension, without padding."""
 
     phase: Phase
-    angles: Tensor  # [tokens, 2, head_size] Cosines and sines of the tokens' position ids.
-    pages: Pages
-    whole_spans: WholeSpans | None = None  # Set where FlashAttention can serve.
+    cos_sin: Tensor  # [tokens, 2, head_dim] Cosines and sines of the tokens' position ids.
+    pages: AttentionMetadata
+    varlen_metadata: VarlenMetadata | None = None  # Set where FlashAttention can serve.
 
 
 class Steps(NamedTuple):
@@ -38,14 +38,14 @@ class Steps(NamedTuple):
     width: int  # New columns per step.
     bucket: int  # Tokens per step, filler included.
     buffers: list[Tensor]  # Per device, [steps, size]. See `Placement.packed`.
-    angles: Tensor  # [steps, rows * width, 2, head_size]
+    cos_sin: Tensor  # [steps, rows * width, 2, head_dim]
 
     def batches(self, index: int, pool: KVPool) -> list[BatchInfo]:
         """One step, for each device, where it is not replayed from a graph."""
         return [
             BatchInfo(
                 self.phase,
-                self.angles[index].to(slabs.shape.device),
+                self.cos_sin[index].to(slabs.shape.device),
                 pages_in(buffers[index], self.bucket, self.rows, slabs.shape, slabs.storage),
             )
             for buffers, slabs in zip(self.buffers, pool.parts, strict=True)
@@ -53,12 +53,12 @@ class Steps(NamedTuple):
 
 
 class Placement(NamedTuple):
-    """`Pages` on the host. It reaches the device as one buffer, in one copy."""
+    """`AttentionMetadata` on the host. It reaches the device as one buffer, in one copy."""
 
-    table_starts: np.ndarray
+    block_table_starts: np.ndarray
     lengths: np.ndarray
     window_starts: np.ndarray
-    span_bounds: np.ndarray
+    cu_seqlens_q: np.ndarray
     blocks: np.ndarray  # The table, as block numbers.
 
     def packed(self, slabs: Slabs, tokens: int, steps: int = 1) -> np.ndarray:
@@ -67,18 +67,18 @@ class Placement(NamedTuple):
         section, table = _section(tokens), slabs.addresses[self.blocks]
         buffers = np.zeros((steps, 4 * section + len(table)), np.int64)
         parts = [part.reshape(-1, steps).T for part in self[:3]]
-        for index, part in enumerate([*parts, self.span_bounds // steps, table]):
+        for index, part in enumerate([*parts, self.cu_seqlens_q // steps, table]):
             buffers[:, index * section : index * section + part.shape[-1]] = part
         return buffers
 
-    def whole_spans(self, window: int | None, device: torch.device) -> WholeSpans | None:
+    def varlen_metadata(self, window: int | None, device: torch.device) -> VarlenMetadata | None:
         """None if a span has history, or a mask's holes make its window differ in tokens."""
-        if (self.lengths[self.span_bounds[:-1]] != 1).any():
+        if (self.lengths[self.cu_seqlens_q[:-1]] != 1).any():
             return None
         if window and (self.window_starts != np.maximum(self.lengths - window, 0)).any():
             return None
-        bounds = upload(self.span_bounds.astype(np.int32), device)
-        return WholeSpans(bounds, int(self.lengths.max()), window)
+        bounds = upload(self.cu_seqlens_q.astype(np.int32), device)
+        return VarlenMetadata(bounds, int(self.lengths.max()), window)
 
 
 def place(
@@ -94,22 +94,22 @@ def place(
     span_rows = rows[bounds[:-1]]
     sequences.reserve(span_rows, lengths[bounds[:-1]] - 1, lengths[bounds[1:] - 1])
 
-    width = -(-int(lengths.max()) // PAGE)
+    width = -(-int(lengths.max()) // BLOCK_SIZE)
     blocks = sequences.tables[span_rows, :width].ravel()
-    table_starts = (begins_span[:-1].cumsum() - 1) * width
-    return Placement(table_starts, lengths, window_starts, bounds, blocks)
+    block_table_starts = (begins_span[:-1].cumsum() - 1) * width
+    return Placement(block_table_starts, lengths, window_starts, bounds, blocks)
 
 
 def pages_in(
-    buffer: Tensor, tokens: int, spans: int, shape: BlockShape, storage: Tensor | None = None
-) -> Pages:
+    buffer: Tensor, tokens: int, spans: int, shape: BlockLayout, storage: Tensor | None = None
+) -> AttentionMetadata:
     """View the device's copy of one row of `Placement.packed`."""
     section = _section(tokens)
-    table_starts, lengths, window_starts, bounds = buffer[: 4 * section].view(4, section)
-    return Pages(
+    block_table_starts, lengths, window_starts, bounds = buffer[: 4 * section].view(4, section)
+    return AttentionMetadata(
         shape,
         buffer[4 * section :],
-        table_starts[:tokens],
+        block_table_starts[:tokens],
         lengths[:tokens],
         window_starts[:tokens],
         bounds[: spans + 1],
@@ -117,8 +117,8 @@ def pages_in(
     )
 
 
-def upload_pages(placement: Placement, slabs: Slabs) -> Pages:
-    tokens, spans = len(placement.lengths), len(placement.span_bounds) - 1
+def upload_pages(placement: Placement, slabs: Slabs) -> AttentionMetadata:
+    tokens, spans = len(placement.lengths), len(placement.cu_seqlens_q) - 1
     buffer = upload(placement.packed(slabs, tokens)[0], slabs.shape.device)
     return pages_in(buffer, tokens, spans, slabs.shape, slabs.storage)
 

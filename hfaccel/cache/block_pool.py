@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from hfaccel.cache.allocator import BlockAllocator
-from hfaccel.kernels.attention.paged_kv import PAGE, BlockShape
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, BlockLayout
 
 
 class Slabs:
     """One device's part of every block."""
 
-    def __init__(self, shape: BlockShape) -> None:
+    def __init__(self, shape: BlockLayout) -> None:
         self.shape = shape
         self.tensors: list[Tensor] = []  # Each [blocks, *shape.dims]
         self.addresses = np.zeros(0, np.int64)  # Per block.
@@ -64,10 +64,10 @@ class Slabs:
         """A view of the block's first entries."""
         slab = bisect.bisect(self._starts, block) - 1
         whole = self.tensors[slab][block - self._starts[slab]]
-        return whole if count == PAGE else whole.narrow(3, 0, count)
+        return whole if count == BLOCK_SIZE else whole.narrow(3, 0, count)
 
     def read(self, layer: int, blocks: Tensor, entries: Tensor) -> Tensor:
-        """Gather [2, *blocks.shape, kv_heads, head_size]."""
+        """Gather [2, *blocks.shape, num_kv_heads, head_dim]."""
         stored = torch.cat([slab[:, layer] for slab in self.tensors])[blocks, :, :, entries]
         return self.shape.decode(stored.movedim(-3, 0), layer)
 
@@ -75,7 +75,7 @@ class Slabs:
 class KVPool:
     """A block's number is the same on every device that holds some of its layers."""
 
-    def __init__(self, shapes: Sequence[BlockShape]) -> None:
+    def __init__(self, shapes: Sequence[BlockLayout]) -> None:
         self.shapes = tuple(shapes)
         self.parts = [Slabs(shape) for shape in shapes]
         self.allocator = BlockAllocator()
@@ -93,7 +93,7 @@ class KVPool:
 
     def trim(self) -> None:
         """Give back the memory behind the last block that is held, if there is room to."""
-        used = int(self.allocator.holders.nonzero()[0].max(initial=-1)) + 1
+        used = int(self.allocator.ref_counts.nonzero()[0].max(initial=-1)) + 1
         capacity = max(part.least_capacity(used) for part in self.parts)
         if capacity == self.allocator.capacity:
             return

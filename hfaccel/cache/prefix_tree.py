@@ -17,19 +17,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.kernels.attention.paged_kv import PAGE
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
 _LABEL_BYTES = 8
 _LABELS = attrgetter("labels")
 
 
 @dataclass(eq=False)
-class Page:
-    """Up to `PAGE` tokens. Only a full page has children."""
+class RadixNode:
+    """Up to `BLOCK_SIZE` tokens. Only a full page has children."""
 
     labels: bytes
     entries: list[Tensor]  # One per device.
-    children: list[Page] = field(default_factory=list)  # Sorted by labels.
+    children: list[RadixNode] = field(default_factory=list)  # Sorted by labels.
 
     def __len__(self) -> int:
         return len(self.labels) // _LABEL_BYTES
@@ -41,14 +41,14 @@ class PrefixTree:
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.nbytes = 0
-        self._roots: dict[Hashable, list[Page]] = {}
+        self._roots: dict[Hashable, list[RadixNode]] = {}
         # Oldest first. A page is newer than its descendants, so the oldest is a leaf.
-        self._sizes: OrderedDict[Page, int] = OrderedDict()
+        self._sizes: OrderedDict[RadixNode, int] = OrderedDict()
         # Not on the page, where the cycle would keep a dropped tree's memory until a collection.
-        self._siblings: dict[Page, list[Page]] = {}
+        self._siblings: dict[RadixNode, list[RadixNode]] = {}
         self._lock = threading.Lock()
 
-    def match(self, key: Hashable, labels: np.ndarray) -> tuple[list[Page], int]:
+    def match(self, key: Hashable, labels: np.ndarray) -> tuple[list[RadixNode], int]:
         """The pages of the longest kept prefix of `labels`, and its length."""
         with self._lock:
             path, length = _walk(self._roots.get(key, []), labels)
@@ -64,8 +64,8 @@ class PrefixTree:
             path, length = _walk(root, labels)
             self._touch(path)
             if length < len(labels):
-                partial = path.pop() if length % PAGE else None
-                outgrown = partial if partial and len(partial) == length % PAGE else None
+                partial = path.pop() if length % BLOCK_SIZE else None
+                outgrown = partial if partial and len(partial) == length % BLOCK_SIZE else None
                 try:
                     self._extend(root, path, outgrown, labels, entries)
                 finally:
@@ -88,16 +88,16 @@ class PrefixTree:
 
     def _extend(
         self,
-        root: list[Page],
-        path: list[Page],
-        outgrown: Page | None,
+        root: list[RadixNode],
+        path: list[RadixNode],
+        outgrown: RadixNode | None,
         labels: np.ndarray,
         entries: Callable[[int, int], list[Tensor] | None],
     ) -> None:
         path_bytes = sum(self._sizes[page] for page in path)
-        for begin in range(len(path) * PAGE, len(labels), PAGE):
-            own = labels[begin : begin + PAGE]
-            if (views := entries(begin // PAGE, len(own))) is None:
+        for begin in range(len(path) * BLOCK_SIZE, len(labels), BLOCK_SIZE):
+            own = labels[begin : begin + BLOCK_SIZE]
+            if (views := entries(begin // BLOCK_SIZE, len(own))) is None:
                 return
             size = sum(view.nbytes for view in views)
             if (path_bytes := path_bytes + size) > self.budget:
@@ -107,26 +107,26 @@ class PrefixTree:
             while self.nbytes + size > self.budget:
                 self._remove(next(page for page in self._sizes if page not in path))
             siblings = path[-1].children if path else root
-            page = Page(own.tobytes(), [view.clone() for view in views])
+            page = RadixNode(own.tobytes(), [view.clone() for view in views])
             bisect.insort(siblings, page, key=_LABELS)
             self._sizes[page], self._siblings[page] = size, siblings
             self.nbytes += size
             path.append(page)
 
-    def _touch(self, path: list[Page]) -> None:
+    def _touch(self, path: list[RadixNode]) -> None:
         for page in reversed(path):
             self._sizes.move_to_end(page)
 
-    def _remove(self, page: Page) -> None:
+    def _remove(self, page: RadixNode) -> None:
         self._siblings.pop(page).remove(page)
         self.nbytes -= self._sizes.pop(page)
 
 
-def _walk(children: list[Page], labels: np.ndarray) -> tuple[list[Page], int]:
-    path: list[Page] = []
+def _walk(children: list[RadixNode], labels: np.ndarray) -> tuple[list[RadixNode], int]:
+    path: list[RadixNode] = []
     length = 0
-    while children and length == len(path) * PAGE < len(labels):
-        own = labels[length : length + PAGE].tobytes()
+    while children and length == len(path) * BLOCK_SIZE < len(labels):
+        own = labels[length : length + BLOCK_SIZE].tobytes()
         place = bisect.bisect_left(children, own, key=_LABELS)
         if place < len(children) and children[place].labels == own:
             page, shared = children[place], len(children[place])

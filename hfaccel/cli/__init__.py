@@ -17,7 +17,7 @@ COMMANDS = {
 
 
 class CommandError(Exception):
-    """Printed as one line, with no traceback."""
+    """An error that is printed as one line, with no traceback."""
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -17,7 +17,7 @@ import hfaccel
 
 @functools.cache
 def patch_models_as_they_generate() -> None:
-    """That is late enough for every way of loading, building or copying a model."""
+    """Patch each model at its first `generate()`, however it was loaded, built or copied."""
     hooks: dict[str, Callable[[Any], None]] = {
         "transformers.generation.utils": _patch_text_models,
         "transformers.models.auto.configuration_auto": _register_models_on_demand,
@@ -92,12 +92,12 @@ _MET: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _patch_once(model: Any) -> bool:
-    """Whether it was patched now. What the script itself patches or unpatches stays so."""
+    """Patch a model that is new to us, and say if it was. The script's own choice stands."""
     from transformers import PreTrainedModel
 
-    from hfaccel.patches.state import ATTACHMENTS
+    from hfaccel.patches.state import PATCH_STATES
 
     if not isinstance(model, PreTrainedModel) or model in _MET:
         return False
     _MET.add(model)
-    return model not in ATTACHMENTS and hfaccel.patch(model) in ATTACHMENTS
+    return model not in PATCH_STATES and hfaccel.patch(model) in PATCH_STATES

@@ -33,7 +33,7 @@ PROMPTS = (
     "Summarise this in one sentence: Bees carry pollen from flower to flower as they gather nectar."
     " Many crops depend on them, and yields fall where their numbers have dropped.",
 )
-MOST_PROMPTS = 16  # Three sets of logits for every token have to fit beside the model.
+MAX_PROMPTS = 16  # Three sets of logits for every token have to fit beside the model.
 ERROR_RATIO = 1.5  # A few prompts give a noisy estimate of stock's own error.
 TIE_IN_ERRORS = 8  # Two logits this many mean errors apart may trade places.
 # For reasons that do not name their own, by a word in them.
@@ -65,7 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompts",
         type=Path,
         metavar="FILE",
-        help=f"UTF-8, one per line; the first {MOST_PROMPTS} count; default: four built in",
+        help=f"UTF-8, one per line; the first {MAX_PROMPTS} count; default: four built in",
     )
     parser.add_argument(
         "--max-new-tokens", type=positive, metavar="N", help="default: 64 on a GPU, 16 on a CPU"
@@ -81,14 +81,14 @@ def run(arguments: argparse.Namespace) -> None:
     facts = environment(device)
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
     print(f"{type(model).__name__}, {model.dtype}, on {facts['device']}; {versions}")
-    if len(prompts) > MOST_PROMPTS:
-        print(f"Using the first {MOST_PROMPTS} of the {len(prompts)} prompts.")
+    if len(prompts) > MAX_PROMPTS:
+        print(f"Using the first {MAX_PROMPTS} of the {len(prompts)} prompts.")
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # Stock would plan anew at every length.
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "hfaccel(:| is leaving)")
-            _check(model, tokenizer, prompts[:MOST_PROMPTS], count)
+            _check(model, tokenizer, prompts[:MAX_PROMPTS], count)
     except torch.OutOfMemoryError as error:
         raise CommandError(
             "out of memory; use fewer or shorter prompts, or fewer new tokens"
@@ -127,7 +127,7 @@ def _read_prompts(path: Path | None) -> list[str]:
 
 
 def _fallbacks(model: Any, tokenizer: Any, prompts: list[str]) -> Iterator[str]:
-    """With the model's and the tokenizer's own settings, as a script would meet them."""
+    """Describe what falls back under the model's and the tokenizer's own settings."""
     hfaccel.patch(model).generate(**encode(tokenizer, prompts[:1], model.device), max_new_tokens=2)
     report = hfaccel.report(model)
     yield str(report)

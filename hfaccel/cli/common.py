@@ -15,7 +15,7 @@ from hfaccel.cli import CommandError
 
 
 def first_line(error: Exception) -> str:
-    """With the list that it introduces, if it does."""
+    """Shorten an error to its first line, with the list that the line introduces, if any."""
     line = str(error).strip().partition("\n")[0]
     return textwrap.shorten(str(error), 400) if line.rstrip().endswith(":") else line
 
@@ -41,7 +41,7 @@ def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
 
 
 def printable(text: str) -> str:
-    """A model's text must not be able to steer the terminal."""
+    """Remove control characters, so that a model's text cannot steer the terminal."""
     return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
 
 
@@ -59,13 +59,13 @@ def load(auto_class: Any, name: str, **options: Any) -> Any:
 
 
 def load_model(name: str, device: torch.device, dtype: str | None = None) -> Any:
-    """Most CPUs are far slower in half precision, so there the default is fp32."""
+    """Load a text model. Most CPUs are far slower in half precision, so they default to fp32."""
     dtype = dtype or ("auto" if device.type == "cuda" else "float32")
     return load(transformers.AutoModelForCausalLM, name, dtype=dtype, device_map=device)
 
 
 def encode(tokenizer: Any, prompts: list[str], device: torch.device) -> dict[str, Tensor]:
-    """Through the chat template, if there is one, and padded on the left."""
+    """Tokenize prompts, through the chat template if there is one, and pad them on the left."""
     if tokenizer.chat_template:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         encoded = tokenizer.apply_chat_template(chats, add_generation_prompt=True)

@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _run_as_main(source: bytes, path: str) -> None:
-    """runpy would take `__main__` away again, while threads and exit handlers still need it."""
+    """Run source as `__main__`. runpy would remove that module while threads still need it."""
     module, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
     vars(module).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
     sys.modules["__main__"] = module

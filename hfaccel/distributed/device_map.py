@@ -10,7 +10,7 @@ from hfaccel.inspection import accelerate_hooks, only_moves_tensors
 
 
 def device_of(module: nn.Module) -> torch.device:
-    """Where the module's first weight is when it is used."""
+    """Return the device on which the module's first weight is used."""
     owner = next(x for x in module.modules() if x._parameters)
     weight = next(x for x in owner._parameters.values() if x is not None)
     if not weight.is_meta:

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels.gemm.skinny import linear_reference
-from hfaccel.kernels.gemm.weights import Called
+from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear
-from hfaccel.kernels.residual import Stream
+from hfaccel.kernels.residual import Residual
 
 
 def is_on_another_rank(module: Any) -> bool:
@@ -25,23 +25,23 @@ class Pipeline(NamedTuple):
     def is_last(self) -> bool:
         return self.stage.pp_is_last_stage
 
-    def receive(self, like: Tensor) -> Stream:
+    def receive(self, like: Tensor) -> Residual:
         """`like` is the embedded tokens, which only the first rank has for real."""
         if self.stage.pp_is_first_stage:
-            return Stream(like)
+            return Residual(like)
         total, *saved = self.stage.communicate(
             "recv_forward",
             device=like.device,
             dtype=like.dtype,
             shape=(1 + self.slots, *like.shape),
         )
-        return Stream(total, saved=dict(enumerate(saved)))
+        return Residual(total, saved=dict(enumerate(saved)))
 
-    def send(self, stream: Stream) -> None:
+    def send(self, residual: Residual) -> None:
         if self.is_last:
             return
-        total = stream.settle()
-        carried = torch.stack([total, *(stream.saved.get(x, total) for x in range(self.slots))])
+        total = residual.materialize()
+        carried = torch.stack([total, *(residual.saved.get(x, total) for x in range(self.slots))])
         self.stage.communicate(
             "send_forward", device=total.device, dtype=total.dtype, tensor=carried
         )
@@ -55,9 +55,9 @@ class Pipeline(NamedTuple):
             own = None if head is None else linear_reference(hidden, head)[None]
             return self.stage.broadcast_from_last(own, dtype=dtype, device=hidden.device)[0]
 
-        return Linear(Called(logits, shape), None, dtype)
+        return Linear(OpaqueModule(logits, shape), None, dtype)
 
 
-def blank_embedding(shape: tuple[int, int], dtype: torch.dtype) -> Called:
+def blank_embedding(shape: tuple[int, int], dtype: torch.dtype) -> OpaqueModule:
     """For later ranks, which need only the count of tokens."""
-    return Called(lambda ids: ids.new_zeros(len(ids), shape[1], dtype=dtype), shape)
+    return OpaqueModule(lambda ids: ids.new_zeros(len(ids), shape[1], dtype=dtype), shape)

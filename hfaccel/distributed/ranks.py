@@ -12,7 +12,7 @@ Result = TypeVar("Result")
 
 
 class Ranks(NamedTuple):
-    """Data-parallel peers are not among them: each of those has a whole model."""
+    """The process groups that share one model. Data-parallel peers each have a whole one."""
 
     tensor: Any = None  # Process groups.
     pipeline: Any = None
@@ -27,7 +27,7 @@ class Ranks(NamedTuple):
         return (0, 1) if self.tensor is None else (self.tensor.rank(), self.tensor.size())
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, in the same order on each."""
+        """Return every rank's value, in the same order on each."""
         values = [value]
         for group in self:
             if group is not None:
@@ -37,9 +37,9 @@ class Ranks(NamedTuple):
         return values
 
     def agree(self, examine: Callable[[], tuple[Result, Any]], inputs: Callable[[], Any]) -> Result:
-        """`examine`'s result, or on every rank the error that it raises on any.
+        """Return `examine`'s result, or raise on every rank the error that it raises on any.
 
-        It also returns a plan, which has to be the same everywhere, as do the `inputs`.
+        `examine` also returns a plan, which has to be the same everywhere, as do the `inputs`.
         """
         if not self.are_several:
             return examine()[0]

@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from hfaccel.inspection import is_distributing, own_forward, package_of
+from hfaccel.inspection import instance_forward, is_distributing, package_of
 
 
 @dataclass(frozen=True)
-class SumOver:
+class GroupAllReduce:
+    """Sums a tensor in place over a process group."""
+
     group: Any
 
     def __call__(self, tensor: Tensor) -> None:
@@ -23,9 +25,9 @@ class SumOver:
 
 
 class Shard(NamedTuple):
-    """A module that is a plain product on its local weights, but for this sum."""
+    """A sharded module that amounts to a GEMM on its local weights, then an optional all-reduce."""
 
-    all_reduce: SumOver | None = None
+    all_reduce: GroupAllReduce | None = None
 
 
 def is_deepspeed(module: Any) -> bool:
@@ -40,11 +42,11 @@ def tensor_group(module: Any) -> Any:
 
 
 def shard_of(module: Any) -> Shard | None:
-    """None if the module is whole, or communicates in a way that only calling it reproduces."""
+    """Describe a sharded module. None if it is whole, or communicates in some other way."""
     if is_deepspeed(module):
         name, group = type(module).__name__, module.mp_group
         if name == "LinearAllreduce":
-            return Shard(None if group is None else SumOver(group))
+            return Shard(None if group is None else GroupAllReduce(group))
         gathers = getattr(module, "gather_output", False)
         return Shard() if name == "LinearLayer" and not gathers else None
 
@@ -60,17 +62,19 @@ def shard_of(module: Any) -> Shard | None:
         if style.input_layouts.is_shard() and style.output_layouts.is_replicate():
             # Ranks that hold copies of one head are left out of each other's sums.
             units = getattr(module, "_unit_mesh", None)
-            return Shard(SumOver(tensor_group(module) if units is None else units.get_group(0)))
+            return Shard(
+                GroupAllReduce(tensor_group(module) if units is None else units.get_group(0))
+            )
     elif name == "MoeExpertsParallel":
         placements = getattr(getattr(module, "down_proj", None), "placements", ())
         if any(place.is_shard() and place.dim % 3 == 2 for place in placements):
-            return Shard(SumOver(tensor_group(module)))
+            return Shard(GroupAllReduce(tensor_group(module)))
     return None
 
 
 def _native_style(module: Any) -> tuple[Any, Any]:
     """The style that installed the module's forward, and its device mesh."""
-    forward = own_forward(module)
+    forward = instance_forward(module)
     if forward is None or not is_distributing(forward) or not inspect.isfunction(forward):
         return None, None
     cells = dict(zip(forward.__code__.co_freevars, forward.__closure__ or (), strict=True))

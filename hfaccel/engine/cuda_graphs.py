@@ -13,13 +13,13 @@ from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase, Steps, pages_in
 from hfaccel.executors.fused import decoder
-from hfaccel.executors.fused.spec import Weights
-from hfaccel.kernels.gemm.weights import Called
+from hfaccel.executors.fused.spec import ModelSpec
+from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Experts
-from hfaccel.kernels.runtime import ceil_div, power_of_two
+from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 
-KEPT_MODEL_STATES = 4  # So that switching adapters back and forth captures nothing.
-MOST_KEPT_LOGIT_ROWS = 64  # A graph keeps its result, so larger ones stop before the head.
+MAX_GRAPH_KEYS = 4  # So that switching adapters back and forth captures nothing.
+MAX_CAPTURED_LOGIT_ROWS = 64  # A graph keeps its result, so larger ones stop before the head.
 
 # torch allows one capture at a time, and no CUDA random numbers during it.
 CAPTURE_LOCK = threading.Lock()
@@ -27,15 +27,15 @@ CAPTURE_LOCK = threading.Lock()
 
 def bucket_of(tokens: int) -> int:
     if tokens <= 16:
-        return power_of_two(tokens)
-    step = max(power_of_two(tokens) // 8, 16)
+        return next_power_of_two(tokens)
+    step = max(next_power_of_two(tokens) // 8, 16)
     return ceil_div(tokens, step) * step
 
 
 class StepGraph:
     def __init__(
         self,
-        weights: Weights,
+        weights: ModelSpec,
         steps: Steps,
         capture_stream: torch.cuda.Stream,
         memory_pool: Any,
@@ -43,16 +43,18 @@ class StepGraph:
         (block,), (buffers,), tokens = weights.blocks, steps.buffers, steps.bucket
         self.embedded = buffers.new_zeros(tokens, weights.width, dtype=weights.dtype)
         self.buffer = buffers.new_zeros(max(4 * buffers.shape[1], 512 * tokens, 16384))
-        angles = steps.angles.new_zeros(tokens, *steps.angles.shape[2:])
-        self.batch = BatchInfo(steps.phase, angles, pages_in(self.buffer, tokens, tokens, block))
-        head_is_read = weights.head is not None and not isinstance(weights.head.weight, Called)
-        self.has_head = head_is_read and tokens <= MOST_KEPT_LOGIT_ROWS
+        cos_sin = steps.cos_sin.new_zeros(tokens, *steps.cos_sin.shape[2:])
+        self.batch = BatchInfo(steps.phase, cos_sin, pages_in(self.buffer, tokens, tokens, block))
+        head_is_read = weights.head is not None and not isinstance(
+            weights.head.weight, OpaqueModule
+        )
+        self.has_head = head_is_read and tokens <= MAX_CAPTURED_LOGIT_ROWS
         # Made for this call, but read by every replay.
         experts = (layer.mixture.experts for layer in weights.layers if layer.mixture)
         self.tables = [own.addresses for own in experts if isinstance(own, Experts)]
 
-        def forward(alone: bool) -> Tensor:
-            hidden = decoder.forward(weights, self.embedded, [self.batch], alone=alone)
+        def forward(is_warm_up: bool) -> Tensor:
+            hidden = decoder.forward(weights, self.embedded, [self.batch], is_warm_up=is_warm_up)
             return decoder.logits(weights, hidden) if self.has_head else hidden
 
         own_stream = torch.cuda.current_stream()
@@ -60,7 +62,7 @@ class StepGraph:
         with torch.cuda.stream(capture_stream):
             # Every token is filler yet: this compiles the kernels and stores nothing. The other
             # ranks may have their graph already, so it runs without them.
-            forward(alone=True)
+            forward(is_warm_up=True)
             with CAPTURE_LOCK:
                 try:
                     self._capture(forward, memory_pool)
@@ -92,12 +94,12 @@ class Graphs:
         self._capture_streams: dict[torch.device, torch.cuda.Stream] = {}
         self._last_stream: torch.Stream | None = None
 
-    def matching(self, weights: Weights) -> Captured:
+    def matching(self, weights: ModelSpec) -> Captured:
         """The graphs captured for the model as it is now."""
         key = (weights.fingerprint, torch.backends.cuda.matmul.fp32_precision)
         with self._lock:
             graphs = self._by_fingerprint[key] = self._by_fingerprint.pop(key, {})
-            if len(self._by_fingerprint) > KEPT_MODEL_STATES:
+            if len(self._by_fingerprint) > MAX_GRAPH_KEYS:
                 del self._by_fingerprint[next(iter(self._by_fingerprint))]
         return graphs
 
@@ -106,7 +108,7 @@ class Graphs:
             self._by_fingerprint.clear()
 
     def replay(
-        self, captured: Captured, weights: Weights, steps: Steps, index: int, inputs: Tensor
+        self, captured: Captured, weights: ModelSpec, steps: Steps, index: int, inputs: Tensor
     ) -> Tensor:
         """Run one step on packed ids or embeddings.
 
@@ -124,7 +126,7 @@ class Graphs:
             if step is None or step.buffer.shape[0] < size:
                 step = captured[steps.phase, steps.bucket] = self._capture(captured, weights, steps)
             step.buffer[:size] = buffers[index]
-            step.batch.angles[:count] = steps.angles[index]
+            step.batch.cos_sin[:count] = steps.cos_sin[index]
             if inputs.ndim == 1 and isinstance(weights.embedding, Tensor):
                 torch.index_select(weights.embedding, 0, inputs, out=step.embedded[:count])
             else:
@@ -135,8 +137,8 @@ class Graphs:
                 return result.clone()
             return decoder.logits(weights, result)
 
-    def _capture(self, captured: Captured, weights: Weights, steps: Steps) -> StepGraph:
-        device = steps.angles.device
+    def _capture(self, captured: Captured, weights: ModelSpec, steps: Steps) -> StepGraph:
+        device = steps.cos_sin.device
         if device not in self._capture_streams:
             self._capture_streams[device] = torch.cuda.Stream(device)
         # Only one of them runs at a time, so they share their scratch memory.

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from hfaccel.cache.batch_info import Steps, upload
-from hfaccel.engine.model_runner import Runner
+from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.engine.sampler import Sampler
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.paged_cache import PagedCache
@@ -27,7 +27,7 @@ class LiveRows:
 
     def __init__(self, cache: PagedCache, every_row: Tensor) -> None:
         assert cache.sequences is not None
-        self.runner: Runner = cache.runner
+        self.runner: ModelRunner = cache.runner
         self.cache, self.sequences = cache, cache.sequences
         self.rows = np.arange(len(every_row))
         self.index: Tensor | None = None  # `rows` on the device, once some have left.
@@ -73,11 +73,13 @@ def decode_loop(
 ) -> Any:
     config, device = generation_config, input_ids.device
     cache: PagedCache = model_kwargs[CACHE_KEYWORD]
-    runner: Runner = cache.runner
+    runner: ModelRunner = cache.runner
     stopping = Stopping(stopping_criteria, config, device)
-    sampler = Sampler(logits_processor, config, input_ids, stopping.eos_ids, stopping.pad_id)
+    sampler = Sampler(
+        logits_processor, config, input_ids, stopping.eos_token_ids, stopping.pad_token_id
+    )
     # An unknown pad id is an error, but only once a finished row feeds it back.
-    unobserved = runner.is_unobserved and 0 <= (stopping.pad_id or 0) < runner.weights.vocab
+    unobserved = runner.can_skip_work and 0 <= (stopping.pad_token_id or 0) < runner.weights.vocab
     # An assistant's drafts are too short for a wasted step to pay.
     runs_ahead = unobserved and runner.uses_graphs and input_ids.is_cuda and not config.is_assistant
     rows_leave = unobserved and sampler.ignores_finished_rows and not cache_is_kept
@@ -118,7 +120,7 @@ def decode_loop(
                 live.sequences.truncate(columns)
         if not goes_on:
             break
-        if runner.prefixes and stopping.pad_id is not None:
+        if runner.prefixes and stopping.pad_token_id is not None:
             runner.prefixes.keep(live.sequences, np.flatnonzero(host_unfinished == 0))
         if rows_leave:
             live.keep(host_unfinished)

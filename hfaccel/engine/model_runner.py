@@ -14,29 +14,29 @@ from hfaccel.engine.prefill import first_equal_rows, prefill
 from hfaccel.engine.prefix_cache import Prefixes, labels_of, tokens_decide_kv
 from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.rotary import Rotary
-from hfaccel.executors.fused.spec import Weights
+from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.kernels.backend import TORCH, TRITON
-from hfaccel.kernels.gemm.weights import Called
+from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.patches.compat.outer_call import OuterCall
 from hfaccel.patches.padded_batch import Sequences
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.report import Report
-from hfaccel.patches.state import Attachment
+from hfaccel.patches.state import PatchState
 
-MOST_VERIFIED_TOKENS = 64
+MAX_VERIFY_TOKENS = 64
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         model: Any,
-        weights: Weights,
-        attachment: Attachment,
+        weights: ModelSpec,
+        state: PatchState,
         prompt_columns: int,
         outer: OuterCall,
     ) -> None:
-        self.model, self.attachment, self.prompt_columns = model, attachment, prompt_columns
+        self.model, self.state, self.prompt_columns = model, state, prompt_columns
         # Unless it is skipped, it calls the head, and "logits" here are hidden states.
         self.outer = outer
         self.device = weights.blocks[0].device  # Where inputs go.
@@ -47,22 +47,22 @@ class Runner:
         self.replayed = False
         self.gave_way: str | None = None  # Why a wrapper's forward had to be left to stock.
 
-    def use(self, weights: Weights) -> None:
+    def use(self, weights: ModelSpec) -> None:
         self.weights = weights
         self.prefixes: Prefixes | None = None  # Set while the cache's tokens are all known.
         self.on_triton = any(stage.backend is TRITON for stage in weights.stages)
         self.uses_graphs = self.on_triton and weights.capturable and self.device.type == "cuda"
-        self._captured = self.attachment.graphs.matching(weights) if self.uses_graphs else {}
+        self._captured = self.state.graphs.matching(weights) if self.uses_graphs else {}
 
     def report(self) -> Report:
         backend = TRITON if self.on_triton else TORCH
         return Report(True, None, backend.name, self.replayed, self.prefill_tokens)
 
     @property
-    def is_unobserved(self) -> bool:
+    def can_skip_work(self) -> bool:
         """Whether a forward, or a row of one, can be added or left out unnoticed."""
         plain = self.weights.embedding is not None and self.weights.head is not None
-        return plain and self.weights.rows_are_apart and not self.rotary.depends_on_length
+        return plain and self.weights.tokens_are_independent and not self.rotary.depends_on_length
 
     def forward(
         self,
@@ -92,7 +92,7 @@ class Runner:
         self._label(sequences, inputs, positions)
         mask = mask[:, past:]
         # Two columns: an assistant model catching up with an accepted draft.
-        short = width == 1 or (width <= max(kept, 2) and rows * width <= MOST_VERIFIED_TOKENS)
+        short = width == 1 or (width <= max(kept, 2) and rows * width <= MAX_VERIFY_TOKENS)
         if past and short and mask.all():
             steps = self.plan(cache, np.arange(rows), positions)
             inputs = inputs.to(self.device).flatten(0, 1)
@@ -128,15 +128,15 @@ class Runner:
         window = self.weights.window
         placement = place(sequences, rows[row], sequences.columns + column, window)
         if width == 1:
-            phase, angles = Phase.DECODE, self.rotary.decode_angles(positions[:, 0], count)
+            phase, cos_sin = Phase.DECODE, self.rotary.decode_cos_sin(positions[:, 0], count)
         else:
             phase = Phase.VERIFY
-            angles = self.rotary.angles(positions.ravel(), int(positions.max()))[None]
+            cos_sin = self.rotary.cos_sin(positions.ravel(), int(positions.max()))[None]
         bucket = bucket_of(positions.size) if self.uses_graphs else positions.size
         buffers = [
             upload(placement.packed(x, bucket, count), x.shape.device) for x in sequences.pool.parts
         ]
-        return Steps(phase, len(rows), width, bucket, buffers, angles)
+        return Steps(phase, len(rows), width, bucket, buffers, cos_sin)
 
     def step(self, sequences: Sequences, steps: Steps, index: int, inputs: Tensor) -> Tensor:
         """Run a planned step on packed ids or embeddings. Returns [tokens, vocab]."""
@@ -145,9 +145,7 @@ class Runner:
             inputs = self._embed(inputs.unflatten(0, grid)).flatten(0, 1).clone()
         with self._own_work():
             if self.uses_graphs:
-                result = self.attachment.graphs.replay(
-                    self._captured, weights, steps, index, inputs
-                )
+                result = self.state.graphs.replay(self._captured, weights, steps, index, inputs)
                 self.replayed = True
             else:
                 result = decoder.forward(weights, inputs, steps.batches(index, sequences.pool))
@@ -167,7 +165,7 @@ class Runner:
 
     def _label(self, sequences: Sequences, inputs: Tensor, positions: np.ndarray) -> None:
         """A prefix tree takes only KV that this call has made from ids."""
-        tree = self.attachment.prefix_tree
+        tree = self.state.prefix_tree
         if tree is None or inputs.ndim == 3 or abs(positions).max() >= 1 << 30:
             self.prefixes = None
         elif not sequences.columns and tokens_decide_kv(self.weights):
@@ -204,7 +202,7 @@ class Runner:
 
         device, is_first = weights.blocks[-1].device, not sequences.columns
         hidden = torch.zeros(
-            len(mask), kept, weights.width, dtype=weights.product_dtype, device=device
+            len(mask), kept, weights.width, dtype=weights.compute_dtype, device=device
         )
         # An earlier past has to survive in case a chunk fails, and a prefix tree wants it all.
         slide = cache.slide if is_first and not self.prefixes else None
@@ -233,7 +231,7 @@ class Runner:
         if table is None:
             embedded = self._call(self.weights.trunk.embedding, inputs)
             return embedded.to(self.device, self.weights.dtype)
-        if isinstance(table, Called):
+        if isinstance(table, OpaqueModule):
             return table.function(inputs.flatten()).unflatten(0, inputs.shape)
         return F.embedding(inputs, table)
 
@@ -244,7 +242,7 @@ class Runner:
 
     def _call(self, module: Any, x: Tensor) -> Tensor:
         """Call one of the user's modules as stock would."""
-        dtype = self.weights.product_dtype
+        dtype = self.weights.compute_dtype
         if dtype == self.weights.dtype:
             return module(x)
         with torch.autocast(self.device.type, dtype):

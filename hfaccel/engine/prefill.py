@@ -8,10 +8,10 @@ from torch import Tensor
 from hfaccel.cache.batch_info import BatchInfo, Phase, place, upload, upload_pages
 from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.rotary import Rotary
-from hfaccel.executors.fused.spec import Weights
+from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.patches.padded_batch import Sequences
 
-CHUNK_TOKENS = 8192
+MAX_PREFILL_TOKENS = 8192
 
 
 def first_equal_rows(*arrays: np.ndarray) -> np.ndarray:
@@ -22,7 +22,7 @@ def first_equal_rows(*arrays: np.ndarray) -> np.ndarray:
 
 
 def prefill(
-    weights: Weights,
+    weights: ModelSpec,
     rotary: Rotary,
     sequences: Sequences,
     embed: Callable[[np.ndarray, np.ndarray], Tensor],
@@ -43,13 +43,13 @@ def prefill(
     for chunk in _chunks(all_rows):
         rows, columns = all_rows[chunk], all_columns[chunk]
         placement = place(sequences, rows, past + columns, window)
-        angles = rotary.angles(positions[rows, columns], highest)
+        cos_sin = rotary.cos_sin(positions[rows, columns], highest)
         batches = [
             BatchInfo(
                 Phase.PREFILL,
-                angles.to(stage.block.device),
+                cos_sin.to(stage.block.device),
                 upload_pages(placement, slabs),
-                placement.whole_spans(window, stage.block.device) if stage.varlen else None,
+                placement.varlen_metadata(window, stage.block.device) if stage.varlen else None,
             )
             for stage, slabs in zip(weights.stages, sequences.pool.parts, strict=True)
         ]
@@ -68,7 +68,7 @@ def _chunks(rows: np.ndarray) -> Iterator[slice]:
     """Only a row longer than a chunk is cut, since FlashAttention cannot read pages."""
     begin = 0
     while begin < len(rows):
-        end = min(begin + CHUNK_TOKENS, len(rows))
+        end = min(begin + MAX_PREFILL_TOKENS, len(rows))
         if end < len(rows) and rows[end] != rows[begin]:
             end = int(rows.searchsorted(rows[end]))
         yield slice(begin, end)

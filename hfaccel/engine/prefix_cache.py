@@ -8,18 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.cache.prefix_tree import Page, PrefixTree
+from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
 from hfaccel.executors.fused.rotary import depends_on_length
-from hfaccel.executors.fused.spec import Weights
-from hfaccel.kernels.attention.paged_kv import PAGE
+from hfaccel.executors.fused.spec import ModelSpec
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.patches.padded_batch import NO_BLOCK, Sequences
 
 
-def tokens_decide_kv(weights: Weights) -> bool:
+def tokens_decide_kv(weights: ModelSpec) -> bool:
     """Whether equal ids at equal positions give equal KV, as long as the checksum stays."""
-    known = weights.contents is not None and weights.rows_are_apart
+    known = weights.contents is not None and weights.tokens_are_independent
     return known and not depends_on_length(weights.trunk.rotary)
 
 
@@ -28,7 +28,7 @@ def labels_of(ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
 
 
 class Prefixes:
-    def __init__(self, tree: PrefixTree, weights: Weights) -> None:
+    def __init__(self, tree: PrefixTree, weights: ModelSpec) -> None:
         self.tree, self.weights = tree, weights
         self.key = self._key()
         self._fed: list[tuple[np.ndarray, int, np.ndarray, Tensor]] = []
@@ -51,18 +51,20 @@ class Prefixes:
         rows = np.flatnonzero(wanted.any(1)).tolist()
         labels = {row: self._labels(sequences, row, wanted[row]) for row in rows}
         limits = wanted[:, :-kept].sum(1)  # The columns whose logits are needed have to run.
-        computed, restored = np.zeros_like(wanted), dict[Page, int]()
+        computed, restored = np.zeros_like(wanted), dict[RadixNode, int]()
         for may_wait in (True, False):
             matches = [self.tree.match(self.key, labels[row][: limits[row]]) for row in rows]
             lengths = np.min(self.weights.ranks.gather([length for _, length in matches]), 0)
             wave, waiting, begun = np.zeros_like(wanted), [], set()
             for row, (pages, _), length in zip(rows, matches, lengths, strict=True):
-                beginning = labels[row][: length + PAGE].tobytes()
-                if may_wait and length + PAGE <= limits[row] and beginning in begun:
+                beginning = labels[row][: length + BLOCK_SIZE].tobytes()
+                if may_wait and length + BLOCK_SIZE <= limits[row] and beginning in begun:
                     waiting.append(row)
                     continue
                 begun.add(beginning)
-                sequences.share(row, _restore(sequences, pages[: -(-length // PAGE)], restored))
+                sequences.share(
+                    row, _restore(sequences, pages[: -(-length // BLOCK_SIZE)], restored)
+                )
                 wave[row] = wanted[row] & (wanted[row].cumsum() > length)
             # Only the rows hold these now, and a row may write to its last one.
             sequences.pool.allocator.release(np.array([*restored.values()], np.int64))
@@ -132,7 +134,9 @@ class Prefixes:
         return tuple(weights.ranks.gather(digest.digest()))
 
 
-def _restore(sequences: Sequences, pages: list[Page], restored: dict[Page, int]) -> np.ndarray:
+def _restore(
+    sequences: Sequences, pages: list[RadixNode], restored: dict[RadixNode, int]
+) -> np.ndarray:
     """Blocks with these pages' entries. `restored` has the blocks that other rows already got."""
     pool, new = sequences.pool, [page for page in pages if page not in restored]
     pool.make_available(len(new))

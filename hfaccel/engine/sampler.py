@@ -10,7 +10,7 @@ from torch import Tensor
 from hfaccel.engine.cuda_graphs import CAPTURE_LOCK
 from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.runtime import launching_on
-from hfaccel.kernels.sampling.sampler import Filters, Rows
+from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 
 # In the order that the sampler applies them. Each setting has the same name on both sides.
 _FUSABLE = (
@@ -40,13 +40,13 @@ _ROW_WISE = (
 )
 
 
-def split_processors(processors: list[Any], do_sample: bool) -> tuple[list[Any], Filters]:
+def split_processors(processors: list[Any], do_sample: bool) -> tuple[list[Any], SamplingParams]:
     """Take from the end of the list what the sampler can do itself."""
     called, settings = list(processors), {}
     for cls, name in reversed(_FUSABLE if do_sample else _FUSABLE[:1]):
         if called and type(called[-1]) is cls and _has_default_options(called[-1]):
             settings[name] = getattr(called.pop(), name)
-    return called, Filters(**settings)
+    return called, SamplingParams(**settings)
 
 
 def _has_default_options(processor: Any) -> bool:
@@ -65,28 +65,28 @@ class Sampler:
         processors: list[Any],
         config: Any,
         input_ids: Tensor,
-        eos_ids: Tensor | None,
-        pad_id: int | None,
+        eos_token_ids: Tensor | None,
+        pad_token_id: int | None,
     ) -> None:
         returned = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if returned and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if returned and config.output_logits else None
         self.do_sample = config.do_sample
-        called, self.filters = list(processors), Filters()
+        called, self.filters = list(processors), SamplingParams()
         if self.scores is None:
             called, self.filters = split_processors(called, self.do_sample)
         self.called = transformers.LogitsProcessorList(called)
         self.device = input_ids.device
         self.next_tokens = backend_for(self.device).next_tokens
         self.every_row = torch.arange(len(input_ids), device=self.device)
-        self.eos_ids, self.pad_id = eos_ids, pad_id
+        self.eos_token_ids, self.pad_token_id = eos_token_ids, pad_token_id
         self.seen: Tensor | None = None
 
     @property
     def ignores_finished_rows(self) -> bool:
         unrecorded = self.scores is None and self.logits is None
         row_wise = all(type(processor) in _ROW_WISE for processor in self.called)
-        return self.pad_id is not None and unrecorded and row_wise
+        return self.pad_token_id is not None and unrecorded and row_wise
 
     @staticmethod
     def check(broken: Any) -> None:
@@ -118,6 +118,8 @@ class Sampler:
             # The very draw that torch.multinomial makes, finished rows included.
             with CAPTURE_LOCK:
                 noise = scores.new_empty(shape, dtype=noise_dtype).exponential_().float()
-        rows = Rows(logit_rows, unfinished, self.seen, self.eos_ids, self.pad_id)
+        rows = SamplerState(
+            logit_rows, unfinished, self.seen, self.eos_token_ids, self.pad_token_id
+        )
         with launching_on(self.device):
             return self.next_tokens(scores.contiguous(), noise, self.filters, rows)

@@ -8,20 +8,20 @@ from torch import Tensor
 
 from hfaccel.kernels import checksum, runtime
 from hfaccel.kernels.attention import decode, prefill, rope
-from hfaccel.kernels.attention.paged_kv import Pages
-from hfaccel.kernels.layer_ops import Projections
-from hfaccel.kernels.operands import Heads
+from hfaccel.kernels.attention.paged_kv import AttentionMetadata
+from hfaccel.kernels.layer_ops import LayerOps
+from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.sampling import sampler
 
 
 class Backend(NamedTuple):
     name: str
     # Prefill keeps to torch's products, so that no prompt length compiles a kernel.
-    prefill_projections: Projections
-    step_projections: Projections
-    rope_and_store: Callable[..., tuple[Tensor, Tensor]]
-    prefill_attention: Callable[[Tensor, Heads, Pages], Tensor]
-    verify_attention: Callable[[Tensor, Heads, Pages], Tensor]
+    prefill_ops: LayerOps
+    decode_ops: LayerOps
+    rope_and_write_kv: Callable[..., tuple[Tensor, Tensor]]
+    prefill_attention: Callable[[Tensor, AttentionParams, AttentionMetadata], Tensor]
+    verify_attention: Callable[[Tensor, AttentionParams, AttentionMetadata], Tensor]
     decode_attention: Callable[..., Tensor]
     next_tokens: Callable[..., Tensor]
     checksums: Callable[[Sequence[Tensor]], Tensor]
@@ -29,9 +29,9 @@ class Backend(NamedTuple):
 
 TORCH = Backend(
     "torch",
-    Projections(triton=False, few_rows=False),
-    Projections(triton=False, few_rows=False),
-    rope.rope_and_store_reference,
+    LayerOps(triton=False, skinny=False),
+    LayerOps(triton=False, skinny=False),
+    rope.rope_and_write_kv_reference,
     prefill.prefill_attention_reference,
     prefill.prefill_attention_reference,
     decode.decode_attention_reference,
@@ -40,9 +40,9 @@ TORCH = Backend(
 )
 TRITON = Backend(
     "triton",
-    Projections(triton=True, few_rows=False),
-    Projections(triton=True, few_rows=True),
-    rope.rope_and_store,
+    LayerOps(triton=True, skinny=False),
+    LayerOps(triton=True, skinny=True),
+    rope.rope_and_write_kv,
     prefill.prefill_attention,
     decode.verify_attention,
     decode.decode_attention,

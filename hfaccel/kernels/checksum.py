@@ -19,10 +19,10 @@ CHUNK_WORDS = 1 << 17
 
 
 def checksums_reference(tensors: Sequence[Tensor]) -> Tensor:
-    """One int64 per chunk. The tensors are on one device."""
-    place = torch.arange(CHUNK_WORDS, dtype=torch.int32, device=tensors[0].device)
-    place = (place + 1) * 0x2C1B3C6D
-    weights = (((place ^ (place >> 15)) * 0x297A2D39) | 1).long()
+    """Return one int64 per chunk. The tensors are on one device."""
+    index = torch.arange(CHUNK_WORDS, dtype=torch.int32, device=tensors[0].device)
+    index = (index + 1) * 0x2C1B3C6D
+    weights = (((index ^ (index >> 15)) * 0x297A2D39) | 1).long()
     chunks = (chunk for tensor in tensors for chunk in _words(tensor).split(CHUNK_WORDS))
     return torch.stack([chunk.long().mul_(weights[: len(chunk)]).sum() for chunk in chunks])
 
@@ -45,7 +45,7 @@ def _is_words(tensor: Tensor) -> bool:
 
 
 def _words(tensor: Tensor) -> Tensor:
-    """Its bytes as int32, copied and padded if they do not lie in whole 16-byte lines."""
+    """Return a tensor's bytes as int32, copied and padded unless they fill whole 16-byte lines."""
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     return (data if _is_words(data) else F.pad(data, (0, 16 - len(data) % 16))).view(torch.int32)
 
@@ -55,10 +55,10 @@ def _checksums(table: tl.tensor, sums: tl.tensor, TILE: tl.constexpr) -> None:
     table += 2 * tl.program_id(0)
     words = tl.multiple_of(tl.load(table).to(tl.pointer_type(tl.int32)), 16)
     count = tl.load(table + 1).to(tl.int32) // 4 * 4
-    total = tl.zeros((TILE,), tl.int64)
+    acc = tl.zeros((TILE,), tl.int64)
     for start in range(0, count, TILE):
-        place = start + tl.arange(0, TILE)
-        values = tl.load(words + place, place < count, 0, eviction_policy="evict_first")
-        mixed = (place + 1) * 0x2C1B3C6D
-        total += values.to(tl.int64) * (((mixed ^ (mixed >> 15)) * 0x297A2D39) | 1).to(tl.int64)
-    tl.store(sums + tl.program_id(0), tl.sum(total))
+        index = start + tl.arange(0, TILE)
+        values = tl.load(words + index, index < count, 0, eviction_policy="evict_first")
+        mixed = (index + 1) * 0x2C1B3C6D
+        acc += values.to(tl.int64) * (((mixed ^ (mixed >> 15)) * 0x297A2D39) | 1).to(tl.int64)
+    tl.store(sums + tl.program_id(0), tl.sum(acc))

@@ -1,4 +1,4 @@
-"""Conversions of one-byte numbers. int8 is itself; uint8 holds the bits of an e4m3 FP8.
+"""Quantization to FP8 and dequantization of 8-bit codes. uint8 holds the bits of an e4m3 FP8.
 
 FP8 travels as uint8 because Triton has no such type before sm_89, and torch indexes it badly.
 """
@@ -14,7 +14,7 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 
 
-def widen_reference(codes: Tensor) -> Tensor:
+def dequantize_8bit_reference(codes: Tensor) -> Tensor:
     if codes.dtype == torch.int8:
         return codes.float()
     # On a CPU this is several times as fast as torch's own conversion.
@@ -22,14 +22,14 @@ def widen_reference(codes: Tensor) -> Tensor:
     return halves.view(torch.float16).float().mul_(256)
 
 
-def narrow_reference(x: Tensor) -> Tensor:
-    """To FP8, saturating."""
+def quantize_fp8_reference(x: Tensor) -> Tensor:
+    """Convert to FP8, saturating."""
     return x.clamp(-FP8_MAX, FP8_MAX).to(FP8).view(torch.uint8)
 
 
 @jit()
-def widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Exact for both kinds of code. Floats are only cast."""
+def dequantize_8bit(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Convert int8 or FP8 codes to DTYPE, exactly and unscaled. Floats are only cast."""
     if codes.dtype == tl.uint8:
         if tl.target_info.cuda_capability_geq(8, 9):
             values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
@@ -45,8 +45,8 @@ def widen(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @jit()
-def narrow(x: tl.tensor) -> tl.tensor:
-    """fp32 to FP8, saturating, with ties to even."""
+def quantize_fp8(x: tl.tensor) -> tl.tensor:
+    """Convert fp32 to FP8, saturating, with ties to even."""
     size = tl.minimum(tl.abs(x), 448.0)
     bits = size.to(tl.int32, bitcast=True)
     normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)

@@ -1,4 +1,4 @@
-"""The residual stream, with the sums that have yet to be made."""
+"""The residual stream, with the additions that have been put off."""
 
 from dataclasses import dataclass, field
 
@@ -9,47 +9,52 @@ from hfaccel.kernels.operands import AllReduce
 
 
 @dataclass
-class Stream:
-    """Updated in place. The next norm adds `pending` to `total`."""
+class Residual:
+    """The residual stream, updated in place. The next norm adds `pending` to `hidden_states`."""
 
-    total: Tensor  # [tokens, width]
-    pending: Tensor | None = None  # [terms, tokens, width]
+    hidden_states: Tensor  # [tokens, hidden_size]
+    pending: Tensor | None = None  # [addends, tokens, hidden_size]
     # This rank's part of sums that have yet to be made across ranks.
-    shares: dict[AllReduce, Tensor] = field(default_factory=dict)
+    partial_sums: dict[AllReduce, Tensor] = field(default_factory=dict)
     saved: dict[int, Tensor] = field(default_factory=dict)  # Earlier streams, for skips.
 
-    def add(self, terms: Tensor, all_reduce: AllReduce | None = None) -> None:
+    def add(self, addends: Tensor, all_reduce: AllReduce | None = None) -> None:
         if all_reduce is None:
-            self.pending = terms if self.pending is None else torch.cat([self.pending, terms])
+            self.pending = addends if self.pending is None else torch.cat([self.pending, addends])
             return
-        share, earlier = _summed(terms).to(self.total.dtype), self.shares.get(all_reduce)
-        self.shares[all_reduce] = share if earlier is None else earlier.add_(share)
+        partial_sum, earlier = (
+            _summed(addends).to(self.hidden_states.dtype),
+            self.partial_sums.get(all_reduce),
+        )
+        self.partial_sums[all_reduce] = (
+            partial_sum if earlier is None else earlier.add_(partial_sum)
+        )
 
-    def reduce(self, alone: bool = False) -> None:
-        """Sum the shares across ranks, unless this rank is rehearsing `alone`."""
-        while self.shares:
-            all_reduce, share = self.shares.popitem()
-            if not alone:
-                all_reduce(share)
-            self.add(share[None])
+    def reduce(self, is_warm_up: bool = False) -> None:
+        """Sum the partial sums across ranks. A graph's warm-up runs on one rank, and skips that."""
+        while self.partial_sums:
+            all_reduce, partial_sum = self.partial_sums.popitem()
+            if not is_warm_up:
+                all_reduce(partial_sum)
+            self.add(partial_sum[None])
 
-    def settle(self) -> Tensor:
-        """Add what is pending now, and return `total`."""
+    def materialize(self) -> Tensor:
+        """Add what is pending now, and return `hidden_states`."""
         if self.pending is not None:
-            self.total += _summed(self.pending)
+            self.hidden_states += _summed(self.pending)
             self.pending = None
-        return self.total
+        return self.hidden_states
 
-    def to(self, device: torch.device) -> "Stream":
-        if device == self.total.device:
+    def to(self, device: torch.device) -> "Residual":
+        if device == self.hidden_states.device:
             return self
         saved = {slot: earlier.to(device) for slot, earlier in self.saved.items()}
-        return Stream(self.settle().to(device), saved=saved)
+        return Residual(self.materialize().to(device), saved=saved)
 
-    def select(self, tokens: Tensor) -> "Stream":
+    def select(self, tokens: Tensor) -> "Residual":
         pending = None if self.pending is None else self.pending[:, tokens]
-        return Stream(self.total[tokens], pending)
+        return Residual(self.hidden_states[tokens], pending)
 
 
-def _summed(terms: Tensor) -> Tensor:
-    return terms[0] if len(terms) == 1 else terms.sum(0)
+def _summed(addends: Tensor) -> Tensor:
+    return addends[0] if len(addends) == 1 else addends.sum(0)

@@ -7,70 +7,70 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.operands import Norm
-from hfaccel.kernels.residual import Stream
-from hfaccel.kernels.runtime import await_inputs, jit, power_of_two, tl
+from hfaccel.kernels.operands import RMSNorm
+from hfaccel.kernels.residual import Residual
+from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
 
 
-def rms_norm_reference(x: Tensor, norm: Norm) -> Tensor:
+def rms_norm_reference(x: Tensor, norm: RMSNorm) -> Tensor:
     if x.dtype != torch.float32:
-        return norm.gain * F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype)
-    return F.rms_norm(x, x.shape[-1:], norm.gain.float(), norm.eps)
+        return norm.weight * F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype)
+    return F.rms_norm(x, x.shape[-1:], norm.weight.float(), norm.eps)
 
 
-def add_rms_norm_reference(stream: Stream, norm: Norm, dtype: torch.dtype) -> Tensor:
-    return rms_norm_reference(stream.settle(), norm).to(dtype)
+def add_rms_norm_reference(residual: Residual, norm: RMSNorm, dtype: torch.dtype) -> Tensor:
+    return rms_norm_reference(residual.materialize(), norm).to(dtype)
 
 
-def add_rms_norm(stream: Stream, norm: Norm, dtype: torch.dtype) -> Tensor:
-    """Settle what is pending in `stream` and return its norm, as `dtype`."""
-    total, pending = stream.total, stream.pending
-    stream.pending = None
-    tokens, width = total.shape
-    normed = torch.empty_like(total, dtype=dtype)
-    overlap = runtime.card_of(total.device).overlaps_launches
-    block = power_of_two(width)
-    _add_rms_norm[(tokens,)](
-        total,
+def add_rms_norm(residual: Residual, norm: RMSNorm, dtype: torch.dtype) -> Tensor:
+    """Add what is pending in `residual` and return its RMSNorm, as `dtype`."""
+    hidden_states, pending = residual.hidden_states, residual.pending
+    residual.pending = None
+    num_tokens, hidden_size = hidden_states.shape
+    normed = torch.empty_like(hidden_states, dtype=dtype)
+    use_pdl = runtime.gpu_properties(hidden_states.device).supports_pdl
+    padded_size = next_power_of_two(hidden_size)
+    _add_rms_norm[(num_tokens,)](
+        hidden_states,
         pending,
-        norm.gain,
+        norm.weight,
         normed,
         norm.eps,
-        TERMS=0 if pending is None else len(pending),
-        WIDTH=width,
-        BLOCK=block,
-        OVERLAP=overlap,
-        num_warps=min(max(block // 256, 1), 16),
-        launch_pdl=overlap,
+        NUM_ADDENDS=0 if pending is None else len(pending),
+        HIDDEN_SIZE=hidden_size,
+        HIDDEN_SIZE_PADDED=padded_size,
+        USE_PDL=use_pdl,
+        num_warps=min(max(padded_size // 256, 1), 16),
+        launch_pdl=use_pdl,
     )
     return normed
 
 
 @jit()
 def _add_rms_norm(
-    total: tl.tensor,
+    hidden_states: tl.tensor,
     pending: tl.tensor,
-    gain: tl.tensor,
+    weight: tl.tensor,
     normed: tl.tensor,
     eps: tl.tensor,
-    TERMS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    NUM_ADDENDS: tl.constexpr,
+    HIDDEN_SIZE: tl.constexpr,
+    HIDDEN_SIZE_PADDED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    channel = tl.arange(0, BLOCK)
-    inside = channel < WIDTH
-    at = tl.program_id(0).to(tl.int64) * WIDTH + channel
-    gains = tl.load(gain + channel, inside).to(tl.float32)
-    await_inputs(OVERLAP, EAGER=False)
+    channel = tl.arange(0, HIDDEN_SIZE_PADDED)
+    mask = channel < HIDDEN_SIZE
+    offsets = tl.program_id(0).to(tl.int64) * HIDDEN_SIZE + channel
+    weights = tl.load(weight + channel, mask).to(tl.float32)
+    pdl_wait(USE_PDL, EAGER=False)
 
-    x = tl.load(total + at, inside, 0.0).to(tl.float32)
-    if TERMS > 0:
-        for term in tl.static_range(TERMS):
-            term_at = at + term * tl.num_programs(0) * WIDTH
-            x += tl.load(pending + term_at, inside, 0.0).to(tl.float32)
-        # The stream is rounded after every add, as stock's is.
-        rounded = x.to(total.dtype.element_ty)
-        tl.store(total + at, rounded, inside)
+    x = tl.load(hidden_states + offsets, mask, 0.0).to(tl.float32)
+    if NUM_ADDENDS > 0:
+        for addend in tl.static_range(NUM_ADDENDS):
+            addend_offsets = offsets + addend * tl.num_programs(0) * HIDDEN_SIZE
+            x += tl.load(pending + addend_offsets, mask, 0.0).to(tl.float32)
+        # The residual is rounded after every add, as stock's is.
+        rounded = x.to(hidden_states.dtype.element_ty)
+        tl.store(hidden_states + offsets, rounded, mask)
         x = rounded.to(tl.float32)
-    tl.store(normed + at, x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * gains, inside)
+    tl.store(normed + offsets, x * tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + eps) * weights, mask)

@@ -22,7 +22,7 @@ LOG2_E = 1.4426950408889634
 
 
 def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
-    """`triton.jit`, never recompiling for a new value of the `varying` arguments."""
+    """Decorate a kernel, which a new value of the `varying` arguments will not recompile."""
     if triton is None:
         return lambda function: function
     return triton.jit(do_not_specialize=varying)
@@ -31,47 +31,47 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
 def triton_runs_on(device: torch.device) -> bool:
     if triton is None or device.type != "cuda" or torch.version.hip:
         return False
-    return card_of(device).generation >= 8 and _has_c_compiler()
+    return gpu_properties(device).major >= 8 and _has_c_compiler()
 
 
 @functools.cache
 def _has_c_compiler() -> bool:
-    """Triton builds its launchers with one."""
+    """Whether there is a C compiler, with which Triton builds its launchers."""
     return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
 
 
-class Card(NamedTuple):
-    generation: int  # Major compute capability.
-    processors: int
-    shared_bytes: int  # The most that one program may use.
+class GPUProperties(NamedTuple):
+    major: int  # Major compute capability.
+    num_sms: int
+    shared_memory: int  # The most that one program may use.
 
     @property
-    def overlaps_launches(self) -> bool:
-        """Whether a kernel may start while the one before it drains."""
-        return self.generation >= 9
+    def supports_pdl(self) -> bool:
+        """Whether it has programmatic dependent launch (PDL), which overlaps two kernels."""
+        return self.major >= 9
 
 
 @functools.cache
-def card_of(device: torch.device) -> Card:
+def gpu_properties(device: torch.device) -> GPUProperties:
     if device.type != "cuda":  # Triton's interpreter.
-        return Card(generation=8, processors=8, shared_bytes=99 * 1024)
-    card: Any = torch.cuda.get_device_properties(device)
-    return Card(card.major, card.multi_processor_count, card.shared_memory_per_block_optin)
+        return GPUProperties(major=8, num_sms=8, shared_memory=99 * 1024)
+    gpu: Any = torch.cuda.get_device_properties(device)
+    return GPUProperties(gpu.major, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
 def launching_on(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever the tensors are."""
+    """Make `device` current, since Triton launches there wherever the tensors are."""
     return torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
 
 
 @jit()
-def await_inputs(OVERLAP: tl.constexpr, EAGER: tl.constexpr = True) -> None:
+def pdl_wait(USE_PDL: tl.constexpr, EAGER: tl.constexpr = True) -> None:
     """Wait until the earlier kernels have finished, and let the next one start.
 
     Before this point a kernel may only read what no kernel of the step writes. Unless EAGER,
     the next kernel starts after the wait, and so spreads evenly over an empty card.
     """
-    if OVERLAP:
+    if USE_PDL:
         if EAGER:
             gdc_launch_dependents()
         gdc_wait()
@@ -91,5 +91,5 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
-def power_of_two(at_least: int) -> int:
+def next_power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()

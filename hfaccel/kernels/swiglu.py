@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
-BLOCK = 2048
+TILE = 2048
 
 
 def swiglu_reference(gate: Tensor, up: Tensor) -> Tensor:
@@ -15,22 +15,26 @@ def swiglu_reference(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """Both are contiguous, [tokens, width]."""
-    tokens, width = gate.shape
-    _swiglu[(tokens * ceil_div(width, BLOCK),)](gate, up, WIDTH=width, BLOCK=BLOCK, num_warps=8)
+    """Compute silu(gate) * up. Both are contiguous, [tokens, intermediate_size]."""
+    num_tokens, intermediate_size = gate.shape
+    _swiglu[(num_tokens * ceil_div(intermediate_size, TILE),)](
+        gate, up, INTERMEDIATE_SIZE=intermediate_size, TILE=TILE, num_warps=8
+    )
     return gate
 
 
 @jit()
-def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+def silu_and_mul(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
     return gate / (1.0 + tl.exp(-gate)) * up
 
 
 @jit()
-def _swiglu(gate: tl.tensor, up: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
-    channel = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
-    inside = channel < WIDTH
-    at = (tl.program_id(0) // blocks).to(tl.int64) * WIDTH + channel
-    gates = tl.load(gate + at, inside).to(tl.float32)
-    tl.store(gate + at, gated(gates, tl.load(up + at, inside).to(tl.float32)), inside)
+def _swiglu(
+    gate: tl.tensor, up: tl.tensor, INTERMEDIATE_SIZE: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    num_tiles: tl.constexpr = (INTERMEDIATE_SIZE + TILE - 1) // TILE
+    channel = tl.program_id(0) % num_tiles * TILE + tl.arange(0, TILE)
+    mask = channel < INTERMEDIATE_SIZE
+    offsets = (tl.program_id(0) // num_tiles).to(tl.int64) * INTERMEDIATE_SIZE + channel
+    gates = tl.load(gate + offsets, mask).to(tl.float32)
+    tl.store(gate + offsets, silu_and_mul(gates, tl.load(up + offsets, mask).to(tl.float32)), mask)

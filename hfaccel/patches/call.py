@@ -10,10 +10,10 @@ from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProc
 
 from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.ranks import ranks_of
-from hfaccel.engine.model_runner import Runner
+from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.engine.prefix_cache import tokens_decide_kv
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.extraction.model import Reader
+from hfaccel.executors.fused.extraction.model import ModelExtractor
 from hfaccel.executors.fused.families import family_of
 from hfaccel.patches.compat.outer_call import autocast_on, read_outer_call
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
@@ -21,11 +21,11 @@ from hfaccel.patches.compat.wrappers import check_resident
 from hfaccel.patches.eligibility import check_call, check_forward, ends_in_tokens
 from hfaccel.patches.loops import run_loop
 from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.state import Attachment
+from hfaccel.patches.state import PatchState
 
 
 def run_decoding(
-    attachment: Attachment,
+    state: PatchState,
     stock_method: Callable[..., Any],
     model: Any,
     input_ids: Tensor,
@@ -37,15 +37,13 @@ def run_decoding(
     """Stand in for `_sample`, `_beam_search` or `_assisted_decoding`."""
     processors, criteria, config = logits_processor, stopping_criteria, generation_config
     arguments, mode = (model, input_ids, processors, criteria, config), stock_method.__name__
-    runner = attachment.attempt(
-        lambda: _runner_for(attachment, model, input_ids, config, kwargs, mode)
-    )
+    runner = state.attempt(lambda: _runner_for(state, model, input_ids, config, kwargs, mode))
     if runner is None:
-        report = attachment.latest.report
+        report = state.latest.report
         try:
             return stock_method(*arguments, **kwargs)
         finally:
-            attachment.latest.report = report  # The model may have been its own assistant.
+            state.latest.report = report  # The model may have been its own assistant.
 
     given: Any = kwargs.get(CACHE_KEYWORD)
     supplied = getattr(given, "_is_user_defined", False)
@@ -60,7 +58,7 @@ def run_decoding(
             runner.prefixes.finish(cache.sequences)
         failed = False
     finally:
-        attachment.latest.report = runner.report()
+        state.latest.report = runner.report()
         if runner.prefixes:
             runner.prefixes.close()
         for used in (cache, *guidance):
@@ -69,20 +67,22 @@ def run_decoding(
             unconditional.drop_pages()
         _leave(cache, is_wanted=kept and (supplied or not failed), filled=filled, failed=failed)
     if runner.gave_way:
-        attachment.decline(runner.gave_way)
+        state.decline(runner.gave_way)
     if isinstance(output, Tensor):
         return output
     returned = given if filled else cache if kept else None
     return type(output)(**{**output, CACHE_KEYWORD: returned})
 
 
-def forward_beneath_wrappers(runner: Runner, args: tuple, kwargs: dict[str, Any]) -> Tensor | None:
+def forward_beneath_wrappers(
+    runner: ModelRunner, args: tuple, kwargs: dict[str, Any]
+) -> Tensor | None:
     """The base model's hidden states, or None if stock has to take the cache over."""
     cache, model, weights = kwargs[CACHE_KEYWORD], runner.model, runner.weights
     try:
-        if (autocast := autocast_on(runner.device) or weights.dtype) != weights.product_dtype:
-            reader = Reader(model, family_of(model)[0], weights.ranks, autocast)
-            runner.use(runner.attachment.with_kv_format(reader.weights(with_head=False)))
+        if (autocast := autocast_on(runner.device) or weights.dtype) != weights.compute_dtype:
+            reader = ModelExtractor(model, family_of(model)[0], weights.ranks, autocast)
+            runner.use(runner.state.with_kv_format(reader.weights(with_head=False)))
         check_forward(model, runner.weights, args, kwargs)
     except Unsupported as unsupported:
         runner.gave_way, cache.runner, runner.prefixes = str(unsupported), None, None
@@ -92,25 +92,27 @@ def forward_beneath_wrappers(runner: Runner, args: tuple, kwargs: dict[str, Any]
 
 
 def _runner_for(
-    attachment: Attachment, model: Any, input_ids: Tensor, config: Any, kwargs: dict, mode: str
-) -> Runner:
+    state: PatchState, model: Any, input_ids: Tensor, config: Any, kwargs: dict, mode: str
+) -> ModelRunner:
     """Look at the model as it is now, and at the call. Every rank comes to the same end."""
     (family, stock_class), ranks = family_of(model), ranks_of(model)
 
-    def examine() -> tuple[Runner, Any]:
+    def examine() -> tuple[ModelRunner, Any]:
         check_resident(model)
-        outer = read_outer_call(model, stock_class, attachment.user_class)
-        reader = Reader(model, family, ranks, outer.autocast or autocast_on(device_of(model)))
-        weights = attachment.with_kv_format(reader.weights(with_head=outer.skipped))
+        outer = read_outer_call(model, stock_class, state.user_class)
+        reader = ModelExtractor(
+            model, family, ranks, outer.autocast or autocast_on(device_of(model))
+        )
+        weights = state.with_kv_format(reader.weights(with_head=outer.skipped))
         assisted, cache = mode == "_assisted_decoding", kwargs.get(CACHE_KEYWORD)
         columns = check_call(model, weights, input_ids, config, kwargs, assisted)
-        runner = Runner(model, weights, attachment, columns, outer)
+        runner = ModelRunner(model, weights, state, columns, outer)
         # What decides which collectives a rank will run.
         plan = (
             outer,
-            runner.is_unobserved,
+            runner.can_skip_work,
             0 if cache is None else int(cache.get_seq_length()),
-            attachment.prefix_tree is not None and tokens_decide_kv(weights),
+            state.prefix_tree is not None and tokens_decide_kv(weights),
             0 if weights.pipeline else reader.called_modules,
         )
         return runner, plan
@@ -123,7 +125,7 @@ def _runner_for(
     return ranks.agree(examine, inputs)
 
 
-def _pages_for(given: Any, kept: bool, runner: Runner) -> PagedCache:
+def _pages_for(given: Any, kept: bool, runner: ModelRunner) -> PagedCache:
     """`given` is the cache that generate() prepared; if `kept`, it outlives the call."""
     if type(given) is PagedCache:
         return given
@@ -146,7 +148,7 @@ def _leave(cache: PagedCache, is_wanted: bool, filled: bool, failed: bool) -> No
         cache.drop_pages()
 
 
-def _page_guidance(processors: list[Any], runner: Runner) -> list[PagedCache]:
+def _page_guidance(processors: list[Any], runner: ModelRunner) -> list[PagedCache]:
     """Give `guidance_scale`'s unconditional pass a paged cache and a runner of its own."""
     caches, model, outer = [], runner.model, runner.outer
     for processor in processors:
@@ -159,6 +161,6 @@ def _page_guidance(processors: list[Any], runner: Runner) -> list[PagedCache]:
         if fresh and ends_in_tokens(mask) and not outer.autocast:
             cache = context[CACHE_KEYWORD] = PagedCache(DynamicCache(config=model.config))
             columns = 1 if ids is None else ids.shape[-1]
-            cache.runner = Runner(model, runner.weights, runner.attachment, columns, outer)
+            cache.runner = ModelRunner(model, runner.weights, runner.state, columns, outer)
             caches.append(cache)
     return caches

@@ -1,4 +1,4 @@
-"""Copies between pages and transformers' own caches: [rows, kv_heads, columns, head_size]."""
+"""Copies between pages and transformers' own caches: [rows, num_kv_heads, columns, head_dim]."""
 
 import numpy as np
 import torch
@@ -6,7 +6,7 @@ from transformers import Cache
 
 from hfaccel.cache.batch_info import upload
 from hfaccel.cache.block_pool import KVPool
-from hfaccel.kernels.attention.paged_kv import PAGE
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.patches.padded_batch import NO_BLOCK, Sequences
 
 
@@ -27,7 +27,9 @@ def read_dense(dense: Cache, mask: np.ndarray, pool: KVPool) -> Sequences:
     for first in set(firsts):
         rows, held = np.nonzero(mask[:, first:])
         entries = sequences.entries_before(rows, first + held)
-        places = np.stack([rows, held, sequences.tables[rows, entries // PAGE], entries % PAGE])
+        places = np.stack(
+            [rows, held, sequences.tables[rows, entries // BLOCK_SIZE], entries % BLOCK_SIZE]
+        )
         for part in pool.parts:
             (slab,), shape = part.tensors, part.shape
             row, column, block, entry = upload(places, shape.device)
@@ -48,9 +50,9 @@ def extend_dense(dense: Cache, sequences: Sequences, first: int, dtype: torch.dt
         return
     rows = np.arange(len(sequences))[:, None]
     entries = sequences.entries_before(rows, np.arange(first, sequences.columns)) * mask
-    blocks = np.where(mask, sequences.tables[rows, entries // PAGE], NO_BLOCK)
+    blocks = np.where(mask, sequences.tables[rows, entries // BLOCK_SIZE], NO_BLOCK)
     for part in pool.parts:
-        block, entry = upload(np.stack([blocks, entries % PAGE]), part.shape.device)
+        block, entry = upload(np.stack([blocks, entries % BLOCK_SIZE]), part.shape.device)
         absent = (block == NO_BLOCK)[:, :, None, None]
         for index, number in enumerate(part.shape.model_layers):
             states = part.read(index, block, entry).masked_fill_(absent, 0).to(dtype)

@@ -9,8 +9,8 @@ from transformers import DynamicCache, StaticCache, cache_utils
 
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.rotary import depends_on_length
-from hfaccel.executors.fused.spec import Weights
-from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.executors.fused.spec import ModelSpec
+from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.paged_cache import PagedCache
 
@@ -35,7 +35,7 @@ _STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 
 
 def check_call(
-    model: Any, weights: Weights, input_ids: Tensor, config: Any, kwargs: dict, assisted: bool
+    model: Any, weights: ModelSpec, input_ids: Tensor, config: Any, kwargs: dict, assisted: bool
 ) -> int:
     """Check the arguments of a decoding method. Returns the prompt's columns, cached or not."""
     _check_names(kwargs)
@@ -70,7 +70,7 @@ def check_call(
     return columns
 
 
-def check_forward(model: Any, weights: Weights, args: tuple, kwargs: dict) -> None:
+def check_forward(model: Any, weights: ModelSpec, args: tuple, kwargs: dict) -> None:
     """Check what the base model is given, after a wrapper has had its say."""
     if args:
         raise Unsupported("a wrapper passes positional arguments to the base model")
@@ -99,7 +99,7 @@ def _check_names(kwargs: dict) -> None:
             raise Unsupported(f"`{name}` was given")
 
 
-def _check_inputs(ids: Tensor | None, embeds: Tensor | None, weights: Weights) -> Tensor:
+def _check_inputs(ids: Tensor | None, embeds: Tensor | None, weights: ModelSpec) -> Tensor:
     """Returns whichever the model reads."""
     if embeds is not None:
         if embeds.numel() and (*embeds.shape[2:], embeds.dtype) == (weights.width, weights.dtype):
@@ -116,7 +116,7 @@ def _check_positions(positions: Tensor | None, rows: int, least: int, most: int 
         raise Unsupported("`position_ids` do not fit the inputs")
 
 
-def _check_mask(mask: Tensor | None, weights: Weights, config: Any) -> None:
+def _check_mask(mask: Tensor | None, weights: ModelSpec, config: Any) -> None:
     if mask is None:
         return
     mask, attention = mask.cpu().bool(), config._attn_implementation or ""
@@ -126,7 +126,7 @@ def _check_mask(mask: Tensor | None, weights: Weights, config: Any) -> None:
         raise Unsupported("FlashAttention's sliding window meets holes in the attention mask")
 
 
-def _check_cache(cache: Any, weights: Weights, rows: int, config: Any, assisted: bool) -> int:
+def _check_cache(cache: Any, weights: ModelSpec, rows: int, config: Any, assisted: bool) -> int:
     """Returns how many columns it holds."""
     past, pages = int(cache.get_seq_length()), None
     if type(cache) is PagedCache:
@@ -167,5 +167,5 @@ def _check_cache(cache: Any, weights: Weights, rows: int, config: Any, assisted:
     return past
 
 
-def _layout(blocks: tuple[BlockShape, ...]) -> list[tuple[Any, ...]]:
-    return [(x.model_layers, x.kv_heads, x.head_size, x.device) for x in blocks]
+def _layout(blocks: tuple[BlockLayout, ...]) -> list[tuple[Any, ...]]:
+    return [(x.model_layers, x.num_kv_heads, x.head_dim, x.device) for x in blocks]

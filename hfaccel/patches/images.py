@@ -10,21 +10,21 @@ from transformers import DynamicCache, GenerationConfig
 from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.engine.decode_loop import LiveRows
-from hfaccel.engine.model_runner import Runner
+from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.engine.sampler import Sampler
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.extraction.llamagen import ImageReader
+from hfaccel.executors.fused.extraction.llamagen import LlamaGenExtractor
 from hfaccel.executors.fused.families import family_of
 from hfaccel.models.llamagen.modeling import Sampling
 from hfaccel.patches.compat.outer_call import OuterCall, autocast_on, check_global_hooks
 from hfaccel.patches.compat.wrappers import check_resident
 from hfaccel.patches.eligibility import ends_in_tokens
 from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.state import Attachment
+from hfaccel.patches.state import PatchState
 
 
 def sample_codes(
-    attachment: Attachment,
+    state: PatchState,
     stock_method: Callable[..., Tensor],
     model: Any,
     condition: Tensor,
@@ -33,16 +33,18 @@ def sample_codes(
 ) -> Tensor:
     """Stand in for `_sample_codes`. Every image has as many codes, so nothing stops early."""
 
-    def qualify() -> Runner:
+    def qualify() -> ModelRunner:
         check_global_hooks()
         check_resident(model)
         if not ends_in_tokens(mask):
             raise Unsupported("a caption has no tokens")
-        reader = ImageReader(model, family_of(model)[0], Ranks(), autocast_on(device_of(model)))
-        weights = attachment.with_kv_format(reader.weights(with_head=True))
-        return Runner(model, weights, attachment, mask.shape[1], OuterCall(skipped=True))
+        reader = LlamaGenExtractor(
+            model, family_of(model)[0], Ranks(), autocast_on(device_of(model))
+        )
+        weights = state.with_kv_format(reader.weights(with_head=True))
+        return ModelRunner(model, weights, state, mask.shape[1], OuterCall(skipped=True))
 
-    if (runner := attachment.attempt(qualify)) is None:
+    if (runner := state.attempt(qualify)) is None:
         return stock_method(model, condition, mask, sampling)
 
     cache, count = PagedCache(DynamicCache()), model.config.block_size
@@ -64,7 +66,7 @@ def sample_codes(
             if left := count - 1 - index:
                 logits, _ = live.step(sampling.for_both_branches(statuses[-1][0]), left)
     finally:
-        attachment.latest.report = runner.report()
+        state.latest.report = runner.report()
         cache.drop_pages()
     codes, _, broken = torch.stack(statuses, -1)
     sampler.check(broken)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hfaccel.engine.decode_loop import decode_loop
-from hfaccel.engine.model_runner import Runner
+from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.inspection import is_foreign, package_of
 from hfaccel.patches.beam_search.loop import beam_loop
 from hfaccel.patches.stopping import Stopping, pads_finished_rows
@@ -23,7 +23,11 @@ _BEAM_METHODS = (
 
 
 def run_loop(
-    stock_method: Callable[..., Any], runner: Runner, arguments: tuple, kwargs: dict, kept: bool
+    stock_method: Callable[..., Any],
+    runner: ModelRunner,
+    arguments: tuple,
+    kwargs: dict,
+    kept: bool,
 ) -> Any:
     """`arguments` are the model, ids, processors, criteria and config."""
     (model, input_ids, processors, criteria, config), mode = arguments, stock_method.__name__

@@ -7,7 +7,7 @@ alone, and only they are stored.
 import numpy as np
 
 from hfaccel.cache.block_pool import KVPool
-from hfaccel.kernels.attention.paged_kv import PAGE
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
 NO_BLOCK = -1
 
@@ -53,23 +53,25 @@ class Sequences:
 
     def reserve(self, rows: np.ndarray, begins: np.ndarray, ends: np.ndarray) -> None:
         """Make each row's entries [begin, end) writable, copying a block that is shared."""
-        tables = self.tables = _widened(self.tables, (int(ends.max()) - 1) // PAGE + 1, NO_BLOCK)
+        tables = self.tables = _widened(
+            self.tables, (int(ends.max()) - 1) // BLOCK_SIZE + 1, NO_BLOCK
+        )
         allocator = self.pool.allocator
         missing, shared = [], []
         for row, begin, end in zip(rows.tolist(), begins.tolist(), ends.tolist(), strict=True):
-            for page in range(begin // PAGE, (end - 1) // PAGE + 1):
+            for page in range(begin // BLOCK_SIZE, (end - 1) // BLOCK_SIZE + 1):
                 if (block := tables.item(row, page)) == NO_BLOCK:
                     missing.append((row, page))
-                elif allocator.holders.item(block) > 1:
-                    shared.append((row, page, block, begin % PAGE))
+                elif allocator.ref_counts.item(block) > 1:
+                    shared.append((row, page, block, begin % BLOCK_SIZE))
 
         self.pool.make_available(len(missing) + len(shared))
         for place in missing:
             tables[place] = allocator.allocate()
         for row, page, block, entries in shared:
-            if allocator.holders.item(block) > 1:  # The last holder keeps the original.
+            if allocator.ref_counts.item(block) > 1:  # The last holder keeps the original.
                 tables[row, page] = copy = allocator.allocate()
-                allocator.holders[block] -= 1
+                allocator.ref_counts[block] -= 1
                 self.pool.copy(block, copy, entries)
 
     def select(self, rows: np.ndarray) -> None:
@@ -87,14 +89,14 @@ class Sequences:
 
     def forget(self, entries: np.ndarray) -> None:
         """Give up the blocks that lie wholly before each row's given entry."""
-        self._release(self._page_starts() + PAGE <= entries[:, None])
+        self._release(self._page_starts() + BLOCK_SIZE <= entries[:, None])
 
     def retire(self, rows: np.ndarray) -> None:
         """Give up all the blocks of rows that will not be read again."""
         self._release(np.isin(np.arange(len(self)), rows)[:, None])
 
     def _page_starts(self) -> np.ndarray:
-        return np.arange(self.tables.shape[1]) * PAGE
+        return np.arange(self.tables.shape[1]) * BLOCK_SIZE
 
     def _release(self, where: np.ndarray) -> None:
         where = where & (self.tables != NO_BLOCK)

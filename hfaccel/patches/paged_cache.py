@@ -12,7 +12,7 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from hfaccel.cache.block_pool import KVPool
-from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.patches.dense_cache import extend_dense, read_dense
 from hfaccel.patches.padded_batch import Sequences
 
@@ -39,7 +39,7 @@ class PagedCache(DynamicCache):
         self._trimmed_at = 0  # When sliding layers last dropped their recorded past.
 
     def open(
-        self, shapes: tuple[BlockShape, ...], mask: np.ndarray, dense_dtype: torch.dtype
+        self, shapes: tuple[BlockLayout, ...], mask: np.ndarray, dense_dtype: torch.dtype
     ) -> Sequences:
         """The pages of the cached columns that `mask` [rows, columns] keeps."""
         if (sequences := self.sequences) is not None:

@@ -11,7 +11,7 @@ from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.engine.cuda_graphs import Graphs
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.fp8_kv import with_fp8_kv
-from hfaccel.executors.fused.spec import Weights
+from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.patches.report import Report
 from hfaccel.quantization.kv_scales import KVScales
 
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 @dataclass
-class Attachment:
+class PatchState:
     """It refers to neither model nor weights."""
 
     user_class: type
@@ -31,7 +31,7 @@ class Attachment:
     latest: threading.local = field(default_factory=threading.local)
     warned: set[str] = field(default_factory=set)
 
-    def with_kv_format(self, weights: Weights) -> Weights:
+    def with_kv_format(self, weights: ModelSpec) -> ModelSpec:
         return with_fp8_kv(weights, self.kv_scales) if self.fp8_kv else weights
 
     def attempt(self, qualify: Callable[[], Result]) -> Result | None:
@@ -56,4 +56,4 @@ class Attachment:
             self.prefix_tree.clear()
 
 
-ATTACHMENTS: weakref.WeakKeyDictionary[Any, Attachment] = weakref.WeakKeyDictionary()
+PATCH_STATES: weakref.WeakKeyDictionary[Any, PatchState] = weakref.WeakKeyDictionary()

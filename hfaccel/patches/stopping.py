@@ -18,8 +18,8 @@ class Stopping:
         self.called = transformers.StoppingCriteriaList(others)
         self.max_length = min((limit.max_length for limit in self.lengths), default=math.inf)
         ids = [criterion.eos_token_id.flatten().to(device, torch.int64) for criterion in eos]
-        self.eos_ids = torch.cat(ids) if ids else None
-        self.pad_id = int(config._pad_token_tensor) if pads_finished_rows(criteria) else None
+        self.eos_token_ids = torch.cat(ids) if ids else None
+        self.pad_token_id = int(config._pad_token_tensor) if pads_finished_rows(criteria) else None
 
     def reached(self, length: int) -> bool:
         for limit in self.lengths:

@@ -11,7 +11,7 @@ from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
 from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals
 from hfaccel.patches.images import sample_codes
 from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.state import ATTACHMENTS
+from hfaccel.patches.state import PATCH_STATES
 
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
 
@@ -50,17 +50,17 @@ def model_members(user_class: Any) -> dict[str, Any]:
 
 def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`generate`, with a report even if it reaches none of the decoding methods above."""
-    attachment = ATTACHMENTS.get(model)
-    if attachment is None:
+    state = PATCH_STATES.get(model)
+    if state is None:
         return generate(model, *args, **kwargs)
-    attachment.latest.report = None
+    state.latest.report = None
     if reason := changed_internals():
-        attachment.decline(reason)
+        state.decline(reason)
     elif kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
-        attachment.decline(_OTHER_MODE)
+        state.decline(_OTHER_MODE)
     output = generate(model, *args, **kwargs)
-    if attachment.latest.report is None:  # A mode that transformers loads from the Hub.
-        attachment.decline(_OTHER_MODE)
+    if state.latest.report is None:  # A mode that transformers loads from the Hub.
+        state.decline(_OTHER_MODE)
     return output
 
 
@@ -79,8 +79,8 @@ def base_model_members(user_class: Any) -> dict[str, Any]:
 
 def image_model_members(user_class: Any) -> dict[str, Any]:
     def _sample_codes(self: Any, *args: Any) -> Any:
-        if attachment := ATTACHMENTS.get(self):
-            return sample_codes(attachment, user_class._sample_codes, self, *args)
+        if state := PATCH_STATES.get(self):
+            return sample_codes(state, user_class._sample_codes, self, *args)
         return user_class._sample_codes(self, *args)
 
     return {"_sample_codes": _sample_codes}
@@ -111,9 +111,9 @@ def _subclass(user_class: Any, members_for: Callable[[Any], dict[str, Any]]) -> 
 def _decoding_method(user_class: Any, name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(user_class, name))  # generate() reads the signature.
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        attachment, stock_method = ATTACHMENTS.get(self), getattr(user_class, name)
-        if attachment is None or changed_internals():
+        state, stock_method = PATCH_STATES.get(self), getattr(user_class, name)
+        if state is None or changed_internals():
             return stock_method(self, *args, **kwargs)
-        return run_decoding(attachment, stock_method, self, *args, **kwargs)
+        return run_decoding(state, stock_method, self, *args, **kwargs)
 
     return method

@@ -20,7 +20,7 @@ _PROJECTIONS = {
 
 @torch.no_grad()
 def quantize_model(model: Any, name: str) -> None:
-    """Everything is checked before the first weight changes."""
+    """Quantise the model's projections. Everything is checked before the first weight changes."""
     if name not in FORMATS:
         raise ValueError(f"{name!r} is not a weight format; choose from {', '.join(FORMATS)}")
     weights = dict(model.named_parameters())
@@ -89,7 +89,7 @@ def _scale_weight(model: nn.Module, key: str, name: str) -> None:
 
 
 def _group_experts(model: nn.Module, config: deepspeed.DeepSpeedFPConfig) -> None:
-    for path, module in deepspeed.grouped_experts(model, config).items():
+    for path, module in deepspeed.deepspeed_fp_modules(model, config).items():
         for name in module.shapes:
             module.fill(name, module.encoded(name, model.get_parameter(f"{path}.{name}")))
         model.set_submodule(path, module)

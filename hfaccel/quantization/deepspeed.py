@@ -11,16 +11,16 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hfaccel.kernels.gemm.deepspeed_fp import SCALE_BYTES, encode, group_size
-from hfaccel.kernels.gemm.weights import Grouped, dense_reference
+from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, dequantize_reference
 from hfaccel.kernels.moe.experts import mix_experts_reference
-from hfaccel.kernels.moe.routing import Routes
+from hfaccel.kernels.moe.routing import Routing
 
 METHOD = "deepspeedfp"
 FORMATS = {"deepspeed-fp8": 8, "deepspeed-fp6": 6}
 
 
 class DeepSpeedFPConfig(QuantizationConfigMixin):
-    """For `from_pretrained(..., quantization_config=...)`. Only experts are quantised."""
+    """The `quantization_config` that stores a model's experts in DeepSpeed's FP8 or FP6."""
 
     def __init__(self, bits: int = 8, group_size: int = 512, quant_method: str = METHOD) -> None:
         if bits not in (6, 8):
@@ -31,18 +31,18 @@ class DeepSpeedFPConfig(QuantizationConfigMixin):
         register_quantizer()
 
     def fitting_size(self, values: int) -> int:
-        """The group size for a matrix of so many values. No group spans two matrices."""
+        """Return the group size for a matrix of so many values. No group spans two matrices."""
         size = math.gcd(self.group_size, values)
         if size * self.bits % 8:
             raise ValueError(f"an expert's {values} weights do not fill whole bytes at 6 bits")
         return size
 
 
-class GroupedWeights(nn.Module):
-    """Its parameters are uint8, [groups, bytes] per matrix."""
+class DeepSpeedFPModule(nn.Module):
+    """A module whose weights are in DeepSpeed's layout: uint8, [groups, bytes] per matrix."""
 
     def __init__(self, original: nn.Module, config: DeepSpeedFPConfig) -> None:
-        """Until `fill` is called, the parameters are empty stand-ins."""
+        """Mirror `original`'s parameters with empty ones, which `fill` replaces."""
         super().__init__()
         self.format = config
         self.shapes = {name: tuple(x.shape) for name, x in original.named_parameters(recurse=False)}
@@ -65,19 +65,21 @@ class GroupedWeights(nn.Module):
         groups = torch.stack([encode(matrix.view(-1, size), bits) for matrix in matrices])
         return groups if weight.ndim == 3 else groups[0]
 
-    def matrix(self, name: str) -> Grouped:
+    def matrix(self, name: str) -> DeepSpeedFPWeight:
         groups, shape = getattr(self, name), self.shapes[name]
         values = groups.shape[:-1].numel() * group_size(groups, self.format.bits)
         if groups.dtype != torch.uint8 or values != math.prod(shape):
             raise ValueError(f"an expert's quantised weight does not hold {list(shape)} values")
-        return Grouped(groups, self.format.bits, shape[-1])
+        return DeepSpeedFPWeight(groups, self.format.bits, shape[-1])
 
     def _group_size(self, name: str) -> int:
-        outputs, inputs = self.shapes[name][-2:]
-        return self.format.fitting_size(outputs * inputs // (2 if name == "gate_up_proj" else 1))
+        out_features, in_features = self.shapes[name][-2:]
+        return self.format.fitting_size(
+            out_features * in_features // (2 if name == "gate_up_proj" else 1)
+        )
 
 
-class GroupedLinear(GroupedWeights):
+class DeepSpeedFPLinear(DeepSpeedFPModule):
     """One of an Arctic expert's projections."""
 
     def __init__(self, original: nn.Linear, config: DeepSpeedFPConfig) -> None:
@@ -85,24 +87,26 @@ class GroupedLinear(GroupedWeights):
         self.in_features, self.out_features = original.in_features, original.out_features
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, dense_reference(self.matrix("weight"), x.dtype))
+        return F.linear(x, dequantize_reference(self.matrix("weight"), x.dtype))
 
 
-class GroupedExperts(GroupedWeights):
-    """transformers' stacked experts."""
+class DeepSpeedFPExperts(DeepSpeedFPModule):
+    """A replacement for transformers' module of stacked experts."""
 
     def __init__(self, original: Any, config: DeepSpeedFPConfig) -> None:
         super().__init__(original, config)
         self.act_fn = original.act_fn
 
-    def matrices(self) -> tuple[Grouped, ...]:
-        """Gate, up and down."""
+    def matrices(self) -> tuple[DeepSpeedFPWeight, ...]:
+        """Return the gate, up and down weights."""
         joined = self.matrix("gate_up_proj")
         half = joined.groups.shape[1] // 2
         return joined[:, :half], joined[:, half:], self.matrix("down_proj")
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        return mix_experts_reference(x, self.matrices(), Routes(chosen, shares), self.act_fn)
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        return mix_experts_reference(
+            x, self.matrices(), Routing(topk_ids, topk_weights), self.act_fn
+        )
 
 
 def check_unsharded(model: nn.Module) -> None:
@@ -112,14 +116,16 @@ def check_unsharded(model: nn.Module) -> None:
         )
 
 
-def grouped_experts(model: nn.Module, config: DeepSpeedFPConfig) -> dict[str, GroupedWeights]:
-    """Empty replacements for the model's experts, by name."""
-    replacements: dict[str, GroupedWeights] = {}
+def deepspeed_fp_modules(
+    model: nn.Module, config: DeepSpeedFPConfig
+) -> dict[str, DeepSpeedFPModule]:
+    """Make empty replacements for the model's experts, by name."""
+    replacements: dict[str, DeepSpeedFPModule] = {}
     for name, module in model.named_modules():
         if name.endswith(".experts") and "gate_up_proj" in module._parameters:
-            replacements[name] = GroupedExperts(module, config)
+            replacements[name] = DeepSpeedFPExperts(module, config)
         elif ".experts." in name and type(module) is nn.Linear and ".lora_" not in name:
-            replacements[name] = GroupedLinear(module, config)
+            replacements[name] = DeepSpeedFPLinear(module, config)
     if not replacements:
         raise ValueError(
             f"DeepSpeed's formats are for experts, and {type(model).__name__} has none"
@@ -135,7 +141,7 @@ class DeepSpeedFPQuantizer(HfQuantizer):
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         check_unsharded(model)  # The first hook that runs after sharding.
-        return isinstance(model.get_submodule(param_name.rpartition(".")[0]), GroupedWeights)
+        return isinstance(model.get_submodule(param_name.rpartition(".")[0]), DeepSpeedFPModule)
 
     def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
         packed = self.param_needs_quantization(model, param_name)
@@ -145,17 +151,17 @@ class DeepSpeedFPQuantizer(HfQuantizer):
         return _Encode()
 
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        for name, module in grouped_experts(model, self.quantization_config).items():
+        for name, module in deepspeed_fp_modules(model, self.quantization_config).items():
             if not self.pre_quantized:  # The loader casts what it reads to the stand-in's type.
                 for own, parameter in list(module.named_parameters(recurse=False)):
                     module.fill(own, torch.empty_like(parameter, dtype=model.dtype))
             model.set_submodule(name, module)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        """transformers checks no shapes beside a quantizer."""
+        """Check the loaded shapes, which transformers leaves to a quantizer."""
         check_unsharded(model)
         for module in model.modules():
-            if isinstance(module, GroupedWeights):
+            if isinstance(module, DeepSpeedFPModule):
                 for name in module.shapes:
                     module.matrix(name)
         return model
@@ -176,3 +182,7 @@ def register_quantizer() -> None:
     if METHOD not in auto.AUTO_QUANTIZER_MAPPING:
         auto.register_quantization_config(METHOD)(DeepSpeedFPConfig)
         auto.register_quantizer(METHOD)(DeepSpeedFPQuantizer)
+
+
+# Older pickles of whole models look for these two under other names.
+GroupedLinear, GroupedExperts = DeepSpeedFPLinear, DeepSpeedFPExperts

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import TorchAoConfig
 
 from hfaccel.kernels.eight_bit import FP8, FP8_MAX
-from hfaccel.kernels.gemm.weights import Scaled
+from hfaccel.kernels.gemm.weights import ChannelScaledWeight
 from hfaccel.kernels.operands import AllReduce
 
 FORMATS = ("fp8", "int8")
@@ -48,10 +48,10 @@ def is_torchao(tensor: Tensor) -> bool:
     return type(tensor).__module__.startswith("torchao.")
 
 
-def read_scaled(tensor: Any) -> Scaled | None:
-    """The codes and scales of a torchao tensor, if it is of the kind that `scaled_tensor` makes.
+def read_channel_scaled(tensor: Any) -> ChannelScaledWeight | None:
+    """Return the codes and scales of a torchao tensor, if it is of `scaled_tensor`'s kind.
 
-    An int8 tensor's zero points do not count: torchao's own product ignores them.
+    An int8 tensor's zero points do not count: torchao's own GEMM ignores them.
     """
     if not is_torchao(tensor) or type(tensor).__name__ not in ("Float8Tensor", "Int8Tensor"):
         return None
@@ -64,4 +64,4 @@ def read_scaled(tensor: Any) -> Scaled | None:
         codes.is_contiguous() and scales.is_contiguous()
     ):
         return None
-    return Scaled(codes.view(torch.uint8) if codes.dtype == FP8 else codes, scales)
+    return ChannelScaledWeight(codes.view(torch.uint8) if codes.dtype == FP8 else codes, scales)

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from hfaccel.cache.block_pool import KVPool
-from hfaccel.kernels.attention.paged_kv import PAGE, BlockShape
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, BlockLayout
 from hfaccel.patches.padded_batch import NO_BLOCK, Sequences
 
-SHAPE = BlockShape(1, 1, 1, torch.float32, torch.device("cpu"))
+SHAPE = BlockLayout(1, 1, 1, torch.float32, torch.device("cpu"))
 
 
 class Checked:
@@ -34,8 +34,8 @@ class Checked:
                 self.written += 1
                 self.rows[row].append(self.written if real else None)
                 if real:
-                    block = blocks[self.sequences.tables[row, entry // PAGE]]
-                    block.numpy()[0, 0, 0, entry % PAGE] = self.written
+                    block = blocks[self.sequences.tables[row, entry // BLOCK_SIZE]]
+                    block.numpy()[0, 0, 0, entry % BLOCK_SIZE] = self.written
                     entry += 1
 
     def fork_or_free(self, random):
@@ -51,27 +51,27 @@ class Checked:
     def trim(self, random):
         pool = self.sequences.pool
         pool.trim()
-        holders = pool.allocator.holders
+        ref_counts = pool.allocator.ref_counts
         for part in pool.parts:
-            assert len(part.addresses) == len(holders)
+            assert len(part.addresses) == len(ref_counts)
             stored = sum(slab.untyped_storage().nbytes() for slab in part.tensors)
-            assert stored == len(holders) * SHAPE.nbytes
-        if len(holders):
+            assert stored == len(ref_counts) * SHAPE.nbytes
+        if len(ref_counts):
             # Nothing more could go: only a whole slab can, unless the pool is one tensor.
             least = max(1 if x.shape.single_slab else len(x.tensors[-1]) for x in pool.parts)
-            assert holders[-least:].any()
+            assert ref_counts[-least:].any()
 
     def check(self):
         tables, pool = self.sequences.tables, self.sequences.pool
         uses = np.bincount(tables[tables != NO_BLOCK], minlength=pool.allocator.capacity)
-        assert pool.allocator.holders.tolist() == uses.tolist()
+        assert pool.allocator.ref_counts.tolist() == uses.tolist()
         assert sorted(pool.allocator._free) == np.flatnonzero(uses == 0).tolist()
         for row, table in enumerate(tables):
             entry = np.arange(len(self.entries(row)))
-            assert (table != NO_BLOCK).sum() == -(-len(entry) // PAGE)
+            assert (table != NO_BLOCK).sum() == -(-len(entry) // BLOCK_SIZE)
             if len(entry):
                 held = pool.parts[0].read(
-                    0, torch.tensor(table[entry // PAGE]), torch.tensor(entry % PAGE)
+                    0, torch.tensor(table[entry // BLOCK_SIZE]), torch.tensor(entry % BLOCK_SIZE)
                 )
                 assert held[0, :, 0, 0].tolist() == self.entries(row)
 

@@ -30,10 +30,10 @@ from tests.helpers.pairs import (
 
 def draw_pair(draw):
     family = draw.choice(sorted(FAMILIES))
-    kv_heads, group = draw.choice([(1, 1), (1, 4), (2, 1), (2, 4), (4, 2)])
+    num_kv_heads, group = draw.choice([(1, 1), (1, 4), (2, 1), (2, 4), (4, 2)])
     settings = TINY.get(family, {}) | {
-        "num_key_value_heads": kv_heads,
-        "num_attention_heads": kv_heads * group,
+        "num_key_value_heads": num_kv_heads,
+        "num_attention_heads": num_kv_heads * group,
         "head_dim": draw.choice([16, 40]),
         "tie_word_embeddings": draw.random() < 0.2,
     }
@@ -76,7 +76,7 @@ def draw_options(draw):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HFACCEL_TEST_DRAWS", 60))))
 def test_patched_is_stock(seed, monkeypatch):
     draw = random.Random(seed)
-    monkeypatch.setattr(prefill, "CHUNK_TOKENS", draw.choice([33, 8192]))
+    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", draw.choice([33, 8192]))
     pair, rows = draw_pair(draw), draw.choice([1, 1, 2, 5])
     inputs, options, reply = draw_inputs(draw, rows), draw_options(draw), draw_inputs(draw, rows)
     mode = draw.choice(["plain", "plain", "turns", "supplied", "beams", "copies", "lookup"])

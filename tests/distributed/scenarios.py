@@ -22,7 +22,7 @@ import transformers
 from transformers.distributed import DistributedConfig
 
 import hfaccel
-from hfaccel.distributed.tensor_parallel import SumOver
+from hfaccel.distributed.tensor_parallel import GroupAllReduce
 from hfaccel.errors import BadSplit
 from hfaccel.kernels import runtime
 from tests.helpers.models import ON_GPU, RETURNED, TINY
@@ -87,10 +87,10 @@ def check_modes(stock, model):
 
 
 def check_one_sum_per_half_layer(model, per_layer=2):
-    sums, original = [], SumOver.__call__
-    SumOver.__call__ = lambda *args: sums.append(original(*args))
+    sums, original = [], GroupAllReduce.__call__
+    GroupAllReduce.__call__ = lambda *args: sums.append(original(*args))
     generate(model, **prompts(5), max_new_tokens=3)
-    SumOver.__call__ = original
+    GroupAllReduce.__call__ = original
     assert len(sums) == 3 * per_layer * model.config.num_hidden_layers
 
 
@@ -122,7 +122,7 @@ def tensor():
         stock = whole(family, tie_word_embeddings=family == "mistral")
         model = hfaccel.patch(load_split(stock, tp_plan="auto", tp_size=2))
         check_tokens(Pair(stock, model))
-        assert cached_block(model).kv_heads == 1
+        assert cached_block(model).num_kv_heads == 1
         if family != "mixtral":  # Whether its experts are sharded depends on transformers.
             check_one_sum_per_half_layer(model)
         if family == "arctic":
@@ -180,7 +180,7 @@ def autotp():
     for family in FAMILIES:
         stock, engine = whole(family), hfaccel.patch(split(whole(family)))
         check_tokens(Pair(stock, engine))
-        assert cached_block(engine).kv_heads == 1
+        assert cached_block(engine).num_kv_heads == 1
         if family != "mixtral":  # Its experts stay whole.
             check_one_sum_per_half_layer(engine.module)
         if family == "arctic":
@@ -197,7 +197,7 @@ def autotp():
         stock, model = (whole("llama", **uneven, intermediate_size=inner) for _ in range(2))
         pair = Pair(stock, split(hfaccel.patch(model)))
         check_tokens(pair)
-        assert cached_block(model).kv_heads == 2 - RANK
+        assert cached_block(model).num_kv_heads == 2 - RANK
     # DeepSpeed leaves the second rank none of that feed-forward, which the kernels cannot take.
     assert len(model.model.layers[0].mlp.up_proj.weight) == (0 if RANK else 64)
     with pytest.MonkeyPatch.context() as patcher:
@@ -262,13 +262,13 @@ def captured():
             style.shard_param(module, "weight", mesh)
             style.shard_param(module, "bias", mesh)
             style.install_forward(module, mesh)
-    capturing, original = [], SumOver.__call__
+    capturing, original = [], GroupAllReduce.__call__
 
     def recording(*args):
         capturing.append(torch.cuda.is_current_stream_capturing())
         original(*args)
 
-    SumOver.__call__ = recording
+    GroupAllReduce.__call__ = recording
     generate(pair.fast, **prompts(9, 4))
     assert capturing == [False] * 4 + [True] * 4  # Prefill, the capture, and then only replays.
     check_tokens(pair)

@@ -56,7 +56,7 @@ def split(monkeypatch):
         if ON_GPU:
             places = device_map(0, 0, "cpu", "cpu", 0, "cpu")
             return accelerate.dispatch_model(model, places, main_device="cpu")
-        stages, layers = reader.Reader.stages, list(model.model.layers)
+        stages, layers = reader.ModelExtractor.stages, list(model.model.layers)
 
         def in_runs(self, modules):
             elsewhere = type("PipelineIdentityLayer", (), {})()
@@ -64,7 +64,7 @@ def split(monkeypatch):
             return tuple(stages(self, run)[0] for run in runs)
 
         parts = (layers[:1], layers[1:3], layers[3:])
-        monkeypatch.setattr(reader.Reader, "stages", in_runs)
+        monkeypatch.setattr(reader.ModelExtractor, "stages", in_runs)
         return model
 
     return split

@@ -106,7 +106,9 @@ def test_memory_goes_back_and_does_not_creep():
 @pytest.mark.parametrize("rows", [1, 8, 40])
 def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
     """Its tiles, torch's FlashAttention and no overlapped launches, on whatever card this is."""
-    monkeypatch.setattr(runtime, "card_of", lambda device: runtime.Card(8, 82, 99 * 1024))
+    monkeypatch.setattr(
+        runtime, "gpu_properties", lambda device: runtime.GPUProperties(8, 82, 99 * 1024)
+    )
     with mock.patch.object(flash, "bundled_varlen", wraps=bundled_varlen) as varlen:
         test_1b_is_as_accurate_as_stock(rows, 200)
     assert varlen.called

@@ -13,14 +13,14 @@ import transformers
 import hfaccel
 from hfaccel.cache.allocator import BlockAllocator
 from hfaccel.cache.block_pool import Slabs
-from hfaccel.cache.prefix_tree import Page
+from hfaccel.cache.prefix_tree import RadixNode
 from hfaccel.engine import prefill
 from hfaccel.engine.cuda_graphs import Graphs
 from hfaccel.engine.sampler import Sampler
 from hfaccel.executors.fused.decoder import StageDecoder
-from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.patches.padded_batch import Sequences
-from hfaccel.patches.state import ATTACHMENTS
+from hfaccel.patches.state import PATCH_STATES
 from tests.helpers.models import (
     ON_GPU,
     RETURNED,
@@ -34,7 +34,7 @@ PLACES = [
     (StageDecoder, "feed_forward"),
     (Slabs, "new_slab"),
     (Slabs, "entries"),
-    (Page, "__init__"),
+    (RadixNode, "__init__"),
     (Sampler, "__call__"),
     (Graphs, "replay"),
 ]
@@ -77,7 +77,7 @@ def test_200_mixed_calls_with_faults(pools):
         assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
         assert_on_graphs(pair.fast)
         pools.clear()
-        assert ATTACHMENTS[pair.fast].prefix_tree.nbytes <= 150_000
+        assert PATCH_STATES[pair.fast].prefix_tree.nbytes <= 150_000
         if call % 100 == 99:
             hfaccel.release(pair.fast)
             del options
@@ -105,7 +105,7 @@ def test_every_pool_of_a_failed_call_goes_back(case, pools, monkeypatch):
     earlier = pair.stock(**prompts(5), use_cache=True).past_key_values
     place, options = {
         "guidance": ((Sampler, "check"), {"guidance_scale": 2.0}),
-        "paging": ((BlockShape, "encode"), {"past_key_values": earlier}),
+        "paging": ((BlockLayout, "encode"), {"past_key_values": earlier}),
         "supplied": (filling, {"past_key_values": transformers.DynamicCache()}),
         "static": (
             filling,
@@ -125,7 +125,7 @@ def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(can_shrink, po
     pair, ids = build_pair(), ids_of(400)
     caches = [generate(x, input_ids=ids[:, :9], max_new_tokens=1, **RETURNED) for x in pair]
     stock_cache, cache = (output.past_key_values for output in caches)
-    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 100)
+    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", 100)
     with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
         fail_later(patcher, PLACES[0], 5, KeyboardInterrupt)
         if not can_shrink:

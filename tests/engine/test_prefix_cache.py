@@ -10,7 +10,7 @@ import torch
 import hfaccel
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.patches.padded_batch import NO_BLOCK, Sequences
-from hfaccel.patches.state import ATTACHMENTS
+from hfaccel.patches.state import PATCH_STATES
 from tests.helpers.models import TINY, assert_on_graphs, ids_of
 from tests.helpers.pairs import (
     PAD,
@@ -175,7 +175,7 @@ def tree_pages(tree):
 def test_random_overlapping_prompts_under_a_small_budget(seed, monkeypatch):
     draw, budget = random.Random(seed), (90 + 110 * seed) * TOKEN_BYTES
     pair = cached_pair("mistral", budget, sliding_window=[None, 70][seed % 2])
-    tree, stems = ATTACHMENTS[pair.fast].prefix_tree, [ids_of(200, seed) for seed in range(3)]
+    tree, stems = PATCH_STATES[pair.fast].prefix_tree, [ids_of(200, seed) for seed in range(3)]
     made, init, saved = [], Sequences.__init__, 0
     monkeypatch.setattr(Sequences, "__init__", lambda self, *x: made.append(self) or init(self, *x))
     for _ in range(25):
@@ -190,7 +190,7 @@ def test_random_overlapping_prompts_under_a_small_budget(seed, monkeypatch):
         assert held == tree.nbytes <= budget and set(pages) == set(tree._sizes)
         tables, allocator = made[-1].tables, made[-1].pool.allocator
         uses = np.bincount(tables[tables != NO_BLOCK], minlength=allocator.capacity)
-        assert allocator.holders.tolist() == uses.tolist()
+        assert allocator.ref_counts.tolist() == uses.tolist()
     assert saved > 300
     tensors = [weakref.ref(x) for page in tree_pages(tree) for x in page.entries]
     del pages
@@ -204,7 +204,7 @@ def test_a_dropped_cache_is_freed_without_the_garbage_collector(ending):
     with garbage_collector_off():
         model = hfaccel.patch(build_model(), prefix_cache="1MiB")
         generate(model, **padded(ids_of(150), ids_of(70, seed=1)))
-        tree = ATTACHMENTS[model].prefix_tree
+        tree = PATCH_STATES[model].prefix_tree
         tensors = [weakref.ref(x) for page in tree_pages(tree) for x in page.entries]
         del tree
         if ending == "unpatch":
@@ -259,7 +259,7 @@ def test_threads():
 )
 def test_sizes(size, count):
     model = hfaccel.patch(build_model(), prefix_cache=size)
-    assert ATTACHMENTS[model].prefix_tree.budget == count
+    assert PATCH_STATES[model].prefix_tree.budget == count
 
 
 @pytest.mark.parametrize("size", ["lots", "4 parsecs", "-1GiB", "infGiB", "", -5, True, 1.5])
@@ -267,4 +267,4 @@ def test_bad_sizes(size):
     model = build_model()
     with pytest.raises((TypeError, ValueError), match="prefix_cache is"):
         hfaccel.patch(model, prefix_cache=size)
-    assert model not in ATTACHMENTS
+    assert model not in PATCH_STATES

@@ -16,7 +16,7 @@ from tests.helpers.pairs import (
 )
 
 
-def holders(model):
+def ref_counts(model):
     """The config, and the last module of each class."""
     return [model.config, *{type(x).__name__: x for x in model.modules()}.values()]
 
@@ -37,7 +37,7 @@ def test_stocks_answer_wherever_stock_has_one(family):
     # A change is tried on the CPU first: on a GPU, a bad index ends the whole process's CUDA.
     scout = copy.deepcopy(pair.stock).cpu()
     inputs, options = prompts(9, 9), WITH_LOGITS | {"max_new_tokens": 2}
-    for alike in zip(*map(holders, (scout, *pair)), strict=True):
+    for alike in zip(*map(ref_counts, (scout, *pair)), strict=True):
         for name, value in list(settings(alike[0])):
             with pytest.MonkeyPatch.context() as patcher:
                 for holder in alike:

@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 from hfaccel.cache.block_pool import KVPool
-from hfaccel.engine.model_runner import Runner
+from hfaccel.engine.model_runner import ModelRunner
 from tests.helpers.pairs import VOCAB_SIZE, build_model, build_pair
 
 
@@ -64,11 +64,11 @@ def pools(monkeypatch):
 @pytest.fixture
 def steps(monkeypatch):
     """The rows and columns of every decode or verify step."""
-    seen, step = [], Runner.step
+    seen, step = [], ModelRunner.step
 
     def recording_step(self, sequences, planned, *args):
         seen.append((planned.rows, planned.width))
         return step(self, sequences, planned, *args)
 
-    monkeypatch.setattr(Runner, "step", recording_step)
+    monkeypatch.setattr(ModelRunner, "step", recording_step)
     return seen

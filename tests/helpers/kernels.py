@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hfaccel.kernels.eight_bit import narrow_reference
-from hfaccel.kernels.gemm.weights import Scaled
+from hfaccel.kernels.eight_bit import quantize_fp8_reference
+from hfaccel.kernels.gemm.weights import ChannelScaledWeight
 from tests.helpers.pairs import DEVICE
 
 pytest.importorskip("triton")
@@ -24,7 +24,9 @@ def random(*shape, dtype, scale=1.0):
 def scaled(weight, form):
     scales = weight.float().abs().amax(-1, keepdim=True) / (448 if form == "fp8" else 127)
     codes = weight / scales
-    return Scaled(narrow_reference(codes) if form == "fp8" else codes.round().char(), scales)
+    return ChannelScaledWeight(
+        quantize_fp8_reference(codes) if form == "fp8" else codes.round().char(), scales
+    )
 
 
 def widened(value):

@@ -17,19 +17,19 @@ from triton.backends.compiler import GPUTarget
 from hfaccel.cache.batch_info import place, upload_pages
 from hfaccel.cache.block_pool import KVPool
 from hfaccel.kernels import runtime
-from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.kernels.backend import TRITON
-from hfaccel.kernels.gemm.weights import Grouped, Scaled
-from hfaccel.kernels.operands import Experts, Heads, Linear, Lora, Norm
-from hfaccel.kernels.residual import Stream
-from hfaccel.kernels.sampling.sampler import Filters, Rows
+from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight
+from hfaccel.kernels.operands import AttentionParams, Experts, Linear, Lora, RMSNorm
+from hfaccel.kernels.residual import Residual
+from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 from hfaccel.kernels.swiglu import swiglu
 from hfaccel.patches.padded_batch import Sequences
 
 CARDS = {
-    80: runtime.Card(8, 108, 163 * 1024),
-    86: runtime.Card(8, 82, 99 * 1024),
-    90: runtime.Card(9, 132, 227 * 1024),
+    80: runtime.GPUProperties(8, 108, 163 * 1024),
+    86: runtime.GPUProperties(8, 82, 99 * 1024),
+    90: runtime.GPUProperties(9, 132, 227 * 1024),
 }
 
 
@@ -37,9 +37,11 @@ def stored(form, outputs, inputs):
     """`form` is a dtype, or DeepSpeed's bits."""
     if isinstance(form, int):
         groups = torch.empty(outputs * inputs // 512, 64 * form + 4, dtype=torch.uint8)
-        return Grouped(groups, form, inputs)
+        return DeepSpeedFPWeight(groups, form, inputs)
     weight = torch.empty(outputs, inputs, dtype=form)
-    return weight if form.is_floating_point else Scaled(weight, torch.empty(outputs, 1))
+    return (
+        weight if form.is_floating_point else ChannelScaledWeight(weight, torch.empty(outputs, 1))
+    )
 
 
 def launch_projections(dtype, rows, rank, form=None):
@@ -51,12 +53,12 @@ def launch_projections(dtype, rows, rank, form=None):
         bias, adapters = (empty(outputs), (lora,)) if rank else (None, ())
         return Linear(stored(form or dtype, outputs, inputs), bias, dtype, adapters)
 
-    ops, stream, norm = TRITON.step_projections, Stream(empty(rows, 4096)), Norm(empty(4096), 1e-5)
-    ops.norm_linears(stream, norm, [linear(size, 4096) for size in (4096, 1024, 1024)])
-    inner = ops.norm_swiglu(stream, norm, linear(14336, 4096), linear(14336, 4096))
-    ops.add_linear(stream, inner, linear(4096, 14336))
+    ops, residual, norm = TRITON.decode_ops, Residual(empty(rows, 4096)), RMSNorm(empty(4096), 1e-5)
+    ops.norm_linears(residual, norm, [linear(size, 4096) for size in (4096, 1024, 1024)])
+    inner = ops.norm_swiglu(residual, norm, linear(14336, 4096), linear(14336, 4096))
+    ops.add_linear(residual, inner, linear(4096, 14336))
     if not rank:
-        ops.linear(ops.norm(stream, norm, dtype), linear(128_256, 4096))
+        ops.linear(ops.norm(residual, norm, dtype), linear(128_256, 4096))
         swiglu(inner, inner)
 
 
@@ -65,32 +67,32 @@ def launch_experts(dtype, tokens, ops, form=None):
     table, live = torch.zeros(3, 128, dtype=torch.long), torch.zeros(tokens, dtype=torch.long)
     experts = Experts(Linear(router, None, dtype), ([matrix],) * 3, table, True, 8, True)
     x = torch.empty(tokens, 4096, dtype=dtype)
-    ops.add_experts(Stream(x), x, experts, live)
+    ops.add_experts(Residual(x), x, experts, live)
 
 
 def launch_attention(dtype, size, windowed, scales=None):
-    shape = BlockShape(1, 8, size, dtype, torch.device("cpu"), scales=scales)
+    shape = BlockLayout(1, 8, size, dtype, torch.device("cpu"), scales=scales)
     sequences = Sequences(KVPool([shape]), 1)
     sequences.stage(np.ones((1, 1), bool))
-    pages = upload_pages(
+    metadata = upload_pages(
         place(sequences, np.zeros(1, int), np.zeros(1, int), None), sequences.pool.parts[0]
     )
-    norms = [Norm(torch.empty(size, dtype=dtype), 1e-6)] * (2 * windowed)
-    heads = Heads(0, 0.1, windowed, *norms, adjacent_pairs=size == 100)
+    norms = [RMSNorm(torch.empty(size, dtype=dtype), 1e-6)] * (2 * windowed)
+    heads = AttentionParams(0, 0.1, windowed, *norms, interleaved_rope=size == 100)
     query, key, value = (torch.empty(1, count * size, dtype=dtype) for count in (32, 8, 8))
-    operands = (query, key, value, torch.empty(1, 2, size, dtype=dtype), heads, pages)
+    operands = (query, key, value, torch.empty(1, 2, size, dtype=dtype), heads, metadata)
     TRITON.decode_attention(*operands)
-    query, _ = TRITON.rope_and_store(*operands)
-    TRITON.prefill_attention(query, heads, pages)
+    query, _ = TRITON.rope_and_write_kv(*operands)
+    TRITON.prefill_attention(query, heads, metadata)
     if windowed:
-        TRITON.verify_attention(query, heads, pages)
+        TRITON.verify_attention(query, heads, metadata)
 
 
 def launch_sampler():
     logits, index = torch.empty(1, 128_256, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.long)
-    TRITON.next_tokens(logits, None, Filters(), Rows(index, index, None, None, None))
-    rows = Rows(index, index, logits.bool(), index, 0)
-    TRITON.next_tokens(logits, logits.float(), Filters(1.1, 0.7, 50, 0.9, 0.1), rows)
+    TRITON.next_tokens(logits, None, SamplingParams(), SamplerState(index, index, None, None, None))
+    rows = SamplerState(index, index, logits.bool(), index, 0)
+    TRITON.next_tokens(logits, logits.float(), SamplingParams(1.1, 0.7, 50, 0.9, 0.1), rows)
 
 
 def compile_instead_of_launching(capability, compiled):
@@ -98,7 +100,7 @@ def compile_instead_of_launching(capability, compiled):
     driver.get_current_device.return_value = 0
     driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
     triton.runtime.driver.set_active(driver)
-    runtime.card_of = lambda device: CARDS[capability]
+    runtime.gpu_properties = lambda device: CARDS[capability]
     run = triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
@@ -122,23 +124,23 @@ if __name__ == "__main__":
     launch_attention(torch.float32, 128, windowed=False)
     launch_attention(torch.float32, 256, windowed=False)
     for tokens in (1, 8, 128, 512):
-        launch_experts(torch.bfloat16, tokens, TRITON.step_projections)
+        launch_experts(torch.bfloat16, tokens, TRITON.decode_ops)
     for dtype in (torch.bfloat16, torch.float32):
-        launch_experts(dtype, 8, TRITON.prefill_projections)
+        launch_experts(dtype, 8, TRITON.prefill_ops)
     for form in (torch.uint8, torch.int8):
         for rows in (1, 64, 200, 1000):
             launch_projections(torch.bfloat16, rows, rank=0, form=form)
     launch_projections(torch.float32, 16, rank=0, form=torch.uint8)
-    launch_experts(torch.float32, 8, TRITON.prefill_projections, torch.int8)
+    launch_experts(torch.float32, 8, TRITON.prefill_ops, torch.int8)
     for form in (torch.uint8, 8, 6):
-        launch_experts(torch.bfloat16, 1, TRITON.step_projections, form)
-        launch_experts(torch.bfloat16, 128, TRITON.step_projections, form)
-        launch_experts(torch.bfloat16, 8, TRITON.prefill_projections, form)
-    launch_experts(torch.float32, 128, TRITON.step_projections, 8)
+        launch_experts(torch.bfloat16, 1, TRITON.decode_ops, form)
+        launch_experts(torch.bfloat16, 128, TRITON.decode_ops, form)
+        launch_experts(torch.bfloat16, 8, TRITON.prefill_ops, form)
+    launch_experts(torch.float32, 128, TRITON.decode_ops, 8)
     launch_projections(torch.float16, 200, rank=16, form=torch.uint8)
     launch_attention(torch.bfloat16, 128, windowed=False, scales=((1.0, 1.0),))
     launch_attention(torch.float16, 256, windowed=True, scales=((1.0, 1.0),))
     TRITON.checksums([torch.empty(64)])
     launch_sampler()
     needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
-    print(json.dumps({"limit": CARDS[capability].shared_bytes, "kernels": needs}))
+    print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))

@@ -14,16 +14,16 @@ HERE = Path(__file__).parent
 KERNELS = {
     "_add_rms_norm",
     "_checksums",
-    "_choose",
-    "_dequantise",
+    "_choose_token",
+    "_dequantize",
     "_decode_attention",
-    "_expert_products",
+    "_grouped_gemm",
     "_group_by_expert",
     "_route",
     "_prefill_attention",
-    "_project",
-    "_rope_and_store",
-    "_summarise",
+    "_skinny_gemm",
+    "_rope_and_write_kv",
+    "_summarize_groups",
     "_swiglu",
 }
 

@@ -4,9 +4,15 @@ import pytest
 import torch
 
 from hfaccel.kernels import checksum
-from hfaccel.kernels.eight_bit import FP8, narrow, narrow_reference, widen, widen_reference
-from hfaccel.kernels.gemm.deepspeed_fp import decode_reference, encode, load_grouped, regroup
-from hfaccel.kernels.gemm.weights import dense, dense_reference
+from hfaccel.kernels.eight_bit import (
+    FP8,
+    dequantize_8bit,
+    dequantize_8bit_reference,
+    quantize_fp8,
+    quantize_fp8_reference,
+)
+from hfaccel.kernels.gemm.deepspeed_fp import decode_reference, encode, load_deepspeed_fp, regroup
+from hfaccel.kernels.gemm.weights import dequantize, dequantize_reference
 from hfaccel.kernels.runtime import jit, tl
 from tests.helpers.kernels import each_dtype, random, scaled
 from tests.helpers.pairs import DEVICE
@@ -21,15 +27,15 @@ ROWS = {
 @jit()
 def _decode(groups, result, BITS: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr):
     quads = 4 * tl.arange(0, COUNT // 4)
-    weights = load_grouped(groups, quads, quads < COUNT, BITS, GROUP)
+    weights = load_deepspeed_fp(groups, quads, quads < COUNT, BITS, GROUP)
     tl.store(result + tl.arange(0, COUNT), weights.to(tl.float32))
 
 
 @jit()
-def _convert(source, result, NARROW: tl.constexpr):
+def _convert(source, result, QUANTIZE: tl.constexpr):
     index = tl.program_id(0) * 256 + tl.arange(0, 256)
     x = tl.load(source + index)
-    tl.store(result + index, narrow(x) if NARROW else widen(x, tl.float32))
+    tl.store(result + index, quantize_fp8(x) if QUANTIZE else dequantize_8bit(x, tl.float32))
 
 
 def decoded_by_kernel(groups, bits, size):
@@ -72,7 +78,7 @@ def test_every_byte_widens_exactly(kind):
     result, real = torch.empty_like(expected), ~expected.isnan()
     _convert[(1,)](codes, result, False)
     assert torch.equal(result[real], expected[real])
-    assert torch.equal(widen_reference(codes)[real], expected[real])
+    assert torch.equal(dequantize_8bit_reference(codes)[real], expected[real])
 
 
 def test_every_half_narrows_as_torch_does_but_saturates():
@@ -80,7 +86,7 @@ def test_every_half_narrows_as_torch_does_but_saturates():
     values = values.masked_fill(values.isnan(), 0)
     result = torch.empty_like(values, dtype=torch.uint8)
     _convert[(256,)](values, result, True)
-    assert torch.equal(result, narrow_reference(values))
+    assert torch.equal(result, quantize_fp8_reference(values))
     assert result.view(FP8).float().abs().max() == 448
 
 
@@ -88,7 +94,7 @@ def test_every_half_narrows_as_torch_does_but_saturates():
 @pytest.mark.parametrize("form", ["fp8", "int8"])
 def test_dequantise(dtype, form):
     matrix = scaled(random(13, 700, dtype=dtype), form)
-    assert torch.equal(dense(matrix, dtype), dense_reference(matrix, dtype))
+    assert torch.equal(dequantize(matrix, dtype), dequantize_reference(matrix, dtype))
 
 
 def test_checksums_match_the_reference_at_any_size_and_alignment():

@@ -118,7 +118,7 @@ def test_repeated_prompts_are_computed_and_stored_once(pair, pools):
     inputs = {name: x[[0, 1, 0, 1]] for name, x in prompts(200, 130).items()}
     check(pair, **inputs, do_sample=True, num_return_sequences=2)
     assert hfaccel.report(pair.fast).prefill_tokens == 330
-    assert (pools[-1].allocator.holders > 0).sum() == 3 + 2 + 8  # Full blocks, and a tail each.
+    assert (pools[-1].allocator.ref_counts > 0).sum() == 3 + 2 + 8  # Full blocks, and a tail each.
 
 
 def test_equal_ids_with_other_positions_or_masks_are_not_shared(pair):
@@ -166,12 +166,12 @@ def test_a_custom_processor_still_sees_finished_rows(pair):
 @each_window
 @pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 40}], ids=["own", "stocks"])
 def test_chunks_attend_to_paged_history(monkeypatch, window, options):
-    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 50)
+    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", 50)
     check(build_pair("mistral", sliding_window=window), **prompts(170, 3, 20, 75), **options)
 
 
 def test_blocks_that_leave_the_window_are_reused(monkeypatch, pools):
-    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 64)
+    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", 64)
     check(build_pair("mistral", sliding_window=WINDOW), **prompts(400), max_new_tokens=100)
     assert max(pool.allocator.capacity for pool in pools) <= 3
 
@@ -184,7 +184,7 @@ def test_memory_follows_the_tokens_not_the_limit(pair, pools):
 
 @each_changing_rope
 def test_rope_that_changes_with_length(monkeypatch, rope):
-    monkeypatch.setattr(prefill, "CHUNK_TOKENS", 16)
+    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", 16)
     limit = 24 if rope["rope_type"] == "dynamic" else 48
     pair = build_pair(rope_parameters={"rope_theta": 1e4} | rope, max_position_embeddings=limit)
     for lengths in [(20, 5), (40, 3), (30,), (5,)]:  # Dynamic RoPE remembers its longest call.

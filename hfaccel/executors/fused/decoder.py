@@ -6,106 +6,108 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase
-from hfaccel.executors.fused.spec import Attention, FeedForward, Layer, Stage, Weights
+from hfaccel.executors.fused.spec import Attention, FeedForward, Layer, ModelSpec, Stage
 from hfaccel.kernels.attention.flash import flash_attention
-from hfaccel.kernels.layer_ops import Projections
-from hfaccel.kernels.residual import Stream
+from hfaccel.kernels.layer_ops import LayerOps
+from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.models.solar.modeling import Skips
 
 
 def forward(
-    weights: Weights,
+    weights: ModelSpec,
     embedded: Tensor,
     batches: Sequence[BatchInfo],
     wanted: Tensor | None = None,
-    alone: bool = False,
+    is_warm_up: bool = False,
 ) -> Tensor:
     """The final hidden states of the `wanted` tokens, or of all. Overwrites `embedded`.
 
-    `batches` has one entry per stage. `alone` leaves out the sums across ranks.
+    `batches` has one entry per stage. `is_warm_up` leaves out the sums across ranks.
     """
     pipeline, last = weights.pipeline, weights.stages[-1].layers[-1]
     # The last layer needs the other tokens only for their keys and values.
-    early = wanted if weights.norm and weights.rows_are_apart else None
-    stream = pipeline.receive(embedded) if pipeline else Stream(embedded)
+    early = wanted if weights.norm and weights.tokens_are_independent else None
+    residual = pipeline.receive(embedded) if pipeline else Residual(embedded)
     for stage, batch in zip(weights.stages, batches, strict=True):
-        decoder, stream = StageDecoder(stage, batch, alone), stream.to(stage.block.device)
+        decoder, residual = StageDecoder(stage, batch, is_warm_up), residual.to(stage.block.device)
         with launching_on(stage.block.device):
             for layer in stage.layers:
-                stream = decoder.layer(layer, stream, early if layer is last else None)
+                residual = decoder.layer(layer, residual, early if layer is last else None)
     if pipeline:
-        pipeline.send(stream)
+        pipeline.send(residual)
     if wanted is not None and early is None:
-        stream = stream.select(wanted)
+        residual = residual.select(wanted)
     if weights.norm is None:  # Only the shape matters: the logits come from the last rank.
-        return stream.total.to(weights.product_dtype)
-    with launching_on(stream.total.device):
-        return decoder.ops.norm(stream, weights.norm, weights.product_dtype)
+        return residual.hidden_states.to(weights.compute_dtype)
+    with launching_on(residual.hidden_states.device):
+        return decoder.ops.norm(residual, weights.norm, weights.compute_dtype)
 
 
-def logits(weights: Weights, hidden: Tensor) -> Tensor:
+def logits(weights: ModelSpec, hidden: Tensor) -> Tensor:
     assert weights.head is not None
     with launching_on(hidden.device):
-        ops = weights.stages[-1].backend.step_projections
+        ops = weights.stages[-1].backend.decode_ops
         return scaled(weights, ops.linear(hidden, weights.head))
 
 
-def scaled(weights: Weights, logits: Tensor) -> Tensor:
+def scaled(weights: ModelSpec, logits: Tensor) -> Tensor:
     return logits if weights.logit_scale == 1 else logits * weights.logit_scale
 
 
 class StageDecoder(NamedTuple):
     stage: Stage
     batch: BatchInfo
-    alone: bool
+    is_warm_up: bool
 
     @property
-    def ops(self) -> Projections:
+    def ops(self) -> LayerOps:
         backend, prefill = self.stage.backend, self.batch.phase is Phase.PREFILL
-        return backend.prefill_projections if prefill else backend.step_projections
+        return backend.prefill_ops if prefill else backend.decode_ops
 
-    def layer(self, layer: Layer, stream: Stream, wanted: Tensor | None) -> Stream:
+    def layer(self, layer: Layer, residual: Residual, wanted: Tensor | None) -> Residual:
         dense, mixture, dtype = layer.feed_forward, layer.mixture, self.stage.block.dtype
         if layer.skips:
-            self.skip(layer.skips, stream)
+            self.skip(layer.skips, residual)
         # Beside a dense feed-forward, the experts read the stream from before attention.
-        routed = self.ops.norm(stream, mixture.norm, dtype) if dense and mixture else None
-        self.attention(layer.attention, stream)
-        stream.reduce(self.alone)
+        routed = self.ops.norm(residual, mixture.norm, dtype) if dense and mixture else None
+        self.attention(layer.attention, residual)
+        residual.reduce(self.is_warm_up)
         if wanted is not None:
-            stream, routed = stream.select(wanted), None if routed is None else routed[wanted]
+            residual, routed = residual.select(wanted), None if routed is None else routed[wanted]
         if dense:
-            self.feed_forward(dense, stream)
+            self.feed_forward(dense, residual)
         if mixture:
-            routed = self.ops.norm(stream, mixture.norm, dtype) if routed is None else routed
-            self.ops.add_experts(stream, routed, mixture.experts, self.batch.pages.lengths)
-        stream.reduce(self.alone)
-        return stream
+            routed = self.ops.norm(residual, mixture.norm, dtype) if routed is None else routed
+            self.ops.add_experts(residual, routed, mixture.experts, self.batch.pages.seq_lens)
+        residual.reduce(self.is_warm_up)
+        return residual
 
-    def skip(self, skips: Skips, stream: Stream) -> None:
+    def skip(self, skips: Skips, residual: Residual) -> None:
         if skips.saved:
-            stream.saved |= dict.fromkeys(skips.saved, stream.settle().clone())
+            residual.saved |= dict.fromkeys(skips.saved, residual.materialize().clone())
         for slot in skips.blended:
-            stream.settle().lerp_(stream.saved[slot], skips.share)
+            residual.materialize().lerp_(residual.saved[slot], skips.saved_weight)
 
-    def attention(self, part: Attention, stream: Stream) -> None:
+    def attention(self, part: Attention, residual: Residual) -> None:
         backend, varlen, batch = self.stage.backend, self.stage.varlen, self.batch
-        heads, pages = part.heads, batch.pages
-        query, key, value = self.ops.norm_linears(stream, part.norm, part.qkv)
+        heads, metadata = part.heads, batch.pages
+        query, key, value = self.ops.norm_linears(residual, part.norm, part.qkv)
         if batch.phase is Phase.DECODE:
-            mixed = backend.decode_attention(query, key, value, batch.angles, heads, pages)
+            mixed = backend.decode_attention(query, key, value, batch.cos_sin, heads, metadata)
         else:
-            query, key = backend.rope_and_store(query, key, value, batch.angles, heads, pages)
+            query, key = backend.rope_and_write_kv(
+                query, key, value, batch.cos_sin, heads, metadata
+            )
             if batch.phase is Phase.VERIFY:
-                mixed = backend.verify_attention(query, heads, pages)
-            elif varlen and batch.whole_spans:
+                mixed = backend.verify_attention(query, heads, metadata)
+            elif varlen and batch.varlen_metadata:
                 value = value.view_as(key)
-                mixed = flash_attention(varlen, query, key, value, heads, batch.whole_spans)
+                mixed = flash_attention(varlen, query, key, value, heads, batch.varlen_metadata)
             else:
-                mixed = backend.prefill_attention(query, heads, pages)
-        self.ops.add_linear(stream, mixed, part.output)
+                mixed = backend.prefill_attention(query, heads, metadata)
+        self.ops.add_linear(residual, mixed, part.output)
 
-    def feed_forward(self, part: FeedForward, stream: Stream) -> None:
-        inner = self.ops.norm_swiglu(stream, part.norm, part.gate, part.up)
-        self.ops.add_linear(stream, inner, part.down)
+    def feed_forward(self, part: FeedForward, residual: Residual) -> None:
+        inner = self.ops.norm_swiglu(residual, part.norm, part.gate, part.up)
+        self.ops.add_linear(residual, inner, part.down)

@@ -19,7 +19,7 @@ class Family(NamedTuple):
     head_norms: bool = False  # `q_norm` and `k_norm` come before RoPE.
     feed_forward: str = "mlp"  # The layer's attribute.
     mlp_linears: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    renormalises: Callable[[Any], bool] = lambda block: True  # The chosen experts' shares.
+    renormalizes: Callable[[Any], bool] = lambda block: True  # The chosen experts' shares.
     skips: Callable[[Any], Skips | None] = lambda layer: None
     logit_scale: Callable[[Any], float] = lambda config: 1.0
 
@@ -59,7 +59,7 @@ FAMILIES = (
         "qwen3_moe",
         window=_config_window,
         head_norms=True,
-        renormalises=lambda block: block.gate.norm_topk_prob,
+        renormalizes=lambda block: block.gate.norm_topk_prob,
     ),
     Family(
         "Arctic",
@@ -68,7 +68,7 @@ FAMILIES = (
         window=_config_window,
         feed_forward="block_sparse_moe",
         mlp_linears=("w1", "w3", "w2"),
-        renormalises=lambda block: block.top_k > 1,
+        renormalizes=lambda block: block.top_k > 1,
     ),
     Family(
         "Solar",

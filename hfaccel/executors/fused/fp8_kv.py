@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor
 
-from hfaccel.executors.fused.spec import Attention, Stage, Weights
+from hfaccel.executors.fused.spec import Attention, ModelSpec, Stage
 from hfaccel.kernels.eight_bit import FP8_MAX
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.quantization.kv_scales import KVScales, LayerScales
@@ -14,7 +14,7 @@ from hfaccel.quantization.kv_scales import KVScales, LayerScales
 PROBES = 16
 
 
-def with_fp8_kv(weights: Weights, given: KVScales | None) -> Weights:
+def with_fp8_kv(weights: ModelSpec, given: KVScales | None) -> ModelSpec:
     listed = given.for_rank(*weights.ranks.tensor_place) if given else None
     stages = []
     for stage in weights.stages:
@@ -41,13 +41,13 @@ def _safe_scales(stage: Stage, width: int) -> LayerScales:
 
 def _limits(part: Attention, stage: Stage, probes: Tensor) -> Tensor:
     """For keys and values. A normed input's length is sqrt(width), whatever its direction."""
-    x, ops = (probes * part.norm.gain).to(stage.block.dtype), stage.backend.prefill_projections
+    x, ops = (probes * part.norm.weight).to(stage.block.dtype), stage.backend.prefill_ops
     results = torch.stack([ops.linear(x, linear) for linear in part.qkv[1:]]).float()
     biases = results[:, :1]
     row_lengths = (results - biases).norm(dim=1) / math.sqrt(PROBES)
     limits = row_lengths.amax(1) * math.sqrt(probes.shape[1]) + 2 * biases.abs().amax((1, 2))
     if norm := part.heads.key_norm:
-        limits[0] = norm.gain.abs().max() * math.sqrt(len(norm.gain))
+        limits[0] = norm.weight.abs().max() * math.sqrt(len(norm.weight))
     return limits
 
 

@@ -7,18 +7,18 @@ from torch import Tensor
 
 from hfaccel.distributed.pipeline import Pipeline
 from hfaccel.distributed.ranks import Ranks
-from hfaccel.kernels.attention.flash import Varlen
-from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.kernels.attention.flash import VarlenFunction
+from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.kernels.backend import Backend
-from hfaccel.kernels.gemm.weights import Called, Matrix
-from hfaccel.kernels.operands import Experts, Heads, Linear, Norm
+from hfaccel.kernels.gemm.weights import OpaqueModule, Weight
+from hfaccel.kernels.operands import AttentionParams, Experts, Linear, RMSNorm
 from hfaccel.models.solar.modeling import Skips
 
 
 class Attention(NamedTuple):
-    norm: Norm
+    norm: RMSNorm
     qkv: tuple[Linear, ...]
-    heads: Heads
+    heads: AttentionParams
     output: Linear
 
     def fits(self, width: int) -> bool:
@@ -28,7 +28,7 @@ class Attention(NamedTuple):
 
 
 class FeedForward(NamedTuple):
-    norm: Norm
+    norm: RMSNorm
     gate: Linear
     up: Linear
     down: Linear
@@ -37,12 +37,12 @@ class FeedForward(NamedTuple):
         return _is_mlp(self.gate.weight, self.up.weight, self.down.weight, width)
 
 
-class Mixture(NamedTuple):
-    norm: Norm
-    experts: Experts | Called
+class MoE(NamedTuple):
+    norm: RMSNorm
+    experts: Experts | OpaqueModule
 
     def fits(self, width: int) -> bool:
-        if isinstance(self.experts, Called):
+        if isinstance(self.experts, OpaqueModule):
             return True
         gate, up, down = (matrices[0] for matrices in self.experts.matrices)
         return _is_mlp(gate, up, down, width) and self.experts.router.weight.shape[1] == width
@@ -54,19 +54,19 @@ class Layer(NamedTuple):
     skips: Skips | None
     attention: Attention
     feed_forward: FeedForward | None
-    mixture: Mixture | None
+    mixture: MoE | None
 
 
 class Stage(NamedTuple):
     """Consecutive layers on one device. Most models are one stage."""
 
     layers: tuple[Layer, ...]
-    block: BlockShape
+    block: BlockLayout
     backend: Backend
-    varlen: Varlen | None  # FlashAttention, if prefill should use it.
+    varlen: VarlenFunction | None  # FlashAttention, if prefill should use it.
 
 
-class Trunk(NamedTuple):
+class TopModules(NamedTuple):
     """A model's modules, wherever its family keeps them."""
 
     embedding: Any
@@ -76,17 +76,17 @@ class Trunk(NamedTuple):
     rotary: Any
 
 
-class Weights(NamedTuple):
+class ModelSpec(NamedTuple):
     """This process's part of a model.
 
     `embedding` and `head` are None where the user can see their calls, which then have to be
     stock's own.
     """
 
-    trunk: Trunk
-    embedding: Tensor | Called | None
+    trunk: TopModules
+    embedding: Tensor | OpaqueModule | None
     stages: tuple[Stage, ...]
-    norm: Norm | None  # None before a pipeline's last rank.
+    norm: RMSNorm | None  # None before a pipeline's last rank.
     head: Linear | None
     logit_scale: float
     vocab: int
@@ -97,7 +97,7 @@ class Weights(NamedTuple):
     pipeline: Pipeline | None
     fingerprint: tuple[Any, ...]  # Every address and constant that a graph would build in.
     capturable: bool  # A decode step's layers can be replayed from a graph.
-    rows_are_apart: bool  # No called module lets one token's result depend on another's.
+    tokens_are_independent: bool  # No called module lets one token's result depend on another's.
     contents: tuple[Tensor, ...] | None  # All that keys and values depend on, if that is known.
 
     @property
@@ -105,11 +105,11 @@ class Weights(NamedTuple):
         return [layer for stage in self.stages for layer in stage.layers]
 
     @property
-    def blocks(self) -> tuple[BlockShape, ...]:
+    def blocks(self) -> tuple[BlockLayout, ...]:
         return tuple(stage.block for stage in self.stages)
 
     @property
-    def product_dtype(self) -> torch.dtype:
+    def compute_dtype(self) -> torch.dtype:
         """Under autocast, it differs from `dtype`."""
         return self.stages[0].block.dtype
 
@@ -118,12 +118,12 @@ class Weights(NamedTuple):
         tables = (self.embedding, self.head.weight if self.head else None)
         parts = (part for layer in self.layers for part in layer[1:] if part)
         return (
-            (rates is None or 2 * len(rates) == self.stages[0].block.head_size)
-            and (self.norm is None or len(self.norm.gain) == width)
+            (rates is None or 2 * len(rates) == self.stages[0].block.head_dim)
+            and (self.norm is None or len(self.norm.weight) == width)
             and all(table is None or table.shape[1] == width for table in tables)
-            and all(part.norm.gain.shape[0] == width and part.fits(width) for part in parts)
+            and all(part.norm.weight.shape[0] == width and part.fits(width) for part in parts)
         )
 
 
-def _is_mlp(gate: Matrix, up: Matrix, down: Matrix, width: int) -> bool:
+def _is_mlp(gate: Weight, up: Weight, down: Weight, width: int) -> bool:
     return gate.shape == up.shape == down.shape[::-1] and gate.shape[1] == width

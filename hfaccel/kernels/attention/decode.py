@@ -14,90 +14,100 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import tiles
-from hfaccel.kernels.attention.online_softmax import attend_tiles
-from hfaccel.kernels.attention.paged_kv import PAGE, Pages, key_pointers, store_entries
-from hfaccel.kernels.attention.rope import head_norms, load_rotated, rope_and_store_reference
-from hfaccel.kernels.operands import Heads
-from hfaccel.kernels.runtime import LOG2_E, await_inputs, jit, power_of_two, tl
+from hfaccel.kernels.attention.online_softmax import online_softmax_loop
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, key_pointers, write_kv
+from hfaccel.kernels.attention.rope import head_norms, load_rotated, rope_and_write_kv_reference
+from hfaccel.kernels.operands import AttentionParams
+from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, pdl_wait, tl
 
 
 def decode_attention_reference(
-    query: Tensor, key: Tensor, value: Tensor, angles: Tensor, heads: Heads, pages: Pages
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos_sin: Tensor,
+    params: AttentionParams,
+    metadata: AttentionMetadata,
 ) -> Tensor:
-    query, _ = rope_and_store_reference(query, key, value, angles, heads, pages)
-    longest = max(pages.span_lengths)
-    keys, values = pages.read_reference(heads.layer)[..., :longest, :]
-    visible = pages.visible[heads.windowed]
+    query, _ = rope_and_write_kv_reference(query, key, value, cos_sin, params, metadata)
+    max_seq_len = max(metadata.span_lengths)
+    keys, values = metadata.read_kv_reference(params.layer)[..., :max_seq_len, :]
+    visibility = metadata.visibility[params.windowed]
     # A KV head's query heads stand in for the query positions, so keys are not repeated.
-    grouped = query.unflatten(1, (pages.shape.kv_heads, -1))
-    attend = partial(F.scaled_dot_product_attention, attn_mask=visible, scale=heads.scale)
-    mixed = attend(grouped, keys, values)
+    grouped = query.unflatten(1, (metadata.shape.num_kv_heads, -1))
+    attend = partial(F.scaled_dot_product_attention, attn_mask=visibility, scale=params.scale)
+    acc = attend(grouped, keys, values)
     # Masking does not stop NaN, and an unseen entry may be another row's.
-    if visible is not None and mixed.isnan().any():
-        unseen = ~visible.mT
-        mixed = attend(grouped, keys.masked_fill(unseen, 0), values.masked_fill(unseen, 0))
-    return mixed.flatten(1)
+    if visibility is not None and acc.isnan().any():
+        unseen = ~visibility.mT
+        acc = attend(grouped, keys.masked_fill(unseen, 0), values.masked_fill(unseen, 0))
+    return acc.flatten(1)
 
 
-def verify_attention(query: Tensor, heads: Heads, pages: Pages) -> Tensor:
+def verify_attention(query: Tensor, params: AttentionParams, metadata: AttentionMetadata) -> Tensor:
     """`prefill_attention` for a few tokens after a long history, which it splits."""
-    return decode_attention(query.flatten(1), None, None, None, heads, pages)
+    return decode_attention(query.flatten(1), None, None, None, params, metadata)
 
 
 def decode_attention(
     query: Tensor,
     key: Tensor | None,
     value: Tensor | None,
-    angles: Tensor | None,
-    heads: Heads,
-    pages: Pages,
+    cos_sin: Tensor | None,
+    params: AttentionParams,
+    metadata: AttentionMetadata,
 ) -> Tensor:
-    """Attend with one new token per sequence; all are [tokens, heads * head_size].
+    """Attend with one new token per sequence; all are [tokens, heads * head_dim].
 
-    Without `key`, `value` and `angles`, `rope_and_store` has already run, and a sequence
+    Without `key`, `value` and `cos_sin`, `rope_and_write_kv` has already run, and a sequence
     may have several new tokens.
     """
-    _, kv_heads, size, dtype, device, *_, scales = pages.shape
-    tokens, group = len(query), query.shape[1] // (kv_heads * size)
-    card = runtime.card_of(device)
-    head_block = max(power_of_two(size), 16)
+    _, num_kv_heads, head_dim, dtype, device, *_, scales = metadata.shape
+    num_tokens, group_size = len(query), query.shape[1] // (num_kv_heads * head_dim)
+    gpu = runtime.gpu_properties(device)
+    head_dim_padded = max(next_power_of_two(head_dim), 16)
     tile = tiles.decode_tile(
-        tokens * kv_heads, group, head_block * dtype.itemsize, bool(scales), card
+        num_tokens * num_kv_heads, group_size, head_dim_padded * dtype.itemsize, bool(scales), gpu
     )
     result = query.new_empty(query.shape)
-    splits_shape = (tokens, kv_heads, tile.splits if tile.splits > 1 else 0, group)
+    splits_shape = (
+        num_tokens,
+        num_kv_heads,
+        tile.num_splits if tile.num_splits > 1 else 0,
+        group_size,
+    )
     # Tokens vary fastest, so rows that share blocks run together and meet in L2.
-    _decode_attention[(tokens, kv_heads, tile.splits)](
+    _decode_attention[(num_tokens, num_kv_heads, tile.num_splits)](
         query,
         key,
         value,
-        angles,
-        *head_norms(heads),
+        cos_sin,
+        *head_norms(params),
         result,
-        query.new_empty((*splits_shape, head_block), dtype=torch.float32),
+        query.new_empty((*splits_shape, head_dim_padded), dtype=torch.float32),
         query.new_empty(splits_shape, dtype=torch.float32),
-        pages.arrivals,
-        pages.table,
-        pages.table_starts,
-        pages.lengths,
-        pages.window_starts if heads.windowed else None,
-        heads.layer,
-        heads.scale * LOG2_E,
-        *pages.shape.scales_of(heads.layer),
+        metadata.split_counters,
+        metadata.block_table,
+        metadata.block_table_starts,
+        metadata.seq_lens,
+        metadata.window_starts if params.windowed else None,
+        params.layer,
+        params.scale * LOG2_E,
+        *metadata.shape.scales_of(params.layer),
         QUERY_STRIDE=query.stride(0),
         KV_STRIDE=0 if key is None else key.stride(0),
-        KV_HEADS=kv_heads,
-        GROUP=group,
-        GROUP_BLOCK=power_of_two(group),
-        HEAD=size,
-        HEAD_BLOCK=head_block,
-        ADJACENT=heads.adjacent_pairs,
-        TILE=tile.keys,
-        PAGE=PAGE,
-        OVERLAP=card.overlaps_launches,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        launch_pdl=card.overlaps_launches,
+        NUM_KV_HEADS=num_kv_heads,
+        GROUP_SIZE=group_size,
+        GROUP_SIZE_PADDED=next_power_of_two(group_size),
+        HEAD_DIM=head_dim,
+        HEAD_DIM_PADDED=head_dim_padded,
+        INTERLEAVED_ROPE=params.interleaved_rope,
+        TILE_KV=tile.kv,
+        BLOCK_SIZE=BLOCK_SIZE,
+        USE_PDL=gpu.supports_pdl,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+        launch_pdl=gpu.supports_pdl,
     )
     return result
 
@@ -107,18 +117,18 @@ def _decode_attention(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    angles: tl.tensor,
-    query_gain: tl.tensor,
+    cos_sin: tl.tensor,
+    query_norm_weight: tl.tensor,
     query_eps: tl.tensor,
-    key_gain: tl.tensor,
+    key_norm_weight: tl.tensor,
     key_eps: tl.tensor,
     result: tl.tensor,
-    split_values: tl.tensor,
-    split_weights: tl.tensor,
-    arrivals: tl.tensor,
-    table: tl.tensor,
-    table_starts: tl.tensor,
-    lengths: tl.tensor,
+    split_outputs: tl.tensor,
+    split_lse: tl.tensor,
+    split_counters: tl.tensor,
+    block_table: tl.tensor,
+    block_table_starts: tl.tensor,
+    seq_lens: tl.tensor,
     window_starts: tl.tensor,
     layer: tl.tensor,
     scale: tl.tensor,
@@ -126,128 +136,154 @@ def _decode_attention(
     value_scale: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     KV_STRIDE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
-    HEAD: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    ADJACENT: tl.constexpr,
-    TILE: tl.constexpr,
-    PAGE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUP_SIZE_PADDED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr,
+    INTERLEAVED_ROPE: tl.constexpr,
+    TILE_KV: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     token, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
-    length = tl.load(lengths + token).to(tl.int32)
-    table += tl.load(table_starts + token)
+    seq_len = tl.load(seq_lens + token).to(tl.int32)
+    block_table += tl.load(block_table_starts + token)
     first = 0 if window_starts is None else tl.load(window_starts + token).to(tl.int32)
-    stored = length if key is None else length - 1
-    tile_count = tl.cdiv(stored, TILE) - first // TILE
-    share = tl.maximum(tl.cdiv(tile_count, tl.num_programs(2)), 1)
-    splits = tl.maximum(tl.cdiv(tile_count, share), 1)
-    await_inputs(OVERLAP)
-    if (length == 0) | (split >= splits):
+    num_cached = seq_len if key is None else seq_len - 1
+    tile_count = tl.cdiv(num_cached, TILE_KV) - first // TILE_KV
+    tiles_per_split = tl.maximum(tl.cdiv(tile_count, tl.num_programs(2)), 1)
+    num_splits = tl.maximum(tl.cdiv(tile_count, tiles_per_split), 1)
+    pdl_wait(USE_PDL)
+    if (seq_len == 0) | (split >= num_splits):
         return
 
-    STORED: tl.constexpr = query.dtype.element_ty if key_scale is None else tl.uint8
+    KV_DTYPE: tl.constexpr = query.dtype.element_ty if key_scale is None else tl.uint8
     if key_scale is not None:
         scale *= key_scale
-    ROWS: tl.constexpr = max(GROUP_BLOCK, 16)  # The least that a dot takes.
-    member = tl.arange(0, ROWS)[:, None]
-    channel = tl.arange(0, HEAD_BLOCK)[None, :]
-    live, inside = member < GROUP, channel < HEAD
-    starts = query + token * QUERY_STRIDE + (kv_head * GROUP + member) * HEAD
-    top = tl.full((ROWS,), -1e30, tl.float32)
-    total = tl.zeros((ROWS,), tl.float32)
-    mixed = tl.zeros((ROWS, HEAD_BLOCK), tl.float32)
+    ROWS: tl.constexpr = max(GROUP_SIZE_PADDED, 16)  # The least that a dot takes.
+    group_head = tl.arange(0, ROWS)[:, None]
+    dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
+    head_mask, dim_mask = group_head < GROUP_SIZE, dim < HEAD_DIM
+    starts = query + token * QUERY_STRIDE + (kv_head * GROUP_SIZE + group_head) * HEAD_DIM
+    running_max = tl.full((ROWS,), -1e30, tl.float32)
+    running_sum = tl.zeros((ROWS,), tl.float32)
+    acc = tl.zeros((ROWS, HEAD_DIM_PADDED), tl.float32)
     if key is None:
-        queries = tl.load(starts + channel, live & inside, 0.0)
+        queries = tl.load(starts + dim, head_mask & dim_mask, 0.0)
     else:
         # The first split stores the new entry and starts from it, so nobody reads it back.
-        angles += token * 2 * HEAD
+        cos_sin += token * 2 * HEAD_DIM
         queries = load_rotated(
-            starts, live, angles, query_gain, query_eps, HEAD, HEAD_BLOCK, ADJACENT
+            starts,
+            head_mask,
+            cos_sin,
+            query_norm_weight,
+            query_eps,
+            HEAD_DIM,
+            HEAD_DIM_PADDED,
+            INTERLEAVED_ROPE,
         )
-        offset = token * KV_STRIDE + kv_head * HEAD + tl.zeros((1, 1), tl.int32)
-        owner = split == 0
+        offset = token * KV_STRIDE + kv_head * HEAD_DIM + tl.zeros((1, 1), tl.int32)
+        writes_kv = split == 0
         new_key = load_rotated(
-            key + offset, owner, angles, key_gain, key_eps, HEAD, HEAD_BLOCK, ADJACENT
+            key + offset,
+            writes_kv,
+            cos_sin,
+            key_norm_weight,
+            key_eps,
+            HEAD_DIM,
+            HEAD_DIM_PADDED,
+            INTERLEAVED_ROPE,
         )
-        new_value = tl.load(value + offset + channel, owner & inside, 0.0)
-        slot = key_pointers(table, stored, layer, STORED, KV_HEADS, HEAD, PAGE)
-        slot += kv_head * (PAGE * HEAD) + channel
-        new_key = store_entries(slot, new_key, key_scale, owner & inside)
-        slot += KV_HEADS * PAGE * HEAD
-        new_value = store_entries(slot, new_value, value_scale, owner & inside)
+        new_value = tl.load(value + offset + dim, writes_kv & dim_mask, 0.0)
+        slot = key_pointers(
+            block_table, num_cached, layer, KV_DTYPE, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE
+        )
+        slot += kv_head * (BLOCK_SIZE * HEAD_DIM) + dim
+        new_key = write_kv(slot, new_key, key_scale, writes_kv & dim_mask)
+        slot += NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
+        new_value = write_kv(slot, new_value, value_scale, writes_kv & dim_mask)
         own_score = tl.sum(queries.to(tl.float32) * new_key, 1) * scale
-        top = tl.where(owner, own_score, top)
-        total += owner.to(tl.float32)
-        mixed += new_value
+        running_max = tl.where(writes_kv, own_score, running_max)
+        running_sum += writes_kv.to(tl.float32)
+        acc += new_value
 
-    begin = (first // TILE + split * share) * TILE
-    end = tl.minimum(begin + share * TILE, stored)
-    top, total, mixed = attend_tiles(
-        (top, total, mixed),
+    begin = (first // TILE_KV + split * tiles_per_split) * TILE_KV
+    end = tl.minimum(begin + tiles_per_split * TILE_KV, num_cached)
+    running_max, running_sum, acc = online_softmax_loop(
+        (running_max, running_sum, acc),
         queries,
         scale,
-        (table, layer, kv_head),
+        (block_table, layer, kv_head),
         begin,
         end,
         (first, first, end),
-        STORED,
-        KV_HEADS,
-        HEAD,
-        TILE,
-        PAGE,
+        KV_DTYPE,
+        NUM_KV_HEADS,
+        HEAD_DIM,
+        TILE_KV,
+        BLOCK_SIZE,
     )
-    mixed /= total[:, None]
+    acc /= running_sum[:, None]
     if value_scale is not None:
-        mixed *= value_scale
+        acc *= value_scale
 
-    program = token * KV_HEADS + kv_head
-    result += program * GROUP * HEAD
-    if splits == 1:
-        tl.store(result + member * HEAD + channel, mixed, live & inside)
+    program = token * NUM_KV_HEADS + kv_head
+    result += program * GROUP_SIZE * HEAD_DIM
+    if num_splits == 1:
+        tl.store(result + group_head * HEAD_DIM + dim, acc, head_mask & dim_mask)
     else:
-        split_weights += program * tl.num_programs(2) * GROUP
-        split_values += program * tl.num_programs(2) * GROUP * HEAD_BLOCK
-        mine = split * GROUP + member
-        tl.store(split_weights + mine, (top + tl.log2(total))[:, None], live)
-        tl.store(split_values + mine * HEAD_BLOCK + channel, mixed, live)
+        split_lse += program * tl.num_programs(2) * GROUP_SIZE
+        split_outputs += program * tl.num_programs(2) * GROUP_SIZE * HEAD_DIM_PADDED
+        mine = split * GROUP_SIZE + group_head
+        tl.store(split_lse + mine, (running_max + tl.log2(running_sum))[:, None], head_mask)
+        tl.store(split_outputs + mine * HEAD_DIM_PADDED + dim, acc, head_mask)
         tl.debug_barrier()
-        if tl.atomic_add(arrivals + program, 1) == splits - 1:
-            tl.store(arrivals + program, 0)
-            _merge(
-                result, split_values, split_weights, splits, GROUP, GROUP_BLOCK, HEAD, HEAD_BLOCK
+        if tl.atomic_add(split_counters + program, 1) == num_splits - 1:
+            tl.store(split_counters + program, 0)
+            _merge_splits(
+                result,
+                split_outputs,
+                split_lse,
+                num_splits,
+                GROUP_SIZE,
+                GROUP_SIZE_PADDED,
+                HEAD_DIM,
+                HEAD_DIM_PADDED,
             )
 
 
 @jit()
-def _merge(
+def _merge_splits(
     result: tl.tensor,
-    split_values: tl.tensor,
-    split_weights: tl.tensor,
-    splits: tl.tensor,
-    GROUP: tl.constexpr,
-    GROUP_BLOCK: tl.constexpr,
-    HEAD: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
+    split_outputs: tl.tensor,
+    split_lse: tl.tensor,
+    num_splits: tl.tensor,
+    GROUP_SIZE: tl.constexpr,
+    GROUP_SIZE_PADDED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr,
 ) -> None:
     """Average the splits' results by their log2 weights. Other processors wrote them: skip L1."""
-    AT_ONCE: tl.constexpr = min(max(8192 // (GROUP_BLOCK * HEAD_BLOCK), 1), 16)
-    member = tl.arange(0, GROUP_BLOCK)[:, None]
-    channel = tl.arange(0, HEAD_BLOCK)
-    top = tl.full((GROUP_BLOCK,), -1e30, tl.float32)
-    total = tl.zeros((GROUP_BLOCK,), tl.float32)
-    mixed = tl.zeros((GROUP_BLOCK, HEAD_BLOCK), tl.float32)
-    for start in range(0, splits, AT_ONCE):
+    AT_ONCE: tl.constexpr = min(max(8192 // (GROUP_SIZE_PADDED * HEAD_DIM_PADDED), 1), 16)
+    group_head = tl.arange(0, GROUP_SIZE_PADDED)[:, None]
+    dim = tl.arange(0, HEAD_DIM_PADDED)
+    running_max = tl.full((GROUP_SIZE_PADDED,), -1e30, tl.float32)
+    running_sum = tl.zeros((GROUP_SIZE_PADDED,), tl.float32)
+    acc = tl.zeros((GROUP_SIZE_PADDED, HEAD_DIM_PADDED), tl.float32)
+    for start in range(0, num_splits, AT_ONCE):
         split = start + tl.arange(0, AT_ONCE)[None, :]
-        at, live = split * GROUP + member, (split < splits) & (member < GROUP)
-        logs = tl.load(split_weights + at, live, -1e30, cache_modifier=".cg")
-        values_at = split_values + at[:, :, None] * HEAD_BLOCK + channel[None, None, :]
-        values = tl.load(values_at, live[:, :, None], 0.0, cache_modifier=".cg")
-        new_top = tl.maximum(top, tl.max(logs, 1))
-        weights, fade = tl.exp2(logs - new_top[:, None]), tl.exp2(top - new_top)
-        mixed = mixed * fade[:, None] + tl.sum(values * weights[:, :, None], 1)
-        top, total = new_top, total * fade + tl.sum(weights, 1)
-    stored = (member < GROUP) & (channel[None, :] < HEAD)
-    tl.store(result + member * HEAD + channel[None, :], mixed / total[:, None], stored)
+        pointers, head_mask = (
+            split * GROUP_SIZE + group_head,
+            (split < num_splits) & (group_head < GROUP_SIZE),
+        )
+        lse = tl.load(split_lse + pointers, head_mask, -1e30, cache_modifier=".cg")
+        values_at = split_outputs + pointers[:, :, None] * HEAD_DIM_PADDED + dim[None, None, :]
+        values = tl.load(values_at, head_mask[:, :, None], 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(running_max, tl.max(lse, 1))
+        weights, rescale = tl.exp2(lse - new_max[:, None]), tl.exp2(running_max - new_max)
+        acc = acc * rescale[:, None] + tl.sum(values * weights[:, :, None], 1)
+        running_max, running_sum = new_max, running_sum * rescale + tl.sum(weights, 1)
+    num_cached = (group_head < GROUP_SIZE) & (dim[None, :] < HEAD_DIM)
+    tl.store(result + group_head * HEAD_DIM + dim[None, :], acc / running_sum[:, None], num_cached)

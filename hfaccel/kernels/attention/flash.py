@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.attention.paged_kv import BlockShape
-from hfaccel.kernels.operands import Heads
+from hfaccel.kernels.attention.paged_kv import BlockLayout
+from hfaccel.kernels.operands import AttentionParams
 
-Varlen = Callable[..., Any]
+VarlenFunction = Callable[..., Any]
 
 PACKAGES = {
     "flash_attention_2": "flash_attn",
@@ -20,22 +20,22 @@ PACKAGES = {
 }
 
 
-class WholeSpans(NamedTuple):
+class VarlenMetadata(NamedTuple):
     """Packed sequences, each from its first token."""
 
-    bounds: Tensor  # [spans + 1] int32
-    longest: int
+    cu_seqlens: Tensor  # [spans + 1] int32
+    max_seq_len: int
     window: int | None  # In tokens.
 
 
-def package_varlen(implementation: str) -> Varlen:
+def package_varlen(implementation: str) -> VarlenFunction:
     return importlib.import_module(PACKAGES[implementation]).flash_attn_varlen_func
 
 
-def bundled_is_faster(shape: BlockShape) -> bool:
+def bundled_is_faster(layout: BlockLayout) -> bool:
     """torch's FlashAttention-2 is built for Ampere and Ada; it has no Hopper instructions."""
-    suits = shape.dtype != torch.float32 and shape.head_size % 8 == 0 and shape.head_size <= 128
-    return suits and runtime.card_of(shape.device).generation == 8
+    suits = layout.dtype != torch.float32 and layout.head_dim % 8 == 0 and layout.head_dim <= 128
+    return suits and runtime.gpu_properties(layout.device).major == 8
 
 
 def bundled_varlen(
@@ -70,19 +70,26 @@ def bundled_varlen(
 
 
 def flash_attention(
-    varlen: Varlen, query: Tensor, key: Tensor, value: Tensor, heads: Heads, spans: WholeSpans
+    varlen: VarlenFunction,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    params: AttentionParams,
+    metadata: VarlenMetadata,
 ) -> Tensor:
-    """Take [tokens, heads, head_size]; return [tokens, heads * head_size]."""
-    window = {"window_size": (spans.window - 1, 0)} if heads.windowed and spans.window else {}
+    """Take [tokens, heads, head_dim]; return [tokens, heads * head_dim]."""
+    window = (
+        {"window_size": (metadata.window - 1, 0)} if params.windowed and metadata.window else {}
+    )
     result = varlen(
         query,
         key,
         value,
-        cu_seqlens_q=spans.bounds,
-        cu_seqlens_k=spans.bounds,
-        max_seqlen_q=spans.longest,
-        max_seqlen_k=spans.longest,
-        softmax_scale=heads.scale,
+        cu_seqlens_q=metadata.cu_seqlens,
+        cu_seqlens_k=metadata.cu_seqlens,
+        max_seqlen_q=metadata.max_seq_len,
+        max_seqlen_k=metadata.max_seq_len,
+        softmax_scale=params.scale,
         causal=True,
         **window,
     )

@@ -8,135 +8,169 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import tiles
-from hfaccel.kernels.attention.online_softmax import attend_tiles
-from hfaccel.kernels.attention.paged_kv import PAGE, Pages
-from hfaccel.kernels.operands import Heads
-from hfaccel.kernels.runtime import LOG2_E, jit, power_of_two, tl
+from hfaccel.kernels.attention.online_softmax import online_softmax_loop
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata
+from hfaccel.kernels.operands import AttentionParams
+from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, tl
 
 
-def prefill_attention_reference(query: Tensor, heads: Heads, pages: Pages) -> Tensor:
+def prefill_attention_reference(
+    query: Tensor, params: AttentionParams, metadata: AttentionMetadata
+) -> Tensor:
     results = []
-    for index, (span, length) in enumerate(zip(pages.spans, pages.span_lengths, strict=True)):
-        first = int(pages.window_starts[span.start]) if heads.windowed else 0
-        keys, values = pages.read_reference(heads.layer, index)[..., first:length, :]
-        visible = None
-        if heads.windowed or length > span.stop - span.start:
-            entry = torch.arange(first, length, device=query.device)
-            visible = entry < pages.lengths[span, None]
-            if heads.windowed:
-                visible &= entry >= pages.window_starts[span, None]
-        group = query.shape[1] // pages.shape.kv_heads
-        mixed = F.scaled_dot_product_attention(
-            query[None, span].transpose(1, 2),
-            keys.repeat_interleave(group, 1),
-            values.repeat_interleave(group, 1),
-            visible,
-            is_causal=visible is None,
-            scale=heads.scale,
+    for index, (seq, seq_len) in enumerate(zip(metadata.spans, metadata.span_lengths, strict=True)):
+        first = int(metadata.window_starts[seq.start]) if params.windowed else 0
+        keys, values = metadata.read_kv_reference(params.layer, index)[..., first:seq_len, :]
+        visibility = None
+        if params.windowed or seq_len > seq.stop - seq.start:
+            kv_index = torch.arange(first, seq_len, device=query.device)
+            visibility = kv_index < metadata.seq_lens[seq, None]
+            if params.windowed:
+                visibility &= kv_index >= metadata.window_starts[seq, None]
+        group_size = query.shape[1] // metadata.shape.num_kv_heads
+        acc = F.scaled_dot_product_attention(
+            query[None, seq].transpose(1, 2),
+            keys.repeat_interleave(group_size, 1),
+            values.repeat_interleave(group_size, 1),
+            visibility,
+            is_causal=visibility is None,
+            scale=params.scale,
         )
-        results.append(mixed[0].transpose(0, 1).flatten(1))
+        results.append(acc[0].transpose(0, 1).flatten(1))
     return torch.cat(results)
 
 
-def prefill_attention(query: Tensor, heads: Heads, pages: Pages) -> Tensor:
-    """Take rotated queries, [tokens, heads, head_size]; return [tokens, heads * head_size]."""
-    tokens, query_heads, size = query.shape
-    head_block = max(power_of_two(size), 16)
-    tile = tiles.prefill_tile(head_block, query.itemsize, runtime.card_of(query.device))
-    spans = len(pages.span_bounds) - 1
+def prefill_attention(
+    query: Tensor, params: AttentionParams, metadata: AttentionMetadata
+) -> Tensor:
+    """Take rotated queries, [tokens, heads, head_dim]; return [tokens, heads * head_dim]."""
+    num_tokens, num_heads, head_dim = query.shape
+    head_dim_padded = max(next_power_of_two(head_dim), 16)
+    tile = tiles.prefill_tile(head_dim_padded, query.itemsize, runtime.gpu_properties(query.device))
+    num_seqs = len(metadata.cu_seqlens_q) - 1
     result = torch.empty_like(query)
-    _prefill_attention[((tokens // tile.queries + spans) * query_heads,)](
+    _prefill_attention[((num_tokens // tile.q + num_seqs) * num_heads,)](
         query,
         result,
-        pages.table,
-        pages.table_starts,
-        pages.lengths,
-        pages.window_starts if heads.windowed else None,
-        pages.span_bounds,
-        spans,
-        heads.layer,
-        heads.scale * LOG2_E,
-        *pages.shape.scales_of(heads.layer),
-        HEADS=query_heads,
-        KV_HEADS=pages.shape.kv_heads,
-        HEAD=size,
-        HEAD_BLOCK=head_block,
-        TILE_QUERIES=tile.queries,
-        TILE=tile.keys,
-        PAGE=PAGE,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
+        metadata.block_table,
+        metadata.block_table_starts,
+        metadata.seq_lens,
+        metadata.window_starts if params.windowed else None,
+        metadata.cu_seqlens_q,
+        num_seqs,
+        params.layer,
+        params.scale * LOG2_E,
+        *metadata.shape.scales_of(params.layer),
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=metadata.shape.num_kv_heads,
+        HEAD_DIM=head_dim,
+        HEAD_DIM_PADDED=head_dim_padded,
+        TILE_Q=tile.q,
+        TILE_KV=tile.kv,
+        BLOCK_SIZE=BLOCK_SIZE,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
     )
     return result.flatten(1)
 
 
-@jit("spans", "layer")
+@jit("num_seqs", "layer")
 def _prefill_attention(
     query: tl.tensor,
     result: tl.tensor,
-    table: tl.tensor,
-    table_starts: tl.tensor,
-    lengths: tl.tensor,
+    block_table: tl.tensor,
+    block_table_starts: tl.tensor,
+    seq_lens: tl.tensor,
     window_starts: tl.tensor,
-    span_bounds: tl.tensor,
-    spans: tl.tensor,
+    cu_seqlens_q: tl.tensor,
+    num_seqs: tl.tensor,
     layer: tl.tensor,
     scale: tl.tensor,
     key_scale: tl.tensor,
     value_scale: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    TILE_QUERIES: tl.constexpr,
-    TILE: tl.constexpr,
-    PAGE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr,
+    TILE_Q: tl.constexpr,
+    TILE_KV: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0) % HEADS
+    head = tl.program_id(0) % NUM_HEADS
     # Late tiles see the most keys, so they go first.
-    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS
+    tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // NUM_HEADS
     # Span s has tiles from span_bounds[s] // TILE_QUERIES + s on; some are left over.
-    span, beyond = spans * 0, spans
-    while beyond - span > 1:
-        middle = (span + beyond) // 2
-        reached = tl.load(span_bounds + middle) // TILE_QUERIES + middle <= tile
-        span, beyond = tl.where(reached, middle, span), tl.where(reached, beyond, middle)
-    span_begin = tl.load(span_bounds + span)
-    first_token = span_begin + (tile - span_begin // TILE_QUERIES - span) * TILE_QUERIES
-    count = tl.minimum(tl.load(span_bounds + span + 1) - first_token, TILE_QUERIES).to(tl.int32)
-    if count <= 0:
+    seq, beyond = num_seqs * 0, num_seqs
+    while beyond - seq > 1:
+        middle = (seq + beyond) // 2
+        reached = tl.load(cu_seqlens_q + middle) // TILE_Q + middle <= tile
+        seq, beyond = tl.where(reached, middle, seq), tl.where(reached, beyond, middle)
+    seq_start = tl.load(cu_seqlens_q + seq)
+    first_token = seq_start + (tile - seq_start // TILE_Q - seq) * TILE_Q
+    num_queries = tl.minimum(tl.load(cu_seqlens_q + seq + 1) - first_token, TILE_Q).to(tl.int32)
+    if num_queries <= 0:
         return
 
-    STORED: tl.constexpr = query.dtype.element_ty if key_scale is None else tl.uint8
+    KV_DTYPE: tl.constexpr = query.dtype.element_ty if key_scale is None else tl.uint8
     if key_scale is not None:
         scale *= key_scale
-    within = tl.arange(0, TILE_QUERIES)[:, None]
-    channel = tl.arange(0, HEAD_BLOCK)[None, :]
-    at = (first_token * HEADS + head) * HEAD + (within * (HEADS * HEAD) + channel)
-    live = (within < count) & (channel < HEAD)
-    queries = tl.load(query + at, live, 0.0)
-    shortest = tl.load(lengths + first_token).to(tl.int32)
-    place = (table + tl.load(table_starts + first_token), layer, head // (HEADS // KV_HEADS))
+    tile_offsets = tl.arange(0, TILE_Q)[:, None]
+    dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
+    pointers = (first_token * NUM_HEADS + head) * HEAD_DIM + (
+        tile_offsets * (NUM_HEADS * HEAD_DIM) + dim
+    )
+    query_mask = (tile_offsets < num_queries) & (dim < HEAD_DIM)
+    queries = tl.load(query + pointers, query_mask, 0.0)
+    first_seq_len = tl.load(seq_lens + first_token).to(tl.int32)
+    kv_source = (
+        block_table + tl.load(block_table_starts + first_token),
+        layer,
+        head // (NUM_HEADS // NUM_KV_HEADS),
+    )
     state = (
-        tl.full((TILE_QUERIES,), -1e30, tl.float32),
-        tl.zeros((TILE_QUERIES,), tl.float32),
-        tl.zeros((TILE_QUERIES, HEAD_BLOCK), tl.float32),
+        tl.full((TILE_Q,), -1e30, tl.float32),
+        tl.zeros((TILE_Q,), tl.float32),
+        tl.zeros((TILE_Q, HEAD_DIM_PADDED), tl.float32),
     )
     if window_starts is None:
-        begin = shortest // TILE * TILE
-        state = attend_tiles(
-            state, queries, scale, place, 0, begin, None, STORED, KV_HEADS, HEAD, TILE, PAGE
+        begin = first_seq_len // TILE_KV * TILE_KV
+        state = online_softmax_loop(
+            state,
+            queries,
+            scale,
+            kv_source,
+            0,
+            begin,
+            None,
+            KV_DTYPE,
+            NUM_KV_HEADS,
+            HEAD_DIM,
+            TILE_KV,
+            BLOCK_SIZE,
         )
-        visible = (0, 0, shortest + within)
+        visibility = (0, 0, first_seq_len + tile_offsets)
     else:
         first = tl.load(window_starts + first_token).to(tl.int32)
-        starts = tl.load(window_starts + first_token + within, within < count, 0).to(tl.int32)
-        begin = first // TILE * TILE
-        visible = (first, starts, shortest + within)
-    end = shortest + count - 1
-    _, total, mixed = attend_tiles(
-        state, queries, scale, place, begin, end, visible, STORED, KV_HEADS, HEAD, TILE, PAGE
+        starts = tl.load(
+            window_starts + first_token + tile_offsets, tile_offsets < num_queries, 0
+        ).to(tl.int32)
+        begin = first // TILE_KV * TILE_KV
+        visibility = (first, starts, first_seq_len + tile_offsets)
+    end = first_seq_len + num_queries - 1
+    _, running_sum, acc = online_softmax_loop(
+        state,
+        queries,
+        scale,
+        kv_source,
+        begin,
+        end,
+        visibility,
+        KV_DTYPE,
+        NUM_KV_HEADS,
+        HEAD_DIM,
+        TILE_KV,
+        BLOCK_SIZE,
     )
     if value_scale is not None:
-        mixed *= value_scale
-    tl.store(result + at, mixed / total[:, None], live)
+        acc *= value_scale
+    tl.store(result + pointers, acc / running_sum[:, None], query_mask)

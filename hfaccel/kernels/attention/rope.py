@@ -1,6 +1,6 @@
 """Rotary embedding of queries and keys, and the write of keys and values to their pages.
 
-`angles` is [tokens, 2, head_size]: each token's cosines, then its sines.
+`cos_sin` is [tokens, 2, head_dim]: each token's cosines, then its sines.
 """
 
 from __future__ import annotations
@@ -9,160 +9,188 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.attention.paged_kv import PAGE, Pages, key_pointers, store_entries
-from hfaccel.kernels.operands import Heads
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, key_pointers, write_kv
+from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.rms_norm import rms_norm_reference
-from hfaccel.kernels.runtime import await_inputs, jit, power_of_two, tl
+from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
 
 
-def rope_and_store_reference(
-    query: Tensor, key: Tensor, value: Tensor, angles: Tensor, heads: Heads, pages: Pages
+def rope_and_write_kv_reference(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos_sin: Tensor,
+    params: AttentionParams,
+    metadata: AttentionMetadata,
 ) -> tuple[Tensor, Tensor]:
-    size, kv_heads = pages.shape.head_size, pages.shape.kv_heads
-    if heads.query_norm and heads.key_norm:
-        query = rms_norm_reference(query.unflatten(1, (-1, size)), heads.query_norm)
-        key = rms_norm_reference(key.unflatten(1, (-1, size)), heads.key_norm)
-    x = torch.cat([query, key], 1).view(len(value), -1, size)
-    if heads.adjacent_pairs:
+    head_dim, num_kv_heads = metadata.shape.head_dim, metadata.shape.num_kv_heads
+    if params.query_norm and params.key_norm:
+        query = rms_norm_reference(query.unflatten(1, (-1, head_dim)), params.query_norm)
+        key = rms_norm_reference(key.unflatten(1, (-1, head_dim)), params.key_norm)
+    x = torch.cat([query, key], 1).view(len(value), -1, head_dim)
+    if params.interleaved_rope:
         partners = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     else:
         low, high = x.chunk(2, -1)
         partners = torch.cat([-high, low], -1)
-    cos, sin = angles.chunk(2, 1)
-    query, key = (x * cos + partners * sin).to(value.dtype).tensor_split([-kv_heads], 1)
-    pages.write_reference(heads.layer, key, value.view_as(key))
+    cos, sin = cos_sin.chunk(2, 1)
+    query, key = (x * cos + partners * sin).to(value.dtype).tensor_split([-num_kv_heads], 1)
+    metadata.write_kv_reference(params.layer, key, value.view_as(key))
     return query, key
 
 
-def rope_and_store(
-    query: Tensor, key: Tensor, value: Tensor, angles: Tensor, heads: Heads, pages: Pages
+def rope_and_write_kv(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cos_sin: Tensor,
+    params: AttentionParams,
+    metadata: AttentionMetadata,
 ) -> tuple[Tensor, Tensor]:
-    """Take [tokens, heads * head_size]; return queries and keys, [tokens, heads, head_size]."""
-    _, kv_heads, size, _, device, *_ = pages.shape
-    tokens, query_heads = len(query), query.shape[1] // size
-    rotated_query = query.new_empty(tokens, query_heads, size)
-    rotated_key = key.new_empty(tokens, kv_heads, size)
-    overlap = runtime.card_of(device).overlaps_launches
-    _rope_and_store[(tokens,)](
+    """Take [tokens, heads * head_dim]; return queries and keys, [tokens, heads, head_dim]."""
+    _, num_kv_heads, head_dim, _, device, *_ = metadata.shape
+    num_tokens, num_heads = len(query), query.shape[1] // head_dim
+    rotated_query = query.new_empty(num_tokens, num_heads, head_dim)
+    rotated_key = key.new_empty(num_tokens, num_kv_heads, head_dim)
+    use_pdl = runtime.gpu_properties(device).supports_pdl
+    _rope_and_write_kv[(num_tokens,)](
         query,
         key,
         value,
-        angles,
-        *head_norms(heads),
+        cos_sin,
+        *head_norms(params),
         rotated_query,
         rotated_key,
-        pages.table,
-        pages.table_starts,
-        pages.lengths,
-        heads.layer,
-        *pages.shape.scales_of(heads.layer),
+        metadata.block_table,
+        metadata.block_table_starts,
+        metadata.seq_lens,
+        params.layer,
+        *metadata.shape.scales_of(params.layer),
         QUERY_STRIDE=query.stride(0),
         KV_STRIDE=key.stride(0),
-        HEADS=query_heads,
-        KV_HEADS=kv_heads,
-        HEAD=size,
-        HEAD_BLOCK=power_of_two(size),
-        ADJACENT=heads.adjacent_pairs,
-        TILE_HEADS=min(power_of_two(query_heads), 8),
-        PAGE=PAGE,
-        OVERLAP=overlap,
-        launch_pdl=overlap,
+        NUM_HEADS=num_heads,
+        NUM_KV_HEADS=num_kv_heads,
+        HEAD_DIM=head_dim,
+        HEAD_DIM_PADDED=next_power_of_two(head_dim),
+        INTERLEAVED_ROPE=params.interleaved_rope,
+        TILE_HEADS=min(next_power_of_two(num_heads), 8),
+        BLOCK_SIZE=BLOCK_SIZE,
+        USE_PDL=use_pdl,
+        launch_pdl=use_pdl,
     )
     return rotated_query, rotated_key
 
 
-def head_norms(heads: Heads) -> tuple[Tensor | None, float, Tensor | None, float]:
+def head_norms(params: AttentionParams) -> tuple[Tensor | None, float, Tensor | None, float]:
     """The per-head norms as kernel arguments."""
-    return (*(heads.query_norm or (None, 0.0)), *(heads.key_norm or (None, 0.0)))
+    return (*(params.query_norm or (None, 0.0)), *(params.key_norm or (None, 0.0)))
 
 
 @jit()
 def load_rotated(
     starts: tl.tensor,
-    live: tl.tensor,
-    angles: tl.tensor,
-    gain: tl.tensor,
+    head_mask: tl.tensor,
+    cos_sin: tl.tensor,
+    norm_weight: tl.tensor,
     eps: tl.tensor,
-    HEAD: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr,
+    INTERLEAVED_ROPE: tl.constexpr,
 ) -> tl.tensor:
     """Load the heads at `starts` [heads, 1], normalise and rotate in fp32, and round once."""
-    channel = tl.arange(0, HEAD_BLOCK)[None, :]
-    partner = channel ^ 1 if ADJACENT else (channel + HEAD // 2) % HEAD
-    inside = channel < HEAD
-    x = tl.load(starts + channel, live & inside, 0.0).to(tl.float32)
-    other = tl.load(starts + partner, live & inside, 0.0).to(tl.float32)
-    if gain is not None:
-        scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD + eps)[:, None]
-        x *= scale * tl.load(gain + channel, inside, 0.0).to(tl.float32)
-        other *= scale * tl.load(gain + partner, inside, 0.0).to(tl.float32)
-    cos = tl.load(angles + channel, inside, 0.0).to(tl.float32)
-    sin = tl.load(angles + HEAD + channel, inside, 0.0).to(tl.float32)
+    dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
+    partner = dim ^ 1 if INTERLEAVED_ROPE else (dim + HEAD_DIM // 2) % HEAD_DIM
+    dim_mask = dim < HEAD_DIM
+    x = tl.load(starts + dim, head_mask & dim_mask, 0.0).to(tl.float32)
+    other = tl.load(starts + partner, head_mask & dim_mask, 0.0).to(tl.float32)
+    if norm_weight is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
+        x *= scale * tl.load(norm_weight + dim, dim_mask, 0.0).to(tl.float32)
+        other *= scale * tl.load(norm_weight + partner, dim_mask, 0.0).to(tl.float32)
+    cos = tl.load(cos_sin + dim, dim_mask, 0.0).to(tl.float32)
+    sin = tl.load(cos_sin + HEAD_DIM + dim, dim_mask, 0.0).to(tl.float32)
     rotated = x * cos
-    rotated += other * tl.where(channel % 2 == 0 if ADJACENT else channel < HEAD // 2, -sin, sin)
+    rotated += other * tl.where(
+        dim % 2 == 0 if INTERLEAVED_ROPE else dim < HEAD_DIM // 2, -sin, sin
+    )
     return rotated.to(starts.dtype.element_ty)
 
 
 @jit("layer")
-def _rope_and_store(
+def _rope_and_write_kv(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    angles: tl.tensor,
-    query_gain: tl.tensor,
+    cos_sin: tl.tensor,
+    query_norm_weight: tl.tensor,
     query_eps: tl.tensor,
-    key_gain: tl.tensor,
+    key_norm_weight: tl.tensor,
     key_eps: tl.tensor,
     rotated_query: tl.tensor,
     rotated_key: tl.tensor,
-    table: tl.tensor,
-    table_starts: tl.tensor,
-    lengths: tl.tensor,
+    block_table: tl.tensor,
+    block_table_starts: tl.tensor,
+    seq_lens: tl.tensor,
     layer: tl.tensor,
     key_scale: tl.tensor,
     value_scale: tl.tensor,
     QUERY_STRIDE: tl.constexpr,
     KV_STRIDE: tl.constexpr,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    HEAD: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr,
-    ADJACENT: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr,
+    INTERLEAVED_ROPE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
-    PAGE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
-    await_inputs(OVERLAP)
-    length = tl.load(lengths + token)
-    if length == 0:
+    pdl_wait(USE_PDL)
+    seq_len = tl.load(seq_lens + token)
+    if seq_len == 0:
         return
-    angles += token * 2 * HEAD
-    channel = tl.arange(0, HEAD_BLOCK)[None, :]
-    inside = channel < HEAD
+    cos_sin += token * 2 * HEAD_DIM
+    dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
+    dim_mask = dim < HEAD_DIM
 
-    for first in range(0, HEADS, TILE_HEADS):
+    for first in range(0, NUM_HEADS, TILE_HEADS):
         head = first + tl.arange(0, TILE_HEADS)[:, None]
-        starts = query + token * QUERY_STRIDE + head * HEAD
+        starts = query + token * QUERY_STRIDE + head * HEAD_DIM
         x = load_rotated(
-            starts, head < HEADS, angles, query_gain, query_eps, HEAD, HEAD_BLOCK, ADJACENT
+            starts,
+            head < NUM_HEADS,
+            cos_sin,
+            query_norm_weight,
+            query_eps,
+            HEAD_DIM,
+            HEAD_DIM_PADDED,
+            INTERLEAVED_ROPE,
         )
-        at = rotated_query + (token * HEADS + head) * HEAD + channel
-        tl.store(at, x, (head < HEADS) & inside)
+        pointers = rotated_query + (token * NUM_HEADS + head) * HEAD_DIM + dim
+        tl.store(pointers, x, (head < NUM_HEADS) & dim_mask)
 
-    table += tl.load(table_starts + token)
-    STORED: tl.constexpr = key.dtype.element_ty if key_scale is None else tl.uint8
-    slot = key_pointers(table, length - 1, layer, STORED, KV_HEADS, HEAD, PAGE)
-    for first in range(0, KV_HEADS, TILE_HEADS):
+    block_table += tl.load(block_table_starts + token)
+    KV_DTYPE: tl.constexpr = key.dtype.element_ty if key_scale is None else tl.uint8
+    slot = key_pointers(
+        block_table, seq_len - 1, layer, KV_DTYPE, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE
+    )
+    for first in range(0, NUM_KV_HEADS, TILE_HEADS):
         head = first + tl.arange(0, TILE_HEADS)[:, None]
-        mask = (head < KV_HEADS) & inside
-        offset = token * KV_STRIDE + head * HEAD
+        mask = (head < NUM_KV_HEADS) & dim_mask
+        offset = token * KV_STRIDE + head * HEAD_DIM
         x = load_rotated(
-            key + offset, head < KV_HEADS, angles, key_gain, key_eps, HEAD, HEAD_BLOCK, ADJACENT
+            key + offset,
+            head < NUM_KV_HEADS,
+            cos_sin,
+            key_norm_weight,
+            key_eps,
+            HEAD_DIM,
+            HEAD_DIM_PADDED,
+            INTERLEAVED_ROPE,
         )
-        tl.store(rotated_key + (token * KV_HEADS + head) * HEAD + channel, x, mask)
-        at = slot + head * (PAGE * HEAD) + channel
-        store_entries(at, x, key_scale, mask)
-        x = tl.load(value + offset + channel, mask)
-        store_entries(at + KV_HEADS * PAGE * HEAD, x, value_scale, mask)
+        tl.store(rotated_key + (token * NUM_KV_HEADS + head) * HEAD_DIM + dim, x, mask)
+        pointers = slot + head * (BLOCK_SIZE * HEAD_DIM) + dim
+        write_kv(pointers, x, key_scale, mask)
+        x = tl.load(value + offset + dim, mask)
+        write_kv(pointers + NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM, x, value_scale, mask)

@@ -22,7 +22,7 @@ def group_size(groups: Tensor, bits: int) -> int:
 
 
 def encode(values: Tensor, bits: int) -> Tensor:
-    """[..., group size] floats to [..., bytes]. Each gets its nearest code."""
+    """Quantize [..., group size] floats to [..., bytes]. Each gets its nearest code."""
     sizes = _code_values(bits, values.device)[: 1 << bits - 1]
     values = values.float()
     scales = values.abs().amax(-1, keepdim=True) / sizes[-1]
@@ -37,7 +37,7 @@ def encode(values: Tensor, bits: int) -> Tensor:
 
 
 def decode_reference(groups: Tensor, bits: int) -> Tensor:
-    """[..., bytes] to [..., group size] in bf16."""
+    """Dequantize [..., bytes] to [..., group size] in bf16."""
     codes = groups[..., :-SCALE_BYTES].int()
     scales = groups[..., -SCALE_BYTES:].flatten().clone().view(torch.float32)
     if bits == 6:
@@ -49,7 +49,7 @@ def decode_reference(groups: Tensor, bits: int) -> Tensor:
 
 
 def regroup(groups: Tensor, bits: int, size: int) -> Tensor:
-    """The same weights in groups of `size`, a divisor of theirs."""
+    """Return the same weights in groups of `size`, which divides their group size."""
     codes = groups[:, :-SCALE_BYTES].unflatten(1, (-1, size * bits // 8))
     scales = groups[:, None, -SCALE_BYTES:].expand(-1, codes.shape[1], -1)
     return torch.cat([codes, scales], -1).flatten(0, 1)
@@ -62,16 +62,20 @@ def _code_values(bits: int, device: torch.device) -> Tensor:
 
 
 @jit()
-def load_grouped(
-    groups: tl.tensor, index: tl.tensor, mask: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr
+def load_deepspeed_fp(
+    groups: tl.tensor,
+    index: tl.tensor,
+    mask: tl.tensor,
+    BITS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Four weights from each flat `index` on, in bf16; 0 where masked.
+    """Load four weights from each flat `index` on, in bf16; 0 where masked.
 
-    GROUP and the indices are multiples of 4. The last dimension grows fourfold.
+    GROUP_SIZE and the indices are multiples of 4. The last dimension grows fourfold.
     """
-    CODE_BYTES: tl.constexpr = GROUP * BITS // 8
+    CODE_BYTES: tl.constexpr = GROUP_SIZE * BITS // 8
     index = index.to(tl.uint32)
-    group, quad = groups + index // GROUP * (CODE_BYTES + 4), index % GROUP // 4
+    group, quad = groups + index // GROUP_SIZE * (CODE_BYTES + 4), index % GROUP_SIZE // 4
     word = _load_word(group + quad * (BITS // 2), mask, BITS // 2, BITS == 8)
     scale = _load_word(group + CODE_BYTES, mask, 4, CODE_BYTES % 4 == 0)
     scale = scale.to(tl.float32, bitcast=True) * (256 if BITS == 8 else 16)  # See `_code`.
@@ -82,7 +86,7 @@ def load_grouped(
 
 @jit()
 def _code(word: tl.tensor, PLACE: tl.constexpr, BITS: tl.constexpr) -> tl.tensor:
-    """Its value over 256, or over 16 at 6 bits. That bias needs no carry, and so no addition."""
+    """Decode one code of a word, over 256 (16 at 6 bits): that exponent bias needs no addition."""
     top = word << (32 - BITS * (PLACE + 1))
     if BITS == 8:
         bits = (top >> 4) & ~0x780FFFFF | (112 << 23)

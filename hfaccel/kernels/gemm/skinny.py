@@ -1,7 +1,7 @@
-"""Projections of a few rows, where reading the weights is the whole cost.
+"""GEMV and skinny GEMM: linear layers on so few rows that reading the weights is the whole cost.
 
-One launch reads up to three weight matrices where they lie. It can take in the norm
-before them, and the bias, LoRA update, SwiGLU or residual add after them.
+One launch reads up to three weight matrices in place. It can fuse the RMSNorm before them, and the
+bias, LoRA update, SwiGLU or residual add after them.
 """
 
 from __future__ import annotations
@@ -13,229 +13,247 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.gemm.main_loop import matrix_products, vector_products
-from hfaccel.kernels.gemm.tiles import MOST_FEW_ROWS, ProjectionTile, vector_tile
-from hfaccel.kernels.gemm.weights import Called, Matrix, dense_reference, storage_of
-from hfaccel.kernels.operands import Linear, Norm
-from hfaccel.kernels.runtime import await_inputs, ceil_div, jit, prefetch, tl
-from hfaccel.kernels.swiglu import gated
+from hfaccel.kernels.gemm.main_loop import gemm_main_loop, gemv_main_loop
+from hfaccel.kernels.gemm.tiles import MAX_SKINNY_ROWS, GemmTile, gemv_tile
+from hfaccel.kernels.gemm.weights import OpaqueModule, Weight, dequantize_reference, storage_of
+from hfaccel.kernels.operands import Linear, RMSNorm
+from hfaccel.kernels.runtime import ceil_div, jit, pdl_wait, prefetch, tl
+from hfaccel.kernels.swiglu import silu_and_mul
 
 _HAS_MKL = torch.backends.mkl.is_available()
 
 
 def linear_reference(
-    x: Tensor, linear: Linear, dense: Callable[[Matrix, torch.dtype], Tensor] = dense_reference
+    x: Tensor,
+    linear: Linear,
+    dequantize: Callable[[Weight, torch.dtype], Tensor] = dequantize_reference,
 ) -> Tensor:
+    """Apply a linear layer and its LoRA adapters with torch's GEMM."""
     weight, bias, dtype, adapters, _ = linear
-    if isinstance(weight, Called):
+    if isinstance(weight, OpaqueModule):
         result = weight.function(x)
     else:
-        result = _product(x, dense(weight, dtype), None if bias is None else bias.to(dtype))
-    for down, up, scale in adapters:
+        result = _torch_gemm(x, dequantize(weight, dtype), None if bias is None else bias.to(dtype))
+    for a, b, scale in adapters:
         # As in PEFT, the sum is made in the adapter's precision.
-        result = result + F.linear(F.linear(x.to(down.dtype), down), up) * scale
+        result = result + F.linear(F.linear(x.to(a.dtype), a), b) * scale
     return result.to(dtype) if adapters else result
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """MKL's plain product is up to 2.5 times too slow for a few rows of fp32."""
-    rows, (outputs, inputs) = x.shape[0], weight.shape
-    if not (4 <= rows <= MOST_FEW_ROWS and x.is_cpu and _HAS_MKL and x.dtype == torch.float32):
+def _torch_gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """Compute `F.linear`, avoiding MKL's path for a few fp32 rows: it is up to 2.5 times slower."""
+    num_rows, (out_features, in_features) = x.shape[0], weight.shape
+    uses_mkl = x.is_cpu and _HAS_MKL and x.dtype == torch.float32
+    if not (uses_mkl and 4 <= num_rows <= MAX_SKINNY_ROWS):
         return F.linear(x, weight, bias)
-    if rows < 16 and outputs % 16 == 0:  # Strips of weights that stay in the cache.
-        strips = weight.view(outputs // 16, 16, inputs)  # A rank's shard may be empty.
+    if num_rows < 16 and out_features % 16 == 0:  # Strips of weights that stay in the cache.
+        strips = weight.view(out_features // 16, 16, in_features)  # A rank's shard may be empty.
         result = torch.bmm(x.expand(len(strips), -1, -1), strips.mT).transpose(0, 1).flatten(1)
     else:
         result = (weight @ x.T.contiguous()).T
     return result.contiguous() if bias is None else result.contiguous().add_(bias)
 
 
-def project_few_rows(
+def skinny_gemm(
     x: Tensor,
     linears: Sequence[Linear],
-    tile: ProjectionTile,
+    tile: GemmTile,
     *,
-    norm: Norm | None = None,
+    norm: RMSNorm | None = None,
     swiglu: bool = False,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    """Project `x` [rows, inputs] by each linear, which has at most one adapter.
+    """Multiply `x` [rows, in_features] by each linear, which has at most one adapter.
 
-    Their weights are all plain or all scaled. Returns [tile.splits, rows, outputs], to be summed
-    over the first dimension. The linears' outputs lie side by side, unless `swiglu` combines
-    them. `norm` needs a tile of one row; `swiglu` and `add_to` need one split.
+    The weights are all plain or all 8-bit. Returns [tile.split_k, rows, out_features], to be summed
+    over the first dimension. The linears' outputs lie side by side, unless `swiglu` combines them.
+    `norm` needs a tile of one row; `swiglu` and `add_to` need a `split_k` of 1.
     """
-    rows, inputs = x.shape
-    card = runtime.card_of(x.device)
-    sizes = tuple(linear.outputs for linear in linears)
+    num_rows, in_features = x.shape
+    gpu = runtime.gpu_properties(x.device)
+    sizes = tuple(linear.out_features for linear in linears)
     written = sizes[:1] if swiglu else sizes
     if add_to is None:
-        dtype = linears[0].dtype if tile.splits == 1 else torch.float32
-        result = x.new_empty((tile.splits, rows, sum(written)), dtype=dtype)
+        dtype = linears[0].dtype if tile.split_k == 1 else torch.float32
+        result = x.new_empty((tile.split_k, num_rows, sum(written)), dtype=dtype)
     else:
         result = add_to[None]
 
     adapters = [linear.adapters[0] if linear.adapters else None for linear in linears]
-    downs = [Linear(adapter.down, None, torch.float32) for adapter in adapters if adapter]
-    low_rank = None
-    if downs:
-        ranks = sum(down.outputs for down in downs)
-        low_rank = project_few_rows(x, downs, vector_tile(ranks, inputs, 4, False, card), norm=norm)
+    lora_a = [Linear(adapter.a, None, torch.float32) for adapter in adapters if adapter]
+    lora_hidden = None
+    if lora_a:
+        ranks = sum(a.out_features for a in lora_a)
+        lora_tile = gemv_tile(ranks, in_features, 4, False, gpu)
+        lora_hidden = skinny_gemm(x, lora_a, lora_tile, norm=norm)
 
-    output_tiles = sum(ceil_div(size, tile.outputs) for size in written)
-    overlap, stored = card.overlaps_launches, [storage_of(linear.weight) for linear in linears]
-    _project[(output_tiles, ceil_div(rows, tile.rows), tile.splits)](
+    output_tiles = sum(ceil_div(size, tile.n) for size in written)
+    use_pdl, stored = gpu.supports_pdl, [storage_of(linear.weight) for linear in linears]
+    _skinny_gemm[(output_tiles, ceil_div(num_rows, tile.m), tile.split_k)](
         x,
         tuple(matrix.values for matrix in stored),
         tuple(matrix.scales for matrix in stored),
         tuple(linear.bias for linear in linears),
-        low_rank,
-        tuple(adapter.up if adapter else None for adapter in adapters),
+        lora_hidden,
+        tuple(adapter.b if adapter else None for adapter in adapters),
         tuple(float(adapter.scale) if adapter else 0.0 for adapter in adapters),
-        norm.gain if norm else None,
+        norm.weight if norm else None,
         norm.eps if norm else 0.0,
         result,
-        rows,
+        num_rows,
         SIZES=sizes,
-        RANKS=tuple(len(adapter.down) if adapter else 0 for adapter in adapters),
-        ALL_RANKS=0 if low_rank is None else low_rank.shape[-1],
-        INPUTS=inputs,
-        OUTPUTS=sum(written),
-        RAGGED=any(size % tile.outputs for size in sizes),
+        RANKS=tuple(len(adapter.a) if adapter else 0 for adapter in adapters),
+        ALL_RANKS=0 if lora_hidden is None else lora_hidden.shape[-1],
+        K=in_features,
+        N=sum(written),
+        MASK_N=any(size % tile.n for size in sizes),
         SWIGLU=swiglu,
         ADD=add_to is not None,
-        TILE_ROWS=tile.rows,
-        TILE_OUT=tile.outputs,
-        TILE_IN=tile.inputs,
-        SPLITS=tile.splits,
-        OVERLAP=overlap,
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        launch_pdl=overlap,
+        TILE_M=tile.m,
+        TILE_N=tile.n,
+        TILE_K=tile.k,
+        SPLIT_K=tile.split_k,
+        USE_PDL=use_pdl,
+        num_warps=tile.num_warps,
+        num_stages=tile.num_stages,
+        launch_pdl=use_pdl,
     )
     return result
 
 
-@jit("rows")
-def _project(
+@jit("num_rows")
+def _skinny_gemm(
     x: tl.tensor,
     weights: tl.tuple,
     weight_scales: tl.tuple,
     biases: tl.tuple,
-    low_rank: tl.tensor,
-    ups: tl.tuple,
-    scales: tl.tuple,
-    gain: tl.tensor,
+    lora_hidden: tl.tensor,
+    lora_b: tl.tuple,
+    lora_scales: tl.tuple,
+    norm_weight: tl.tensor,
     eps: tl.tensor,
     result: tl.tensor,
-    rows: tl.tensor,
+    num_rows: tl.tensor,
     SIZES: tl.constexpr,
     RANKS: tl.constexpr,
     ALL_RANKS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    RAGGED: tl.constexpr,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    MASK_N: tl.constexpr,
     SWIGLU: tl.constexpr,
     ADD: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_OUT: tl.constexpr,
-    TILE_IN: tl.constexpr,
-    SPLITS: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     # Find the matrix (`part`) that this program's outputs belong to.
     tile, part, weight = tl.program_id(0), tl.program_id(0) * 0, weights[0]
     size, first_column, weight_scale = part + SIZES[0], part, weight_scales[0]
     if not SWIGLU:
         for index in tl.static_range(1, len(weights)):
-            tiles = tl.cdiv(size, TILE_OUT)
+            tiles = tl.cdiv(size, TILE_N)
             if (part == index - 1) & (tile >= tiles):
                 tile, part, weight = tile - tiles, part + 1, weights[index]
                 size, first_column = size * 0 + SIZES[index], first_column + size
                 if weight_scales[0] is not None:
                     weight_scale = weight_scales[index]
-    output = tile * TILE_OUT + tl.arange(0, TILE_OUT)
-    inside = output < size if RAGGED else tl.full((TILE_OUT,), True, tl.int1)
-    row = tl.program_id(1) * TILE_ROWS + tl.arange(0, TILE_ROWS)
-    live = row < rows
+    n_offsets = tile * TILE_N + tl.arange(0, TILE_N)
+    n_mask = n_offsets < size if MASK_N else tl.full((TILE_N,), True, tl.int1)
+    m_offsets = tl.program_id(1) * TILE_M + tl.arange(0, TILE_M)
+    m_mask = m_offsets < num_rows
 
     if weight_scales[0] is not None:  # Loaded here, while the kernel before is still running.
-        factors = tl.load(weight_scale + output, inside, 0.0)[:, None]
-        up_factors = tl.load(weight_scales[1] + output, inside, 0.0)[:, None] if SWIGLU else 1.0
+        channel_scales = tl.load(weight_scale + n_offsets, n_mask, 0.0)[:, None]
+        up_channel_scales = (
+            tl.load(weight_scales[1] + n_offsets, n_mask, 0.0)[:, None] if SWIGLU else 1.0
+        )
 
-    starts = output.to(tl.int64)[:, None] * INPUTS
-    first, second = weight + starts, weights[len(weights) - 1] + starts
-    if TILE_ROWS == 1:
-        vector = x + tl.program_id(1) * INPUTS
-        sums, up_sums = vector_products(
-            vector, first, second, inside, gain, eps, INPUTS, SWIGLU, TILE_IN, OVERLAP
+    starts = n_offsets.to(tl.int64)[:, None] * K
+    weight_rows, up_rows = weight + starts, weights[len(weights) - 1] + starts
+    if TILE_M == 1:
+        vector = x + tl.program_id(1) * K
+        acc, up_acc = gemv_main_loop(
+            vector, weight_rows, up_rows, n_mask, norm_weight, eps, K, SWIGLU, TILE_K, USE_PDL
         )
     else:
-        share: tl.constexpr = (INPUTS + TILE_IN * SPLITS - 1) // (TILE_IN * SPLITS) * TILE_IN
-        begin = tl.program_id(2) * share
-        if OVERLAP:
+        k_per_split: tl.constexpr = (K + TILE_K * SPLIT_K - 1) // (TILE_K * SPLIT_K) * TILE_K
+        begin = tl.program_id(2) * k_per_split
+        if USE_PDL:
             line: tl.constexpr = 64 if weight_scales[0] is None else 128
-            ahead = tl.minimum(begin + tl.arange(0, 4) * line, INPUTS - 1)[None, :]
-            lines = tl.minimum(output, size - 1).to(tl.int64)[:, None] * INPUTS + ahead
+            ahead = tl.minimum(begin + tl.arange(0, 4) * line, K - 1)[None, :]
+            lines = tl.minimum(n_offsets, size - 1).to(tl.int64)[:, None] * K + ahead
             prefetch(weight + lines)
             if SWIGLU:
                 prefetch(weights[1] + lines)
-        await_inputs(OVERLAP, EAGER=False)
-        matrix = x + row[:, None] * INPUTS
-        sums, up_sums = matrix_products(
-            matrix, live, first, second, inside, begin, begin + share, INPUTS, SWIGLU, TILE_IN
+        pdl_wait(USE_PDL, EAGER=False)
+        matrix = x + m_offsets[:, None] * K
+        acc, up_acc = gemm_main_loop(
+            matrix,
+            m_mask,
+            weight_rows,
+            up_rows,
+            n_mask,
+            begin,
+            begin + k_per_split,
+            K,
+            SWIGLU,
+            TILE_K,
         )
 
     if weight_scales[0] is not None:
-        sums, up_sums = sums * factors, up_sums * up_factors
+        acc, up_acc = acc * channel_scales, up_acc * up_channel_scales
 
     first_rank = 0
     for index in tl.static_range(len(weights)):
-        if biases[index] is not None or ups[index] is not None:
-            wanted = inside & (tl.program_id(2) == 0)
+        if biases[index] is not None or lora_b[index] is not None:
+            wanted = n_mask & (tl.program_id(2) == 0)
             if not SWIGLU:
                 wanted &= part == index
-            extra = tl.zeros_like(sums)
+            extra = tl.zeros_like(acc)
             if biases[index] is not None:
-                extra += tl.load(biases[index] + output, wanted, 0.0).to(tl.float32)[:, None]
-            if ups[index] is not None:
-                low = low_rank + row * ALL_RANKS + first_rank
-                update = _lora_update(low, live, ups[index], output, wanted, RANKS[index])
-                extra += scales[index] * update
+                extra += tl.load(biases[index] + n_offsets, wanted, 0.0).to(tl.float32)[:, None]
+            if lora_b[index] is not None:
+                hidden = lora_hidden + m_offsets * ALL_RANKS + first_rank
+                update = _lora_update(
+                    hidden, m_mask, lora_b[index], n_offsets, wanted, RANKS[index]
+                )
+                extra += lora_scales[index] * update
                 first_rank += RANKS[index]
             if SWIGLU and index == 1:
-                up_sums += extra
+                up_acc += extra
             else:
-                sums += extra
+                acc += extra
 
     if SWIGLU:
-        sums = gated(sums, up_sums)
-    result_row = (tl.program_id(2) * rows + row).to(tl.int64)
-    at = result + result_row[None, :] * OUTPUTS + (first_column + output)[:, None]
-    stored = inside[:, None] & live[None, :]
+        acc = silu_and_mul(acc, up_acc)
+    result_row = (tl.program_id(2) * num_rows + m_offsets).to(tl.int64)
+    pointers = result + result_row[None, :] * N + (first_column + n_offsets)[:, None]
+    mask = n_mask[:, None] & m_mask[None, :]
     if ADD:
-        sums += tl.load(at, stored).to(tl.float32)
-    tl.store(at, sums, stored)
+        acc += tl.load(pointers, mask).to(tl.float32)
+    tl.store(pointers, acc, mask)
 
 
 @jit()
 def _lora_update(
-    low: tl.tensor,
-    live: tl.tensor,
-    up: tl.tensor,
-    output: tl.tensor,
+    hidden: tl.tensor,
+    m_mask: tl.tensor,
+    b: tl.tensor,
+    n_offsets: tl.tensor,
     wanted: tl.tensor,
     RANK: tl.constexpr,
 ) -> tl.tensor:
-    """The adapter's second product: [outputs, rows]."""
-    update = tl.zeros((output.shape[0], low.shape[0]), tl.float32)
+    """Multiply LoRA's hidden values by its B matrix. Returns [TILE_N, TILE_M]."""
+    update = tl.zeros((n_offsets.shape[0], hidden.shape[0]), tl.float32)
     for start in range(0, RANK, 16):
         rank = start + tl.arange(0, 16)
-        inside = (rank < RANK)[None, :]
-        at = up + output[:, None] * RANK + rank[None, :]
-        weights = tl.load(at, wanted[:, None] & inside, 0.0).to(tl.float32)
-        values = tl.load(low[:, None] + rank[None, :], live[:, None] & inside, 0.0)
-        if low.shape[0] == 1:
+        rank_mask = (rank < RANK)[None, :]
+        pointers = b + n_offsets[:, None] * RANK + rank[None, :]
+        weights = tl.load(pointers, wanted[:, None] & rank_mask, 0.0).to(tl.float32)
+        values = tl.load(hidden[:, None] + rank[None, :], m_mask[:, None] & rank_mask, 0.0)
+        if hidden.shape[0] == 1:
             update += tl.sum(weights * values, 1)[:, None]
         else:
             update = tl.dot(weights, tl.trans(values), update, input_precision="ieee")

@@ -1,81 +1,85 @@
-"""Tile sizes. They were measured on an H100 and shrink to fit smaller cards.
+"""Tile sizes for GEMV and skinny GEMM, measured on an H100 and reduced to fit smaller cards.
 
-Tuning at run time would cost the user's first call, so these are rules, not searches.
+Autotuning would slow the user's first call, so these are fixed rules.
 """
 
 from typing import NamedTuple
 
 import torch
 
-from hfaccel.kernels.runtime import Card, ceil_div, power_of_two
+from hfaccel.kernels.runtime import GPUProperties, ceil_div, next_power_of_two
 
-MOST_FEW_ROWS = 64
-MOST_SCALED_ROWS = 256  # Near 384, widening the whole matrix for torch's product costs as little.
+MAX_SKINNY_ROWS = 64
+# Near 384 rows, dequantizing the whole matrix for torch's GEMM costs as little.
+MAX_SKINNY_ROWS_8BIT = 256
 
 
-class Product(NamedTuple):
-    outputs: int
-    inputs: int
-    stored: torch.dtype  # The weights'.
+class GemmProblem(NamedTuple):
+    out_features: int
+    in_features: int
+    weight_dtype: torch.dtype
     dtype: torch.dtype  # What they are multiplied in.
     swiglu: bool
-    may_split: bool
+    allow_split_k: bool
 
 
-class ProjectionTile(NamedTuple):
-    rows: int
-    outputs: int
-    inputs: int
-    warps: int
-    stages: int
-    splits: int = 1  # Programs that share one tile's inputs.
+class GemmTile(NamedTuple):
+    """One program's share of an [m, k] input times an [n, k] weight."""
+
+    m: int
+    n: int
+    k: int
+    num_warps: int
+    num_stages: int
+    split_k: int = 1  # Programs that each sum a part of k.
 
 
-def projection_tile(rows: int, product: Product, card: Card) -> ProjectionTile | None:
-    """None where torch's product is faster."""
-    outputs, inputs, stored, dtype, swiglu, _ = product
-    most_rows = MOST_SCALED_ROWS if stored.itemsize == 1 else MOST_FEW_ROWS
+def gemm_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile | None:
+    """Choose the tile for so many rows, or None where torch's GEMM is faster."""
+    out_features, in_features, weight_dtype, dtype, swiglu, _ = problem
+    max_rows = MAX_SKINNY_ROWS_8BIT if weight_dtype.itemsize == 1 else MAX_SKINNY_ROWS
     if dtype == torch.float32:  # Exact fp32 has no tensor cores, so arithmetic becomes the cost.
-        most_rows = 16
+        max_rows = 16
     if rows == 1:
-        return vector_tile(outputs, inputs, stored.itemsize, swiglu, card)
-    return _matrix_tile(rows, product, card) if rows <= most_rows else None
+        return gemv_tile(out_features, in_features, weight_dtype.itemsize, swiglu, gpu)
+    return _skinny_tile(rows, problem, gpu) if rows <= max_rows else None
 
 
-def vector_tile(
-    outputs: int, inputs: int, itemsize: int, swiglu: bool, card: Card
-) -> ProjectionTile:
-    """For one row. `itemsize` is the weights'."""
-    if outputs < 4 * card.processors:  # An adapter's first half: few programs, so wide ones.
-        return ProjectionTile(1, 1, min(power_of_two(inputs), 4096), warps=8, stages=1)
-    height, width = 2, 1024
+def gemv_tile(
+    out_features: int, in_features: int, itemsize: int, swiglu: bool, gpu: GPUProperties
+) -> GemmTile:
+    """Choose the tile for one row. `itemsize` is the bytes per weight."""
+    if out_features < 4 * gpu.num_sms:  # LoRA's A matrix: few programs, so wide ones.
+        return GemmTile(1, 1, min(next_power_of_two(in_features), 4096), num_warps=8, num_stages=1)
+    tile_n, tile_k = 2, 1024
     if itemsize == 1:
-        height, width = (2, 2048) if outputs > inputs else (4, 1024)
+        tile_n, tile_k = (2, 2048) if out_features > in_features else (4, 1024)
     elif swiglu:
-        height, width = (2, 2048) if inputs >= 4096 else (1, 1024)
-    elif inputs >= outputs >= 12 * card.processors:
+        tile_n, tile_k = (2, 2048) if in_features >= 4096 else (1, 1024)
+    elif in_features >= out_features >= 12 * gpu.num_sms:
         # Few enough programs that all hold their first weights before the input is ready.
-        height = 8 if outputs <= 16 * card.processors else 4
-    return ProjectionTile(1, height, min(power_of_two(inputs), width), warps=4, stages=1)
+        tile_n = 8 if out_features <= 16 * gpu.num_sms else 4
+    tile_k = min(next_power_of_two(in_features), tile_k)
+    return GemmTile(1, tile_n, tile_k, num_warps=4, num_stages=1)
 
 
-def _matrix_tile(rows: int, product: Product, card: Card) -> ProjectionTile:
-    outputs, inputs, stored, dtype, swiglu, may_split = product
-    itemsize = max(stored.itemsize, dtype.itemsize)  # Shared memory holds the wider.
-    height = 64 if may_split or outputs >= 16 * card.processors else 32
-    width, stages = 256 // itemsize, 3 if swiglu or outputs > 128 * card.processors else 5
-    programs = card.processors
-    if stored.itemsize == 1 and dtype != torch.float32:
-        # Widening stalls a program, so there have to be more of them.
-        height, width, stages = (32, 128, 5) if swiglu else (64, 256, 3)
+def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
+    out_features, in_features, weight_dtype, dtype, swiglu, allow_split_k = problem
+    itemsize = max(weight_dtype.itemsize, dtype.itemsize)  # Shared memory holds the wider.
+    tile_n = 64 if allow_split_k or out_features >= 16 * gpu.num_sms else 32
+    tile_k, num_stages = 256 // itemsize, 3 if swiglu or out_features > 128 * gpu.num_sms else 5
+    programs = gpu.num_sms
+    if weight_dtype.itemsize == 1 and dtype != torch.float32:
+        # Dequantizing stalls a program, so there have to be more of them.
+        tile_n, tile_k, num_stages = (32, 128, 5) if swiglu else (64, 256, 3)
         programs = 2 * programs // ceil_div(rows, 128)
-        if rows > MOST_FEW_ROWS:  # Each tile of rows widens the weights anew, so they are tall.
-            height, width, stages = (64, 64, 4) if swiglu else (64, 128, 3)
-    rows = min(max(power_of_two(rows), 16), 128)
-    width, splits = min(width, max(power_of_two(inputs), 16)), 1
-    if may_split:
-        wanted = programs // ceil_div(outputs, height)
-        splits = max(min(wanted, inputs // (4 * width), 4), 1)
-    stage_bytes = (height * (1 + swiglu) + rows) * width * itemsize
-    stages = min(stages, card.shared_bytes // stage_bytes)
-    return ProjectionTile(rows, height, width, 4, stages, splits)
+        if rows > MAX_SKINNY_ROWS:  # Each tile of rows dequantizes anew, so tiles are tall.
+            tile_n, tile_k, num_stages = (64, 64, 4) if swiglu else (64, 128, 3)
+    rows = min(max(next_power_of_two(rows), 16), 128)
+    tile_k, split_k = min(tile_k, max(next_power_of_two(in_features), 16)), 1
+    if allow_split_k:
+        wanted = programs // ceil_div(out_features, tile_n)
+        split_k = max(min(wanted, in_features // (4 * tile_k), 4), 1)
+    stage_bytes = (tile_n * (1 + swiglu) + rows) * tile_k * itemsize
+    num_stages = min(num_stages, gpu.shared_memory // stage_bytes)
+    return GemmTile(rows, tile_n, tile_k, 4, num_stages, split_k)

@@ -1,6 +1,6 @@
-"""The forms that a weight matrix, [outputs, inputs], can take besides a plain tensor.
+"""The forms that a weight, [out_features, in_features], can take besides a plain tensor.
 
-A stack of experts' matrices has one more dimension in front, and is indexed like a tensor.
+A stack of experts' weights has one more dimension in front, and is indexed like a tensor.
 """
 
 from __future__ import annotations
@@ -12,116 +12,121 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hfaccel.kernels.eight_bit import widen, widen_reference
+from hfaccel.kernels.eight_bit import dequantize_8bit, dequantize_8bit_reference
 from hfaccel.kernels.gemm.deepspeed_fp import decode_reference, group_size
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
 
 @dataclass(frozen=True)
-class Scaled:
-    """FP8 or int8, with a scale per output."""
+class ChannelScaledWeight:
+    """An FP8 or int8 weight with one scale per output channel."""
 
-    codes: Tensor  # See `eight_bits`.
-    scales: Tensor  # [outputs, 1] fp32
+    codes: Tensor  # See `eight_bit`.
+    scales: Tensor  # [out_features, 1] fp32
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.codes.shape
 
-    def __getitem__(self, index: Any) -> Scaled:
-        return Scaled(self.codes[index], self.scales[index])
+    def __getitem__(self, index: Any) -> ChannelScaledWeight:
+        return ChannelScaledWeight(self.codes[index], self.scales[index])
 
 
 @dataclass(frozen=True)
-class Grouped:
-    """DeepSpeed's layout; see `grouped`. Only experts are stored so."""
+class DeepSpeedFPWeight:
+    """An expert's weight in DeepSpeed's FP8 or FP6 layout; see `deepspeed_fp`."""
 
     groups: Tensor  # [groups, bytes] uint8
     bits: int
-    inputs: int
+    in_features: int
 
     @property
-    def size(self) -> int:
+    def group_size(self) -> int:
         return group_size(self.groups, self.bits)
 
     @property
     def shape(self) -> tuple[int, ...]:
         *stack, count, _ = self.groups.shape
-        return (*stack, count * self.size // self.inputs, self.inputs)
+        return (*stack, count * self.group_size // self.in_features, self.in_features)
 
     @property
     def is_readable(self) -> bool:
-        """The kernels decode four weights at a time, from aligned words."""
+        """Whether the kernels, which decode four weights from each aligned word, can read it."""
         aligned = self.groups.is_contiguous() and self.groups.data_ptr() % 4 == 0
-        return aligned and self.size % 4 == self.inputs % 4 == 0
+        return aligned and self.group_size % 4 == self.in_features % 4 == 0
 
-    def __getitem__(self, index: Any) -> Grouped:
-        return Grouped(self.groups[index], self.bits, self.inputs)
+    def __getitem__(self, index: Any) -> DeepSpeedFPWeight:
+        return DeepSpeedFPWeight(self.groups[index], self.bits, self.in_features)
 
 
 @dataclass(frozen=True)
-class Called:
-    """A module whose weights no kernel reads, as a function of [tokens, inputs]."""
+class OpaqueModule:
+    """A module for whose weights hfaccel has no kernel, so that its own `forward` is called.
+
+    `function` takes packed tokens, [tokens, in_features].
+    """
 
     function: Callable[[Tensor], Tensor]
     shape: tuple[int, ...]
 
 
-Matrix = Tensor | Scaled | Grouped | Called
+Weight = Tensor | ChannelScaledWeight | DeepSpeedFPWeight | OpaqueModule
 
 
-class Storage(NamedTuple):
-    """What a kernel is told about a matrix."""
+class WeightStorage(NamedTuple):
+    """A weight's tensors and format, as a kernel takes them."""
 
     values: Tensor
     scales: Tensor | None = None
-    bits: int = 0  # These two are 0 unless it is grouped.
-    group: int = 0
+    bits: int = 0  # These two are 0 unless the format is DeepSpeed's.
+    group_size: int = 0
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Matrices of one kind can share a launch."""
-        return self.values.dtype, self.bits, self.group
+        """The format. Weights of one kind can share a launch."""
+        return self.values.dtype, self.bits, self.group_size
 
 
-def storage_of(matrix: Matrix) -> Storage:
-    if isinstance(matrix, Tensor):
-        return Storage(matrix)
-    if isinstance(matrix, Scaled):
-        return Storage(matrix.codes, matrix.scales)
-    assert isinstance(matrix, Grouped)
-    return Storage(matrix.groups, None, matrix.bits, matrix.size)
+def storage_of(weight: Weight) -> WeightStorage:
+    if isinstance(weight, Tensor):
+        return WeightStorage(weight)
+    if isinstance(weight, ChannelScaledWeight):
+        return WeightStorage(weight.codes, weight.scales)
+    assert isinstance(weight, DeepSpeedFPWeight)
+    return WeightStorage(weight.groups, None, weight.bits, weight.group_size)
 
 
-def dense_reference(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    if isinstance(matrix, Scaled):
-        matrix = widen_reference(matrix.codes).mul_(matrix.scales)
-    elif isinstance(matrix, Grouped):
-        matrix = decode_reference(matrix.groups, matrix.bits).view(matrix.shape)
-    assert isinstance(matrix, Tensor)
-    return matrix if matrix.dtype == dtype else matrix.to(dtype)
+def dequantize_reference(weight: Weight, dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, ChannelScaledWeight):
+        weight = dequantize_8bit_reference(weight.codes).mul_(weight.scales)
+    elif isinstance(weight, DeepSpeedFPWeight):
+        weight = decode_reference(weight.groups, weight.bits).view(weight.shape)
+    assert isinstance(weight, Tensor)
+    return weight if weight.dtype == dtype else weight.to(dtype)
 
 
-def dense(matrix: Matrix, dtype: torch.dtype) -> Tensor:
-    """The matrix as a tensor, for torch's product."""
-    if not isinstance(matrix, Scaled):
-        return dense_reference(matrix, dtype)
-    (outputs, inputs), result = matrix.shape, torch.empty_like(matrix.codes, dtype=dtype)
-    grid = (ceil_div(outputs, 8), ceil_div(inputs, 512))
-    _dequantise[grid](matrix.codes, matrix.scales, result, OUTPUTS=outputs, INPUTS=inputs)
+def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """Return the weight as a plain tensor, for torch's GEMM."""
+    if not isinstance(weight, ChannelScaledWeight):
+        return dequantize_reference(weight, dtype)
+    (out_features, in_features), result = weight.shape, torch.empty_like(weight.codes, dtype=dtype)
+    grid = (ceil_div(out_features, 8), ceil_div(in_features, 512))
+    _dequantize[grid](weight.codes, weight.scales, result, N=out_features, K=in_features)
     return result
 
 
 @jit()
-def _dequantise(
+def _dequantize(
     codes: tl.tensor,
     scales: tl.tensor,
     result: tl.tensor,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
+    N: tl.constexpr,
+    K: tl.constexpr,
 ) -> None:
-    output = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)[:, None]
-    channel = tl.program_id(1) * 512 + tl.arange(0, 512)[None, :]
-    at, mask = output * INPUTS + channel, (output < OUTPUTS) & (channel < INPUTS)
-    scale = tl.load(scales + output, output < OUTPUTS)
-    tl.store(result + at, widen(tl.load(codes + at, mask), tl.float32) * scale, mask)
+    n_offsets = tl.program_id(0).to(tl.int64) * 8 + tl.arange(0, 8)[:, None]
+    k_offsets = tl.program_id(1) * 512 + tl.arange(0, 512)[None, :]
+    offsets, mask = n_offsets * K + k_offsets, (n_offsets < N) & (k_offsets < K)
+    scale = tl.load(scales + n_offsets, n_offsets < N)
+    tl.store(
+        result + offsets, dequantize_8bit(tl.load(codes + offsets, mask), tl.float32) * scale, mask
+    )

@@ -1,7 +1,7 @@
-"""The chosen experts' feed-forwards, read in place and with no wait for the host.
+"""The routed experts' MLPs, as grouped GEMMs that read the weights in place with no host sync.
 
-Both `apply_experts` return [terms, tokens, width], already weighted. The next norm sums the terms
-as it adds them to the stream.
+Both `apply_experts` return [addends, tokens, hidden_size], already weighted. The next norm sums the
+addends as it adds them to the residual.
 """
 
 from __future__ import annotations
@@ -14,184 +14,217 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.gemm.main_loop import matrix_products, vector_products
-from hfaccel.kernels.gemm.weights import dense_reference, storage_of
+from hfaccel.kernels.gemm.main_loop import gemm_main_loop, gemv_main_loop
+from hfaccel.kernels.gemm.weights import dequantize_reference, storage_of
 from hfaccel.kernels.moe import tiles
-from hfaccel.kernels.moe.routing import Routes, group_by_expert
+from hfaccel.kernels.moe.routing import Routing, group_by_expert
 from hfaccel.kernels.operands import Experts
-from hfaccel.kernels.runtime import await_inputs, ceil_div, jit, power_of_two, tl
-from hfaccel.kernels.swiglu import gated
+from hfaccel.kernels.runtime import ceil_div, jit, next_power_of_two, pdl_wait, tl
+from hfaccel.kernels.swiglu import silu_and_mul
 
-BAND = 16  # Row tiles that go through an expert's weights together, sharing them in L2.
+GROUP_M = 16  # Row tiles that go through an expert's weights together, sharing them in L2.
 
 
-def apply_experts_reference(x: Tensor, experts: Experts, routes: Routes) -> Tensor:
-    return mix_experts_reference(x, experts.matrices, routes)[None]
+def apply_experts_reference(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+    return mix_experts_reference(x, experts.matrices, routing)[None]
 
 
 def mix_experts_reference(
-    x: Tensor, matrices: tuple[Any, ...], routes: Routes, activation: Callable[..., Tensor] = F.silu
+    x: Tensor,
+    matrices: tuple[Any, ...],
+    routing: Routing,
+    activation: Callable[..., Tensor] = F.silu,
 ) -> Tensor:
-    """[tokens, width]. Only the chosen experts are dequantised."""
-    mixed = torch.zeros_like(x)
-    for expert in routes.experts.unique().tolist():
-        token, place = (routes.experts == expert).nonzero(as_tuple=True)
-        gate, up, down = (dense_reference(role[expert], x.dtype) for role in matrices)
+    """Return the weighted sum of each token's experts. Only those chosen are dequantized."""
+    output = torch.zeros_like(x)
+    for expert in routing.topk_ids.unique().tolist():
+        token, rank = (routing.topk_ids == expert).nonzero(as_tuple=True)
+        gate, up, down = (dequantize_reference(role[expert], x.dtype) for role in matrices)
         rows = x[token]
         result = F.linear(activation(F.linear(rows, gate)) * F.linear(rows, up), down)
-        mixed.index_add_(0, token, (result * routes.shares[token, place, None]).to(x.dtype))
-    return mixed
+        weighted = result * routing.topk_weights[token, rank, None]
+        output.index_add_(0, token, weighted.to(x.dtype))
+    return output
 
 
-def apply_experts(x: Tensor, experts: Experts, routes: Routes, few_rows: bool) -> Tensor:
-    """With `few_rows` the tiles suit the token count; otherwise they never change."""
-    (tokens, top_k), (gate, _, down) = routes.experts.shape, (role[0] for role in experts.matrices)
-    (inner_width, width), count = gate.shape, experts.addresses.shape[1]
-    pairs, card = tokens * top_k, runtime.card_of(x.device)
-    alone = few_rows and tokens == 1
-    order, sizes = (None, None) if alone else group_by_expert(routes.experts, count)
-    inner, result = x.new_empty(pairs, inner_width), x.new_empty(top_k, tokens, width)
-    for source, target, first_half in ((x, inner, True), (inner, result, False)):
-        outputs, inputs = target.shape[-1], source.shape[-1]
-        like, scales, bits, group = storage_of(gate if first_half else down)
-        if alone:
-            tile = tiles.lone_expert_tile(
-                outputs, inputs, like.itemsize, bits > 0, first_half, card
+def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -> Tensor:
+    """Run the experts. With `skinny` the tiles suit the token count; otherwise they are fixed."""
+    num_tokens, top_k = routing.topk_ids.shape
+    gate, _, down = (role[0] for role in experts.matrices)
+    (intermediate_size, hidden_size), num_experts = gate.shape, experts.addresses.shape[1]
+    num_pairs, gpu = num_tokens * top_k, runtime.gpu_properties(x.device)
+    is_gemv = skinny and num_tokens == 1
+    sorted_pairs = pairs_per_expert = None
+    if not is_gemv:
+        sorted_pairs, pairs_per_expert = group_by_expert(routing.topk_ids, num_experts)
+    intermediate = x.new_empty(num_pairs, intermediate_size)
+    result = x.new_empty(top_k, num_tokens, hidden_size)
+    for source, target, is_gate_up in ((x, intermediate, True), (intermediate, result, False)):
+        out_features, in_features = target.shape[-1], source.shape[-1]
+        sample_weight, scales, bits, group_size = storage_of(gate if is_gate_up else down)
+        if is_gemv:
+            tile = tiles.expert_gemv_tile(
+                out_features, in_features, sample_weight.itemsize, bits > 0, is_gate_up, gpu
             )
-            row_tiles = pairs
+            row_tiles = num_pairs
         else:
-            per_expert = pairs / count if few_rows else None
-            itemsize = max(like.itemsize, x.itemsize)
-            tile = tiles.expert_tile(per_expert, inputs, itemsize, bits > 0, first_half, card)
-            row_tiles = ceil_div(pairs // tile.rows + min(count, pairs), BAND) * BAND
-        _expert_products[(row_tiles * ceil_div(outputs, tile.outputs),)](
+            per_expert = num_pairs / num_experts if skinny else None
+            itemsize = max(sample_weight.itemsize, x.itemsize)
+            tile = tiles.expert_gemm_tile(
+                per_expert, in_features, itemsize, bits > 0, is_gate_up, gpu
+            )
+            max_row_tiles = num_pairs // tile.m + min(num_experts, num_pairs)
+            row_tiles = ceil_div(max_row_tiles, GROUP_M) * GROUP_M
+        _grouped_gemm[(row_tiles * ceil_div(out_features, tile.n),)](
             source,
             experts.addresses,
-            like,
-            *routes,
-            order,
-            sizes,
+            sample_weight,
+            *routing,
+            sorted_pairs,
+            pairs_per_expert,
             target,
-            tokens,
-            EXPERTS=count,
-            EXPERTS_BLOCK=power_of_two(count),
+            num_tokens,
+            NUM_EXPERTS=num_experts,
+            NUM_EXPERTS_PADDED=next_power_of_two(num_experts),
             TOP_K=top_k,
-            INPUTS=inputs,
-            OUTPUTS=outputs,
-            FIRST_HALF=first_half,
-            ALIGNMENT=16 if experts.aligned else like.itemsize,
+            K=in_features,
+            N=out_features,
+            IS_GATE_UP=is_gate_up,
+            ALIGNMENT=16 if experts.aligned else sample_weight.itemsize,
             SCALED=scales is not None,
             BITS=bits,
-            GROUP=group,
-            BAND=1 if alone else BAND,
-            TILE_ROWS=tile.rows,
-            TILE_OUT=tile.outputs,
-            TILE_IN=tile.inputs,
-            OVERLAP=card.overlaps_launches,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-            launch_pdl=card.overlaps_launches,
+            GROUP_SIZE=group_size,
+            GROUP_M=1 if is_gemv else GROUP_M,
+            TILE_M=tile.m,
+            TILE_N=tile.n,
+            TILE_K=tile.k,
+            USE_PDL=gpu.supports_pdl,
+            num_warps=tile.num_warps,
+            num_stages=tile.num_stages,
+            launch_pdl=gpu.supports_pdl,
         )
     return result
 
 
-@jit("tokens")
-def _expert_products(
+@jit("num_tokens")
+def _grouped_gemm(
     source: tl.tensor,
     addresses: tl.tensor,
-    like: tl.tensor,
-    experts: tl.tensor,
-    shares: tl.tensor,
-    order: tl.tensor,
-    sizes: tl.tensor,
+    sample_weight: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    sorted_pairs: tl.tensor,
+    pairs_per_expert: tl.tensor,
     target: tl.tensor,
-    tokens: tl.tensor,
-    EXPERTS: tl.constexpr,
-    EXPERTS_BLOCK: tl.constexpr,
+    num_tokens: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    NUM_EXPERTS_PADDED: tl.constexpr,
     TOP_K: tl.constexpr,
-    INPUTS: tl.constexpr,
-    OUTPUTS: tl.constexpr,
-    FIRST_HALF: tl.constexpr,
+    K: tl.constexpr,
+    N: tl.constexpr,
+    IS_GATE_UP: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     SCALED: tl.constexpr,
     BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BAND: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_OUT: tl.constexpr,
-    TILE_IN: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUP_M: tl.constexpr,
+    TILE_M: tl.constexpr,
+    TILE_N: tl.constexpr,
+    TILE_K: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    """The first half is gate, up and SwiGLU for each pair; the second is down and the share."""
-    output_tiles: tl.constexpr = (OUTPUTS + TILE_OUT - 1) // TILE_OUT
+    """Compute gate, up and SwiGLU for each pair, or else down and the routing weight."""
+    output_tiles: tl.constexpr = (N + TILE_N - 1) // TILE_N
     program = tl.program_id(0)
-    row_tile = program // (BAND * output_tiles) * BAND + program % BAND
-    output = program // BAND % output_tiles * TILE_OUT + tl.arange(0, TILE_OUT)
-    inside = output < OUTPUTS
-    await_inputs(OVERLAP, EAGER=False)
+    row_tile = program // (GROUP_M * output_tiles) * GROUP_M + program % GROUP_M
+    n_offsets = program // GROUP_M % output_tiles * TILE_N + tl.arange(0, TILE_N)
+    n_mask = n_offsets < N
+    pdl_wait(USE_PDL, EAGER=False)
 
-    within = tl.arange(0, TILE_ROWS)
-    if order is None:  # A row tile is one pair.
-        expert, pair, live = tl.load(experts + row_tile), row_tile + within, within == 0
+    m_offsets = tl.arange(0, TILE_M)
+    if sorted_pairs is None:  # A row tile is one pair.
+        expert, pair, m_mask = tl.load(topk_ids + row_tile), row_tile + m_offsets, m_offsets == 0
     else:
-        every = tl.arange(0, EXPERTS_BLOCK)
-        size = tl.load(sizes + every, every < EXPERTS, 0)
-        tile_counts = tl.cdiv(size, TILE_ROWS)
+        every = tl.arange(0, NUM_EXPERTS_PADDED)
+        size = tl.load(pairs_per_expert + every, every < NUM_EXPERTS, 0)
+        tile_counts = tl.cdiv(size, TILE_M)
         before = tl.cumsum(tile_counts) <= row_tile
         expert = tl.sum(before.to(tl.int32))
-        rank = (row_tile - tl.sum(tl.where(before, tile_counts, 0))) * TILE_ROWS + within
-        live = rank < tl.sum(tl.where(every == expert, size, 0))
-        pair = tl.load(order + tl.sum(tl.where(before, size, 0)) + rank, live, 0)
-    if (expert < 0) | (expert >= EXPERTS):
+        rank = (row_tile - tl.sum(tl.where(before, tile_counts, 0))) * TILE_M + m_offsets
+        m_mask = rank < tl.sum(tl.where(every == expert, size, 0))
+        pair = tl.load(sorted_pairs + tl.sum(tl.where(before, size, 0)) + rank, m_mask, 0)
+    if (expert < 0) | (expert >= NUM_EXPERTS):
         return
 
-    addresses += expert if FIRST_HALF else 2 * EXPERTS + expert
-    first = _rows_of(addresses, like, output, INPUTS, ALIGNMENT, BITS)
-    second = first
-    if FIRST_HALF:
-        second = _rows_of(addresses + EXPERTS, like, output, INPUTS, ALIGNMENT, BITS)
-    rows = source + (pair // TOP_K if FIRST_HALF else pair).to(tl.int64)[:, None] * INPUTS
-    if order is None:
-        sums, up_sums = vector_products(
-            rows, first, second, inside, None, 0.0, INPUTS, FIRST_HALF, TILE_IN, False, BITS, GROUP
+    addresses += expert if IS_GATE_UP else 2 * NUM_EXPERTS + expert
+    weight_rows = _rows_of(addresses, sample_weight, n_offsets, K, ALIGNMENT, BITS)
+    up_rows = weight_rows
+    if IS_GATE_UP:
+        up_rows = _rows_of(addresses + NUM_EXPERTS, sample_weight, n_offsets, K, ALIGNMENT, BITS)
+    rows = source + (pair // TOP_K if IS_GATE_UP else pair).to(tl.int64)[:, None] * K
+    if sorted_pairs is None:
+        acc, up_acc = gemv_main_loop(
+            rows,
+            weight_rows,
+            up_rows,
+            n_mask,
+            None,
+            0.0,
+            K,
+            IS_GATE_UP,
+            TILE_K,
+            False,
+            BITS,
+            GROUP_SIZE,
         )
     else:
-        sums, up_sums = matrix_products(
-            rows, live, first, second, inside, 0, INPUTS, INPUTS, FIRST_HALF, TILE_IN, BITS, GROUP
+        acc, up_acc = gemm_main_loop(
+            rows,
+            m_mask,
+            weight_rows,
+            up_rows,
+            n_mask,
+            0,
+            K,
+            K,
+            IS_GATE_UP,
+            TILE_K,
+            BITS,
+            GROUP_SIZE,
         )
     if SCALED:
-        sums *= _scales_of(addresses + 3 * EXPERTS, output, inside)
-        if FIRST_HALF:
-            up_sums *= _scales_of(addresses + 4 * EXPERTS, output, inside)
+        acc *= _scales_of(addresses + 3 * NUM_EXPERTS, n_offsets, n_mask)
+        if IS_GATE_UP:
+            up_acc *= _scales_of(addresses + 4 * NUM_EXPERTS, n_offsets, n_mask)
 
-    if FIRST_HALF:
-        sums, target_row = gated(sums, up_sums), pair
+    if IS_GATE_UP:
+        acc, target_row = silu_and_mul(acc, up_acc), pair
     else:
-        sums *= tl.load(shares + pair, live, 0.0)[None, :]
-        target_row = pair % TOP_K * tokens + pair // TOP_K
-    at = target + target_row.to(tl.int64)[None, :] * OUTPUTS + output[:, None]
-    tl.store(at, sums.to(target.dtype.element_ty), inside[:, None] & live[None, :])
+        acc *= tl.load(topk_weights + pair, m_mask, 0.0)[None, :]
+        target_row = pair % TOP_K * num_tokens + pair // TOP_K
+    pointers = target + target_row.to(tl.int64)[None, :] * N + n_offsets[:, None]
+    tl.store(pointers, acc.to(target.dtype.element_ty), n_mask[:, None] & m_mask[None, :])
 
 
 @jit()
 def _rows_of(
     address: tl.tensor,
-    like: tl.tensor,
-    output: tl.tensor,
-    INPUTS: tl.constexpr,
+    sample_weight: tl.tensor,
+    n_offsets: tl.tensor,
+    K: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     BITS: tl.constexpr,
 ) -> tl.tensor:
-    """These outputs' weights, as `products` takes them."""
-    matrix = tl.multiple_of(tl.load(address).to(like.dtype), ALIGNMENT)
+    """Point at these outputs' rows of weights, as the main loops take them."""
+    matrix = tl.multiple_of(tl.load(address).to(sample_weight.dtype), ALIGNMENT)
     if BITS:
-        rows = (matrix, output[:, None] * INPUTS)
+        rows = (matrix, n_offsets[:, None] * K)
     else:
-        rows = matrix + output.to(tl.int64)[:, None] * INPUTS
+        rows = matrix + n_offsets.to(tl.int64)[:, None] * K
     return rows
 
 
 @jit()
-def _scales_of(address: tl.tensor, output: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _scales_of(address: tl.tensor, n_offsets: tl.tensor, n_mask: tl.tensor) -> tl.tensor:
     scales = tl.load(address).to(tl.pointer_type(tl.float32))
-    return tl.load(scales + output, inside, 0.0)[:, None]
+    return tl.load(scales + n_offsets, n_mask, 0.0)[:, None]

@@ -8,107 +8,120 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.runtime import await_inputs, jit, power_of_two, tl
+from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
 
 
-class Routes(NamedTuple):
-    """A *pair* is a token and one of its choices, numbered as these are laid out."""
+class Routing(NamedTuple):
+    """Each token's experts. A *pair* is a token and one of its experts, numbered in this layout."""
 
-    experts: Tensor  # [tokens, top_k] int32; -1 for a graph's filler, which reads no expert.
-    shares: Tensor  # [tokens, top_k] fp32
-
-
-def route_reference(logits: Tensor, top_k: int, renormalise: bool) -> Routes:
-    shares, experts = logits.softmax(-1, dtype=torch.float32).topk(top_k)
-    return Routes(experts.int(), shares / shares.sum(-1, keepdim=True) if renormalise else shares)
+    topk_ids: Tensor  # [tokens, top_k] int32; -1 for padding rows, which read no expert.
+    topk_weights: Tensor  # [tokens, top_k] fp32
 
 
-def route(logits: Tensor, top_k: int, renormalise: bool, live: Tensor | None = None) -> Routes:
-    """`live` [tokens] is 0 for filler."""
-    tokens, count = logits.shape
-    routes = Routes(*(logits.new_empty(tokens, top_k, dtype=t) for t in (torch.int32, torch.float)))
-    overlap = runtime.card_of(logits.device).overlaps_launches
-    _route[(tokens,)](
+def route_reference(logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+    topk_weights, topk_ids = logits.softmax(-1, dtype=torch.float32).topk(top_k)
+    if renormalize:
+        topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
+    return Routing(topk_ids.int(), topk_weights)
+
+
+def route(logits: Tensor, top_k: int, renormalize: bool, seq_lens: Tensor | None = None) -> Routing:
+    """Choose each token's experts. `seq_lens` [tokens] is 0 for padding rows."""
+    num_tokens, num_experts = logits.shape
+    routing = Routing(
+        *(logits.new_empty(num_tokens, top_k, dtype=t) for t in (torch.int32, torch.float))
+    )
+    use_pdl = runtime.gpu_properties(logits.device).supports_pdl
+    _route[(num_tokens,)](
         logits,
-        live,
-        *routes,
-        EXPERTS=count,
-        EXPERTS_BLOCK=power_of_two(count),
+        seq_lens,
+        *routing,
+        NUM_EXPERTS=num_experts,
+        NUM_EXPERTS_PADDED=next_power_of_two(num_experts),
         TOP_K=top_k,
-        TOP_BLOCK=power_of_two(top_k),
-        RENORMALISE=renormalise,
-        OVERLAP=overlap,
+        TOP_K_PADDED=next_power_of_two(top_k),
+        RENORMALIZE=renormalize,
+        USE_PDL=use_pdl,
         num_warps=1,
-        launch_pdl=overlap,
+        launch_pdl=use_pdl,
     )
-    return routes
+    return routing
 
 
-def group_by_expert(experts: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The pairs in order of their experts, and how many each expert has."""
-    order, sizes = experts.new_empty(experts.numel()), experts.new_empty(count)
-    overlap = runtime.card_of(experts.device).overlaps_launches
-    _group_by_expert[(count,)](
-        experts, order, sizes, len(order), BLOCK=1024, OVERLAP=overlap, launch_pdl=overlap
+def group_by_expert(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
+    """Return the pairs sorted by expert, and how many each expert has."""
+    sorted_pairs = topk_ids.new_empty(topk_ids.numel())
+    pairs_per_expert = topk_ids.new_empty(num_experts)
+    use_pdl = runtime.gpu_properties(topk_ids.device).supports_pdl
+    _group_by_expert[(num_experts,)](
+        topk_ids,
+        sorted_pairs,
+        pairs_per_expert,
+        len(sorted_pairs),
+        TILE=1024,
+        USE_PDL=use_pdl,
+        launch_pdl=use_pdl,
     )
-    return order, sizes
+    return sorted_pairs, pairs_per_expert
 
 
 @jit()
 def _route(
     logits: tl.tensor,
-    live: tl.tensor,
-    experts: tl.tensor,
-    shares: tl.tensor,
-    EXPERTS: tl.constexpr,
-    EXPERTS_BLOCK: tl.constexpr,
+    seq_lens: tl.tensor,
+    topk_ids: tl.tensor,
+    topk_weights: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    NUM_EXPERTS_PADDED: tl.constexpr,
     TOP_K: tl.constexpr,
-    TOP_BLOCK: tl.constexpr,
-    RENORMALISE: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    TOP_K_PADDED: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    token, expert, place = tl.program_id(0), tl.arange(0, EXPERTS_BLOCK), tl.arange(0, TOP_BLOCK)
-    await_inputs(OVERLAP, EAGER=False)
-    scores = tl.load(logits + token * EXPERTS + expert, expert < EXPERTS, float("-inf"))
+    token = tl.program_id(0)
+    expert, rank = tl.arange(0, NUM_EXPERTS_PADDED), tl.arange(0, TOP_K_PADDED)
+    pdl_wait(USE_PDL, EAGER=False)
+    scores = tl.load(logits + token * NUM_EXPERTS + expert, expert < NUM_EXPERTS, float("-inf"))
     weights = tl.exp(scores.to(tl.float32) - tl.max(scores.to(tl.float32)))
-    total = tl.sum(weights)
-    # NaN still has to choose experts that exist; it lives on in `total`.
-    left = tl.where(expert < EXPERTS, tl.where(weights == weights, weights, 0.0), -1.0)
-    chosen, share = tl.zeros((TOP_BLOCK,), tl.int32), tl.zeros((TOP_BLOCK,), tl.float32)
+    denominator = tl.sum(weights)
+    # NaN still has to choose experts that exist; it lives on in `denominator`.
+    remaining = tl.where(expert < NUM_EXPERTS, tl.where(weights == weights, weights, 0.0), -1.0)
+    chosen_ids = tl.zeros((TOP_K_PADDED,), tl.int32)
+    chosen_weights = tl.zeros((TOP_K_PADDED,), tl.float32)
     for index in tl.static_range(TOP_K):
-        top = tl.max(left)
-        best = tl.min(tl.where(left == top, expert, EXPERTS))
-        chosen = tl.where(place == index, best, chosen)
-        share = tl.where(place == index, top / total, share)
-        left = tl.where(expert == best, -1.0, left)
-    if RENORMALISE:
-        share /= tl.sum(share)
-    if live is not None:
-        chosen = tl.where(tl.load(live + token) > 0, chosen, -1)
-    tl.store(experts + token * TOP_K + place, chosen, place < TOP_K)
-    tl.store(shares + token * TOP_K + place, share, place < TOP_K)
+        best_weight = tl.max(remaining)
+        best = tl.min(tl.where(remaining == best_weight, expert, NUM_EXPERTS))
+        chosen_ids = tl.where(rank == index, best, chosen_ids)
+        chosen_weights = tl.where(rank == index, best_weight / denominator, chosen_weights)
+        remaining = tl.where(expert == best, -1.0, remaining)
+    if RENORMALIZE:
+        chosen_weights /= tl.sum(chosen_weights)
+    if seq_lens is not None:
+        chosen_ids = tl.where(tl.load(seq_lens + token) > 0, chosen_ids, -1)
+    tl.store(topk_ids + token * TOP_K + rank, chosen_ids, rank < TOP_K)
+    tl.store(topk_weights + token * TOP_K + rank, chosen_weights, rank < TOP_K)
 
 
-@jit("pairs")
+@jit("num_pairs")
 def _group_by_expert(
-    experts: tl.tensor,
-    order: tl.tensor,
-    sizes: tl.tensor,
-    pairs: tl.tensor,
-    BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    topk_ids: tl.tensor,
+    sorted_pairs: tl.tensor,
+    pairs_per_expert: tl.tensor,
+    num_pairs: tl.tensor,
+    TILE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    expert, within = tl.program_id(0), tl.arange(0, BLOCK)
-    await_inputs(OVERLAP, EAGER=False)
-    earlier = tl.zeros((BLOCK,), tl.int32)
-    for start in range(0, pairs, BLOCK):
-        choice = tl.load(experts + start + within, start + within < pairs, -1)
+    expert, offsets = tl.program_id(0), tl.arange(0, TILE)
+    pdl_wait(USE_PDL, EAGER=False)
+    earlier = tl.zeros((TILE,), tl.int32)
+    for start in range(0, num_pairs, TILE):
+        choice = tl.load(topk_ids + start + offsets, start + offsets < num_pairs, -1)
         earlier += ((choice >= 0) & (choice < expert)).to(tl.int32)
     begin = tl.sum(earlier)
     end = begin
-    for start in range(0, pairs, BLOCK):
-        choice = tl.load(experts + start + within, start + within < pairs, -1)
+    for start in range(0, num_pairs, TILE):
+        choice = tl.load(topk_ids + start + offsets, start + offsets < num_pairs, -1)
         mine = (choice == expert).to(tl.int32)
-        tl.store(order + end + tl.cumsum(mine) - 1, start + within, mine == 1)
+        tl.store(sorted_pairs + end + tl.cumsum(mine) - 1, start + offsets, mine == 1)
         end += tl.sum(mine)
-    tl.store(sizes + expert, end - begin)
+    tl.store(pairs_per_expert + expert, end - begin)

@@ -10,71 +10,89 @@ from hfaccel.kernels.runtime import jit, tl
 
 
 @jit()
-def best_kept(
+def best_filtered_token(
     token: tl.tensor,
     row: tl.tuple,
-    tops: tl.tensor,
-    masses: tl.tensor,
-    filters: tl.tuple,
-    VOCAB: tl.constexpr,
-    GROUP: tl.constexpr,
+    group_maxes: tl.tensor,
+    group_masses: tl.tensor,
+    params: tl.tuple,
+    VOCAB_SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """The best draw among the tokens that the filters keep; `token` is the best of all."""
-    scores, noise, listed = row
-    top_k, top_p, log_min_p = filters
-    top = tl.max(tops)
-    floor = tl.full((), -3e38, tl.float32)
-    if (top_k > 0) & (tl.sum((tops > floor).to(tl.int32)) >= top_k):
+    """Find the best draw among the tokens that the filters keep; `token` is the best of all."""
+    scores, noise, candidate_groups = row
+    top_k, top_p, log_min_p = params
+    max_score = tl.max(group_maxes)
+    lower_bound = tl.full((), -3e38, tl.float32)
+    if (top_k > 0) & (tl.sum((group_maxes > lower_bound).to(tl.int32)) >= top_k):
         # If k groups reach a score, so do k tokens, and lower groups cannot matter.
-        floor, ceiling = tl.min(tl.where(tops > floor, tops, top)), top
+        lower_bound, upper_bound = (
+            tl.min(tl.where(group_maxes > lower_bound, group_maxes, max_score)),
+            max_score,
+        )
         for _ in range(10):
-            middle = floor / 2 + ceiling / 2
-            enough = tl.sum((tops >= middle).to(tl.int32)) >= top_k
-            floor, ceiling = tl.where(enough, middle, floor), tl.where(enough, ceiling, middle)
-    worth = (tops >= floor).to(tl.int32)
-    tl.store(listed + tl.cumsum(worth) - 1, tl.arange(0, tops.shape[0]), worth == 1)
+            middle = lower_bound / 2 + upper_bound / 2
+            enough = tl.sum((group_maxes >= middle).to(tl.int32)) >= top_k
+            lower_bound, upper_bound = (
+                tl.where(enough, middle, lower_bound),
+                tl.where(enough, upper_bound, middle),
+            )
+    is_candidate = (group_maxes >= lower_bound).to(tl.int32)
+    tl.store(
+        candidate_groups + tl.cumsum(is_candidate) - 1,
+        tl.arange(0, group_maxes.shape[0]),
+        is_candidate == 1,
+    )
     tl.debug_barrier()
-    search = (scores, listed, tl.sum(worth))
+    search = (scores, candidate_groups, tl.sum(is_candidate))
 
-    mass = tl.sum(masses * tl.exp(tops - top))
+    mass = tl.sum(group_masses * tl.exp(group_maxes - max_score))
     if top_k > 0:
-        floor = _kth_score(search, top_k, floor, top, VOCAB, GROUP, TILE)
-        mass = _mass_above(search, floor, -1, top, VOCAB, GROUP, TILE)
-    floor, floor_token = tl.maximum(floor, top + log_min_p), token * 0 - 1
+        lower_bound = _kth_score(
+            search, top_k, lower_bound, max_score, VOCAB_SIZE, GROUP_SIZE, TILE
+        )
+        mass = _mass_above(search, lower_bound, -1, max_score, VOCAB_SIZE, GROUP_SIZE, TILE)
+    lower_bound, bound_token = tl.maximum(lower_bound, max_score + log_min_p), token * 0 - 1
 
     score = tl.load(scores + token)
-    settled, too_low = token < 0, score < floor
+    settled, too_low = token < 0, score < lower_bound
     while not settled:
         if too_low:
-            token = _best_above(search, noise, floor, floor_token, VOCAB, GROUP, TILE)
+            token = _best_above(
+                search, noise, lower_bound, bound_token, VOCAB_SIZE, GROUP_SIZE, TILE
+            )
             score = tl.load(scores + token)
         too_low = token < 0
         if top_p < 1:
-            above = _mass_above(search, score, token, top, VOCAB, GROUP, TILE)
+            above = _mass_above(search, score, token, max_score, VOCAB_SIZE, GROUP_SIZE, TILE)
             too_low = (above >= top_p * mass) & (above > 0)
-        settled, floor, floor_token = not too_low, score, token
+        settled, lower_bound, bound_token = not too_low, score, token
     return token
 
 
 @jit()
 def _load_groups(
-    search: tl.tuple, start: tl.tensor, VOCAB: tl.constexpr, GROUP: tl.constexpr, TILE: tl.constexpr
+    search: tl.tuple,
+    start: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Tokens and scores of the listed groups from `start` on: [TILE, GROUP]."""
-    scores, listed, count = search
+    """Load the tokens and scores of the candidate groups from `start` on: [TILE, GROUP_SIZE]."""
+    scores, candidate_groups, count = search
     place = start + tl.arange(0, TILE)
-    group = tl.load(listed + place, place < count, VOCAB // GROUP + 1)
-    token = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    return token, tl.load(scores + token, token < VOCAB, float("-inf"))
+    group = tl.load(candidate_groups + place, place < count, VOCAB_SIZE // GROUP_SIZE + 1)
+    token = group[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
+    return token, tl.load(scores + token, token < VOCAB_SIZE, float("-inf"))
 
 
 @jit()
 def _outranks(
-    score: tl.tensor, token: tl.tensor, floor: tl.tensor, floor_token: tl.tensor
+    score: tl.tensor, token: tl.tensor, lower_bound: tl.tensor, bound_token: tl.tensor
 ) -> tl.tensor:
-    """The order of a stable ascending sort: among equal scores, later tokens rank higher."""
-    return (score > floor) | ((score == floor) & (token > floor_token))
+    """Compare as a stable ascending sort does: among equal scores, later tokens rank higher."""
+    return (score > lower_bound) | ((score == lower_bound) & (token > bound_token))
 
 
 @jit()
@@ -83,18 +101,18 @@ def _kth_score(
     k: tl.tensor,
     low: tl.tensor,
     high: tl.tensor,
-    VOCAB: tl.constexpr,
-    GROUP: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    """Bisect, moving each bound to a score that exists so that ties end the search."""
+    """Find the k-th highest score by bisection. Bounds move to real scores, so ties end it."""
     while low < high:
         middle = low / 2 + high / 2
         middle = tl.where(middle > low, middle, high)
-        reaching = tl.zeros((TILE, GROUP), tl.int32)
+        reaching = tl.zeros((TILE, GROUP_SIZE), tl.int32)
         next_up, next_down = high + reaching, low + reaching
         for start in range(0, search[2], TILE):
-            _, score = _load_groups(search, start, VOCAB, GROUP, TILE)
+            _, score = _load_groups(search, start, VOCAB_SIZE, GROUP_SIZE, TILE)
             reaches = score >= middle
             reaching += reaches.to(tl.int32)
             next_up = tl.where(reaches, tl.minimum(next_up, score), next_up)
@@ -109,17 +127,19 @@ def _kth_score(
 @jit()
 def _mass_above(
     search: tl.tuple,
-    floor: tl.tensor,
-    floor_token: tl.tensor,
-    top: tl.tensor,
-    VOCAB: tl.constexpr,
-    GROUP: tl.constexpr,
+    lower_bound: tl.tensor,
+    bound_token: tl.tensor,
+    max_score: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    mass = tl.zeros((TILE, GROUP), tl.float32)
+    mass = tl.zeros((TILE, GROUP_SIZE), tl.float32)
     for start in range(0, search[2], TILE):
-        token, score = _load_groups(search, start, VOCAB, GROUP, TILE)
-        mass += tl.where(_outranks(score, token, floor, floor_token), tl.exp(score - top), 0.0)
+        token, score = _load_groups(search, start, VOCAB_SIZE, GROUP_SIZE, TILE)
+        mass += tl.where(
+            _outranks(score, token, lower_bound, bound_token), tl.exp(score - max_score), 0.0
+        )
     return tl.sum(mass)
 
 
@@ -127,17 +147,17 @@ def _mass_above(
 def _best_above(
     search: tl.tuple,
     noise: tl.tensor,
-    floor: tl.tensor,
-    floor_token: tl.tensor,
-    VOCAB: tl.constexpr,
-    GROUP: tl.constexpr,
+    lower_bound: tl.tensor,
+    bound_token: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
-    best = tl.full((TILE, GROUP), float("-inf"), tl.float32)
-    best_token = tl.zeros((TILE, GROUP), tl.int32)
+    best = tl.full((TILE, GROUP_SIZE), float("-inf"), tl.float32)
+    best_token = tl.zeros((TILE, GROUP_SIZE), tl.int32)
     for start in range(0, search[2], TILE):
-        token, score = _load_groups(search, start, VOCAB, GROUP, TILE)
-        draw = score - tl.log(tl.load(noise + token, token < VOCAB, 1.0))
-        better = _outranks(score, token, floor, floor_token) & (draw > best)
+        token, score = _load_groups(search, start, VOCAB_SIZE, GROUP_SIZE, TILE)
+        draw = score - tl.log(tl.load(noise + token, token < VOCAB_SIZE, 1.0))
+        better = _outranks(score, token, lower_bound, bound_token) & (draw > best)
         best, best_token = tl.where(better, draw, best), tl.where(better, token, best_token)
-    return tl.min(tl.where(best == tl.max(best), best_token, VOCAB - 1))
+    return tl.min(tl.where(best == tl.max(best), best_token, VOCAB_SIZE - 1))

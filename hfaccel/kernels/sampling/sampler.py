@@ -12,14 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hfaccel.kernels.runtime import ceil_div, jit, power_of_two, tl
-from hfaccel.kernels.sampling.filters import best_kept
+from hfaccel.kernels.runtime import ceil_div, jit, next_power_of_two, tl
+from hfaccel.kernels.sampling.filters import best_filtered_token
 
-GROUP = 128  # Tokens summarised together, so that searches can skip most of the vocabulary.
+GROUP_SIZE = 128  # Tokens summarised together, so that searches can skip most of the vocabulary.
 
 
-class Filters(NamedTuple):
-    """Applied in this order."""
+class SamplingParams(NamedTuple):
+    """The logits processors that the sampler applies itself, in this order."""
 
     penalty: float = 1.0
     temperature: float = 1.0
@@ -28,218 +28,225 @@ class Filters(NamedTuple):
     min_p: float = 0.0
 
 
-class Rows(NamedTuple):
-    """The state of the batch."""
+class SamplerState(NamedTuple):
+    """The sampler's state for each row of the batch."""
 
     logit_rows: Tensor  # [batch] Each row's place in the logits; arbitrary once it is padded.
     unfinished: Tensor  # [batch] 1 or 0.
-    seen: Tensor | None  # [batch, vocab] The tokens to penalise; the new one is added.
-    eos_ids: Tensor | None
-    pad_id: int | None  # What finished rows get; None lets them go on.
+    seen_tokens: Tensor | None  # [batch, vocab] The tokens to penalise; the new one is added.
+    eos_token_ids: Tensor | None
+    pad_token_id: int | None  # What finished rows get; None lets them go on.
 
 
 def next_tokens_reference(
-    logits: Tensor, noise: Tensor | None, filters: Filters, rows: Rows
+    logits: Tensor, noise: Tensor | None, params: SamplingParams, state: SamplerState
 ) -> Tensor:
-    scores = logits[rows.logit_rows].float()
-    if rows.seen is not None:
-        penalised = torch.where(scores < 0, scores * filters.penalty, scores / filters.penalty)
-        scores = torch.where(rows.seen, penalised, scores)
-    scores = scores / filters.temperature
-    broken = torch.zeros_like(rows.unfinished)
+    scores = logits[state.logit_rows].float()
+    if state.seen_tokens is not None:
+        penalised = torch.where(scores < 0, scores * params.penalty, scores / params.penalty)
+        scores = torch.where(state.seen_tokens, penalised, scores)
+    scores = scores / params.temperature
+    is_invalid = torch.zeros_like(state.unfinished)
     if noise is None:
         tokens = scores.argmax(-1)
     else:
-        probabilities = _filter_reference(scores, filters).softmax(-1)
+        probabilities = _filter_reference(scores, params).softmax(-1)
         tokens = (probabilities / noise).argmax(-1)
-        broken = probabilities.isnan().any(-1).long()
+        is_invalid = probabilities.isnan().any(-1).long()
 
-    unfinished = rows.unfinished
-    if rows.pad_id is not None:
-        tokens, broken = torch.where(unfinished == 1, tokens, rows.pad_id), broken * unfinished
-    if rows.seen is not None:
-        rows.seen.scatter_(1, tokens[:, None].clamp(0, scores.shape[1] - 1), True)
-    if rows.eos_ids is not None:
-        unfinished = unfinished * ~torch.isin(tokens, rows.eos_ids)
-    return torch.stack([tokens, unfinished, broken])
+    unfinished = state.unfinished
+    if state.pad_token_id is not None:
+        tokens, is_invalid = (
+            torch.where(unfinished == 1, tokens, state.pad_token_id),
+            is_invalid * unfinished,
+        )
+    if state.seen_tokens is not None:
+        state.seen_tokens.scatter_(1, tokens[:, None].clamp(0, scores.shape[1] - 1), True)
+    if state.eos_token_ids is not None:
+        unfinished = unfinished * ~torch.isin(tokens, state.eos_token_ids)
+    return torch.stack([tokens, unfinished, is_invalid])
 
 
-def _filter_reference(scores: Tensor, filters: Filters) -> Tensor:
-    if 0 < filters.top_k < scores.shape[1]:
-        least = scores.topk(filters.top_k).values[:, -1:]
+def _filter_reference(scores: Tensor, params: SamplingParams) -> Tensor:
+    if 0 < params.top_k < scores.shape[1]:
+        least = scores.topk(params.top_k).values[:, -1:]
         scores = scores.masked_fill(scores < least, -math.inf)
-    if filters.top_p < 1:
+    if params.top_p < 1:
         ascending, order = scores.sort(stable=True)
-        dropped = ascending.softmax(-1).cumsum(-1) <= 1 - filters.top_p
+        dropped = ascending.softmax(-1).cumsum(-1) <= 1 - params.top_p
         dropped[:, -1] = False
         scores = scores.masked_fill(dropped.scatter(1, order, dropped), -math.inf)
-    if filters.min_p > 0:
+    if params.min_p > 0:
         probabilities = scores.softmax(-1)
-        least = filters.min_p * probabilities.amax(-1, keepdim=True)
+        least = params.min_p * probabilities.amax(-1, keepdim=True)
         scores = scores.masked_fill(probabilities < least, -math.inf)
     return scores
 
 
-def next_tokens(logits: Tensor, noise: Tensor | None, filters: Filters, rows: Rows) -> Tensor:
+def next_tokens(
+    logits: Tensor, noise: Tensor | None, params: SamplingParams, state: SamplerState
+) -> Tensor:
     """Choose from contiguous `logits`, greedily unless there is `noise` [batch, vocab].
 
     Returns [3, batch]: the tokens, which rows are still unfinished, and which rows had no
     distribution to draw from.
     """
-    batch, vocab = len(rows.unfinished), logits.shape[1]
-    groups = ceil_div(vocab, GROUP)
-    top_k = filters.top_k if filters.top_k < vocab else 0
-    filtered = noise is not None and (top_k > 0 or filters.top_p < 1 or filters.min_p > 0)
-    scores = logits.new_empty((batch, vocab), dtype=torch.float32) if filtered else None
+    num_rows, vocab_size = len(state.unfinished), logits.shape[1]
+    num_groups = ceil_div(vocab_size, GROUP_SIZE)
+    top_k = params.top_k if params.top_k < vocab_size else 0
+    filtered = noise is not None and (top_k > 0 or params.top_p < 1 or params.min_p > 0)
+    scores = logits.new_empty((num_rows, vocab_size), dtype=torch.float32) if filtered else None
     # Per group: the best draw, the highest score and the mass relative to that score.
-    summaries = logits.new_empty((batch, 3, groups), dtype=torch.float32)
+    summaries = logits.new_empty((num_rows, 3, num_groups), dtype=torch.float32)
     # Per group: the best draw's token. Then the list of groups worth searching.
-    indices = logits.new_empty((batch, 2, groups), dtype=torch.int32)
-    status = rows.unfinished.new_empty(3, batch)
-    pads = rows.pad_id is not None
-    _summarise[(batch, ceil_div(groups, 16))](
+    indices = logits.new_empty((num_rows, 2, num_groups), dtype=torch.int32)
+    status = state.unfinished.new_empty(3, num_rows)
+    pad_finished = state.pad_token_id is not None
+    _summarize_groups[(num_rows, ceil_div(num_groups, 16))](
         logits,
-        rows.logit_rows,
-        rows.unfinished,
-        rows.seen,
+        state.logit_rows,
+        state.unfinished,
+        state.seen_tokens,
         noise,
         scores,
         summaries,
         indices,
-        float(filters.penalty),
-        float(filters.temperature),
-        PADS=pads,
-        VOCAB=vocab,
-        GROUPS=groups,
-        GROUP=GROUP,
+        float(params.penalty),
+        float(params.temperature),
+        PAD_FINISHED=pad_finished,
+        VOCAB_SIZE=vocab_size,
+        NUM_GROUPS=num_groups,
+        GROUP_SIZE=GROUP_SIZE,
         TILE=16,
     )
-    _choose[(batch,)](
+    _choose_token[(num_rows,)](
         scores,
         noise,
         summaries,
         indices,
-        rows.unfinished,
-        rows.seen,
-        rows.eos_ids,
+        state.unfinished,
+        state.seen_tokens,
+        state.eos_token_ids,
         status,
-        0 if rows.eos_ids is None else len(rows.eos_ids),
-        rows.pad_id or 0,
+        0 if state.eos_token_ids is None else len(state.eos_token_ids),
+        state.pad_token_id or 0,
         top_k,
-        float(filters.top_p),
-        math.log(filters.min_p) if filters.min_p > 0 else -math.inf,
-        PADS=pads,
-        VOCAB=vocab,
-        GROUPS=groups,
-        GROUPS_BLOCK=power_of_two(groups),
-        GROUP=GROUP,
-        TILE=min(power_of_two(groups), 64),
+        float(params.top_p),
+        math.log(params.min_p) if params.min_p > 0 else -math.inf,
+        PAD_FINISHED=pad_finished,
+        VOCAB_SIZE=vocab_size,
+        NUM_GROUPS=num_groups,
+        NUM_GROUPS_PADDED=next_power_of_two(num_groups),
+        GROUP_SIZE=GROUP_SIZE,
+        TILE=min(next_power_of_two(num_groups), 64),
         num_warps=16 if filtered else 4,
     )
     return status
 
 
 @jit("unfinished")
-def _summarise(
+def _summarize_groups(
     logits: tl.tensor,
     logit_rows: tl.tensor,
     unfinished: tl.tensor,
-    seen: tl.tensor,
+    seen_tokens: tl.tensor,
     noise: tl.tensor,
     scores: tl.tensor,
     summaries: tl.tensor,
     indices: tl.tensor,
     penalty: tl.tensor,
     temperature: tl.tensor,
-    PADS: tl.constexpr,
-    VOCAB: tl.constexpr,
-    GROUPS: tl.constexpr,
-    GROUP: tl.constexpr,
+    PAD_FINISHED: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    if PADS:
+    if PAD_FINISHED:
         if tl.load(unfinished + row) == 0:
             return
     group = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    token = group[:, None] * GROUP + tl.arange(0, GROUP)[None, :]
-    inside, at = token < VOCAB, row * VOCAB + token
-    score = tl.load(logits + tl.load(logit_rows + row) * VOCAB + token, inside).to(tl.float32)
-    if seen is not None:
+    token = group[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
+    mask, offsets = token < VOCAB_SIZE, row * VOCAB_SIZE + token
+    score = tl.load(logits + tl.load(logit_rows + row) * VOCAB_SIZE + token, mask).to(tl.float32)
+    if seen_tokens is not None:
         penalised = tl.where(score < 0, score * penalty, score / penalty)
-        score = tl.where(tl.load(seen + at, inside), penalised, score)
+        score = tl.where(tl.load(seen_tokens + offsets, mask), penalised, score)
     # For torch's argmax, NaN is the largest value.
     score = tl.where(score != score, float("inf"), score / temperature)
-    score = tl.where(inside, score, float("-inf"))
-    draw = score if noise is None else score - tl.log(tl.load(noise + at, inside, 1.0))
+    score = tl.where(mask, score, float("-inf"))
+    draw = score if noise is None else score - tl.log(tl.load(noise + offsets, mask, 1.0))
 
-    summaries += row * 3 * GROUPS + group
+    summaries += row * 3 * NUM_GROUPS + group
     best = tl.max(draw, 1)
-    best_token = tl.min(tl.where(draw == best[:, None], token, VOCAB - 1), 1)
-    tl.store(summaries, best, group < GROUPS)
-    tl.store(indices + row * 2 * GROUPS + group, best_token, group < GROUPS)
+    best_token = tl.min(tl.where(draw == best[:, None], token, VOCAB_SIZE - 1), 1)
+    tl.store(summaries, best, group < NUM_GROUPS)
+    tl.store(indices + row * 2 * NUM_GROUPS + group, best_token, group < NUM_GROUPS)
     if scores is not None:
-        top = tl.max(score, 1)
-        mass = tl.sum(tl.exp(score - tl.maximum(top, -3e38)[:, None]), 1)
-        tl.store(scores + at, score, inside)
-        tl.store(summaries + GROUPS, top, group < GROUPS)
-        tl.store(summaries + 2 * GROUPS, mass, group < GROUPS)
+        max_score = tl.max(score, 1)
+        mass = tl.sum(tl.exp(score - tl.maximum(max_score, -3e38)[:, None]), 1)
+        tl.store(scores + offsets, score, mask)
+        tl.store(summaries + NUM_GROUPS, max_score, group < NUM_GROUPS)
+        tl.store(summaries + 2 * NUM_GROUPS, mass, group < NUM_GROUPS)
 
 
 @jit("unfinished", "eos_count", "pad_id", "top_k")
-def _choose(
+def _choose_token(
     scores: tl.tensor,
     noise: tl.tensor,
     summaries: tl.tensor,
     indices: tl.tensor,
     unfinished: tl.tensor,
-    seen: tl.tensor,
-    eos_ids: tl.tensor,
+    seen_tokens: tl.tensor,
+    eos_token_ids: tl.tensor,
     status: tl.tensor,
     eos_count: tl.tensor,
-    pad_id: tl.tensor,
+    pad_token_id: tl.tensor,
     top_k: tl.tensor,
     top_p: tl.tensor,
     log_min_p: tl.tensor,
-    PADS: tl.constexpr,
-    VOCAB: tl.constexpr,
-    GROUPS: tl.constexpr,
-    GROUPS_BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
+    PAD_FINISHED: tl.constexpr,
+    VOCAB_SIZE: tl.constexpr,
+    NUM_GROUPS: tl.constexpr,
+    NUM_GROUPS_PADDED: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    row, batch = tl.program_id(0).to(tl.int64), tl.num_programs(0)
-    going = tl.load(unfinished + row)
-    token, broken = pad_id, going < 0
-    if (going == 1) | (not PADS):
-        summaries += row * 3 * GROUPS
-        indices += row * 2 * GROUPS
-        group = tl.arange(0, GROUPS_BLOCK)
-        draws = tl.load(summaries + group, group < GROUPS, float("-inf"))
-        tokens = tl.load(indices + group, group < GROUPS, VOCAB - 1)
+    row, num_rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    is_unfinished = tl.load(unfinished + row)
+    token, is_invalid = pad_token_id, is_unfinished < 0
+    if (is_unfinished == 1) | (not PAD_FINISHED):
+        summaries += row * 3 * NUM_GROUPS
+        indices += row * 2 * NUM_GROUPS
+        group = tl.arange(0, NUM_GROUPS_PADDED)
+        draws = tl.load(summaries + group, group < NUM_GROUPS, float("-inf"))
+        tokens = tl.load(indices + group, group < NUM_GROUPS, VOCAB_SIZE - 1)
         best = tl.max(draws)
-        token = tl.min(tl.where(draws == best, tokens, VOCAB - 1))
+        token = tl.min(tl.where(draws == best, tokens, VOCAB_SIZE - 1))
         if noise is not None:
-            broken = tl.abs(best) == float("inf")
+            is_invalid = tl.abs(best) == float("inf")
         if scores is not None:
-            if not broken:
-                tops = tl.load(summaries + GROUPS + group, group < GROUPS, float("-inf"))
-                masses = tl.load(summaries + 2 * GROUPS + group, group < GROUPS, 0.0)
-                token = best_kept(
+            if not is_invalid:
+                group_maxes = tl.load(
+                    summaries + NUM_GROUPS + group, group < NUM_GROUPS, float("-inf")
+                )
+                group_masses = tl.load(summaries + 2 * NUM_GROUPS + group, group < NUM_GROUPS, 0.0)
+                token = best_filtered_token(
                     token,
-                    (scores + row * VOCAB, noise + row * VOCAB, indices + GROUPS),
-                    tops,
-                    masses,
+                    (scores + row * VOCAB_SIZE, noise + row * VOCAB_SIZE, indices + NUM_GROUPS),
+                    group_maxes,
+                    group_masses,
                     (top_k, top_p, log_min_p),
-                    VOCAB,
-                    GROUP,
+                    VOCAB_SIZE,
+                    GROUP_SIZE,
                     TILE,
                 )
-        if seen is not None:
-            tl.store(seen + row * VOCAB + token, True)
-    if eos_ids is not None:
+        if seen_tokens is not None:
+            tl.store(seen_tokens + row * VOCAB_SIZE + token, True)
+    if eos_token_ids is not None:
         for index in range(eos_count):
-            going = tl.where(tl.load(eos_ids + index) == token, 0, going)
+            is_unfinished = tl.where(tl.load(eos_token_ids + index) == token, 0, is_unfinished)
     tl.store(status + row, token)
-    tl.store(status + batch + row, going)
-    tl.store(status + 2 * batch + row, broken)
+    tl.store(status + num_rows + row, is_unfinished)
+    tl.store(status + 2 * num_rows + row, is_invalid)

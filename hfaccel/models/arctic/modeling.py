@@ -48,11 +48,11 @@ class ArcticConfig(DecoderConfig):
 
 
 class ArcticMLP(nn.Module):
-    def __init__(self, config: ArcticConfig, width: int) -> None:
+    def __init__(self, config: ArcticConfig, intermediate_size: int) -> None:
         super().__init__()
-        self.w1 = nn.Linear(config.hidden_size, width, bias=False)  # Gate.
-        self.w2 = nn.Linear(width, config.hidden_size, bias=False)  # Down.
-        self.w3 = nn.Linear(config.hidden_size, width, bias=False)  # Up.
+        self.w1 = nn.Linear(config.hidden_size, intermediate_size, bias=False)  # Gate.
+        self.w2 = nn.Linear(intermediate_size, config.hidden_size, bias=False)  # Down.
+        self.w3 = nn.Linear(config.hidden_size, intermediate_size, bias=False)  # Up.
         self.act_fn = ACT2FN[config.hidden_act]
 
     def forward(self, x: Tensor) -> Tensor:
@@ -79,37 +79,37 @@ class ArcticSparseMoeBlock(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         tokens = x.flatten(0, -2)
-        shares, chosen = self.gate(tokens).softmax(-1, dtype=torch.float32).topk(self.top_k)
+        topk_weights, topk_ids = self.gate(tokens).softmax(-1, dtype=torch.float32).topk(self.top_k)
         if self.top_k > 1:
-            shares = shares / shares.sum(-1, keepdim=True)
-        mixed = torch.zeros_like(tokens)
-        for expert in chosen.unique().tolist():
-            token, place = (chosen == expert).nonzero(as_tuple=True)
-            weighted = self.experts[expert](tokens[token]) * shares[token, place, None]
-            mixed.index_add_(0, token, weighted.to(mixed.dtype))
-        return mixed.view_as(x)
+            topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
+        output = torch.zeros_like(tokens)
+        for expert in topk_ids.unique().tolist():
+            token, place = (topk_ids == expert).nonzero(as_tuple=True)
+            weighted = self.experts[expert](tokens[token]) * topk_weights[token, place, None]
+            output.index_add_(0, token, weighted.to(output.dtype))
+        return output.view_as(x)
 
 
 class ArcticDecoderLayer(GradientCheckpointingLayer):
     def __init__(self, config: ArcticConfig, layer_idx: int) -> None:
         super().__init__()
-        width, eps = config.hidden_size, config.rms_norm_eps
+        hidden_size, eps = config.hidden_size, config.rms_norm_eps
         sparse = (layer_idx + 1) % config.moe_layer_frequency == 0
         self.self_attn = MistralAttention(config, layer_idx)
         self.block_sparse_moe = (ArcticSparseMoeBlock if sparse else ArcticDenseBlock)(config)
-        self.input_layernorm = LlamaRMSNorm(width, eps)
-        self.post_attention_layernorm = LlamaRMSNorm(width, eps)
+        self.input_layernorm = LlamaRMSNorm(hidden_size, eps)
+        self.post_attention_layernorm = LlamaRMSNorm(hidden_size, eps)
         if sparse and config.parallel_attn_mlp_res:
-            self.residual_layernorm = LlamaRMSNorm(width, eps)
-            self.residual_mlp = ArcticMLP(config, width)
+            self.residual_layernorm = LlamaRMSNorm(hidden_size, eps)
+            self.residual_mlp = ArcticMLP(config, hidden_size)
 
     def forward(self, hidden_states: Tensor, **kwargs: Any) -> Tensor:
         attended = hidden_states + self.self_attn(self.input_layernorm(hidden_states), **kwargs)[0]
         if not hasattr(self, "residual_mlp"):
             return attended + self.block_sparse_moe(self.post_attention_layernorm(attended))
         # Despite its name, this norm reads the layer's input, from before attention.
-        mixed = self.block_sparse_moe(self.post_attention_layernorm(hidden_states))
-        return attended + self.residual_mlp(self.residual_layernorm(attended)) + mixed
+        output = self.block_sparse_moe(self.post_attention_layernorm(hidden_states))
+        return attended + self.residual_mlp(self.residual_layernorm(attended)) + output
 
 
 def _with_quantization(source: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -147,10 +147,10 @@ class _ArcticTraits:
         output_loading_info: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """As usual, except that an expert is never left with random weights.
+        """Load a checkpoint, and raise an error rather than leave an expert with random weights.
 
-        It also reads a folder of quantised rank shards, and takes "deepspeed-fp8",
-        "deepspeed-fp6" or a dict of `bits` and `group_size` as a `quantization_config`.
+        It also reads a folder of quantised rank shards, and takes "deepspeed-fp8", "deepspeed-fp6"
+        or a dict of `bits` and `group_size` as a `quantization_config`.
         """
         source, kwargs = _with_quantization(pretrained_model_name_or_path, kwargs)
         tolerant = kwargs.pop("ignore_mismatched_sizes", False)

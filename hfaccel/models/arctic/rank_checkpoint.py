@@ -48,7 +48,7 @@ class RankCheckpoint:
         self.ranks = [by_rank[rank] for rank in range(count)]
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Under the published model's keys."""
+        """Return the joined weights, under the published model's keys."""
         result: dict[str, Tensor] = {}
         for key in self.keys:
             try:
@@ -58,12 +58,12 @@ class RankCheckpoint:
         return result
 
     def _joined(self, key: str, slices: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
-        config, width = self.config, self.config.hidden_size
+        config, hidden_size = self.config, self.config.hidden_size
         path, _, name = key.removesuffix(".weight").rpartition(".")
         if name in ("ws", "w2s"):
             yield from self._experts(path, name, slices)
         elif name in ("o_proj", "w2"):
-            yield key, torch.cat([self._values(x).view(width, -1) for x in slices], 1)
+            yield key, torch.cat([self._values(x).view(hidden_size, -1) for x in slices], 1)
         elif name in ("embed_tokens", "lm_head"):  # Padded, to a multiple of 64 rows.
             yield key, torch.cat(self._rows(slices))[: config.vocab_size]
         elif name == "w13":
@@ -71,23 +71,25 @@ class RankCheckpoint:
             for own, parts in zip(("w1", "w3"), halves, strict=True):
                 yield f"{path}.{own}.weight", torch.cat(parts)
         elif name == "qkv_proj":
-            ranks, kv_heads = len(slices), config.num_key_value_heads
-            heads = (config.num_attention_heads // ranks, *[max(kv_heads // ranks, 1)] * 2)
+            ranks, num_kv_heads = len(slices), config.num_key_value_heads
+            heads = (config.num_attention_heads // ranks, *[max(num_kv_heads // ranks, 1)] * 2)
             sizes = [count * config.head_dim for count in heads]
             thirds = zip(*(x.split(sizes) for x in self._rows(slices)), strict=True)
             for own, parts in zip("qkv", thirds, strict=True):
-                copies = 1 if own == "q" else max(ranks // kv_heads, 1)
+                copies = 1 if own == "q" else max(ranks // num_kv_heads, 1)
                 yield f"{path}.{own}_proj.weight", torch.cat(parts[::copies])
         else:  # Norms and routers are whole on every rank.
             yield key, self._rows(slices[:1])[0] if name == "gate" else self._values(slices[0])
 
     def _experts(self, path: str, name: str, slices: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
         config, bits = self.config, self.format.bits
-        inner, width = config.intermediate_size // len(slices), config.hidden_size
+        intermediate_size, hidden_size = config.intermediate_size // len(slices), config.hidden_size
         # A rank's values run on unbroken in the whole matrix for this long. Smaller groups, with
         # their scale repeated, can be put in the whole matrix's order.
         roles, runs, run = (
-            (("w1", "w3"), 1, inner * width) if name == "ws" else (("w2",), width, inner)
+            (("w1", "w3"), 1, intermediate_size * hidden_size)
+            if name == "ws"
+            else (("w2",), hidden_size, intermediate_size)
         )
         size = self.format.fitting_size(run)
         shape = (config.num_local_experts, len(roles), runs, run // size)

@@ -40,26 +40,30 @@ class CaptionEmbedder(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        width, dim = config.caption_dim, config.dim
+        caption_dim, dim = config.caption_dim, config.dim
         self.cap_proj = nn.ModuleDict(
-            {"fc1": nn.Linear(width, dim, bias=False), "fc2": nn.Linear(dim, dim, bias=False)}
+            {"fc1": nn.Linear(caption_dim, dim, bias=False), "fc2": nn.Linear(dim, dim, bias=False)}
         )
-        null = torch.randn(config.cls_token_num, width) / width**0.5
+        null = torch.randn(config.cls_token_num, caption_dim) / caption_dim**0.5
         self.register_buffer("uncond_embedding", null)
 
     def forward(
         self, class_ids: Any, captions: Tensor | None, mask: Tensor | None, guided: bool
     ) -> tuple[Tensor, Tensor]:
         null = self.uncond_embedding
-        positions, width = null.shape
+        positions, caption_dim = null.shape
         if captions is None or class_ids is not None:
             raise ValueError(
                 "this model is conditioned on text: give caption_embeds, not class_ids"
             )
-        if captions.shape[2:] != (width,) or not captions.numel() or captions.shape[1] > positions:
+        if (
+            captions.shape[2:] != (caption_dim,)
+            or not captions.numel()
+            or captions.shape[1] > positions
+        ):
             raise ValueError(
                 f"caption_embeds is {list(captions.shape)}, but this model takes"
-                f" [batch, at most {positions} tokens, caption_dim = {width}]"
+                f" [batch, at most {positions} tokens, caption_dim = {caption_dim}]"
             )
         mask = captions.new_ones(captions.shape[:2]) if mask is None else mask
         if mask.shape != captions.shape[:2]:

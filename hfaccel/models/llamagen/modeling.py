@@ -21,7 +21,7 @@ from hfaccel.models.llamagen.conditioning import CaptionEmbedder, ClassEmbedder
 
 
 class LlamaGenConfig(PreTrainedConfig):
-    """The original's argument names; its `model_type` is `gpt_type` here."""
+    """LlamaGen's settings, under the authors' names. Their `model_type` is `gpt_type` here."""
 
     model_type = "llamagen"
     attribute_map = {
@@ -67,6 +67,8 @@ class LlamaGenConfig(PreTrainedConfig):
 
 
 class Sampling(NamedTuple):
+    """The settings of one `generate()` call."""
+
     cfg_scale: float
     guided_codes: int  # How many of the first codes are guided.
     do_sample: bool
@@ -74,7 +76,7 @@ class Sampling(NamedTuple):
     on_code: Callable[[], Any] | None
 
     def mix(self, logits: Tensor, index: int) -> Tensor:
-        """One score per image. With guidance, the second half of `logits` is the null branch."""
+        """Apply guidance, where the second half of `logits` is the null branch."""
         if not self.guided_codes:
             return logits.float()
         conditioned, null = logits.float().chunk(2)
@@ -87,7 +89,7 @@ class Sampling(NamedTuple):
 
 
 class LlamaGenRotaryEmbedding(nn.Module):
-    """Half the channel pairs turn with the row, and half with the column. Always fp32."""
+    """2-D RoPE in fp32: half the channel pairs turn with the row, and half with the column."""
 
     rope_type = "default"
 
@@ -98,23 +100,25 @@ class LlamaGenRotaryEmbedding(nn.Module):
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         config = self.config
         size, side = config.dim // config.n_head, math.isqrt(config.block_size)
-        rates = config.rope_base ** (-torch.arange(0, size, 4, device=x.device).float() / size)
+        inv_freq = config.rope_base ** (-torch.arange(0, size, 4, device=x.device).float() / size)
         code = position_ids[..., None] - config.cls_token_num
-        turns = torch.cat([code // side * rates, code % side * rates], -1).repeat_interleave(2, -1)
+        angles = torch.cat([code // side * inv_freq, code % side * inv_freq], -1).repeat_interleave(
+            2, -1
+        )
         # At the condition both are 0, so its queries and keys vanish.
-        return turns.cos() * (code >= 0), turns.sin() * (code >= 0)
+        return angles.cos() * (code >= 0), angles.sin() * (code >= 0)
 
 
 class LlamaGenAttention(nn.Module):
     def __init__(self, config: LlamaGenConfig, layer_idx: int) -> None:
         super().__init__()
         self.layer_idx, self.head_dim = layer_idx, config.dim // config.n_head
-        kv_width = (config.n_kv_head or config.n_head) * self.head_dim
-        self.widths = (config.dim, kv_width, kv_width)
+        kv_size = (config.n_kv_head or config.n_head) * self.head_dim
+        self.widths = (config.dim, kv_size, kv_size)
         self.wqkv = nn.Linear(config.dim, sum(self.widths), bias=False)
         self.wo = nn.Linear(config.dim, config.dim, bias=False)
 
-    def forward(self, x: Tensor, angles: Sequence[Tensor], visible: Tensor, cache: Any) -> Tensor:
+    def forward(self, x: Tensor, cos_sin: Sequence[Tensor], visible: Tensor, cache: Any) -> Tensor:
         query, key, value = (
             part.unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
             for part in self.wqkv(x).split(self.widths, -1)
@@ -122,11 +126,13 @@ class LlamaGenAttention(nn.Module):
 
         def rotate(heads: Tensor) -> Tensor:
             partners = torch.stack([-heads[..., 1::2], heads[..., ::2]], -1).flatten(-2)
-            return (heads * angles[0] + partners * angles[1]).to(heads.dtype)
+            return (heads * cos_sin[0] + partners * cos_sin[1]).to(heads.dtype)
 
         key, value = cache.update(rotate(key), value, self.layer_idx)
-        mixed = F.scaled_dot_product_attention(rotate(query), key, value, visible, enable_gqa=True)
-        return self.wo(mixed.transpose(1, 2).flatten(2))
+        attended = F.scaled_dot_product_attention(
+            rotate(query), key, value, visible, enable_gqa=True
+        )
+        return self.wo(attended.transpose(1, 2).flatten(2))
 
 
 class LlamaGenMLP(nn.Module):
@@ -197,7 +203,7 @@ class LlamaGenForImageGeneration(PreTrainedModel):
         caption_embeds: Tensor | None = None,
         caption_mask: Tensor | None = None,
     ) -> CausalLMOutput:
-        """Logits [batch, codes, vocab], whose entry n predicts code n."""
+        """Compute logits [batch, codes, vocab], whose entry n predicts code n."""
         condition, mask = self.cls_embedding(class_ids, caption_embeds, caption_mask, guided=False)
         embedded = torch.cat([condition, self.tok_embeddings(codes[:, :-1])], 1)
         return CausalLMOutput(logits=self._logits(embedded, mask, DynamicCache(), codes.shape[1]))
@@ -217,7 +223,7 @@ class LlamaGenForImageGeneration(PreTrainedModel):
         top_p: float = 1.0,
         on_code: Callable[[], Any] | None = None,
     ) -> Tensor:
-        """An image's codes for each class or caption: [batch, block_size].
+        """Generate an image's codes for each class or caption: [batch, block_size].
 
         A `cfg_scale` above 1 guides every code, or with `cfg_interval` k >= 0 the first k + 2.
         `on_code` is called after each step.
@@ -255,7 +261,7 @@ class LlamaGenForImageGeneration(PreTrainedModel):
         real = F.pad(condition_mask, (0, len(key) - condition_mask.shape[1]), value=True)
         # Padding is hidden from all but itself, and does not shift positions.
         visible = (key <= query) & real[:, None, None] | (key == query)
-        angles = self.rotary_emb(x, key[past:])
+        cos_sin = self.rotary_emb(x, key[past:])
         for layer in self.layers:
-            x = layer(x, angles, visible, cache)
+            x = layer(x, cos_sin, visible, cache)
         return self.output(self.norm(x[:, -kept:]))

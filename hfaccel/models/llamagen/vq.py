@@ -24,20 +24,22 @@ class LlamaGenVQConfig(PreTrainedConfig):
     num_res_blocks: int = 2
 
 
-def _conv(inputs: int, outputs: int, size: int = 3) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, size, padding=size // 2)
+def _conv(in_channels: int, out_channels: int, size: int = 3) -> nn.Conv2d:
+    return nn.Conv2d(in_channels, out_channels, size, padding=size // 2)
 
 
-def _norm(width: int) -> nn.GroupNorm:
-    return nn.GroupNorm(32, width, eps=1e-6)
+def _norm(channels: int) -> nn.GroupNorm:
+    return nn.GroupNorm(32, channels, eps=1e-6)
 
 
 class Residual(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(inputs), _conv(inputs, outputs)
-        self.norm2, self.conv2 = _norm(outputs), _conv(outputs, outputs)
-        self.nin_shortcut = nn.Identity() if inputs == outputs else _conv(inputs, outputs, 1)
+        self.norm1, self.conv1 = _norm(in_channels), _conv(in_channels, out_channels)
+        self.norm2, self.conv2 = _norm(out_channels), _conv(out_channels, out_channels)
+        self.nin_shortcut = (
+            nn.Identity() if in_channels == out_channels else _conv(in_channels, out_channels, 1)
+        )
 
     def forward(self, x: Tensor) -> Tensor:
         inner = self.conv1(F.silu(self.norm1(x)))
@@ -45,10 +47,10 @@ class Residual(nn.Module):
 
 
 class PixelAttention(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, channels: int) -> None:
         super().__init__()
-        self.norm = _norm(width)
-        self.q, self.k, self.v, self.proj_out = (_conv(width, width, 1) for _ in range(4))
+        self.norm = _norm(channels)
+        self.q, self.k, self.v, self.proj_out = (_conv(channels, channels, 1) for _ in range(4))
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.norm(x)
@@ -59,13 +61,17 @@ class PixelAttention(nn.Module):
 class Level(nn.Module):
     """The blocks at one resolution."""
 
-    def __init__(self, inputs: int, width: int, blocks: int, attends: bool, grows: bool) -> None:
+    def __init__(
+        self, in_channels: int, channels: int, blocks: int, attends: bool, grows: bool
+    ) -> None:
         super().__init__()
-        self.res = nn.ModuleList(Residual(width if i else inputs, width) for i in range(blocks))
-        self.attn = nn.ModuleList(
-            PixelAttention(width) if attends else nn.Identity() for _ in range(blocks)
+        self.res = nn.ModuleList(
+            Residual(channels if i else in_channels, channels) for i in range(blocks)
         )
-        self.upsample = nn.ModuleDict({"conv": _conv(width, width)}) if grows else None
+        self.attn = nn.ModuleList(
+            PixelAttention(channels) if attends else nn.Identity() for _ in range(blocks)
+        )
+        self.upsample = nn.ModuleDict({"conv": _conv(channels, channels)}) if grows else None
 
     def forward(self, x: Tensor) -> Tensor:
         for residual, attention in zip(self.res, self.attn, strict=True):
@@ -76,16 +82,18 @@ class Level(nn.Module):
 class PixelDecoder(nn.Module):
     def __init__(self, config: LlamaGenVQConfig) -> None:
         super().__init__()
-        widths = [config.ch * multiple for multiple in reversed(config.decoder_ch_mult)]
-        first, last, blocks = widths[0], widths[-1], config.num_res_blocks + 1
+        level_channels = [config.ch * multiple for multiple in reversed(config.decoder_ch_mult)]
+        first, last, blocks = level_channels[0], level_channels[-1], config.num_res_blocks + 1
         self.conv_in = _conv(config.z_channels, first)
         self.mid = nn.Sequential(
             Residual(first, first), PixelAttention(first), Residual(first, first)
         )
         self.conv_blocks = nn.Sequential()
-        for i, width in enumerate(widths):
-            grows = i < len(widths) - 1
-            self.conv_blocks.append(Level(widths[max(i - 1, 0)], width, blocks, i == 0, grows))
+        for i, channels in enumerate(level_channels):
+            grows = i < len(level_channels) - 1
+            self.conv_blocks.append(
+                Level(level_channels[max(i - 1, 0)], channels, blocks, i == 0, grows)
+            )
         self.norm_out, self.conv_out = _norm(last), _conv(last, 3)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -125,10 +133,10 @@ class LlamaGenVQModel(PreTrainedModel):
 
     @torch.no_grad()
     def decode(self, codes: Tensor) -> Tensor:
-        """Codes in raster order to pixels [batch, 3, height, width], nominally in [-1, 1]."""
+        """Turn codes in raster order into pixels [batch, 3, height, width], about -1 to 1."""
         return self(codes)
 
     @staticmethod
     def to_bytes(pixels: Tensor) -> Tensor:
-        """[batch, height, width, 3] on the CPU, as image libraries take them."""
+        """Convert pixels to bytes, [batch, height, width, 3] on the CPU, for image libraries."""
         return (127.5 * pixels.float() + 128).clamp(0, 255).byte().permute(0, 2, 3, 1).cpu()

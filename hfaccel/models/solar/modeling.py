@@ -1,4 +1,4 @@
-"""Solar Pro: Llama layers in a sliding window, with skips that blend in earlier streams."""
+"""Solar Pro: Llama layers in a sliding window, with skips that blend in earlier residuals."""
 
 import functools
 from typing import Any, NamedTuple
@@ -21,11 +21,11 @@ _SLOTS = (("bskcn_1", "bskcn_3"), ("bskcn_2", "bskcn_4"))  # Where each is saved
 
 
 class Skips(NamedTuple):
-    """Before a layer: save the stream in these slots, then blend those into it, in order."""
+    """What happens before a layer: the residual is saved in some slots, then others blended in."""
 
     saved: tuple[int, ...]
     blended: tuple[int, ...]
-    share: float  # Of the saved stream.
+    saved_weight: float  # The saved residual's part in the blend.
 
 
 class SolarConfig(DecoderConfig):
@@ -63,7 +63,7 @@ class SolarConfig(DecoderConfig):
                     raise ValueError(f"{blends} blends at layer {layer}, before {saves} has saved")
 
     def check_stage(self, layers: range) -> None:
-        """transformers' pipeline passes on the stream alone, so saved streams stay behind."""
+        """Refuse a skip that crosses pipeline stages: transformers passes on only the residual."""
         for saves, blends in _SLOTS:
             for layer in set(getattr(self, blends)).intersection(layers):
                 if not any(layers.start <= save <= layer for save in getattr(self, saves)):
@@ -82,14 +82,16 @@ class SolarConfig(DecoderConfig):
 
 
 class SolarDecoderLayer(LlamaDecoderLayer):
-    def __call__(self, hidden_states: Tensor, *, streams: dict[int, Tensor], **kwargs: Any) -> Any:
-        """The skips stay outside `forward`, which gradient checkpointing runs again later."""
+    def __call__(
+        self, hidden_states: Tensor, *, saved_residuals: dict[int, Tensor], **kwargs: Any
+    ) -> Any:
+        """Apply the skips here, outside `forward`, which gradient checkpointing runs again."""
         attention = self.self_attn
-        saved, blended, share = attention.config.skips(attention.layer_idx, self.training)
-        streams |= dict.fromkeys(saved, hidden_states)
+        saved, blended, saved_weight = attention.config.skips(attention.layer_idx, self.training)
+        saved_residuals |= dict.fromkeys(saved, hidden_states)
         for slot in blended:
-            earlier = streams[slot].to(hidden_states.device)
-            hidden_states = share * earlier + (1 - share) * hidden_states
+            earlier = saved_residuals[slot].to(hidden_states.device)
+            hidden_states = saved_weight * earlier + (1 - saved_weight) * hidden_states
         return super().__call__(hidden_states, **kwargs)
 
 
@@ -104,7 +106,7 @@ class SolarModel(_SolarTraits, DecoderModel):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # Both reach the layers. FlashAttention takes its window from there, not from the mask.
-        extras = {"streams": {}, "sliding_window": self.config.sliding_window}
+        extras = {"saved_residuals": {}, "sliding_window": self.config.sliding_window}
         return MistralModel.forward(self, *args, **kwargs | extras)
 
 
@@ -113,7 +115,7 @@ class SolarForCausalLM(_SolarTraits, DecoderForCausalLM):
     model_class = SolarModel
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Refuses here, on every rank, before a pipeline's later stages wait for input."""
+        """Check the skips on every rank, before a pipeline's later stages wait for input."""
         if stage := getattr(self, "_pp_stage", None):
             count = self.config.num_hidden_layers
             for rank in range(stage.pp_size):

@@ -23,7 +23,7 @@ class Ranking:
         self._asked, self._answer = b"", np.zeros(0, np.int64)
 
     def __call__(self, scores: np.ndarray) -> np.ndarray:
-        """[prompts, more than count] to [prompts, count]."""
+        """Return the indices of each prompt's `count` best scores, the best first."""
         descending = np.sort(scores)[:, ::-1]  # NaN comes first, and counts as a tie.
         best = descending[:, : self.count + 1]
         if (best[:, :-1] > best[:, 1:]).all():
@@ -36,11 +36,11 @@ class Ranking:
 
 
 class Beams:
-    """Arrays are [prompts, beams] unless they say otherwise."""
+    """The running and finished beams. Arrays are [prompts, beams] unless they say otherwise."""
 
-    def __init__(self, prompts: int, most_steps: int, config: Any, device: torch.device) -> None:
+    def __init__(self, prompts: int, max_steps: int, config: Any, device: torch.device) -> None:
         shape = (prompts, config.num_beams)
-        self.config, self.most_steps = config, most_steps
+        self.config, self.max_steps = config, max_steps
         self.scores = np.full(shape, RULED_OUT)
         self.scores[:, 0] = 0  # All beams begin alike, so only one may be extended.
         self.goes_on = True
@@ -72,12 +72,12 @@ class Beams:
         self.goes_on = self._can_improve() and not stops.all()
         return tokens[kept].ravel(), rows[kept].ravel()
 
-    def best(self, count: int, filler: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The new tokens of each prompt's best sequences, the rows that made them, and scores."""
+    def best(self, count: int, pad_token_id: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return each prompt's best sequences: their new tokens, source rows and scores."""
         candidates = np.stack(self._steps, 1).reshape(3, -1)
         numbers = self._finished[:, :count].flatten()
         lengths = numbers // self._steps[0][0].size + 1
-        tokens = np.full((len(numbers), lengths.max()), filler)
+        tokens = np.full((len(numbers), lengths.max()), pad_token_id)
         rows = np.full(tokens.shape, -1, np.int32)
         for step in reversed(range(tokens.shape[1])):
             has = lengths > step
@@ -101,7 +101,7 @@ class Beams:
 
     def _can_improve(self) -> bool:
         early, penalty = self.config.early_stopping, self.config.length_penalty
-        length = self.most_steps if early == "never" and penalty > 0 else len(self._steps)
+        length = self.max_steps if early == "never" and penalty > 0 else len(self._steps)
         best = self._for_length(self.scores[:, :1], length)
         worst = np.where(self._is_finished, self._finished_scores.min(1, keepdims=True), RULED_OUT)
         self._may_improve &= (best > worst).any(1, keepdims=True)

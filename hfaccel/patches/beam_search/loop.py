@@ -28,7 +28,9 @@ def beam_loop(
 ) -> Any:
     config, device = generation_config, input_ids.device
     cache: PagedCache = model_kwargs[CACHE_KEYWORD]
-    eos_ids = np.zeros(0) if stopping.eos_ids is None else stopping.eos_ids.numpy()
+    eos_token_ids = (
+        np.zeros(0) if stopping.eos_token_ids is None else stopping.eos_token_ids.numpy()
+    )
     prompts, length = input_ids[:: config.num_beams], input_ids.shape[1]
     beams = Beams(len(prompts), config.max_length - length, config, device)
     # Enough that all beams can go on, even if each one's best tokens end it.
@@ -49,7 +51,7 @@ def beam_loop(
 
         length += 1
         extended, tokens = np.divmod(places, scores.shape[1])
-        stops = (tokens[..., None] == eos_ids).any(-1) | stopping.reached(length)
+        stops = (tokens[..., None] == eos_token_ids).any(-1) | stopping.reached(length)
         tokens, rows = beams.advance(best, extended, tokens, stops)
         cache.reorder_cache(torch.from_numpy(rows))
         if not beams.goes_on:
@@ -60,7 +62,9 @@ def beam_loop(
             input_ids = torch.cat([input_ids[row], token[:, None]], 1)
 
     count = config.num_return_sequences
-    answers, beam_indices, final = (upload(x, device) for x in beams.best(count, _filler(config)))
+    answers, beam_indices, final = (
+        upload(x, device) for x in beams.best(count, _pad_token_id(config))
+    )
     sequences = torch.cat([prompts.repeat_interleave(count, 0), answers], 1)
     if not config.return_dict_in_generate:
         return sequences
@@ -74,7 +78,7 @@ def beam_loop(
     )
 
 
-def _filler(config: Any) -> int:
+def _pad_token_id(config: Any) -> int:
     """What follows a finished sequence. Stock takes a pad id of 0 for none."""
     if config._eos_token_tensor is None:
         return -1

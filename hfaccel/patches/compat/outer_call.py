@@ -16,9 +16,9 @@ from hfaccel.inspection import (
     USER_CLASS,
     accelerate_hooks,
     has_hooks,
+    instance_forward,
     is_foreign,
     only_moves_tensors,
-    own_forward,
 )
 
 _REPLACED_METHODS = (
@@ -65,7 +65,7 @@ def read_outer_call(model: Any, stock: Any, user_class: Any) -> OuterCall:
     if has_hooks(model):
         return OuterCall(skipped=False)
 
-    dtype, link = None, own_forward(model) or stock.forward
+    dtype, link = None, instance_forward(model) or stock.forward
     while (link := getattr(link, "__func__", link)) is not stock.forward:
         code = getattr(link if inspect.isfunction(link) else type(link).__call__, "__code__", None)
         file, name = (code.co_filename.replace("\\", "/"), code.co_name) if code else ("", "")

@@ -33,7 +33,7 @@ _RELIED_ON = {
 
 
 def changed_internals() -> str | None:
-    """Why hfaccel cannot attach to this transformers, if it cannot."""
+    """Say why hfaccel cannot attach to this transformers, if it cannot."""
     for name, known in _RELIED_ON.items():
         method = getattr(transformers.GenerationMixin, name, None)
         if method is None:
@@ -44,7 +44,7 @@ def changed_internals() -> str | None:
 
 
 def warn_if_untested() -> None:
-    """Once per process."""
+    """Warn, once per process, if transformers is outside the tested range."""
     _warn_if_untested(sys.modules["transformers"].__version__)  # It replaces its own module.
 
 

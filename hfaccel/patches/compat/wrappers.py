@@ -14,7 +14,7 @@ _HOLD_A_MODULE = ("FullyShardedDataParallel", "DeepSpeedEngine", "InferenceEngin
 
 
 def unwrap_model(model: object) -> Any:
-    """The model inside the wrappers of PEFT, torch.compile, DDP, FSDP and DeepSpeed."""
+    """Return the model inside the wrappers of PEFT, torch.compile, DDP, FSDP and DeepSpeed."""
     inner: Any = model
     while isinstance(inner, nn.Module) and not isinstance(inner, PreTrainedModel):
         peft = sys.modules.get("peft")
@@ -32,7 +32,7 @@ def unwrap_model(model: object) -> Any:
 
 
 def check_resident(model: Any) -> None:
-    """FSDP and ZeRO-3 gather a module's weights only around its own call."""
+    """Decline FSDP and ZeRO-3, which gather a module's weights only around its own call."""
     if dist.is_available() and dist.is_initialized():
         if any(getattr(module, "_is_fsdp_managed_module", False) for module in model.modules()):
             raise Unsupported("FSDP gathers the weights on demand")

@@ -7,9 +7,9 @@ import torch
 from hfaccel.cache.batch_info import place, upload_pages
 from hfaccel.cache.block_pool import KVPool
 from hfaccel.kernels.attention.flash import bundled_varlen, flash_attention
-from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.kernels.backend import TORCH, TRITON
-from hfaccel.kernels.operands import Heads, Norm
+from hfaccel.kernels.operands import AttentionParams, RMSNorm
 from hfaccel.patches.padded_batch import Sequences
 from tests.helpers.kernels import assert_as_accurate, each_dtype, random, widened
 from tests.helpers.pairs import DEVICE
@@ -30,17 +30,22 @@ each_shape = pytest.mark.parametrize(
 class Case:
     """Random tokens for rows of the given lengths, attended to in several passes."""
 
-    def __init__(self, lengths, dtype, query_heads, kv_heads, size, window, norms):
+    def __init__(self, lengths, dtype, query_heads, num_kv_heads, size, window, norms):
         self.lengths, self.window = np.array(lengths), window
-        self.shape = BlockShape(2, kv_heads, size, dtype, torch.empty(0, device=DEVICE).device)
+        self.shape = BlockLayout(2, num_kv_heads, size, dtype, torch.empty(0, device=DEVICE).device)
         grid = (len(lengths), max(lengths))
         turns = random(*grid, size // 2, dtype=torch.float32, scale=3).repeat(1, 1, 2)
         self.tokens = (
-            *(random(*grid, n * size, dtype=dtype) for n in (query_heads, kv_heads, kv_heads)),
+            *(
+                random(*grid, n * size, dtype=dtype)
+                for n in (query_heads, num_kv_heads, num_kv_heads)
+            ),
             torch.stack([turns.cos(), turns.sin()], 2).to(dtype),
         )
-        gains = [Norm(1 + random(size, dtype=dtype, scale=0.2), 0.01) for _ in range(2 * norms)]
-        self.heads = Heads(1, size**-0.5, window is not None, *gains, adjacent_pairs=size == 100)
+        gains = [RMSNorm(1 + random(size, dtype=dtype, scale=0.2), 0.01) for _ in range(2 * norms)]
+        self.heads = AttentionParams(
+            1, size**-0.5, window is not None, *gains, interleaved_rope=size == 100
+        )
 
     def passes(self, backend, new, exact=False):
         """Store all but the last `new` columns; return the operands for those."""
@@ -61,12 +66,12 @@ class Case:
         def operands(wanted):
             rows, columns = np.nonzero(mask & wanted)
             self.placement = place(sequences, rows, columns, self.window)
-            pages = upload_pages(self.placement, sequences.pool.parts[0])
-            return *(x[rows, columns] for x in tokens), heads, pages
+            metadata = upload_pages(self.placement, sequences.pool.parts[0])
+            return *(x[rows, columns] for x in tokens), heads, metadata
 
         self.sequences = sequences
         if new < width:
-            backend.rope_and_store(*operands(np.arange(width) < width - new))
+            backend.rope_and_write_kv(*operands(np.arange(width) < width - new))
         return operands(np.arange(width) >= width - new)
 
     def compare(self, new, attend, reference=None):
@@ -88,7 +93,7 @@ class Case:
 
 def rotated_attention(name):
     def attend(backend, *operands):
-        query, _ = backend.rope_and_store(*operands)
+        query, _ = backend.rope_and_write_kv(*operands)
         return getattr(backend, name)(query, *operands[-2:])
 
     return attend
@@ -96,11 +101,11 @@ def rotated_attention(name):
 
 @each_dtype
 @each_shape
-def test_rope_and_cache_write(dtype, query_heads, kv_heads, size, window, norms):
-    case = Case([66, 1, 3], dtype, query_heads, kv_heads, size, window, norms)
+def test_rope_and_cache_write(dtype, query_heads, num_kv_heads, size, window, norms):
+    case = Case([66, 1, 3], dtype, query_heads, num_kv_heads, size, window, norms)
 
     def everything(backend, *operands):
-        results = (*backend.rope_and_store(*operands), case.stored())
+        results = (*backend.rope_and_write_kv(*operands), case.stored())
         return torch.cat([x.flatten() for x in results])
 
     case.compare(66, everything)
@@ -109,8 +114,8 @@ def test_rope_and_cache_write(dtype, query_heads, kv_heads, size, window, norms)
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("lengths", [[330], [1, 64, 65, 2]], ids=["split", "ragged"])
-def test_decode_attention(dtype, query_heads, kv_heads, size, window, norms, lengths):
-    case = Case(lengths, dtype, query_heads, kv_heads, size, window, norms)
+def test_decode_attention(dtype, query_heads, num_kv_heads, size, window, norms, lengths):
+    case = Case(lengths, dtype, query_heads, num_kv_heads, size, window, norms)
 
     def twice(backend, *operands):  # The first launch has to leave its counters reusable.
         backend.decode_attention(*operands)
@@ -122,24 +127,24 @@ def test_decode_attention(dtype, query_heads, kv_heads, size, window, norms, len
 
 @each_dtype
 @each_shape
-def test_verify_attention(dtype, query_heads, kv_heads, size, window, norms):
-    case = Case([130, 9], dtype, query_heads, kv_heads, size, window, norms)
+def test_verify_attention(dtype, query_heads, num_kv_heads, size, window, norms):
+    case = Case([130, 9], dtype, query_heads, num_kv_heads, size, window, norms)
     case.compare(4, rotated_attention("verify_attention"))
 
 
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("new", [150, 70], ids=["whole", "after-history"])
-def test_prefill_attention(dtype, query_heads, kv_heads, size, window, norms, new):
-    case = Case([3, 150, 1, 33], dtype, query_heads, kv_heads, size, window, norms)
+def test_prefill_attention(dtype, query_heads, num_kv_heads, size, window, norms, new):
+    case = Case([3, 150, 1, 33], dtype, query_heads, num_kv_heads, size, window, norms)
     case.compare(new, rotated_attention("prefill_attention"))
 
 
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("name", ["decode_attention", "verify_attention", "prefill_attention"])
-def test_fp8_pages(dtype, query_heads, kv_heads, size, window, norms, name):
-    case = Case([150, 5], dtype, query_heads, kv_heads, size, window, False)
+def test_fp8_pages(dtype, query_heads, num_kv_heads, size, window, norms, name):
+    case = Case([150, 5], dtype, query_heads, num_kv_heads, size, window, False)
     case.shape = case.shape._replace(scales=((1.0, 1.0), (0.25, 2**-8)))  # Some values saturate.
     # Quarter turns are exact, so every precision rounds the same keys to FP8.
     cosines = (case.tokens[3][:, :, 0] > 0).to(dtype)
@@ -156,8 +161,8 @@ def test_bundled_flash_attention(window):
     case = Case([3, 150, 1, 33], torch.bfloat16, 8, 2, 64, window, False)
 
     def attend(backend, *operands):
-        query, key = backend.rope_and_store(*operands)
-        spans = case.placement.whole_spans(window, DEVICE)
+        query, key = backend.rope_and_write_kv(*operands)
+        spans = case.placement.varlen_metadata(window, DEVICE)
         value = operands[2].view_as(key)
         return flash_attention(bundled_varlen, query, key, value, case.heads, spans)
 

@@ -5,8 +5,8 @@ import torch
 
 from hfaccel.kernels import layer_ops as projection
 from hfaccel.kernels.backend import TORCH, TRITON
-from hfaccel.kernels.operands import Linear, Lora, Norm
-from hfaccel.kernels.residual import Stream
+from hfaccel.kernels.operands import Linear, Lora, RMSNorm
+from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.rms_norm import add_rms_norm, add_rms_norm_reference
 from hfaccel.kernels.swiglu import swiglu, swiglu_reference
 from tests.helpers.kernels import assert_as_accurate, each_dtype, random, scaled, widened
@@ -25,22 +25,22 @@ def random_linear(outputs, inputs, dtype, bias=False, rank=0):
 
 
 def random_norm(width, dtype):
-    return Norm(1 + random(width, dtype=dtype, scale=0.2), 0.01)
+    return RMSNorm(1 + random(width, dtype=dtype, scale=0.2), 0.01)
 
 
 @pytest.fixture
 def compare(monkeypatch):
     """Run `operation(projections, *operands)` on both backends; the kernel has to run."""
-    launches, launch = [], projection.project_few_rows
+    launches, launch = [], projection.skinny_gemm
 
     def counted(*args, **kwargs):
         launches.append(args)
         return launch(*args, **kwargs)
 
-    monkeypatch.setattr(projection, "project_few_rows", counted)
+    monkeypatch.setattr(projection, "skinny_gemm", counted)
 
     def compare(operation, x, *operands):
-        kernels, references = TRITON.step_projections, TORCH.step_projections
+        kernels, references = TRITON.decode_ops, TORCH.decode_ops
         actual = operation(kernels, x.clone(), *operands)
         reference = operation(references, x.clone(), *operands)
         assert_as_accurate(actual, reference, operation(references, *widened((x, *operands))))
@@ -56,10 +56,10 @@ def test_add_rms_norm(dtype, tokens, width, terms):
     pending = random(terms, tokens, width, dtype=dtype) if terms else None
 
     def run(operation, total, pending, norm):
-        stream = Stream(total.clone(), pending)
-        normed = operation(stream, norm, total.dtype)
-        assert stream.pending is None
-        return torch.cat([normed, stream.total])
+        residual = Residual(total.clone(), pending)
+        normed = operation(residual, norm, total.dtype)
+        assert residual.pending is None
+        return torch.cat([normed, residual.hidden_states])
 
     operands = (total, pending, norm)
     assert_as_accurate(
@@ -87,7 +87,7 @@ def test_norm_and_three_projections(compare, dtype, rows, extras):
         for outputs, bias, rank in [(70, True, 4), (21, False, 0), (21, True, 19)]
     )
     compare(
-        lambda ops, x, *rest: torch.cat(list(ops.norm_linears(Stream(x), *rest)), 1),
+        lambda ops, x, *rest: torch.cat(list(ops.norm_linears(Residual(x), *rest)), 1),
         random(rows, 200, dtype=dtype),
         random_norm(200, dtype),
         linears,
@@ -99,7 +99,7 @@ def test_norm_and_three_projections(compare, dtype, rows, extras):
 @each_extra
 def test_norm_gate_up_and_swiglu(compare, dtype, rows, extras):
     compare(
-        lambda ops, x, *rest: ops.norm_swiglu(Stream(x), *rest),
+        lambda ops, x, *rest: ops.norm_swiglu(Residual(x), *rest),
         random(rows, 256, dtype=dtype),
         random_norm(256, dtype),
         *(random_linear(96, 256, dtype, bias=extras, rank=8 * extras) for _ in range(2)),
@@ -112,10 +112,10 @@ def test_norm_gate_up_and_swiglu(compare, dtype, rows, extras):
 @pytest.mark.parametrize("inputs", [72, 2500], ids=["short", "split"])
 def test_projection_added_to_the_stream(compare, dtype, rows, extras, inputs):
     def add(ops, total, x, linear, norm):
-        stream = Stream(total)
-        ops.add_linear(stream, x, linear)
-        ops.norm(stream, norm, total.dtype)
-        return stream.total
+        residual = Residual(total)
+        ops.add_linear(residual, x, linear)
+        ops.norm(residual, norm, total.dtype)
+        return residual.hidden_states
 
     compare(
         add,
@@ -136,10 +136,13 @@ def test_scaled_weights(compare, dtype, rows, form):
         return plain._replace(weight=scaled(plain.weight * sizes, form))
 
     def layer(ops, x, norm, qkv, gate, up, wide, down):
-        stream = Stream(x)
-        results = [*ops.norm_linears(stream, norm, qkv), ops.norm_swiglu(stream, norm, gate, up)]
-        ops.add_linear(stream, wide, down)
-        return torch.cat([*results, stream.settle()], 1)
+        residual = Residual(x)
+        results = [
+            *ops.norm_linears(residual, norm, qkv),
+            ops.norm_swiglu(residual, norm, gate, up),
+        ]
+        ops.add_linear(residual, wide, down)
+        return torch.cat([*results, residual.materialize()], 1)
 
     qkv = (linear(70, 72, rank=4), linear(21, 72, bias=True), linear(21, 72))
     compare(

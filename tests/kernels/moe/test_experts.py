@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from hfaccel.kernels.gemm.deepspeed_fp import encode
-from hfaccel.kernels.gemm.weights import Grouped, storage_of
+from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, storage_of
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
-from hfaccel.kernels.moe.routing import Routes, route, route_reference
+from hfaccel.kernels.moe.routing import Routing, route, route_reference
 from hfaccel.kernels.operands import Experts
 from tests.helpers.kernels import assert_as_accurate, each_dtype, random, scaled, widened
 from tests.helpers.pairs import DEVICE
@@ -23,24 +23,24 @@ def random_experts(count, inner, width, dtype, convert=lambda stack: stack):
 
 
 def grouped(bits, size):
-    return lambda x: Grouped(encode(x.view(len(x), -1, size), bits), bits, x.shape[2])
+    return lambda x: DeepSpeedFPWeight(encode(x.view(len(x), -1, size), bits), bits, x.shape[2])
 
 
 @each_dtype
 @pytest.mark.parametrize(("count", "top_k"), [(8, 1), (5, 5), (128, 8)])
 @pytest.mark.parametrize("renormalise", [False, True])
-def test_route(dtype, count, top_k, renormalise):
+def test_route(dtype, count, top_k, renormalize):
     logits = (torch.rand(6, count).argsort() / 16).to(DEVICE, dtype)  # No ties.
     torch.testing.assert_close(
-        route(logits, top_k, renormalise), route_reference(logits, top_k, renormalise)
+        route(logits, top_k, renormalize), route_reference(logits, top_k, renormalize)
     )
 
 
 def test_nan_chooses_real_experts_and_filler_none():
     logits = torch.full((2, 5), torch.nan, device=DEVICE)
     routes = route(logits, 2, True, torch.tensor([3, 0], device=DEVICE))
-    assert routes.experts.tolist() == [[0, 1], [-1, -1]]
-    assert routes.shares[0].isnan().all()
+    assert routes.topk_ids.tolist() == [[0, 1], [-1, -1]]
+    assert routes.topk_weights[0].isnan().all()
 
 
 @each_dtype
@@ -57,16 +57,16 @@ def test_nan_chooses_real_experts_and_filler_none():
     ids=["alone", "128-experts", "crowded", "prefill-of-one", "all-on-one", "prefill"],
 )
 @pytest.mark.parametrize(("inner", "width"), [(80, 48), (9, 35)], ids=["aligned", "odd"])
-def test_experts(dtype, tokens, count, top_k, few_rows, favourite, inner, width):
+def test_experts(dtype, tokens, count, top_k, skinny, favourite, inner, width):
     experts, x = random_experts(count, inner, width, dtype), random(tokens, width, dtype=dtype)
     logits = random(tokens, count, dtype=torch.float32)
     logits[:, 3] += 50 * favourite
     routes = route_reference(logits, top_k, top_k > 1)
-    for unchosen in set(range(count)) - set(routes.experts.flatten().tolist()):
+    for unchosen in set(range(count)) - set(routes.topk_ids.flatten().tolist()):
         for role in experts.matrices:
             role[unchosen] = torch.nan
     assert_as_accurate(
-        apply_experts(x, experts, routes, few_rows).sum(0, keepdim=True),
+        apply_experts(x, experts, routes, skinny).sum(0, keepdim=True),
         apply_experts_reference(x, experts, routes),
         apply_experts_reference(*widened((x, experts, routes))),
     )
@@ -84,11 +84,11 @@ QUANTISED = {
 @each_dtype
 @pytest.mark.parametrize("form", QUANTISED)
 @pytest.mark.parametrize(("tokens", "few_rows"), [(1, True), (5, True), (70, False)])
-def test_quantised_experts(dtype, form, tokens, few_rows):
+def test_quantised_experts(dtype, form, tokens, skinny):
     experts, x = random_experts(3, 32, 48, dtype, QUANTISED[form]), random(tokens, 48, dtype=dtype)
     routes = route_reference(random(tokens, 3, dtype=torch.float32), 2, True)
     assert_as_accurate(
-        apply_experts(x, experts, routes, few_rows).sum(0, keepdim=True),
+        apply_experts(x, experts, routes, skinny).sum(0, keepdim=True),
         apply_experts_reference(x, experts, routes),
         apply_experts_reference(x.float(), experts, routes),
     )
@@ -98,6 +98,6 @@ def test_filler_does_not_disturb_real_tokens():
     experts, x = random_experts(4, 32, 32, torch.float32), random(4, 32, dtype=torch.float32)
     live = torch.tensor([1, 1, 1, 0], device=DEVICE)
     routes = route(random(4, 4, dtype=torch.float32), 2, True, live)
-    expected = apply_experts_reference(x[:3], experts, Routes(*(part[:3] for part in routes)))
+    expected = apply_experts_reference(x[:3], experts, Routing(*(part[:3] for part in routes)))
     x[3] = torch.nan
     torch.testing.assert_close(apply_experts(x, experts, routes, True).sum(0)[:3], expected[0])

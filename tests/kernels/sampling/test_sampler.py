@@ -4,20 +4,25 @@ import pytest
 import torch
 import transformers
 
-from hfaccel.kernels.sampling.sampler import Filters, Rows, next_tokens, next_tokens_reference
+from hfaccel.kernels.sampling.sampler import (
+    SamplerState,
+    SamplingParams,
+    next_tokens,
+    next_tokens_reference,
+)
 from tests.helpers.kernels import each_dtype, random
 from tests.helpers.pairs import DEVICE
 
 FILTERS = {
-    "none": Filters(),
-    "penalty": Filters(penalty=1.7, temperature=0.7),
-    "top_k": Filters(top_k=5),
-    "wide_top_k": Filters(top_k=300),
-    "top_k_beyond_vocab": Filters(top_k=10**6),
-    "top_p": Filters(temperature=1.3, top_p=0.5),
-    "only_the_best": Filters(top_p=0.0),
-    "min_p": Filters(min_p=0.2),
-    "all": Filters(1.3, 0.8, 12, 0.7, 0.1),
+    "none": SamplingParams(),
+    "penalty": SamplingParams(penalty=1.7, temperature=0.7),
+    "top_k": SamplingParams(top_k=5),
+    "wide_top_k": SamplingParams(top_k=300),
+    "top_k_beyond_vocab": SamplingParams(top_k=10**6),
+    "top_p": SamplingParams(temperature=1.3, top_p=0.5),
+    "only_the_best": SamplingParams(top_p=0.0),
+    "min_p": SamplingParams(min_p=0.2),
+    "all": SamplingParams(1.3, 0.8, 12, 0.7, 0.1),
 }
 each_filter = pytest.mark.parametrize("filters", FILTERS.values(), ids=FILTERS)
 
@@ -25,14 +30,14 @@ each_filter = pytest.mark.parametrize("filters", FILTERS.values(), ids=FILTERS)
 def rows_for(logits, filters, **changes):
     every = torch.arange(len(logits), device=DEVICE)
     seen = torch.rand(logits.shape, device=DEVICE) < 0.3 if filters.penalty != 1 else None
-    return Rows(every, torch.ones_like(every), seen, None, None)._replace(**changes)
+    return SamplerState(every, torch.ones_like(every), seen, None, None)._replace(**changes)
 
 
 def compare(logits, noise, filters, rows):
-    own = rows._replace(seen=None if rows.seen is None else rows.seen.clone())
+    own = rows._replace(seen_tokens=None if rows.seen_tokens is None else rows.seen_tokens.clone())
     actual = next_tokens(logits, noise, filters, own)
     assert torch.equal(actual, next_tokens_reference(logits, noise, filters, rows))
-    assert rows.seen is None or torch.equal(own.seen, rows.seen)
+    assert rows.seen_tokens is None or torch.equal(own.seen_tokens, rows.seen_tokens)
     return actual
 
 
@@ -65,7 +70,7 @@ def test_reference_draws_transformers_tokens(filters):
     torch.manual_seed(1)
     noise = torch.empty_like(logits).exponential_()
     seen = torch.zeros_like(logits, dtype=torch.bool).scatter(1, ids, True)
-    rows = rows_for(logits, filters, seen=seen)
+    rows = rows_for(logits, filters, seen_tokens=seen)
     assert torch.equal(next_tokens_reference(logits, noise, filters, rows)[0], expected)
 
 
@@ -74,7 +79,9 @@ def test_greedy_takes_the_first_of_equal_scores_and_nan_above_all():
     logits[0, [300, 301, 650]] = 9
     logits[1, 444] = torch.nan
     logits[2] = -torch.inf
-    assert compare(logits, None, Filters(), rows_for(logits, Filters()))[0].tolist() == [
+    assert compare(logits, None, SamplingParams(), rows_for(logits, SamplingParams()))[
+        0
+    ].tolist() == [
         300,
         444,
         0,
@@ -86,12 +93,12 @@ def test_finished_rows_are_padded_and_eos_finishes_a_row():
     places, unfinished, eos = (
         torch.tensor(x, device=DEVICE) for x in ([0, 0, 1, 2], [1, 0, 1, 1], [7, 20])
     )
-    status = compare(logits, None, Filters(), Rows(places, unfinished, None, eos, 3))
+    status = compare(logits, None, SamplingParams(), SamplerState(places, unfinished, None, eos, 3))
     assert status.tolist() == [[150, 3, 20, 30], [1, 0, 0, 1], [0, 0, 0, 0]]
 
 
 @pytest.mark.parametrize(
-    "filters", [Filters(), Filters(top_k=5, top_p=0.9)], ids=["plain", "filtered"]
+    "filters", [SamplingParams(), SamplingParams(top_k=5, top_p=0.9)], ids=["plain", "filtered"]
 )
 def test_rows_without_a_distribution_are_flagged(filters):
     logits = random(4, 300, dtype=torch.float32)

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.distributed.device_map import stored_weight
-from hfaccel.distributed.tensor_parallel import Shard, SumOver, is_deepspeed, shard_of
+from hfaccel.distributed.tensor_parallel import GroupAllReduce, Shard, is_deepspeed, shard_of
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.extraction import opaque
-from hfaccel.inspection import alteration, own_forward
+from hfaccel.inspection import call_alteration, instance_forward
 from hfaccel.kernels.backend import TRITON, backend_for
-from hfaccel.kernels.gemm.weights import Called, Scaled
+from hfaccel.kernels.gemm.weights import ChannelScaledWeight, OpaqueModule
 from hfaccel.kernels.operands import Linear, Lora
 from hfaccel.quantization.dtensor import local
-from hfaccel.quantization.scaled import read_scaled
+from hfaccel.quantization.scaled import read_channel_scaled
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PLAIN = (nn.Parameter, Tensor)
@@ -37,22 +37,22 @@ def check_fit(shapes_agree: bool) -> None:
         raise Unsupported("the weights' shapes do not fit one another")
 
 
-class LinearReader:
-    """Notes what it has read, for the graphs and the prefix cache. See `Weights`."""
+class LinearExtractor:
+    """Notes what it has read, for the graphs and the prefix cache. See `ModelSpec`."""
 
     def __init__(self, stored_dtype: torch.dtype, dtype: torch.dtype, device: torch.device) -> None:
         self.stored_dtype, self.dtype = stored_dtype, dtype
         self.device = device  # Where the module that is being read has to run.
         self.fingerprint: list[Any] = [device, dtype]
         self.contents: list[Tensor] = []
-        self.contents_are_known = self.capturable = self.rows_are_apart = True
+        self.contents_are_known = self.capturable = self.tokens_are_independent = True
         self.called_modules = 0
 
     def linear(self, module: Any) -> Linear:
         cls, shard = type(module), None
         if (cls.__module__, cls.__name__) in _LORA_CLASSES:
             return self.adapted(module)
-        if cls is not nn.Linear or alteration(module):
+        if cls is not nn.Linear or call_alteration(module):
             shard = shard_of(module) if cls is nn.Linear or is_deepspeed(module) else None
             if shard is None:
                 return self.called_linear(module, _features(module))
@@ -83,7 +83,7 @@ class LinearReader:
         if variants or any(module.lora_B[name].bias is not None for name in names):
             return self.called_linear(module, _features(module))
         base = self.linear(module.base_layer)
-        if names and (own_forward(module.base_layer) or is_deepspeed(module.base_layer)):
+        if names and (instance_forward(module.base_layer) or is_deepspeed(module.base_layer)):
             raise Unsupported("a sharded projection has an adapter; merge it before sharding")
         adapters = tuple(self.lora(module, name) for name in names)
         for down, up, _ in adapters:
@@ -105,12 +105,12 @@ class LinearReader:
     def called_linear(self, module: Any, shape: tuple[int, ...]) -> Linear:
         return Linear(self.called(module, shape), None, self.dtype)
 
-    def called(self, module: Any, shape: tuple[int, ...], embeds: bool = False) -> Called:
+    def called(self, module: Any, shape: tuple[int, ...], embeds: bool = False) -> OpaqueModule:
         opaque.check_callable(module)
         state = opaque.state_of(module)
         self.called_modules += 1
         self.capturable &= state is not None and opaque.can_be_captured(module)
-        self.rows_are_apart &= opaque.keeps_rows_apart(module)
+        self.tokens_are_independent &= opaque.treats_tokens_independently(module)
         self.contents_are_known &= state is not None
         for leaf in state or ():
             if isinstance(leaf, Tensor):
@@ -123,23 +123,23 @@ class LinearReader:
             with torch.autocast(x.device.type, dtype, dtype != stored, cache_enabled=False):
                 return module(x[None])[0].to(x.device, stored if embeds else dtype).contiguous()
 
-        return Called(function, shape)
+        return OpaqueModule(function, shape)
 
-    def all_reduce(self, shard: Shard | None) -> SumOver | None:
+    def all_reduce(self, shard: Shard | None) -> GroupAllReduce | None:
         if shard and shard.all_reduce:
             self.capturable &= shard.all_reduce.can_be_captured
             self.fingerprint.append(shard.all_reduce)
             return shard.all_reduce
         return None
 
-    def matrix(self, weight: Tensor) -> Tensor | Scaled | None:
+    def matrix(self, weight: Tensor) -> Tensor | ChannelScaledWeight | None:
         """None if no kernel can read it where it lies."""
         weight = local(weight)
         if weight.device != self.device or weight.layout != torch.strided:
             return None
         if type(weight) in _PLAIN:
             return self.note(self.typed(weight)) if weight.is_contiguous() else None
-        if scaled := read_scaled(weight):
+        if scaled := read_channel_scaled(weight):
             self.note(scaled.codes)
             self.note(scaled.scales)
         return scaled
@@ -172,7 +172,7 @@ class LinearReader:
         return tensor
 
     def check_plain(self, module: nn.Module) -> None:
-        if change := alteration(module):
+        if change := call_alteration(module):
             raise Unsupported(f"a {type(module).__name__} module has {change}")
 
     @contextmanager

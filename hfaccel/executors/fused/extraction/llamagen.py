@@ -6,16 +6,18 @@ from typing import Any
 from torch import Tensor
 
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.extraction.model import Reader
-from hfaccel.executors.fused.spec import Attention, Layer, Trunk
-from hfaccel.kernels.gemm.weights import Scaled
-from hfaccel.kernels.operands import Heads
+from hfaccel.executors.fused.extraction.model import ModelExtractor
+from hfaccel.executors.fused.spec import Attention, Layer, TopModules
+from hfaccel.kernels.gemm.weights import ChannelScaledWeight
+from hfaccel.kernels.operands import AttentionParams
 
 
-class ImageReader(Reader):
-    def trunk(self) -> Trunk:
+class LlamaGenExtractor(ModelExtractor):
+    def trunk(self) -> TopModules:
         model = self.model
-        return Trunk(model.tok_embeddings, model.layers, model.norm, model.output, model.rotary_emb)
+        return TopModules(
+            model.tok_embeddings, model.layers, model.norm, model.output, model.rotary_emb
+        )
 
     def layer(self, module: Any, first_layer: int, place: int) -> Layer:
         parts = self.part(module, "DecoderLayer")
@@ -23,11 +25,15 @@ class ImageReader(Reader):
         self.part(attention, "Attention")
         joined, size = self.linear(attention.wqkv), attention.head_dim
         weight, ends = joined.weight, [0, *itertools.accumulate(attention.widths)]
-        if joined.adapters or joined.bias is not None or not isinstance(weight, Tensor | Scaled):
+        if (
+            joined.adapters
+            or joined.bias is not None
+            or not isinstance(weight, Tensor | ChannelScaledWeight)
+        ):
             raise Unsupported("wqkv has an adapter or a bias, or no kernel reads its weight")
         qkv = tuple(joined._replace(weight=weight[a:b]) for a, b in itertools.pairwise(ends))
         self.head_shapes.add((attention.widths[1] // size, size))
-        heads = Heads(place, size**-0.5, adjacent_pairs=True)
+        heads = AttentionParams(place, size**-0.5, interleaved_rope=True)
         return Layer(
             None,
             Attention(self.norm(parts["attention_norm"]), qkv, heads, self.linear(attention.wo)),

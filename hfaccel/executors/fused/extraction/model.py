@@ -12,27 +12,27 @@ from hfaccel.distributed.pipeline import Pipeline, blank_embedding, is_on_anothe
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.distributed.tensor_parallel import is_deepspeed
 from hfaccel.errors import BadSplit, Unsupported
-from hfaccel.executors.fused.extraction.linears import DTYPES, LinearReader, check_fit
+from hfaccel.executors.fused.extraction.linears import DTYPES, LinearExtractor, check_fit
 from hfaccel.executors.fused.extraction.moe import separate_experts, stacked_experts
 from hfaccel.executors.fused.families import Family
 from hfaccel.executors.fused.spec import (
     Attention,
     FeedForward,
     Layer,
-    Mixture,
+    ModelSpec,
+    MoE,
     Stage,
-    Trunk,
-    Weights,
+    TopModules,
 )
-from hfaccel.inspection import alteration, is_foreign, own_forward, replaced_helper
+from hfaccel.inspection import call_alteration, instance_forward, is_foreign, replaced_helper
 from hfaccel.kernels.attention import flash
-from hfaccel.kernels.attention.paged_kv import BlockShape
+from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.kernels.backend import TORCH, TRITON, backend_for
-from hfaccel.kernels.gemm.weights import Called
-from hfaccel.kernels.operands import Experts, Heads, Linear, Norm
-from hfaccel.quantization.deepspeed import GroupedExperts
+from hfaccel.kernels.gemm.weights import OpaqueModule
+from hfaccel.kernels.operands import AttentionParams, Experts, Linear, RMSNorm
+from hfaccel.quantization.deepspeed import DeepSpeedFPExperts
 
-LARGEST_HEAD = 256
+MAX_HEAD_DIM = 256
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", *flash.PACKAGES)
 
 
@@ -41,7 +41,7 @@ class _Children(dict[str, Any]):
         raise Unsupported(f"`{name}` has been removed, or replaced by something that is no module")
 
 
-class Reader(LinearReader):
+class ModelExtractor(LinearExtractor):
     """Raises Unsupported for whatever the decoder would not reproduce."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Reader(LinearReader):
         self.head_shapes: set[tuple[int, int]] = set()
         self.classes: set[type] = set()  # Of the parts whose forwards the decoder stands in for.
 
-    def weights(self, with_head: bool) -> Weights:
+    def weights(self, with_head: bool) -> ModelSpec:
         self.check_config()
         trunk, config = self.trunk(), self.config
         self.part(trunk.rotary, "RotaryEmbedding")
@@ -63,7 +63,7 @@ class Reader(LinearReader):
         norm = None if is_on_another_rank(trunk.norm) else self.norm(trunk.norm)
         if helper := replaced_helper(self.classes, config._attn_implementation or "eager"):
             raise Unsupported(f"{helper} has been replaced")
-        width = len(stages[0].layers[0].attention.norm.gain)
+        width = len(stages[0].layers[0].attention.norm.weight)
         elsewhere = is_on_another_rank(trunk.embedding)
         if not elsewhere and not isinstance(getattr(trunk.embedding, "weight", None), Tensor):
             raise Unsupported(f"the embedding is a {type(trunk.embedding).__name__}, with no table")
@@ -85,7 +85,7 @@ class Reader(LinearReader):
 
         window = min(self.windows, default=None)
         logit_scale = self.family.logit_scale(self.model.config)
-        weights = Weights(
+        weights = ModelSpec(
             trunk=trunk,
             embedding=embedding,
             stages=stages,
@@ -100,7 +100,7 @@ class Reader(LinearReader):
             pipeline=pipeline,
             fingerprint=(*self.fingerprint, logit_scale),
             capturable=self.capturable and len(stages) == 1 and pipeline is None,
-            rows_are_apart=self.rows_are_apart,
+            tokens_are_independent=self.tokens_are_independent,
             contents=None if embedding is None else contents,
         )
         check_fit(weights.shapes_agree())
@@ -118,9 +118,11 @@ class Reader(LinearReader):
         if getattr(config, "is_causal", True) is False:
             raise Unsupported("the model's attention is not causal")
 
-    def trunk(self) -> Trunk:
+    def trunk(self) -> TopModules:
         base, head = self.part(self.model.model, "Model"), self.model.lm_head
-        return Trunk(base["embed_tokens"], base["layers"], base["norm"], head, base["rotary_emb"])
+        return TopModules(
+            base["embed_tokens"], base["layers"], base["norm"], head, base["rotary_emb"]
+        )
 
     def stages(self, modules: list[Any]) -> tuple[Stage, ...]:
         own = [(index, x) for index, x in enumerate(modules) if not is_on_another_rank(x)]
@@ -136,12 +138,18 @@ class Reader(LinearReader):
     def stage(self, layers: tuple[Layer, ...], first_layer: int) -> Stage:
         if len(self.head_shapes) != 1 or len(self.windows) > 1:
             raise Unsupported("the layers differ in their KV heads or their window")
-        ((kv_heads, head_size),) = self.head_shapes
-        if head_size > LARGEST_HEAD:
-            raise Unsupported(f"the head size, {head_size}, is above {LARGEST_HEAD}")
+        ((num_kv_heads, head_dim),) = self.head_shapes
+        if head_dim > MAX_HEAD_DIM:
+            raise Unsupported(f"the head size, {head_dim}, is above {MAX_HEAD_DIM}")
         backend, varlen = backend_for(self.device), None
-        block = BlockShape(
-            len(layers), kv_heads, head_size, self.dtype, self.device, first_layer, backend is TORCH
+        block = BlockLayout(
+            len(layers),
+            num_kv_heads,
+            head_dim,
+            self.dtype,
+            self.device,
+            first_layer,
+            backend is TORCH,
         )
         if (implementation := self.config._attn_implementation) in flash.PACKAGES:
             varlen = flash.package_varlen(implementation)
@@ -155,7 +163,7 @@ class Reader(LinearReader):
         family, norm = self.family, parts["post_attention_layernorm"]
         block, dense, mixture = parts[family.feed_forward], None, None
         if family.defines(type(block), "SparseMoeBlock"):
-            mixture = Mixture(self.norm(norm), self.experts(block))
+            mixture = MoE(self.norm(norm), self.experts(block))
             if "residual_mlp" in parts:
                 dense = self.feed_forward(parts["residual_layernorm"], parts["residual_mlp"])
         elif family.defines(type(block), "DenseBlock"):
@@ -179,15 +187,15 @@ class Reader(LinearReader):
         window = self.family.window(module)
         if window is not None:
             self.windows.add(window)
-        heads = Heads(place, module.scaling, window is not None)
+        heads = AttentionParams(place, module.scaling, window is not None)
         if self.family.head_norms:
             query_norm, key_norm = self.norm(parts["q_norm"]), self.norm(parts["k_norm"])
-            check_fit(len(query_norm.gain) == len(key_norm.gain) == module.head_dim)
+            check_fit(len(query_norm.weight) == len(key_norm.weight) == module.head_dim)
             heads = heads._replace(query_norm=query_norm, key_norm=key_norm)
         qkv = tuple(self.linear(parts[name]) for name in ("q_proj", "k_proj", "v_proj"))
         if self.ranks.tensor is not None:
             _check_heads(qkv, module.head_dim, module.num_key_value_groups)
-        self.head_shapes.add((qkv[1].outputs // module.head_dim, module.head_dim))
+        self.head_shapes.add((qkv[1].out_features // module.head_dim, module.head_dim))
         self.fingerprint += (module.scaling, module.head_dim, heads.windowed)
         return Attention(self.norm(norm), qkv, heads, self.linear(parts["o_proj"]))
 
@@ -199,7 +207,7 @@ class Reader(LinearReader):
         self.check_silu(module.act_fn)
         return [parts[name] for name in self.family.mlp_linears]
 
-    def experts(self, block: Any) -> Experts | Called:
+    def experts(self, block: Any) -> Experts | OpaqueModule:
         """The whole block is called where the kernels cannot read it."""
         parts = self.part(block, "SparseMoeBlock")
         if block.training and getattr(block, "jitter_noise", 0):
@@ -208,41 +216,41 @@ class Reader(LinearReader):
         if isinstance(experts, nn.ModuleList):
             router, top_k = self.linear(gate), block.top_k
             matrices = separate_experts(self, [self.mlp_modules(expert) for expert in experts])
-        elif self.is_own(gate, "TopKRouter") and own_forward(gate) is None:
+        elif self.is_own(gate, "TopKRouter") and instance_forward(gate) is None:
             self.check_plain(gate)
             weight, top_k = self.matrix(gate.weight), gate.top_k
             router = None if weight is None else Linear(weight, None, self.dtype)
-            if isinstance(experts, GroupedExperts) or self.is_own(experts, "Experts"):
+            if isinstance(experts, DeepSpeedFPExperts) or self.is_own(experts, "Experts"):
                 self.check_silu(experts.act_fn)
                 matrices = stacked_experts(self, experts)
         if router is None or matrices is None:
             return self.called(block, ())
         by_role, addresses, all_reduce = matrices
-        if not top_k <= router.outputs == addresses.shape[1]:
+        if not top_k <= router.out_features == addresses.shape[1]:
             raise Unsupported("num_experts_per_tok or the router does not fit the experts")
-        self.fingerprint += (top_k, renormalise := self.family.renormalises(block))
+        self.fingerprint += (top_k, renormalize := self.family.renormalizes(block))
         aligned, table = not (addresses[:3] % 16).any(), upload(addresses, self.device)
-        return Experts(router, by_role, table, aligned, top_k, renormalise, all_reduce)
+        return Experts(router, by_role, table, aligned, top_k, renormalize, all_reduce)
 
-    def norm(self, module: Any) -> Norm:
+    def norm(self, module: Any) -> RMSNorm:
         self.part(module, "RMSNorm")
         self.fingerprint.append(module.variance_epsilon)
         gain = self.small_weight(module)
         check_fit(gain.ndim == 1)
-        return Norm(gain, module.variance_epsilon)
+        return RMSNorm(gain, module.variance_epsilon)
 
-    def embedding(self, module: Any, shape: tuple[int, int]) -> Tensor | Called | None:
+    def embedding(self, module: Any, shape: tuple[int, int]) -> Tensor | OpaqueModule | None:
         if is_on_another_rank(module):
             return blank_embedding(shape, self.stored_dtype)
-        if type(module) is not nn.Embedding or module.max_norm or alteration(module, True):
+        if type(module) is not nn.Embedding or module.max_norm or call_alteration(module, True):
             return None
-        table = None if own_forward(module) else self.matrix(module.weight)
+        table = None if instance_forward(module) else self.matrix(module.weight)
         return table if isinstance(table, Tensor) else self.called(module, shape, embeds=True)
 
     def head(self, module: Any, shape: tuple[int, int]) -> Linear | None:
-        if alteration(module, may_be_sharded=True):
+        if call_alteration(module, may_be_sharded=True):
             return None
-        if is_deepspeed(module) or (type(module) is nn.Linear and own_forward(module)):
+        if is_deepspeed(module) or (type(module) is nn.Linear and instance_forward(module)):
             return self.called_linear(module, shape)
         return self.linear(module) if type(module) is nn.Linear else None
 
@@ -266,7 +274,7 @@ class Reader(LinearReader):
 
 def _check_heads(qkv: tuple[Linear, ...], size: int, group: int) -> None:
     """A rank needs whole groups of query heads, or part of one beside a copy of its KV head."""
-    queries, keys = (linear.outputs / size for linear in qkv[:2])
+    queries, keys = (linear.out_features / size for linear in qkv[:2])
     whole = min(queries, keys) >= 1 and queries % 1 == keys % 1 == 0
     if not whole or not (queries == keys * group or (keys == 1 and group % queries == 0)):
         raise BadSplit(

@@ -1,4 +1,4 @@
-"""Modules that hfaccel calls, because no kernel reads their weights."""
+"""Opaque modules: those whose own `forward` is called, because no kernel reads their weights."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.errors import Unsupported
-from hfaccel.inspection import alteration, own_forward, package_of
+from hfaccel.inspection import call_alteration, instance_forward, package_of
 from hfaccel.quantization.dtensor import local
 
 _PACKED_FORMATS = ("bitsandbytes", "gptqmodel")
@@ -15,10 +15,10 @@ _CAPTURED_WEIGHTS = ("Params4bit", "Float8Tensor", "Int8Tensor")
 
 
 def check_callable(module: nn.Module) -> None:
-    """It will see packed tokens and not stock's padded batch, so nobody may be watching."""
+    """Decline a module that would notice getting packed tokens instead of stock's padded batch."""
     for part in module.modules():
         name = type(part).__name__
-        if change := alteration(part, may_be_sharded=True):
+        if change := call_alteration(part, may_be_sharded=True):
             raise Unsupported(f"a {name} module has {change}")
         if type(part).__module__.startswith("torch.ao."):
             raise Unsupported("torch.ao's quantisation scales a whole batch, its padding included")
@@ -28,8 +28,8 @@ def check_callable(module: nn.Module) -> None:
             raise Unsupported(f"a {name} module's dropout may be active; call model.eval()")
 
 
-def keeps_rows_apart(module: Any) -> bool:
-    """Whether a row's result is sure not to depend on the others, as LLM.int8's does."""
+def treats_tokens_independently(module: Any) -> bool:
+    """Whether a token's result is sure not to depend on the others. LLM.int8's does."""
     if package_of(type(module)) == "bitsandbytes":
         return type(module).__name__ == "Linear4bit"
     if type(module) in (nn.Linear, nn.Embedding):
@@ -38,15 +38,15 @@ def keeps_rows_apart(module: Any) -> bool:
 
 
 def can_be_captured(module: Any) -> bool:
-    """Whether it is known never to wait for the card, nor to be swayed by a graph's filler."""
-    if own_forward(module) is not None or "_hf_hook" in vars(module):
+    """Whether the module is known to have no host sync, and to ignore a graph's padding rows."""
+    if instance_forward(module) is not None or "_hf_hook" in vars(module):
         return False
     kind = type(getattr(module, "weight", None)).__name__
-    return keeps_rows_apart(module) and kind in _CAPTURED_WEIGHTS
+    return treats_tokens_independently(module) and kind in _CAPTURED_WEIGHTS
 
 
 def state_of(module: Any) -> list[Any] | None:
-    """The tensors and settings that decide its result, or None if those cannot be known."""
+    """List the tensors and settings that decide the module's result, or None if unknown."""
     plain = type(module) in (nn.Linear, nn.Embedding)
     if not plain and package_of(type(module)) not in _PACKED_FORMATS:
         return None
