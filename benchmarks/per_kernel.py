@@ -17,15 +17,17 @@ import torch
 from triton.testing import do_bench_cudagraph
 
 from hfaccel.bench.measure import environment
-from hfaccel.cache.batch_info import Placement, place, upload_pages
-from hfaccel.cache.block_pool import KVPool
+from hfaccel.cache.batch_info import pack_metadata, view_metadata
+from hfaccel.cache.block_pool import BlockPool
+from hfaccel.cache.block_table import BlockTable, allocate_slots
+from hfaccel.cache.spec import CacheGroup, CacheSpec
 from hfaccel.kernels.attention.flash import bundled_varlen, flash_attention
-from hfaccel.kernels.attention.paged_kv import BlockLayout
+from hfaccel.kernels.attention.paged_kv import AttentionMetadata, VarlenMetadata
 from hfaccel.kernels.backend import TORCH, TRITON
 from hfaccel.kernels.operands import AttentionParams, Linear, RMSNorm
 from hfaccel.kernels.residual import Residual
+from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
-from hfaccel.patches.padded_batch import Sequences
 
 DEVICE, DTYPE, LAYERS = torch.device("cuda", 0), torch.bfloat16, 4
 Row = dict[str, Any]
@@ -41,14 +43,18 @@ def microseconds(launch: Callable[[int], Any]) -> float:
     return 1000 * cycle / LAYERS
 
 
-def filled_pages(rows: int, length: int, new: int) -> tuple[KVPool, Placement]:
-    sequences = Sequences(KVPool([BlockLayout(LAYERS, 8, 128, DTYPE, DEVICE)]), rows)
-    every = np.arange(rows)
-    sequences.stage(np.ones((rows, length), bool))
-    sequences.reserve(every, every * 0, every * 0 + length)
-    sequences.pool.parts[0].tensors[0].normal_()
-    columns = np.tile(np.arange(length - new, length), rows)
-    return sequences.pool, place(sequences, every.repeat(new), columns, None)
+def filled_cache(rows: int, length: int, new: int) -> tuple[BlockPool, AttentionMetadata]:
+    """Return a pool of random KV, and the metadata of each row's last `new` tokens."""
+    pool = BlockPool(CacheGroup(CacheSpec(8, 128, DTYPE, DEVICE), tuple(range(LAYERS))))
+    tables = [BlockTable(pool) for _ in range(rows)]
+    allocate_slots(tables, [0] * rows, [length] * rows)
+    pool.slabs[0].normal_()
+    seq_lens = np.tile(np.arange(length - new, length) + 1, rows)[None]
+    buffer = upload(
+        pack_metadata(tables, np.full(rows, new), seq_lens, None, rows * new)[0], DEVICE
+    )
+    varlen = VarlenMetadata(length, None) if new == length else None
+    return pool, view_metadata(buffer, pool.group, rows * new, rows, varlen=varlen)
 
 
 def projections(rows: int) -> Iterator[Row]:
@@ -80,8 +86,7 @@ def projections(rows: int) -> Iterator[Row]:
 
 
 def decode_attention(rows: int, length: int) -> Iterator[Row]:
-    pool, placement = filled_pages(rows, length, 1)
-    metadata = upload_pages(placement, pool.parts[0])
+    _pool, metadata = filled_cache(rows, length, 1)
     query, *rest = (
         random(rows, 4096),
         random(rows, 1024),
@@ -126,11 +131,7 @@ def flashinfer_decode(rows: int, length: int) -> float:
 
 
 def prefill_attention(rows: int, length: int) -> Row:
-    pool, placement = filled_pages(rows, length, length)
-    metadata, spans = (
-        upload_pages(placement, pool.parts[0]),
-        placement.varlen_metadata(None, DEVICE),
-    )
+    _pool, metadata = filled_cache(rows, length, length)
     query, key, value = (random(rows * length, heads, 128) for heads in (32, 8, 8))
     heads = AttentionParams(0, 128**-0.5)
     return {
@@ -140,7 +141,7 @@ def prefill_attention(rows: int, length: int) -> Row:
         "microseconds": microseconds(lambda _: TRITON.prefill_attention(query, heads, metadata)),
         "peer": "torch's FlashAttention-2",
         "peer_microseconds": microseconds(
-            lambda _: flash_attention(bundled_varlen, query, key, value, heads, spans)
+            lambda _: flash_attention(bundled_varlen, query, key, value, heads, metadata)
         ),
     }
 

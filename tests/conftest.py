@@ -19,11 +19,13 @@ if not ON_GPU:
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
-pytest_plugins = ["tests.helpers.fixtures"]
+pytest_plugins = ["tests.helpers.fixtures", "tests.helpers.selection"]
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "core: the plain generate() paths; select with `-m core`")
+    config.addinivalue_line("markers", "exhaustive: runs only with --all")
+    config.addinivalue_line("markers", "pairwise: without --all, only cases enough for every pair")
     config.addinivalue_line("markers", "gpu: needs HFACCEL_TEST_DEVICE=cuda")
     config.addinivalue_line("markers", "download: needs a model from the Hugging Face Hub")
     config.addinivalue_line("markers", "large: takes several GiB of a card, so one runs at a time")

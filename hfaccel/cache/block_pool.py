@@ -1,118 +1,179 @@
-"""The memory behind the blocks, borrowed from torch's allocator in slabs."""
+"""One cache group's blocks: their reference counts, and memory borrowed from torch in slabs.
+
+Ctrl-C may come at any line. So the memory is replaced in one assignment, and a block's count rises
+before a table names it and falls afterwards: an interrupt can leak a block, but never free one that
+is in use.
+"""
 
 import bisect
 import itertools
-from collections.abc import Sequence
+import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.cache.allocator import BlockAllocator
-from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, BlockLayout
+from hfaccel.cache.spec import CacheGroup
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, BLOCK_SIZE_MULTIPLE
+from hfaccel.kernels.runtime import ceil_div, upload
+
+NO_BLOCK = -1
 
 
-class Slabs:
-    """One device's part of every block."""
+class _Memory(NamedTuple):
+    """Where the blocks are. A block keeps its number when it moves."""
 
-    def __init__(self, shape: BlockLayout) -> None:
-        self.shape = shape
-        self.tensors: list[Tensor] = []  # Each [blocks, *shape.dims]
-        self.addresses = np.zeros(0, np.int64)  # Per block.
-        self._starts = [0]  # Each slab's first block, then the capacity.
+    slabs: list[Tensor]  # Each [blocks, layers, 2, num_kv_heads, block_size, head_dim].
+    slab_starts: list[int]  # The slabs' places are numbered through them all. Ends in the total.
+    places: np.ndarray  # Per block; -1 if its memory was given back.
+    addresses: np.ndarray  # Per block.
+    block_size: int
+
+
+class BlockPool:
+    def __init__(self, group: CacheGroup) -> None:
+        self.group, self.layout = group, group.layout
+        self.ref_counts = np.zeros(0, np.int64)  # Per block; 0 means free.
+        self._set_memory([], np.zeros(0, np.int64), 0)
+
+    @property
+    def slabs(self) -> list[Tensor]:
+        return self._memory.slabs
+
+    @property
+    def block_size(self) -> int:
+        return self._memory.block_size
+
+    @property
+    def addresses(self) -> np.ndarray:
+        """Per block. `NO_BLOCK` gives some valid address, whose contents no query sees."""
+        return self._memory.addresses
 
     @property
     def storage(self) -> Tensor | None:
-        return self.tensors[0] if self.shape.single_slab else None
+        """The one tensor with every block, if the pool is kept so."""
+        return self.slabs[0] if self.group.spec.single_slab else None
 
-    def new_slab(self, added: int) -> Tensor:
-        shape = self.shape
-        size = added + len(self.addresses) * shape.single_slab
-        # Ordinary tensors, so that a cache made in inference mode can be continued outside it.
-        with torch.inference_mode(False):
-            return torch.empty((size, *shape.dims), dtype=shape.stored_dtype, device=shape.device)
+    @property
+    def capacity(self) -> int:
+        return self._memory.slab_starts[-1]
 
-    def add(self, slab: Tensor) -> None:
-        if not self.shape.single_slab:
-            return self.hold([*self.tensors, slab])
-        if self.tensors:  # It stays until `hold`, since Ctrl-C may come during these copies.
-            slab[: len(self.addresses)] = self.tensors[0]
-        # The references weigh unused entries by 0, which NaN survives.
-        slab[len(self.addresses) :] = 0
-        self.hold([slab])
+    @property
+    def num_used(self) -> int:
+        return int(np.count_nonzero(self.ref_counts))
 
-    def hold(self, tensors: list[Tensor]) -> None:
-        starts = [0, *itertools.accumulate(map(len, tensors))]
-        per_slab = [x.data_ptr() + np.arange(len(x)) * self.shape.nbytes for x in tensors]
-        addresses = np.concatenate(per_slab or [self.addresses[:0]])
-        self.tensors[:], self._starts, self.addresses = tensors, starts, addresses
+    def fit(self, seq_len: int) -> None:
+        """Enlarge the blocks, if they are too small for a sequence of this length.
 
-    def least_capacity(self, blocks: int) -> int:
-        """Of slabs that hold the first blocks."""
-        if self.shape.single_slab:
-            return blocks
-        return self._starts[bisect.bisect_left(self._starts, blocks)]
-
-    def first(self, capacity: int) -> list[Tensor]:
-        """The slabs of the first blocks. A single slab's are copied, so that the rest can go."""
-        if self.shape.single_slab and capacity:
-            with torch.inference_mode(False):
-                return [self.tensors[0][:capacity].clone()]
-        return self.tensors[: bisect.bisect_left(self._starts, capacity)]
-
-    def entries(self, block: int, count: int) -> Tensor:
-        """A view of the block's first entries."""
-        slab = bisect.bisect(self._starts, block) - 1
-        whole = self.tensors[slab][block - self._starts[slab]]
-        return whole if count == BLOCK_SIZE else whole.narrow(3, 0, count)
-
-    def read(self, layer: int, blocks: Tensor, entries: Tensor) -> Tensor:
-        """Gather [2, *blocks.shape, num_kv_heads, head_dim]."""
-        stored = torch.cat([slab[:, layer] for slab in self.tensors])[blocks, :, :, entries]
-        return self.shape.decode(stored.movedim(-3, 0), layer)
-
-
-class KVPool:
-    """A block's number is the same on every device that holds some of its layers."""
-
-    def __init__(self, shapes: Sequence[BlockLayout]) -> None:
-        self.shapes = tuple(shapes)
-        self.parts = [Slabs(shape) for shape in shapes]
-        self.allocator = BlockAllocator()
-        self._reallocates = any(shape.single_slab for shape in shapes)
-
-    def make_available(self, count: int) -> None:
-        missing = count - self.allocator.available
-        if missing <= 0:
+        Blocks start small, so that many short sequences do not cost a full block each.
+        """
+        if self.block_size >= min(seq_len, BLOCK_SIZE):
             return
-        added = max(missing, self.allocator.capacity // (2 if self._reallocates else 32))
-        slabs = [part.new_slab(added) for part in self.parts]  # All or, out of memory, none.
-        for part, slab in zip(self.parts, slabs, strict=True):
-            part.add(slab)
-        self.allocator.grow(added)
+        roomy = ceil_div(seq_len * 3 // 2, BLOCK_SIZE_MULTIPLE) * BLOCK_SIZE_MULTIPLE
+        block_size = min(roomy, BLOCK_SIZE)
+        slabs = [self._new_slab(len(slab), block_size) for slab in self.slabs]
+        for slab, old in zip(slabs, self.slabs, strict=True):
+            slab[..., : self.block_size, :] = old
+        self._set_memory(slabs, self._memory.places, block_size)
 
-    def trim(self) -> None:
-        """Give back the memory behind the last block that is held, if there is room to."""
-        used = int(self.allocator.ref_counts.nonzero()[0].max(initial=-1)) + 1
-        capacity = max(part.least_capacity(used) for part in self.parts)
-        if capacity == self.allocator.capacity:
-            return
-        try:
-            kept = [part.first(capacity) for part in self.parts]
-        except torch.OutOfMemoryError:  # It would hide the error that led here.
-            return
-        self.allocator.shrink(capacity)  # First, so that it never names memory that has gone.
-        for part, tensors in zip(self.parts, kept, strict=True):
-            part.hold(tensors)
+    def allocate(self, count: int) -> list[int]:
+        """Take free blocks, growing the pool if there are too few."""
+        free = self._free_blocks()
+        if len(free) < count:
+            self._grow(max(count - len(free), self.capacity // 32))
+            free = self._free_blocks()
+        self.ref_counts[free[:count]] = 1
+        return free[:count].tolist()
+
+    def share(self, blocks: list[int]) -> None:
+        """Add a reference to each of these distinct blocks."""
+        self.ref_counts[[block for block in blocks if block != NO_BLOCK]] += 1
+
+    def free(self, blocks: list[int]) -> None:
+        """Drop a reference to each of these distinct blocks."""
+        self.ref_counts[[block for block in blocks if block != NO_BLOCK]] -= 1
+
+    def shrink(self) -> None:
+        """Give back the memory of free blocks, if there is room to move their neighbours."""
+        old_slabs, starts, places, _, block_size = self._memory
+        is_used = np.zeros(self.capacity, bool)
+        is_used[places[self.ref_counts[: len(places)] > 0]] = True
+        parts = [
+            (slab, start, np.flatnonzero(is_used[start : start + len(slab)]))
+            for slab, start in zip(old_slabs, starts, strict=False)
+        ]
+        slabs, new_places, count = [], np.full(self.capacity + 1, -1), 0
+        for slab, start, used in parts:
+            if not len(used):
+                continue
+            if len(used) < len(slab):
+                try:
+                    with torch.inference_mode(False):
+                        slab = slab[upload(used, slab.device)]
+                except torch.OutOfMemoryError:  # It would hide the error that may have led here.
+                    return
+            slabs.append(slab)
+            new_places[start + used] = count + np.arange(len(used))
+            count += len(used)
+        self._set_memory(slabs, new_places[places], block_size)
 
     def close(self) -> None:
-        """Give the memory back now, though a traceback may still refer to the pool."""
-        for part in self.parts:
-            part.tensors.clear()
+        """Give all the memory back now, though a traceback may still refer to the pool."""
+        self.slabs.clear()
 
-    def entries(self, block: int, count: int) -> list[Tensor]:
-        return [part.entries(block, count) for part in self.parts]
+    def view(self, block: int, num_tokens: int) -> Tensor:
+        """Return a block's first tokens: [layers, 2, num_kv_heads, num_tokens, head_dim]."""
+        slabs, starts, places, _, block_size = self._memory
+        place = places.item(block)
+        slab = bisect.bisect(starts, place) - 1
+        whole = slabs[slab][place - starts[slab]]
+        return whole if num_tokens == block_size else whole.narrow(3, 0, num_tokens)
 
-    def copy(self, source: int, target: int, count: int) -> None:
-        for part in self.parts:
-            part.entries(target, count).copy_(part.entries(source, count))
+    def locate(self, blocks: np.ndarray, offsets: np.ndarray) -> Tensor:
+        """Turn tokens' blocks, and their offsets in those, into an index for `read` or `write`."""
+        return upload(np.stack([self._memory.places[blocks], offsets]), self.layout.device)
+
+    def read(self, layer: int, index: Tensor) -> Tensor:
+        """Gather keys and values: [2, *tokens, num_kv_heads, head_dim]."""
+        stored = torch.cat([slab[:, layer] for slab in self.slabs])[index[0], :, :, index[1]]
+        return self.layout.dequantize(stored.movedim(-3, 0), layer)
+
+    def write(self, layer: int, side: int, index: Tensor, states: Tensor) -> None:
+        """Store keys (side 0) or values (side 1) in a pool that has grown only once."""
+        (slab,) = self.slabs
+        slab[index[0], layer, side, :, index[1]] = self.layout.quantize(states, layer, side)
+
+    def _free_blocks(self) -> np.ndarray:
+        places = self._memory.places
+        return ((self.ref_counts[: len(places)] == 0) & (places >= 0)).nonzero()[0]
+
+    def _grow(self, count: int) -> None:
+        capacity, block_size = self.capacity, self.block_size
+        if self.group.spec.single_slab:
+            slabs = [self._new_slab(capacity + count, block_size)]
+            if self.slabs:
+                slabs[0][:capacity] = self.slabs[0]
+        else:
+            slabs = [*self.slabs, self._new_slab(count, block_size)]
+        places = np.concatenate([self._memory.places, capacity + np.arange(count)])
+        self.ref_counts = np.concatenate([self.ref_counts, np.zeros(count, np.int64)])
+        self._set_memory(slabs, places, block_size)
+
+    def _new_slab(self, count: int, block_size: int) -> Tensor:
+        # The references multiply unused slots by 0, which NaN would survive.
+        make = torch.zeros if self.group.spec.single_slab else torch.empty
+        shape = (count, *self.layout.block_shape(block_size))
+        # An ordinary tensor, so that a cache made in inference mode can be continued outside it.
+        with torch.inference_mode(False):
+            return make(shape, dtype=self.layout.stored_dtype, device=self.layout.device)
+
+    def _set_memory(self, slabs: list[Tensor], places: np.ndarray, block_size: int) -> None:
+        counts = [slab.shape[0] for slab in slabs]
+        starts = [0, *itertools.accumulate(counts)]
+        addresses = np.zeros(len(places), np.int64)
+        if slabs:
+            nbytes = math.prod(slabs[0].shape[1:]) * slabs[0].itemsize
+            bases = [x.data_ptr() - start * nbytes for x, start in zip(slabs, starts, strict=False)]
+            addresses = (np.repeat(bases, counts) + np.arange(starts[-1]) * nbytes)[places]
+        self._memory = _Memory(slabs, starts, places, addresses, block_size)

@@ -1,6 +1,6 @@
-"""KV that outlives calls: a radix tree of pages, evicted least recently used first.
+"""KV that outlives calls: a radix tree of blocks, evicted least recently used first.
 
-A token's *label* is an int64 that stands for its id and position. Pages are copied in and out
+A token's *label* is an int64 that stands for its id and position. Blocks are copied in and out
 and never change, so a call pins nothing, and the budget holds whatever calls are running.
 """
 
@@ -19,46 +19,50 @@ from torch import Tensor
 
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
-_LABEL_BYTES = 8
+LABEL_BYTES = 8
 _LABELS = attrgetter("labels")
+
+
+def labels_of(ids: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return (positions << 32) + ids
 
 
 @dataclass(eq=False)
 class RadixNode:
-    """Up to `BLOCK_SIZE` tokens. Only a full page has children."""
+    """The KV of up to `BLOCK_SIZE` tokens. Only a full node has children."""
 
     labels: bytes
-    entries: list[Tensor]  # One per device.
+    kv: list[Tensor]  # Per cache group, [layers, 2, num_kv_heads, tokens, head_dim].
     children: list[RadixNode] = field(default_factory=list)  # Sorted by labels.
 
     def __len__(self) -> int:
-        return len(self.labels) // _LABEL_BYTES
+        return len(self.labels) // LABEL_BYTES
 
 
 class PrefixTree:
-    """Each `key`, which stands for the state of the weights, has a root of its own."""
+    """The kept prefixes. Each `key`, which stands for a state of the weights, has its own root."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.nbytes = 0
         self._roots: dict[Hashable, list[RadixNode]] = {}
-        # Oldest first. A page is newer than its descendants, so the oldest is a leaf.
+        # Oldest first. A node is newer than its descendants, so the oldest is a leaf.
         self._sizes: OrderedDict[RadixNode, int] = OrderedDict()
-        # Not on the page, where the cycle would keep a dropped tree's memory until a collection.
+        # Not on the node, where the cycle would keep a dropped tree's memory until a collection.
         self._siblings: dict[RadixNode, list[RadixNode]] = {}
         self._lock = threading.Lock()
 
     def match(self, key: Hashable, labels: np.ndarray) -> tuple[list[RadixNode], int]:
-        """The pages of the longest kept prefix of `labels`, and its length."""
+        """Return the nodes of the longest kept prefix of `labels`, and its length."""
         with self._lock:
             path, length = _walk(self._roots.get(key, []), labels)
             self._touch(path)
         return path, length
 
     def insert(
-        self, key: Hashable, labels: np.ndarray, entries: Callable[[int, int], list[Tensor] | None]
+        self, key: Hashable, labels: np.ndarray, views_of: Callable[[int, int], list[Tensor] | None]
     ) -> None:
-        """Keep copies of `entries(page, count)`, until it gives None or the budget is full."""
+        """Keep copies of `views_of(block, tokens)`, until it gives None or the budget is full."""
         with self._lock:
             root = self._roots.setdefault(key, [])
             path, length = _walk(root, labels)
@@ -67,20 +71,20 @@ class PrefixTree:
                 partial = path.pop() if length % BLOCK_SIZE else None
                 outgrown = partial if partial and len(partial) == length % BLOCK_SIZE else None
                 try:
-                    self._extend(root, path, outgrown, labels, entries)
+                    self._extend(root, path, outgrown, labels, views_of)
                 finally:
                     self._touch(path)
-                    for tensor in path[-1].entries if path else ():
+                    for tensor in path[-1].kv if path else ():
                         if tensor.is_cuda:  # The next reader may be on another stream.
                             torch.cuda.current_stream(tensor.device).synchronize()
             self._roots = {key: root for key, root in self._roots.items() if root}
 
     def discard(self, key: Hashable) -> None:
         with self._lock:
-            pages = list(self._roots.pop(key, []))
-            while pages:
-                pages += pages[0].children
-                self._remove(pages.pop(0))
+            nodes = list(self._roots.pop(key, []))
+            while nodes:
+                nodes += nodes[0].children
+                self._remove(nodes.pop(0))
 
     def clear(self) -> None:
         for key in list(self._roots):
@@ -92,12 +96,12 @@ class PrefixTree:
         path: list[RadixNode],
         outgrown: RadixNode | None,
         labels: np.ndarray,
-        entries: Callable[[int, int], list[Tensor] | None],
+        views_of: Callable[[int, int], list[Tensor] | None],
     ) -> None:
-        path_bytes = sum(self._sizes[page] for page in path)
+        path_bytes = sum(self._sizes[node] for node in path)
         for begin in range(len(path) * BLOCK_SIZE, len(labels), BLOCK_SIZE):
             own = labels[begin : begin + BLOCK_SIZE]
-            if (views := entries(begin // BLOCK_SIZE, len(own))) is None:
+            if (views := views_of(begin // BLOCK_SIZE, len(own))) is None:
                 return
             size = sum(view.nbytes for view in views)
             if (path_bytes := path_bytes + size) > self.budget:
@@ -105,21 +109,21 @@ class PrefixTree:
             if outgrown and outgrown in self._sizes:
                 self._remove(outgrown)
             while self.nbytes + size > self.budget:
-                self._remove(next(page for page in self._sizes if page not in path))
+                self._remove(next(node for node in self._sizes if node not in path))
             siblings = path[-1].children if path else root
-            page = RadixNode(own.tobytes(), [view.clone() for view in views])
-            bisect.insort(siblings, page, key=_LABELS)
-            self._sizes[page], self._siblings[page] = size, siblings
+            node = RadixNode(own.tobytes(), [view.clone() for view in views])
+            bisect.insort(siblings, node, key=_LABELS)
+            self._sizes[node], self._siblings[node] = size, siblings
             self.nbytes += size
-            path.append(page)
+            path.append(node)
 
     def _touch(self, path: list[RadixNode]) -> None:
-        for page in reversed(path):
-            self._sizes.move_to_end(page)
+        for node in reversed(path):
+            self._sizes.move_to_end(node)
 
-    def _remove(self, page: RadixNode) -> None:
-        self._siblings.pop(page).remove(page)
-        self.nbytes -= self._sizes.pop(page)
+    def _remove(self, node: RadixNode) -> None:
+        self._siblings.pop(node).remove(node)
+        self.nbytes -= self._sizes.pop(node)
 
 
 def _walk(children: list[RadixNode], labels: np.ndarray) -> tuple[list[RadixNode], int]:
@@ -129,18 +133,18 @@ def _walk(children: list[RadixNode], labels: np.ndarray) -> tuple[list[RadixNode
         own = labels[length : length + BLOCK_SIZE].tobytes()
         place = bisect.bisect_left(children, own, key=_LABELS)
         if place < len(children) and children[place].labels == own:
-            page, shared = children[place], len(children[place])
+            node, shared = children[place], len(children[place])
         else:  # In sorted order, the longest shared beginning is a neighbour's.
             neighbours = children[max(place - 1, 0) : place + 1]
-            page = max(neighbours, key=lambda page: _shared_labels(page.labels, own))
-            if not (shared := _shared_labels(page.labels, own)):
+            node = max(neighbours, key=lambda node: _shared_labels(node.labels, own))
+            if not (shared := _shared_labels(node.labels, own)):
                 break
-        path.append(page)
-        length, children = length + shared, page.children
+        path.append(node)
+        length, children = length + shared, node.children
     return path, length
 
 
 def _shared_labels(first: bytes, second: bytes) -> int:
     size = min(len(first), len(second))
     difference = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
-    return (size - (difference.bit_length() + 7) // 8) // _LABEL_BYTES
+    return (size - (difference.bit_length() + 7) // 8) // LABEL_BYTES

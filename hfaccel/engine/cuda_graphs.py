@@ -1,147 +1,139 @@
-"""CUDA graphs of a decode step, one per bucket of token counts.
+"""CUDA graphs of a decode or verify step, one per phase and padded number of tokens.
 
 A graph holds the weights' addresses and its own buffers. Lengths and block tables are data
 in those buffers, so it serves every cache and context length.
 """
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Hashable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from hfaccel.cache.batch_info import BatchInfo, Phase, Steps, pages_in
-from hfaccel.executors.fused import decoder
-from hfaccel.executors.fused.spec import ModelSpec
-from hfaccel.kernels.gemm.weights import OpaqueModule
-from hfaccel.kernels.operands import Experts
-from hfaccel.kernels.runtime import ceil_div, next_power_of_two
+from hfaccel.cache.batch_info import BatchInfo, Phase, view_metadata
+from hfaccel.engine import graph_capture
+from hfaccel.executors.base import Executor
+from hfaccel.kernels.runtime import ceil_div, launching_on, next_power_of_two
 
 MAX_GRAPH_KEYS = 4  # So that switching adapters back and forth captures nothing.
-MAX_CAPTURED_LOGIT_ROWS = 64  # A graph keeps its result, so larger ones stop before the head.
-
-# torch allows one capture at a time, and no CUDA random numbers during it.
-CAPTURE_LOCK = threading.Lock()
+MAX_CAPTURED_LOGIT_ROWS = 64  # A graph keeps its output, so larger ones stop before the head.
 
 
-def bucket_of(tokens: int) -> int:
-    if tokens <= 16:
-        return next_power_of_two(tokens)
-    step = max(next_power_of_two(tokens) // 8, 16)
-    return ceil_div(tokens, step) * step
+def graph_key(executor: Executor) -> Hashable:
+    """Return everything that a graph builds in. It is replayed only while this stays equal."""
+    return executor.graph_key, torch.backends.cuda.matmul.fp32_precision
+
+
+def padded_size(num_tokens: int) -> int:
+    """Round up to a size that has a graph. The rest of its tokens are padding rows."""
+    if num_tokens <= 16:
+        return next_power_of_two(num_tokens)
+    multiple = max(next_power_of_two(num_tokens) // 8, 16)
+    return ceil_div(num_tokens, multiple) * multiple
+
+
+class StepInputs(NamedTuple):
+    phase: Phase
+    num_padded: int
+    tokens: Tensor  # Packed ids or embeddings.
+    cos_sin: Tensor
+    metadata: list[Tensor]  # Per cache group. See `pack_metadata`.
 
 
 class StepGraph:
+    """A captured step, with the buffers that it reads and writes."""
+
     def __init__(
         self,
-        weights: ModelSpec,
-        steps: Steps,
-        capture_stream: torch.cuda.Stream,
-        memory_pool: Any,
+        executor: Executor,
+        inputs: StepInputs,
+        sibling: torch.cuda.CUDAGraph | None,
+        streams: dict[torch.device, torch.cuda.Stream],
     ) -> None:
-        (block,), (buffers,), tokens = weights.blocks, steps.buffers, steps.bucket
-        self.embedded = buffers.new_zeros(tokens, weights.width, dtype=weights.dtype)
-        self.buffer = buffers.new_zeros(max(4 * buffers.shape[1], 512 * tokens, 16384))
-        cos_sin = steps.cos_sin.new_zeros(tokens, *steps.cos_sin.shape[2:])
-        self.batch = BatchInfo(steps.phase, cos_sin, pages_in(self.buffer, tokens, tokens, block))
-        head_is_read = weights.head is not None and not isinstance(
-            weights.head.weight, OpaqueModule
-        )
-        self.has_head = head_is_read and tokens <= MAX_CAPTURED_LOGIT_ROWS
-        # Made for this call, but read by every replay.
-        experts = (layer.mixture.experts for layer in weights.layers if layer.mixture)
-        self.tables = [own.addresses for own in experts if isinstance(own, Experts)]
+        size = inputs.num_padded
+        self.embeds = inputs.cos_sin.new_zeros(size, executor.hidden_size, dtype=executor.dtype)
+        self.cos_sin = inputs.cos_sin.new_zeros(size, *inputs.cos_sin.shape[1:])
+        # With room for the block tables to grow.
+        self.metadata = [x.new_zeros(max(4 * len(x), 512 * size, 16384)) for x in inputs.metadata]
+        attention = [
+            view_metadata(buffer, group, size, size)
+            for buffer, group in zip(self.metadata, executor.cache_groups, strict=True)
+        ]
+        self.has_head = executor.head_is_capturable and size <= MAX_CAPTURED_LOGIT_ROWS
+        batch_info = BatchInfo(inputs.phase, self.cos_sin, attention)
+        self._kept_alive = (batch_info, executor.graph_inputs)
 
+        # Every token is a padding row as yet, so the warm-up stores nothing.
         def forward(is_warm_up: bool) -> Tensor:
-            hidden = decoder.forward(weights, self.embedded, [self.batch], is_warm_up=is_warm_up)
-            return decoder.logits(weights, hidden) if self.has_head else hidden
+            hidden_states = executor.forward(self.embeds, batch_info, is_warm_up=is_warm_up)
+            if self.has_head:
+                return executor.compute_logits(hidden_states[None])[0]
+            return hidden_states
 
-        own_stream = torch.cuda.current_stream()
-        capture_stream.wait_stream(own_stream)
-        with torch.cuda.stream(capture_stream):
-            # Every token is filler yet: this compiles the kernels and stores nothing. The other
-            # ranks may have their graph already, so it runs without them.
-            forward(is_warm_up=True)
-            with CAPTURE_LOCK:
-                try:
-                    self._capture(forward, memory_pool)
-                except torch.OutOfMemoryError:
-                    # A capture can neither use nor free the memory that torch has cached.
-                    torch.cuda.empty_cache()
-                    self._capture(forward, memory_pool)
-        own_stream.wait_stream(capture_stream)
+        self.graph, self.output = graph_capture.capture(forward, sibling, streams, executor.device)
 
-    def _capture(self, forward: Callable[[bool], Tensor], memory_pool: Any) -> None:
-        """Not by `torch.cuda.graph`, which would always empty the allocator's cache."""
-        self.graph = torch.cuda.CUDAGraph()
-        self.graph.capture_begin(memory_pool, capture_error_mode="relaxed")
-        try:
-            self.result = forward(False)
-        finally:
-            self.graph.capture_end()
+    def fits(self, inputs: StepInputs) -> bool:
+        pairs = zip(inputs.metadata, self.metadata, strict=True)
+        return all(given.shape[0] <= buffer.shape[0] for given, buffer in pairs)
+
+    def replay(self, executor: Executor, inputs: StepInputs) -> Tensor:
+        count = inputs.tokens.shape[0]
+        for given, buffer in zip(inputs.metadata, self.metadata, strict=True):
+            buffer[: given.shape[0]] = given
+        self.cos_sin[:count] = inputs.cos_sin
+        if inputs.tokens.ndim == 1:
+            assert executor.embedding_table is not None
+            torch.index_select(executor.embedding_table, 0, inputs.tokens, out=self.embeds[:count])
+        else:
+            self.embeds[:count] = inputs.tokens
+        self.graph.replay()
+        return self.output[:count].clone()
 
 
-Captured = dict[tuple[Phase, int], StepGraph]
+StepGraphs = dict[tuple[Phase, int], StepGraph]
 
 
-class Graphs:
-    """One model's graphs. Threads take turns, a step at a time."""
+class GraphCache:
+    """One model's graphs, by graph key. Threads take turns, a step at a time."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._by_fingerprint: dict[Any, Captured] = {}
+        self._by_key: dict[Hashable, StepGraphs] = {}
         self._capture_streams: dict[torch.device, torch.cuda.Stream] = {}
         self._last_stream: torch.Stream | None = None
 
-    def matching(self, weights: ModelSpec) -> Captured:
-        """The graphs captured for the model as it is now."""
-        key = (weights.fingerprint, torch.backends.cuda.matmul.fp32_precision)
+    def graphs_for(self, executor: Executor) -> StepGraphs:
+        """Return the graphs that were captured for the model as it is now."""
+        key = graph_key(executor)
         with self._lock:
-            graphs = self._by_fingerprint[key] = self._by_fingerprint.pop(key, {})
-            if len(self._by_fingerprint) > MAX_GRAPH_KEYS:
-                del self._by_fingerprint[next(iter(self._by_fingerprint))]
+            graphs = self._by_key[key] = self._by_key.pop(key, {})
+            if len(self._by_key) > MAX_GRAPH_KEYS:
+                del self._by_key[next(iter(self._by_key))]
         return graphs
 
     def clear(self) -> None:
         with self._lock:
-            self._by_fingerprint.clear()
+            self._by_key.clear()
 
     def replay(
-        self, captured: Captured, weights: ModelSpec, steps: Steps, index: int, inputs: Tensor
-    ) -> Tensor:
-        """Run one step on packed ids or embeddings.
+        self, graphs: StepGraphs, executor: Executor, inputs: StepInputs
+    ) -> tuple[Tensor, bool]:
+        """Run one step, capturing it first if need be.
 
-        Returns the logits, or the hidden states if the head's module has to be called.
+        Returns its output, and whether that is logits rather than hidden states.
         """
-        (buffers,), count = steps.buffers, inputs.shape[0]
-        size = buffers.shape[1]
-        with self._lock:
-            stream = torch.accelerator.current_stream(inputs.device.index)
-            if self._last_stream is not None and self._last_stream != stream:
-                stream.wait_stream(self._last_stream)
-            self._last_stream = stream
+        with self._lock, launching_on(executor.device):
+            if inputs.tokens.is_cuda:  # The last replay may have been on another stream.
+                stream = torch.accelerator.current_stream(executor.device.index)
+                if self._last_stream is not None and self._last_stream != stream:
+                    stream.wait_stream(self._last_stream)
+                self._last_stream = stream
 
-            step = captured.get((steps.phase, steps.bucket))
-            if step is None or step.buffer.shape[0] < size:
-                step = captured[steps.phase, steps.bucket] = self._capture(captured, weights, steps)
-            step.buffer[:size] = buffers[index]
-            step.batch.cos_sin[:count] = steps.cos_sin[index]
-            if inputs.ndim == 1 and isinstance(weights.embedding, Tensor):
-                torch.index_select(weights.embedding, 0, inputs, out=step.embedded[:count])
-            else:
-                step.embedded[:count] = inputs
-            step.graph.replay()
-            result = step.result[:count]
-            if step.has_head or not weights.head:
-                return result.clone()
-            return decoder.logits(weights, result)
-
-    def _capture(self, captured: Captured, weights: ModelSpec, steps: Steps) -> StepGraph:
-        device = steps.cos_sin.device
-        if device not in self._capture_streams:
-            self._capture_streams[device] = torch.cuda.Stream(device)
-        # Only one of them runs at a time, so they share their scratch memory.
-        pool = next((other.graph.pool() for other in captured.values()), None)
-        with torch.inference_mode(False), torch.no_grad():
-            return StepGraph(weights, steps, self._capture_streams[device], pool)
+            step = graphs.get((inputs.phase, inputs.num_padded))
+            if step is None or not step.fits(inputs):
+                sibling = next((other.graph for other in graphs.values()), None)
+                with torch.inference_mode(False), torch.no_grad():
+                    step = StepGraph(executor, inputs, sibling, self._capture_streams)
+                graphs[inputs.phase, inputs.num_padded] = step
+            return step.replay(executor, inputs), step.has_head

@@ -1,142 +1,127 @@
-"""The loop of every greedy or sampled call, in place of stock's `_sample`.
+"""The loop of every greedy or sampled call: schedule, execute, update, sample.
 
-On a GPU the next forward is queued before the host learns whether to stop, so the card never
-waits for Python. Nothing else runs ahead: callbacks and the generator see stock's calls.
+With graphs, the next forward pass *runs ahead*: it is queued before the host learns whether to
+stop, so the GPU never waits for Python. Nothing else runs ahead, so callbacks and the random
+generator see stock's calls.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
-from hfaccel.cache.batch_info import Steps, upload
-from hfaccel.engine.model_runner import ModelRunner
-from hfaccel.engine.sampler import Sampler
-from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.stopping import Stopping
-
-PLANNED_STEPS = 32
+from hfaccel.cache.kv_cache import KVCache
+from hfaccel.engine.engine import Engine
+from hfaccel.engine.sampler import Sampler, Scores
+from hfaccel.engine.scheduler import Scheduler, Step
+from hfaccel.engine.sequence import Sequence
+from hfaccel.kernels.runtime import upload
 
 
-class LiveRows:
-    """The rows that the model still runs on."""
+class Request(Protocol):
+    """The call that the loop serves. Its methods see every row, finished ones too."""
 
-    def __init__(self, cache: PagedCache, every_row: Tensor) -> None:
-        assert cache.sequences is not None
-        self.runner: ModelRunner = cache.runner
-        self.cache, self.sequences = cache, cache.sequences
-        self.rows = np.arange(len(every_row))
-        self.index: Tensor | None = None  # `rows` on the device, once some have left.
-        self.logit_rows = every_row
-        self.offsets = self.runner.positions + 1 - self.sequences.columns  # Position - column.
-        self.planned: Iterator[tuple[Steps, int]] = iter(())
+    tokens_left: float  # How many more each row may get. `check_stop` keeps it up to date.
 
-    def step(self, tokens: Tensor, most_steps: float) -> tuple[Tensor, Tensor]:
-        """The next logits, and each row's place in them."""
-        runner = self.runner
-        if (step := next(self.planned, None)) is None:
-            count = 1 if runner.rotary.depends_on_length else int(min(most_steps, PLANNED_STEPS))
-            positions = self.offsets[self.rows, None] + self.sequences.columns
-            steps = runner.plan(self.cache, self.rows, positions, count)
-            self.planned = ((steps, index) for index in range(count))
-            step = next(self.planned)
-        tokens = tokens if self.index is None else tokens.index_select(0, self.index)
-        if runner.prefixes:
-            column = self.sequences.columns
-            runner.prefixes.feed(self.rows, column, self.offsets[self.rows] + column, tokens)
-        return runner.step(self.sequences, *step, tokens.to(runner.device)), self.logit_rows
+    def process_logits(self, logits: Scores) -> Scores:
+        """Apply whatever the sampler cannot."""
 
-    def keep(self, unfinished: np.ndarray) -> None:
-        if np.count_nonzero(unfinished) == len(self.rows):
+    def check_stop(self, tokens: Tensor, unfinished: Tensor) -> Tensor:
+        """Clear `unfinished` for rows that stop here. Returns each sequence's next input."""
+
+    def emit(self, tokens: np.ndarray) -> None:
+        """Take a step's tokens, which have reached the host."""
+
+    def on_advance(self) -> None:
+        """Note that every running sequence has one more token in the cache."""
+
+
+class _Sampled(NamedTuple):
+    next_inputs: Tensor
+    read_status: Callable[[], np.ndarray]  # Waits for the sampler's result.
+
+
+class DecodeLoop:
+    def __init__(
+        self,
+        engine: Engine,
+        sampler: Sampler,
+        request: Request,
+        *,
+        may_run_ahead: bool = True,
+        rows_may_leave: bool = False,
+    ) -> None:
+        self.engine, self.sampler, self.request = engine, sampler, request
+        executor = engine.executor
+        # An unknown pad id is an error, but only once a finished row feeds it back.
+        can_skip = executor.can_skip_work and 0 <= (sampler.pad_token_id or 0) < executor.vocab_size
+        is_async = engine.runner.uses_graphs and sampler.device.type == executor.device.type
+        self.runs_ahead = can_skip and may_run_ahead and is_async
+        self.rows_leave = can_skip and rows_may_leave
+        if executor.ranks.are_several:
+            # They have to run the same passes, even if their generators differ.
+            wishes = (self.runs_ahead, self.rows_leave and not sampler.do_sample)
+            self.runs_ahead, self.rows_leave = map(
+                all, zip(*executor.ranks.gather(wishes), strict=True)
+            )
+        self._tokens = np.zeros(0, np.int64)  # The latest that reached the host.
+        self._unfinished = np.ones(len(sampler.all_rows), bool)
+        self._running: Tensor | None = None  # The running rows on the device, once some have left.
+        self._logit_rows = sampler.all_rows
+
+    def run(self, logits: Tensor, kv_cache: KVCache, sequences: list[Sequence]) -> None:
+        """Generate from prefill's logits, [sequences, vocab_size], until the request ends."""
+        engine, request = self.engine, self.request
+        scheduler = engine.scheduler(kv_cache, sequences)
+        sampled = self._sample(logits, self._logit_rows)
+        while request.tokens_left > 0:
+            del logits
+            if not self.runs_ahead and not self._update(scheduler, sampled):
+                return
+            step = scheduler.schedule(engine.max_scheduled_steps(request.tokens_left))
+            logits, logit_rows = self._execute(step, sampled.next_inputs), self._logit_rows
+            if self.runs_ahead and not self._update(scheduler, sampled):
+                return
+            engine.advance(scheduler, step, self._tokens[:, None])
+            request.on_advance()
+            sampled = self._sample(logits, logit_rows)
+        self._update(scheduler, sampled)
+
+    def _execute(self, step: Step, next_inputs: Tensor) -> Tensor:
+        if self._running is not None:
+            next_inputs = next_inputs.index_select(0, self._running)
+        return self.engine.runner.run_step(step, next_inputs[:, None])[:, 0]
+
+    def _sample(self, logits: Tensor, logit_rows: Tensor) -> _Sampled:
+        status = self.sampler.sample(self.request.process_logits(Scores(logits, logit_rows)))
+        next_inputs = self.request.check_stop(status[0], status[1])
+        return _Sampled(next_inputs, _start_reading(status))
+
+    def _update(self, scheduler: Scheduler, sampled: _Sampled) -> bool:
+        """Wait for the sampled tokens and act on them. Returns whether generation goes on."""
+        self._tokens, flags, is_invalid = sampled.read_status()
+        if is_invalid.any():
+            raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+        self.request.emit(self._tokens)
+        if self.request.tokens_left <= 0 or not flags.any():
+            return False
+        if self.sampler.pad_token_id is not None:  # Otherwise stopped rows go on generating.
+            self._finish(scheduler, np.flatnonzero(self._unfinished > flags))
+        if not self.runs_ahead:
+            self.engine.check_ids(self._tokens)
+        return True
+
+    def _finish(self, scheduler: Scheduler, rows: np.ndarray) -> None:
+        if not len(rows):
             return
-        self.sequences.retire(np.flatnonzero(unfinished == 0))
-        self.rows, device = np.flatnonzero(unfinished), self.logit_rows.device
-        self.index = upload(self.rows, device)
-        self.logit_rows = upload(np.maximum(unfinished.cumsum() - 1, 0), device)
-        self.planned = iter(())
-
-
-def decode_loop(
-    model: Any,
-    input_ids: Tensor,
-    logits_processor: list[Any],
-    stopping_criteria: list[Any],
-    generation_config: Any,
-    *,
-    cache_is_kept: bool,
-    streamer: Any = None,
-    **model_kwargs: Any,
-) -> Any:
-    config, device = generation_config, input_ids.device
-    cache: PagedCache = model_kwargs[CACHE_KEYWORD]
-    runner: ModelRunner = cache.runner
-    stopping = Stopping(stopping_criteria, config, device)
-    sampler = Sampler(
-        logits_processor, config, input_ids, stopping.eos_token_ids, stopping.pad_token_id
-    )
-    # An unknown pad id is an error, but only once a finished row feeds it back.
-    unobserved = runner.can_skip_work and 0 <= (stopping.pad_token_id or 0) < runner.weights.vocab
-    # An assistant's drafts are too short for a wasted step to pay.
-    runs_ahead = unobserved and runner.uses_graphs and input_ids.is_cuda and not config.is_assistant
-    rows_leave = unobserved and sampler.ignores_finished_rows and not cache_is_kept
-    if (ranks := runner.weights.ranks).are_several:
-        # They have to run the same forwards, even if their generators differ.
-        wishes = ranks.gather((runs_ahead, rows_leave and not config.do_sample))
-        runs_ahead, rows_leave = map(all, zip(*wishes, strict=True))
-    ids_are_read = bool(sampler.called or stopping.called)
-
-    first = model._prefill(input_ids, config, model_kwargs, not config.is_assistant)
-    logits, logit_rows = first.logits[:, -1], sampler.every_row
-    live = LiveRows(cache, sampler.every_row)
-    unfinished, length, new_tokens = torch.ones_like(sampler.every_row), input_ids.shape[1], []
-    del first
-    while True:
-        status = sampler(input_ids, logits, logit_rows, unfinished)
-        tokens, unfinished, length = status[0], status[1], length + 1
-        if ids_are_read:
-            input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
-            if stopping.called:
-                unfinished *= ~stopping.called(input_ids, sampler.scores)
-            tokens = input_ids[:, -1]
-        is_last, columns = stopping.reached(length), cache.get_seq_length()
-
-        read_status = _start_reading(status)
-        goes_on = False
-        try:
-            if runs_ahead and not is_last:
-                logits, logit_rows = live.step(tokens, stopping.max_length - length)
-            host_tokens, host_unfinished, broken = read_status()
-            sampler.check(broken)
-            new_tokens.append(host_tokens)
-            if streamer is not None:
-                streamer.put(torch.from_numpy(host_tokens.copy()))
-            goes_on = not is_last and bool(host_unfinished.any())
-        finally:
-            if not goes_on:
-                live.sequences.truncate(columns)
-        if not goes_on:
-            break
-        if runner.prefixes and stopping.pad_token_id is not None:
-            runner.prefixes.keep(live.sequences, np.flatnonzero(host_unfinished == 0))
-        if rows_leave:
-            live.keep(host_unfinished)
-        if not runs_ahead:
-            runner.check_ids(host_tokens)
-            logits, logit_rows = live.step(tokens, stopping.max_length - length)
-
-    if streamer is not None:
-        streamer.end()
-    if not ids_are_read:
-        input_ids = torch.cat([input_ids, upload(np.stack(new_tokens, 1), device)], dim=-1)
-    if not config.return_dict_in_generate:
-        return input_ids
-    return GenerateDecoderOnlyOutput(
-        sequences=input_ids, scores=sampler.scores, logits=sampler.logits, **{CACHE_KEYWORD: cache}
-    )
+        self._unfinished[rows] = False
+        scheduler.finish(rows, self.rows_leave)
+        if self.rows_leave:
+            device = self.sampler.device
+            self._running = upload(scheduler.running, device)
+            self._logit_rows = upload(np.maximum(self._unfinished.cumsum() - 1, 0), device)
 
 
 def _start_reading(tensor: Tensor) -> Callable[[], np.ndarray]:

@@ -16,7 +16,8 @@ from hfaccel.kernels.sampling import sampler
 
 class Backend(NamedTuple):
     name: str
-    # Prefill keeps to torch's products, so that no prompt length compiles a kernel.
+    follows_addresses: bool  # Its attention reads block tables as pointers, as graphs need.
+    # Prefill keeps to torch's GEMM, so that no prompt length compiles a kernel.
     prefill_ops: LayerOps
     decode_ops: LayerOps
     rope_and_write_kv: Callable[..., tuple[Tensor, Tensor]]
@@ -29,6 +30,7 @@ class Backend(NamedTuple):
 
 TORCH = Backend(
     "torch",
+    False,
     LayerOps(triton=False, skinny=False),
     LayerOps(triton=False, skinny=False),
     rope.rope_and_write_kv_reference,
@@ -40,6 +42,7 @@ TORCH = Backend(
 )
 TRITON = Backend(
     "triton",
+    True,
     LayerOps(triton=True, skinny=False),
     LayerOps(triton=True, skinny=True),
     rope.rope_and_write_kv,

@@ -51,9 +51,8 @@ class Experts(NamedTuple):
 class AttentionParams(NamedTuple):
     """How one layer attends."""
 
-    layer: int  # Among those in its blocks.
+    layer: int  # Its index in its cache group.
     scale: float
-    windowed: bool = False
     query_norm: RMSNorm | None = None
     key_norm: RMSNorm | None = None
     interleaved_rope: bool = False  # RoPE pairs channels 2j and 2j + 1, not j and j + half.

@@ -16,7 +16,6 @@ class Residual:
     pending: Tensor | None = None  # [addends, tokens, hidden_size]
     # This rank's part of sums that have yet to be made across ranks.
     partial_sums: dict[AllReduce, Tensor] = field(default_factory=dict)
-    saved: dict[int, Tensor] = field(default_factory=dict)  # Earlier streams, for skips.
 
     def add(self, addends: Tensor, all_reduce: AllReduce | None = None) -> None:
         if all_reduce is None:
@@ -48,8 +47,7 @@ class Residual:
     def to(self, device: torch.device) -> "Residual":
         if device == self.hidden_states.device:
             return self
-        saved = {slot: earlier.to(device) for slot, earlier in self.saved.items()}
-        return Residual(self.materialize().to(device), saved=saved)
+        return Residual(self.materialize().to(device))
 
     def select(self, tokens: Tensor) -> "Residual":
         pending = None if self.pending is None else self.pending[:, tokens]

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 try:
@@ -62,6 +63,14 @@ def gpu_properties(device: torch.device) -> GPUProperties:
 def launching_on(device: torch.device) -> AbstractContextManager[Any]:
     """Make `device` current, since Triton launches there wherever the tensors are."""
     return torch.cuda.device(device.index) if device.type == "cuda" else nullcontext()
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Copy to the device without waiting for the work queued on it."""
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)
 
 
 @jit()

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, StaticCache, cache_utils
 
+from hfaccel.cache.spec import CacheSpec, specs_by_layer
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.rotary import depends_on_length
-from hfaccel.executors.fused.spec import ModelSpec
-from hfaccel.kernels.attention.paged_kv import BlockLayout
+from hfaccel.executors.base import Executor
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.paged_cache import PagedCache
 
@@ -35,7 +34,7 @@ _STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 
 
 def check_call(
-    model: Any, weights: ModelSpec, input_ids: Tensor, config: Any, kwargs: dict, assisted: bool
+    model: Any, executor: Executor, input_ids: Tensor, config: Any, kwargs: dict, assisted: bool
 ) -> int:
     """Check the arguments of a decoding method. Returns the prompt's columns, cached or not."""
     _check_names(kwargs)
@@ -47,48 +46,48 @@ def check_call(
 
     embeds, cache = kwargs.get("inputs_embeds"), kwargs.get(CACHE_KEYWORD)
     embeds = None if config.is_assistant else embeds
-    inputs = _check_inputs(input_ids, embeds, weights)
+    inputs = _check_inputs(input_ids, embeds, executor)
     if not config.use_cache:
         if cache is not None or assisted or config.prefill_chunk_size:
             raise Unsupported("use_cache=False is combined with an option that needs a cache")
-        if depends_on_length(weights.trunk.rotary):
+        if executor.rope_depends_on_length:
             raise Unsupported("use_cache=False makes this RoPE kind rotate old keys anew")
 
-    rows, width = inputs.shape[:2]
-    past = 0 if cache is None else _check_cache(cache, weights, rows, config, assisted)
+    rows, query_len = inputs.shape[:2]
+    past = 0 if cache is None else _check_cache(cache, executor, rows, config, assisted)
     mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-    columns = getattr(config, "_mask_length", width) if mask is None else mask.shape[-1]
+    columns = getattr(config, "_mask_length", query_len) if mask is None else mask.shape[-1]
     # After a cache, the ids may be the whole conversation or only what is new.
-    whole = columns == width > past and not (past and assisted)
-    only_new = columns == past + width and inputs is input_ids
+    whole = columns == query_len > past and not (past and assisted)
+    only_new = columns == past + query_len and inputs is input_ids
     if not (whole or only_new) or (mask is not None and mask.shape != (rows, columns)):
         raise Unsupported("the inputs, the attention mask and the cache disagree in length")
     if config.prefill_chunk_size and (past or inputs is embeds):
         raise Unsupported("`prefill_chunk_size` is combined with a filled cache or embeddings")
     _check_positions(positions, rows, columns - past, None)
-    _check_mask(mask, weights, model.config)
+    _check_mask(mask, executor, model.config)
     return columns
 
 
-def check_forward(model: Any, weights: ModelSpec, args: tuple, kwargs: dict) -> None:
+def check_forward(model: Any, executor: Executor, args: tuple, kwargs: dict) -> None:
     """Check what the base model is given, after a wrapper has had its say."""
     if args:
         raise Unsupported("a wrapper passes positional arguments to the base model")
     _check_names({name: value for name, value in kwargs.items() if name != "input_ids"})
-    inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), weights)
-    (rows, width), cache = inputs.shape[:2], kwargs[CACHE_KEYWORD]
+    inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), executor)
+    (rows, query_len), cache = inputs.shape[:2], kwargs[CACHE_KEYWORD]
     mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
-    if (mask is not None and mask.shape != (rows, cache.get_seq_length() + width)) or (
-        cache.sequences is not None and len(cache.sequences) != rows
+    if (mask is not None and mask.shape != (rows, cache.get_seq_length() + query_len)) or (
+        cache.batch is not None and len(cache.batch) != rows
     ):
         raise Unsupported("a wrapper changes the shape of the batch or its mask")
     if positions is not None:
-        _check_positions(positions, rows, width, width)
-    _check_mask(mask, weights, model.config)
+        _check_positions(positions, rows, query_len, query_len)
+    _check_mask(mask, executor, model.config)
 
 
 def ends_in_tokens(mask: Tensor | None) -> bool:
-    """Otherwise stock predicts from a padding column, which hfaccel does not compute."""
+    """Whether every row's last column is a token. Otherwise stock predicts from padding."""
     return mask is None or bool(mask[:, -1].all())
 
 
@@ -99,10 +98,13 @@ def _check_names(kwargs: dict) -> None:
             raise Unsupported(f"`{name}` was given")
 
 
-def _check_inputs(ids: Tensor | None, embeds: Tensor | None, weights: ModelSpec) -> Tensor:
-    """Returns whichever the model reads."""
+def _check_inputs(ids: Tensor | None, embeds: Tensor | None, executor: Executor) -> Tensor:
+    """Check the ids or the embeddings, and return whichever the model reads."""
     if embeds is not None:
-        if embeds.numel() and (*embeds.shape[2:], embeds.dtype) == (weights.width, weights.dtype):
+        if embeds.numel() and (*embeds.shape[2:], embeds.dtype) == (
+            executor.hidden_size,
+            executor.dtype,
+        ):
             return embeds
     elif ids is not None and ids.numel() and ids.ndim == 2 and ids.dtype in _ID_DTYPES:
         return ids
@@ -116,21 +118,21 @@ def _check_positions(positions: Tensor | None, rows: int, least: int, most: int 
         raise Unsupported("`position_ids` do not fit the inputs")
 
 
-def _check_mask(mask: Tensor | None, weights: ModelSpec, config: Any) -> None:
+def _check_mask(mask: Tensor | None, executor: Executor, config: Any) -> None:
     if mask is None:
         return
     mask, attention = mask.cpu().bool(), config._attn_implementation or ""
     if not ends_in_tokens(mask):
         raise Unsupported("the batch is padded on the right; set padding_side='left'")
-    if weights.window and "flash" in attention and (mask[:, :-1] > mask[:, 1:]).any():
+    if executor.has_sliding_window and "flash" in attention and (mask[:, :-1] > mask[:, 1:]).any():
         raise Unsupported("FlashAttention's sliding window meets holes in the attention mask")
 
 
-def _check_cache(cache: Any, weights: ModelSpec, rows: int, config: Any, assisted: bool) -> int:
-    """Returns how many columns it holds."""
-    past, pages = int(cache.get_seq_length()), None
+def _check_cache(cache: Any, executor: Executor, rows: int, config: Any, assisted: bool) -> int:
+    """Check that the cache suits the model and the call. Returns how many columns it holds."""
+    past, batch = int(cache.get_seq_length()), None
     if type(cache) is PagedCache:
-        cache, pages = cache.dense, cache.sequences
+        cache, batch = cache.dense, cache.batch
     static = type(cache) is StaticCache
     kinds = _STATIC_LAYERS if static else _DYNAMIC_LAYERS
     if (not static and type(cache) is not DynamicCache) or any(
@@ -143,29 +145,29 @@ def _check_cache(cache: Any, weights: ModelSpec, rows: int, config: Any, assiste
         raise Unsupported("a supplied StaticCache is combined with assisted decoding")
 
     # A rank of a pipeline has only some of the layers.
-    blocks = weights.blocks
-    count, end = len(cache.layers), blocks[-1].model_layers.stop
-    fits = count == end or (count > end and weights.pipeline is not None)
-    fits |= not (count or (past and pages is None))
-    if pages is not None:
-        fits &= len(pages) == rows and _layout(pages.pool.shapes) == _layout(blocks)
-    places = (block for block in blocks for _ in range(block.layers))
-    own_layers = cache.layers[blocks[0].first_layer :]
-    for layer, own, block in zip(own_layers, weights.layers, places, strict=False):
-        window = weights.window if own.attention.heads.windowed else None
-        if static and not (layer.is_sliding and layer.max_cache_len == window):
+    specs = specs_by_layer(executor.cache_groups)
+    count, end = len(cache.layers), max(specs) + 1
+    fits = count == end or (count > end and executor.ranks.pipeline is not None)
+    fits |= not (count or (past and batch is None))
+    if batch is not None:
+        paged_specs = specs_by_layer(batch.kv_cache.groups)
+        fits &= len(batch) == rows and _head_shapes(paged_specs) == _head_shapes(specs)
+    for number, layer in enumerate(cache.layers):
+        if (spec := specs.get(number)) is None:
+            continue
+        if static and not (layer.is_sliding and layer.max_cache_len == spec.sliding_window):
             fits &= layer.max_cache_len >= config.max_length - 1
         elif layer.is_sliding:
-            fits &= layer.get_max_length() == window
-        if pages is None and (past or layer.is_initialized and layer.keys.ndim == 4):
-            keys = layer.keys
+            fits &= layer.get_max_length() == spec.sliding_window
+        if batch is None and (past or layer.is_initialized and layer.keys.ndim == 4):
+            keys, shape = layer.keys, (rows, spec.num_kv_heads, spec.head_dim)
             fits = fits and int(layer.get_seq_length()) == past
-            fits = fits and (keys.dtype, keys.device) == (weights.dtype, block.device)
-            fits = fits and (*keys.shape[:2], keys.shape[3]) == (rows, *block[1:3])
+            fits = fits and (keys.dtype, keys.device) == (executor.dtype, spec.device)
+            fits = fits and (*keys.shape[:2], keys.shape[3]) == shape
     if not fits:
         raise Unsupported("the cache does not fit this model, batch or length")
     return past
 
 
-def _layout(blocks: tuple[BlockLayout, ...]) -> list[tuple[Any, ...]]:
-    return [(x.model_layers, x.num_kv_heads, x.head_dim, x.device) for x in blocks]
+def _head_shapes(specs: dict[int, CacheSpec]) -> dict[int, tuple[Any, ...]]:
+    return {layer: (x.num_kv_heads, x.head_dim, x.device) for layer, x in specs.items()}

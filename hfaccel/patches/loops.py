@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from hfaccel.engine.decode_loop import decode_loop
-from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.inspection import is_foreign, package_of
 from hfaccel.patches.beam_search.loop import beam_loop
+from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.stopping import Stopping, pads_finished_rows
+from hfaccel.patches.text_request import generate_text
 
 # What stock's beam search calls, and hfaccel's would skip.
 _BEAM_METHODS = (
@@ -24,24 +24,24 @@ _BEAM_METHODS = (
 
 def run_loop(
     stock_method: Callable[..., Any],
-    runner: ModelRunner,
+    forward: PaddedForward,
     arguments: tuple,
     kwargs: dict,
     kept: bool,
 ) -> Any:
-    """`arguments` are the model, ids, processors, criteria and config."""
+    """Run the call. `arguments` are the model, ids, processors, criteria and config."""
     (model, input_ids, processors, criteria, config), mode = arguments, stock_method.__name__
     kwargs["use_cache"] = True
     lacks_pad = pads_finished_rows(criteria) and config._pad_token_tensor is None
-    if runner.outer.skipped and not kwargs.get("synced_gpus") and not lacks_pad:
+    if forward.outer.skipped and not kwargs.get("synced_gpus") and not lacks_pad:
         own_kwargs = {name: value for name, value in kwargs.items() if name != "synced_gpus"}
         if mode == "_sample":
-            return decode_loop(*arguments, cache_is_kept=kept, **own_kwargs)
+            return generate_text(*arguments, cache_is_kept=kept, **own_kwargs)
         if mode == "_beam_search" and not is_foreign(stock_method):
             stopping = Stopping(criteria, config, torch.device("cpu"))
             if _is_plain_search(model, processors, stopping, config):
                 return beam_loop(model, input_ids, processors, stopping, config, **own_kwargs)
-    if mode == "_beam_search" and runner.outer.skipped:
+    if mode == "_beam_search" and forward.outer.skipped:
         # Stock's loop extends these at every step, and only the host reads them.
         for name in ("attention_mask", "position_ids"):
             kwargs[name] = None if kwargs.get(name) is None else kwargs[name].cpu()

@@ -7,11 +7,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
+
 from hfaccel.cache.prefix_tree import PrefixTree
-from hfaccel.engine.cuda_graphs import Graphs
+from hfaccel.distributed.ranks import Ranks
+from hfaccel.engine.cuda_graphs import GraphCache
+from hfaccel.engine.engine import Engine
 from hfaccel.errors import Unsupported
+from hfaccel.executors.base import Executor
+from hfaccel.executors.fused.executor import FusedExecutor
+from hfaccel.executors.fused.extraction.model import extract_model
 from hfaccel.executors.fused.fp8_kv import with_fp8_kv
-from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.patches.report import Report
 from hfaccel.quantization.kv_scales import KVScales
 
@@ -20,24 +26,33 @@ Result = TypeVar("Result")
 
 @dataclass
 class PatchState:
-    """It refers to neither model nor weights."""
+    """Per-model state. Holds no reference to the model, so `del model` frees it."""
 
     user_class: type
     strict: bool = False
     fp8_kv: bool = False
     kv_scales: KVScales | None = None
     prefix_tree: PrefixTree | None = None
-    graphs: Graphs = field(default_factory=Graphs)
+    graphs: GraphCache = field(default_factory=GraphCache)
     latest: threading.local = field(default_factory=threading.local)
     warned: set[str] = field(default_factory=set)
 
-    def with_kv_format(self, weights: ModelSpec) -> ModelSpec:
-        return with_fp8_kv(weights, self.kv_scales) if self.fp8_kv else weights
+    def new_executor(
+        self, model: Any, ranks: Ranks, autocast: torch.dtype | None, with_head: bool
+    ) -> FusedExecutor:
+        """Make an executor of the model as it is now, or raise Unsupported."""
+        spec = extract_model(model, ranks, autocast, with_head)
+        if self.fp8_kv:
+            spec = with_fp8_kv(spec, self.kv_scales)
+        return FusedExecutor(spec, stops_before_head=not with_head)
 
-    def attempt(self, qualify: Callable[[], Result]) -> Result | None:
-        """None, after declining the call, if it does not qualify."""
+    def new_engine(self, executor: Executor) -> Engine:
+        return Engine(executor, self.graphs, self.prefix_tree)
+
+    def attempt(self, examine: Callable[[], Result]) -> Result | None:
+        """Return `examine`'s result. If it raises Unsupported, decline the call and return None."""
         try:
-            return qualify()
+            return examine()
         except Unsupported as unsupported:
             self.decline(str(unsupported))
             return None

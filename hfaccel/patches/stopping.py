@@ -22,6 +22,7 @@ class Stopping:
         self.pad_token_id = int(config._pad_token_tensor) if pads_finished_rows(criteria) else None
 
     def reached(self, length: int) -> bool:
+        """Whether `length` columns are the most that the call allows."""
         for limit in self.lengths:
             if length > (limit.max_position_embeddings or math.inf):
                 limit(torch.empty(0, length), None)  # For its warning.
@@ -29,5 +30,5 @@ class Stopping:
 
 
 def pads_finished_rows(criteria: list[Any]) -> bool:
-    """Otherwise stock lets them go on generating."""
+    """Whether stock pads a finished row. Otherwise it lets the row go on generating."""
     return any(hasattr(criterion, "eos_token_id") for criterion in criteria)

@@ -9,7 +9,8 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutput
 from hfaccel.inspection import USER_CLASS, unpatched
 from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
 from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals
-from hfaccel.patches.images import sample_codes
+from hfaccel.patches.image_request import generate_codes
+from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.state import PATCH_STATES
 
@@ -17,24 +18,24 @@ _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
 
 
 def swap_class(module: Any, members_for: Callable[[Any], dict[str, Any]]) -> type:
-    """Returns the class that the module had before any patch."""
+    """Give the module its patched subclass. Returns the class that it had before any patch."""
     if not hasattr(type(module), USER_CLASS):
         module.__class__ = _subclass(module.__class__, members_for)
     return getattr(module, USER_CLASS)
 
 
 def restore_class(module: Any) -> None:
-    """If a library has put a class on top of ours, ours stays, but passes everything on."""
+    """Undo `swap_class`. Beneath another library's subclass ours stays, and passes calls on."""
     module.__class__ = unpatched(type(module))
 
 
 def model_members(user_class: Any) -> dict[str, Any]:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        runner = _runner_in(kwargs)
-        if runner is None or runner.model is not self or not runner.outer.skipped:
+        forward = _forward_in(kwargs)
+        if forward is None or forward.model is not self or not forward.outer.skipped:
             return user_class.__call__(self, *args, **kwargs)
         cache = kwargs.pop(CACHE_KEYWORD)
-        logits = runner.forward(cache, *args, **kwargs)
+        logits = forward(cache, *args, **kwargs)
         return CausalLMOutputWithPast(logits=logits, **{CACHE_KEYWORD: cache})
 
     @functools.wraps(user_class.generate)
@@ -49,7 +50,7 @@ def model_members(user_class: Any) -> dict[str, Any]:
 
 
 def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`generate`, with a report even if it reaches none of the decoding methods above."""
+    """Call `generate`, and leave a report even if it reaches none of our decoding methods."""
     state = PATCH_STATES.get(model)
     if state is None:
         return generate(model, *args, **kwargs)
@@ -66,13 +67,15 @@ def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -
 
 def base_model_members(user_class: Any) -> dict[str, Any]:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        runner = _runner_in(kwargs)
-        ours = runner is not None and runner.model.model is self
-        if ours and (hidden := forward_beneath_wrappers(runner, args, kwargs)) is not None:
-            cache = {CACHE_KEYWORD: kwargs[CACHE_KEYWORD]}
-            # It has every field that any family's outer forward reads.
-            return MoeModelOutputWithPast(last_hidden_state=hidden, **cache)
-        return user_class.__call__(self, *args, **kwargs)
+        forward = _forward_in(kwargs)
+        hidden_states = None
+        if forward is not None and forward.model.model is self:
+            hidden_states = forward_beneath_wrappers(forward, args, kwargs)
+        if hidden_states is None:
+            return user_class.__call__(self, *args, **kwargs)
+        cache = {CACHE_KEYWORD: kwargs[CACHE_KEYWORD]}
+        # It has every field that any family's outer forward reads.
+        return MoeModelOutputWithPast(last_hidden_state=hidden_states, **cache)
 
     return {"__call__": __call__}
 
@@ -80,15 +83,15 @@ def base_model_members(user_class: Any) -> dict[str, Any]:
 def image_model_members(user_class: Any) -> dict[str, Any]:
     def _sample_codes(self: Any, *args: Any) -> Any:
         if state := PATCH_STATES.get(self):
-            return sample_codes(state, user_class._sample_codes, self, *args)
+            return generate_codes(state, user_class._sample_codes, self, *args)
         return user_class._sample_codes(self, *args)
 
     return {"_sample_codes": _sample_codes}
 
 
-def _runner_in(kwargs: dict[str, Any]) -> Any:
+def _forward_in(kwargs: dict[str, Any]) -> PaddedForward | None:
     cache = kwargs.get(CACHE_KEYWORD)
-    return cache.runner if isinstance(cache, PagedCache) else None
+    return cache.forward if isinstance(cache, PagedCache) else None
 
 
 @functools.cache

@@ -5,8 +5,9 @@ import torch
 import transformers
 
 from hfaccel.cli import main
-from hfaccel.engine import sampler as sampling
+from hfaccel.engine.sampler import Sampler
 from hfaccel.executors.fused import decoder
+from hfaccel.executors.fused.executor import FusedExecutor
 from tests.helpers.processes import ROOT
 
 SHORT = ["--max-new-tokens", "6"]
@@ -26,13 +27,14 @@ def test_check_prints_every_finding(folder, dtype, capsys):
 @pytest.mark.parametrize("fault", ["logits", "nan", "choice"])
 def test_check_fails_on_disagreement(folder, fault, capsys, monkeypatch):
     if fault == "choice":
-        choose = sampling.Sampler.__call__
+        sample = Sampler.sample
         monkeypatch.setattr(
-            sampling.Sampler, "__call__", lambda self, ids, x, *rest: choose(self, ids, -x, *rest)
+            Sampler, "sample", lambda self, x: sample(self, x._replace(values=-x.values))
         )
     else:
         factor = 1.01 if fault == "logits" else float("nan")
-        monkeypatch.setattr(decoder, "scaled", lambda weights, logits: logits * factor)
+        compute = FusedExecutor.compute_logits
+        monkeypatch.setattr(FusedExecutor, "compute_logits", lambda *args: compute(*args) * factor)
     assert main(["check", folder, *SHORT]) == 1
     output, errors = capsys.readouterr()
     assert "DISAGREE" in output and "Safe" not in output and "disagree" in errors

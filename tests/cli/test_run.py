@@ -153,6 +153,7 @@ def test_run_reports_a_first_call_respects_unpatch_and_patches_llamagen(script, 
 
 
 @cpu_only
+@pytest.mark.exhaustive
 def test_run_under_accelerate_launch(script, folder):
     output = launch("-m", "hfaccel", "run", script, folder, launcher="accelerate")
     assert output.count("[] True True") == 2

@@ -13,7 +13,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hfaccel
-from hfaccel.engine import prefill
+from hfaccel.engine import scheduler
 from tests.helpers.models import TINY
 from tests.helpers.pairs import (
     DEVICE,
@@ -74,9 +74,11 @@ def draw_options(draw):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HFACCEL_TEST_DRAWS", 60))))
-def test_patched_is_stock(seed, monkeypatch):
+def test_patched_is_stock(seed, monkeypatch, request):
+    if seed % 2:
+        request.getfixturevalue("graphs")
     draw = random.Random(seed)
-    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", draw.choice([33, 8192]))
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", draw.choice([33, 8192]))
     pair, rows = draw_pair(draw), draw.choice([1, 1, 2, 5])
     inputs, options, reply = draw_inputs(draw, rows), draw_options(draw), draw_inputs(draw, rows)
     mode = draw.choice(["plain", "plain", "turns", "supplied", "beams", "copies", "lookup"])

@@ -19,6 +19,7 @@ INAPPLICABLE = {
     "test_patching_twice_is_the_same_as_once": ["arctic", "solar"],
     "test_unpatch_restores_stock_and_patch_works_again": ["arctic", "solar"],
 }
+pytestmark = test_dropin.pytestmark
 globals().update(
     (name, test)
     for name, test in vars(test_dropin).items()
@@ -26,7 +27,17 @@ globals().update(
 )
 
 
-@pytest.fixture(autouse=True, params=["mistral", "qwen2", "qwen3", *TINY])
+def pytest_generate_tests(metafunc):
+    """The quick run repeats only the core of the contract."""
+    is_quick = (
+        metafunc.definition.get_closest_marker("core") or metafunc.function.__module__ == __name__
+    )
+    marks = () if is_quick else pytest.mark.exhaustive
+    families = [pytest.param(name, marks=marks) for name in ("mistral", "qwen2", "qwen3", *TINY)]
+    metafunc.parametrize("in_llamas_place", families, indirect=True)
+
+
+@pytest.fixture(autouse=True)
 def in_llamas_place(request, monkeypatch):
     family, build = request.param, test_dropin.build_model
     if request.node.callspec.params.get("family") == "mistral":

@@ -1,4 +1,4 @@
-"""What each rank runs: python -m torch.distributed.run ... scenarios.py MODE FOLDER
+"""What each rank runs: python -m torch.distributed.run ... scenarios.py FOLDER MODE...
 
 Every result is compared with that of a whole, stock model in the same process. On a GPU the
 ranks share one card, over gloo.
@@ -25,11 +25,13 @@ import hfaccel
 from hfaccel.distributed.tensor_parallel import GroupAllReduce
 from hfaccel.errors import BadSplit
 from hfaccel.kernels import runtime
+from tests.helpers import pairs
 from tests.helpers.models import ON_GPU, RETURNED, TINY
 from tests.helpers.pairs import (
     DEVICE,
     Pair,
     assert_same,
+    assert_same_states,
     build_model,
     check,
     garbage_collector_off,
@@ -48,7 +50,7 @@ def whole(family, **overrides):
 
 
 def load_split(stock, quantization_config=None, **distribution):
-    folder = Path(sys.argv[2]) / str(next(FOLDERS))
+    folder = Path(sys.argv[1]) / str(next(FOLDERS))
     stock.save_pretrained(folder)  # Only the first rank writes.
     dist.barrier()
     return type(stock).from_pretrained(
@@ -58,16 +60,23 @@ def load_split(stock, quantization_config=None, **distribution):
     )
 
 
+def assert_same_shard(actual, expected, is_token):
+    """Compare the KV heads that this rank has. It has none of a pipeline's other layers."""
+    if actual.shape[-1] > 1:
+        count = actual.shape[1]
+        assert_same_states(actual, expected[:, -count:] if RANK else expected[:, :count], is_token)
+
+
 def check_tokens(pair):
     check(pair, **prompts(70, 4, 9), eos_token_id=[7, 8, 9])
     check(pair, **prompts(9, 4), do_sample=True)
     assert hfaccel.report(pair.fast).backend == ("triton" if ON_GPU else "torch")
 
 
-def cached_block(model):
+def cache_group(model):
     cache = generate(model, **prompts(5), max_new_tokens=1, **RETURNED).past_key_values
-    (shape,) = cache.sequences.pool.shapes
-    return shape
+    (group,) = cache.batch.kv_cache.groups
+    return group
 
 
 def check_modes(stock, model):
@@ -107,14 +116,14 @@ def check_all_fall_back_together(pair):
 
 
 def check_fp8_kv(stock, model):
-    path = Path(sys.argv[2]) / f"scales{RANK}.json"
+    path = Path(sys.argv[1]) / f"scales{RANK}.json"
     ranks = {str(rank): {"0": 2.0**-rank / 8, "1": 2.0**-rank / 8} for rank in range(2)}
     path.write_text(json.dumps({"kv_cache": {"scaling_factor": ranks}}))
     single = hfaccel.patch(copy.deepcopy(stock), kv_cache="fp8")
     hfaccel.patch(model, kv_cache="fp8")
     assert_same(generate(model, **prompts(9, 4)), generate(single, **prompts(9, 4)))
     hfaccel.patch(model, kv_cache="fp8", kv_scales=path)
-    assert cached_block(model).scales[0] == (2.0**-RANK / 8,) * 2
+    assert cache_group(model).scales[0] == (2.0**-RANK / 8,) * 2
 
 
 def tensor():
@@ -122,7 +131,7 @@ def tensor():
         stock = whole(family, tie_word_embeddings=family == "mistral")
         model = hfaccel.patch(load_split(stock, tp_plan="auto", tp_size=2))
         check_tokens(Pair(stock, model))
-        assert cached_block(model).num_kv_heads == 1
+        assert cache_group(model).spec.num_kv_heads == 1
         if family != "mixtral":  # Whether its experts are sharded depends on transformers.
             check_one_sum_per_half_layer(model)
         if family == "arctic":
@@ -159,7 +168,7 @@ def pipeline():
         stock = whole(family, num_hidden_layers=4, tie_word_embeddings=family == "mistral")
         model = hfaccel.patch(load_split(stock, pp_size=2))
         check_tokens(Pair(stock, model))
-        assert cached_block(model).model_layers == range(2 * RANK, 2 * RANK + 2)
+        assert cache_group(model).layers == (2 * RANK, 2 * RANK + 1)
         if family == "llama":
             check_modes(stock, model)
     with pytest.raises(ValueError, match="bskcn_4 blends at layer 3 crosses a pipeline stage"):
@@ -180,7 +189,7 @@ def autotp():
     for family in FAMILIES:
         stock, engine = whole(family), hfaccel.patch(split(whole(family)))
         check_tokens(Pair(stock, engine))
-        assert cached_block(engine).num_kv_heads == 1
+        assert cache_group(engine).spec.num_kv_heads == 1
         if family != "mixtral":  # Its experts stay whole.
             check_one_sum_per_half_layer(engine.module)
         if family == "arctic":
@@ -197,7 +206,7 @@ def autotp():
         stock, model = (whole("llama", **uneven, intermediate_size=inner) for _ in range(2))
         pair = Pair(stock, split(hfaccel.patch(model)))
         check_tokens(pair)
-        assert cached_block(model).num_kv_heads == 2 - RANK
+        assert cache_group(model).spec.num_kv_heads == 2 - RANK
     # DeepSpeed leaves the second rank none of that feed-forward, which the kernels cannot take.
     assert len(model.model.layers[0].mlp.up_proj.weight) == (0 if RANK else 64)
     with pytest.MonkeyPatch.context() as patcher:
@@ -296,8 +305,10 @@ if __name__ == "__main__":
         os.environ["LOCAL_RANK"] = "0"
         collectives.all_gather_tensor = gather_without_crashing
         collectives.all_reduce = sum_without_crashing
-    dist.init_process_group("nccl" if sys.argv[1] == "captured" else "gloo")
-    globals()[sys.argv[1]]()
-    dist.barrier()
+    dist.init_process_group("nccl" if "captured" in sys.argv else "gloo")
+    pairs.assert_same_states = assert_same_shard
+    for mode in sys.argv[2:]:
+        globals()[mode]()
+        dist.barrier()
     print(f"rank {RANK} passed")
     dist.destroy_process_group()

@@ -6,9 +6,19 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.executors.fused.extraction import model as reader
-from tests.helpers.models import ON_GPU, RETURNED, TINY, assert_same_layers
-from tests.helpers.pairs import DEVICE, Pair, add_lora, build_model, check, generate, prompts
+from hfaccel.executors.fused.extraction import model as extraction
+from hfaccel.executors.fused.extraction.model import extract_stages
+from tests.helpers.models import ON_GPU, RETURNED, TINY
+from tests.helpers.pairs import (
+    DEVICE,
+    Pair,
+    add_lora,
+    assert_same_cache,
+    build_model,
+    check,
+    generate,
+    prompts,
+)
 
 FAMILIES = ["llama", "mistral", "qwen3", "mixtral", "arctic", "solar"]
 MAIN = 0 if ON_GPU else "cpu"
@@ -47,6 +57,13 @@ def test_everything_offloaded_after_patching_with_lora():
     check_modes(Pair(add_lora(tiny("llama")), model))
 
 
+def in_three_stages(context, modules, extract_layer):
+    elsewhere = type("PipelineIdentityLayer", (), {})()
+    runs = (modules[:1], modules[1:3], modules[3:])
+    parts = ([x if x in run else elsewhere for x in modules] for run in runs)
+    return tuple(extract_stages(context, part, extract_layer)[0] for part in parts)
+
+
 @pytest.fixture
 def split(monkeypatch):
     """A tiny model whose layers run in three stages, on two devices if there are two."""
@@ -56,15 +73,7 @@ def split(monkeypatch):
         if ON_GPU:
             places = device_map(0, 0, "cpu", "cpu", 0, "cpu")
             return accelerate.dispatch_model(model, places, main_device="cpu")
-        stages, layers = reader.ModelExtractor.stages, list(model.model.layers)
-
-        def in_runs(self, modules):
-            elsewhere = type("PipelineIdentityLayer", (), {})()
-            runs = ([x if x in run else elsewhere for x in modules] for run in parts)
-            return tuple(stages(self, run)[0] for run in runs)
-
-        parts = (layers[:1], layers[1:3], layers[3:])
-        monkeypatch.setattr(reader.ModelExtractor, "stages", in_runs)
+        monkeypatch.setattr(extraction, "extract_stages", in_three_stages)
         return model
 
     return split
@@ -74,8 +83,8 @@ def split(monkeypatch):
 def test_kv_lives_with_its_layer(family, split, pools):
     pair = Pair(tiny(family), hfaccel.patch(split(family), prefix_cache="1MiB"))
     check_modes(pair)
-    held = [(part.shape.model_layers, part.shape.device.type) for part in pools[0].parts]
-    assert held == [(range(1), DEVICE.type), (range(1, 3), "cpu"), (range(3, 4), DEVICE.type)]
+    held = {pool.group.layers: pool.layout.device.type for pool in pools}
+    assert held == ({(0, 3): "cuda", (1, 2): "cpu"} if ON_GPU else {(0, 1, 2, 3): "cpu"})
 
 
 def test_a_split_cache_is_filled_and_continued(split):
@@ -88,6 +97,4 @@ def test_a_split_cache_is_filled_and_continued(split):
         ]
         assert torch.equal(*outputs) and hfaccel.report(pair.fast).accelerated
         ids = outputs[0]
-    for layer in caches[1].layers:
-        layer.keys, layer.values = layer.keys.to(DEVICE), layer.values.to(DEVICE)
-    assert_same_layers(caches[1], caches[0])
+    assert_same_cache(caches[1], caches[0])

@@ -9,24 +9,30 @@ from tests.helpers.models import ON_GPU
 from tests.helpers.pairs import build_model
 from tests.helpers.processes import ROOT, cpu_only, launch
 
+SCENARIOS = ROOT / "tests" / "distributed" / "scenarios.py"
 
+
+def test_torchs_modes_in_one_launch(tmp_path):
+    modes = ["tensor", "pipeline", "data"] + ["fsdp"] * (not ON_GPU)
+    assert launch(SCENARIOS, tmp_path, *modes).count("passed") == 2
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "mode",
     [
-        "tensor",
-        "pipeline",
-        "data",
-        *(pytest.param(mode, marks=cpu_only) for mode in ("autotp", "fsdp", "zero3")),
+        *(pytest.param(mode, marks=cpu_only) for mode in ("data", "autotp", "zero3")),
         pytest.param("captured", marks=pytest.mark.gpu),
     ],
 )
-def test_mode(mode, tmp_path):
+def test_a_mode_that_needs_its_own_launch(mode, tmp_path):
     if mode in ("autotp", "zero3"):
         pytest.importorskip("deepspeed")
     ranks = 1 if mode == "captured" else 2
-    launcher = "accelerate" if mode == "data" and not ON_GPU else "torchrun"
-    script = ROOT / "tests" / "distributed" / "scenarios.py"
-    assert launch(script, mode, tmp_path, launcher=launcher, ranks=ranks).count("passed") == ranks
+    launcher = "accelerate" if mode == "data" else "torchrun"
+    assert (
+        launch(SCENARIOS, tmp_path, mode, launcher=launcher, ranks=ranks).count("passed") == ranks
+    )
 
 
 @pytest.fixture
@@ -44,6 +50,7 @@ def stock_answer(folder, tokenizer, prompt):
 
 
 @cpu_only
+@pytest.mark.exhaustive
 def test_batch_inference_example(folder, tokenizer, tmp_path):
     texts = ["the end", "a", "in the thin of it", "b c", "last"]
     (tmp_path / "prompts.txt").write_text("\r\n".join(texts) + "\r\n\r\n", encoding="utf-8-sig")
@@ -55,6 +62,7 @@ def test_batch_inference_example(folder, tokenizer, tmp_path):
 
 
 @cpu_only
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("example", ["tensor_parallel", "deepspeed_autotp"])
 def test_sharded_examples(example, folder, tokenizer):
     if "deepspeed" in example:

@@ -12,44 +12,55 @@ from hfaccel.engine.cuda_graphs import StepGraph
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import flash
 from hfaccel.kernels.attention.flash import bundled_varlen
-from tests.helpers.models import assert_on_graphs
+from tests.helpers.models import ON_GPU, assert_on_graphs
 from tests.helpers.pairs import (
     TIMEOUT_S,
     WITH_LOGITS,
+    RecordingStreamer,
     assert_same,
     build_pair,
     check,
     generate,
+    generate_unseeded,
     in_thread,
+    new_tokens,
     prompts,
 )
 
-triton = pytest.importorskip("triton")
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.usefixtures("graphs")
 
 
 @pytest.fixture
 def captures(monkeypatch):
     seen, init = [], StepGraph.__init__
 
-    def recording_init(self, weights, steps, *args):
-        seen.append(steps.bucket)
-        init(self, weights, steps, *args)
+    def recording_init(self, executor, inputs, *args):
+        seen.append(inputs.num_padded)
+        init(self, executor, inputs, *args)
 
     monkeypatch.setattr(StepGraph, "__init__", recording_init)
     return seen
 
 
 def test_a_new_length_compiles_and_captures_nothing(pair, captures, monkeypatch):
+    triton = pytest.importorskip("triton")
     generate(pair.fast, **prompts(9, 4, 5), do_sample=True)
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_cache_hook", lambda **x: compiled.append(x["repr"])
     )
-    for lengths in [(1, 1, 1), (16, 32, 64), (300, 17, 2, 1), (9000, 3, 3)]:
+    for lengths in [(1, 1, 1), (16, 32, 64), (300, 17, 2, 1), (9000 if ON_GPU else 900, 3, 3)]:
         generate(pair.fast, **prompts(*lengths), do_sample=True, max_new_tokens=70)
     assert (captures, compiled) == ([4], [])
     assert_on_graphs(pair.fast)
+
+
+def test_only_the_next_forward_pass_runs_ahead(pair, steps):
+    eos = new_tokens(pair.stock, prompts(9))[0][3]
+    streamer, steps_at_put = RecordingStreamer(), []
+    streamer.put = lambda value: steps_at_put.append(len(steps))
+    generate(pair.fast, **prompts(9), eos_token_id=eos, streamer=streamer)
+    assert steps_at_put == [0, 1, 2, 3, 4]  # The prompt, then four tokens; the last pass is wasted.
 
 
 def test_graphs_follow_the_weights(pair, captures):
@@ -69,16 +80,17 @@ def test_large_batches(pair, rows):
     check(pair, **prompts(*range(1, rows + 1)), max_new_tokens=4)
 
 
+@pytest.mark.gpu
 def test_threads_on_their_own_streams_while_others_sample_and_capture(pair):
     batches = [prompts(*[20] * rows, seed=rows) for rows in (1, 2, 2, 3, 5, 9)]
     options = {"max_new_tokens": 40, **WITH_LOGITS}
-    expected = [pair.stock.generate(**batch, **options) for batch in batches]
+    expected = [generate_unseeded(pair.stock, **batch, **options) for batch in batches]
     torch.cuda.synchronize()
 
     def serve(batch):
         with torch.cuda.stream(stream := torch.cuda.Stream()):
             pair.fast.generate(**batch, do_sample=True, max_new_tokens=40)
-            output = pair.fast.generate(**batch, **options)
+            output = generate_unseeded(pair.fast, **batch, **options)
         stream.synchronize()
         return output
 
@@ -86,6 +98,7 @@ def test_threads_on_their_own_streams_while_others_sample_and_capture(pair):
     assert_same([future.result(TIMEOUT_S) for future in futures], expected)
 
 
+@pytest.mark.gpu
 def test_memory_goes_back_and_does_not_creep():
     model = build_pair().fast
 
@@ -102,6 +115,7 @@ def test_memory_goes_back_and_does_not_creep():
     assert torch.cuda.memory_allocated() < settled
 
 
+@pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize("rows", [1, 8, 40])
 def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
@@ -114,6 +128,7 @@ def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
     assert varlen.called
 
 
+@pytest.mark.gpu
 @pytest.mark.large
 @pytest.mark.parametrize(("rows", "length"), [(1, 200), (8, 200), (320, 200), (1, 120_000)])
 def test_1b_is_as_accurate_as_stock(rows, length):

@@ -11,37 +11,41 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.cache.allocator import BlockAllocator
-from hfaccel.cache.block_pool import Slabs
+from hfaccel.cache import block_pool
+from hfaccel.cache.block_pool import BlockPool
+from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.prefix_tree import RadixNode
-from hfaccel.engine import prefill
-from hfaccel.engine.cuda_graphs import Graphs
+from hfaccel.engine import scheduler
+from hfaccel.engine.cuda_graphs import GraphCache
 from hfaccel.engine.sampler import Sampler
+from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.fused.decoder import StageDecoder
 from hfaccel.kernels.attention.paged_kv import BlockLayout
-from hfaccel.patches.padded_batch import Sequences
+from hfaccel.patches.padded_batch import PaddedBatch
 from hfaccel.patches.state import PATCH_STATES
+from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import (
     ON_GPU,
     RETURNED,
     assert_on_graphs,
-    assert_same_layers,
     ids_of,
 )
-from tests.helpers.pairs import assert_same, build_pair, generate, prompts
+from tests.helpers.pairs import assert_same, assert_same_cache, build_pair, generate, prompts
+
+pytestmark = with_and_without_graphs
 
 PLACES = [
-    (StageDecoder, "feed_forward"),
-    (Slabs, "new_slab"),
-    (Slabs, "entries"),
+    (StageDecoder, "mlp"),
+    (BlockPool, "_new_slab"),
+    (BlockPool, "view"),
     (RadixNode, "__init__"),
-    (Sampler, "__call__"),
-    (Graphs, "replay"),
+    (Sampler, "sample"),
+    (GraphCache, "replay"),
 ]
 
 
 def holds_memory(pools):
-    return any(part.tensors for pool in pools for part in pool.parts)
+    return any(pool.slabs for pool in pools)
 
 
 def fail_later(patcher, place, calls, error):
@@ -101,11 +105,11 @@ def test_a_supplied_cache_can_be_used_again_after_a_failed_prefill(monkeypatch):
 
 @pytest.mark.parametrize("case", ["guidance", "paging", "supplied", "static"])
 def test_every_pool_of_a_failed_call_goes_back(case, pools, monkeypatch):
-    pair, filling = build_pair(), (Slabs, "read")
+    pair, filling = build_pair(), (BlockPool, "read")
     earlier = pair.stock(**prompts(5), use_cache=True).past_key_values
     place, options = {
-        "guidance": ((Sampler, "check"), {"guidance_scale": 2.0}),
-        "paging": ((BlockLayout, "encode"), {"past_key_values": earlier}),
+        "guidance": ((Sampler, "sample"), {"guidance_scale": 2.0}),
+        "paging": ((BlockLayout, "quantize"), {"past_key_values": earlier}),
         "supplied": (filling, {"past_key_values": transformers.DynamicCache()}),
         "static": (
             filling,
@@ -125,15 +129,16 @@ def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(can_shrink, po
     pair, ids = build_pair(), ids_of(400)
     caches = [generate(x, input_ids=ids[:, :9], max_new_tokens=1, **RETURNED) for x in pair]
     stock_cache, cache = (output.past_key_values for output in caches)
-    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", 100)
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 100)
     with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
         fail_later(patcher, PLACES[0], 5, KeyboardInterrupt)
         if not can_shrink:
-            fail_later(patcher, (Slabs, "first"), 0, torch.OutOfMemoryError)
+            fail_later(patcher, (block_pool, "upload"), 0, torch.OutOfMemoryError)
         generate(pair.fast, input_ids=ids, past_key_values=cache)
     (pool,) = pools
-    assert pool.allocator.capacity - pool.allocator.available == 1
-    assert (pool.allocator.capacity == 1) == can_shrink
+    assert pool.num_used == 1
+    # Only a single slab has to be copied in order to shrink.
+    assert (pool.capacity == 1) == (can_shrink or not pool.group.spec.single_slab)
     retried = generate(pair.fast, input_ids=ids, past_key_values=cache)
     assert_same(retried, generate(pair.stock, input_ids=ids, past_key_values=stock_cache))
 
@@ -159,7 +164,11 @@ def lines_run_in(classes, interrupted=None):
 
 
 def test_a_continued_cache_survives_an_interrupt_at_any_line_of_its_books():
-    pair, ids, books = build_pair(), ids_of(190), (BlockAllocator, Slabs, Sequences)
+    pair, ids, books = (
+        build_pair(),
+        ids_of(190),
+        (BlockPool, BlockTable, Sequence, PaddedBatch, scheduler.Scheduler),
+    )
     one_token = {"max_new_tokens": 1, **RETURNED}
     expected = generate(pair.stock, input_ids=ids, **one_token).past_key_values
 
@@ -176,15 +185,15 @@ def test_a_continued_cache_survives_an_interrupt_at_any_line_of_its_books():
             generate(pair.fast, input_ids=ids, past_key_values=cache, **one_token)
         if cache.get_seq_length() < 190:
             generate(pair.fast, input_ids=ids, past_key_values=cache, **one_token)
-        assert_same_layers(cache, expected)
+        assert_same_cache(cache, expected)
 
 
 def test_a_returned_cache_can_be_read_after_a_failed_attempt(monkeypatch):
     stock, own = (generate(x, **prompts(9), **RETURNED).past_key_values for x in build_pair())
     with monkeypatch.context() as patcher, pytest.raises(torch.OutOfMemoryError):
-        fail_later(patcher, (Slabs, "read"), 1, torch.OutOfMemoryError)
+        fail_later(patcher, (BlockPool, "read"), 1, torch.OutOfMemoryError)
         list(own.layers)
-    assert_same_layers(own, stock)
+    assert_same_cache(own, stock)
 
 
 @pytest.mark.gpu
@@ -194,8 +203,8 @@ def test_out_of_memory_under_a_cap(phase, pools, monkeypatch):
     options = prompts(*[60] * 64) | {"max_new_tokens": 8}
     expected = generate(pair.stock, **options)
     place, calls = {
-        "prefill": ((StageDecoder, "feed_forward"), 0),
-        "pool growth": ((Slabs, "new_slab"), 1),
+        "prefill": ((StageDecoder, "mlp"), 0),
+        "pool growth": ((BlockPool, "_new_slab"), 1),
         "capture": ((torch.cuda.CUDAGraph, "capture_begin"), 0),
     }[phase]
     original, left = getattr(*place), iter(range(calls))

@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import hfaccel
+from hfaccel.cache.block_pool import NO_BLOCK
 from hfaccel.cache.prefix_tree import PrefixTree
-from hfaccel.patches.padded_batch import NO_BLOCK, Sequences
+from hfaccel.patches.padded_batch import PaddedBatch
 from hfaccel.patches.state import PATCH_STATES
+from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import TINY, assert_on_graphs, ids_of
 from tests.helpers.pairs import (
     PAD,
@@ -23,8 +25,11 @@ from tests.helpers.pairs import (
     check_scenario,
     garbage_collector_off,
     generate,
+    generate_unseeded,
     in_thread,
 )
+
+pytestmark = with_and_without_graphs
 
 TOKEN_BYTES = 2 * 2 * 2 * 16 * 4
 
@@ -164,11 +169,11 @@ def overlapping(draw, stems):
     )
 
 
-def tree_pages(tree):
-    pages = [page for root in tree._roots.values() for page in root]
-    for page in pages:
-        pages += page.children
-    return pages
+def tree_nodes(tree):
+    nodes = [node for root in tree._roots.values() for node in root]
+    for node in nodes:
+        nodes += node.children
+    return nodes
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -176,8 +181,10 @@ def test_random_overlapping_prompts_under_a_small_budget(seed, monkeypatch):
     draw, budget = random.Random(seed), (90 + 110 * seed) * TOKEN_BYTES
     pair = cached_pair("mistral", budget, sliding_window=[None, 70][seed % 2])
     tree, stems = PATCH_STATES[pair.fast].prefix_tree, [ids_of(200, seed) for seed in range(3)]
-    made, init, saved = [], Sequences.__init__, 0
-    monkeypatch.setattr(Sequences, "__init__", lambda self, *x: made.append(self) or init(self, *x))
+    made, init, saved = [], PaddedBatch.__init__, 0
+    monkeypatch.setattr(
+        PaddedBatch, "__init__", lambda self, *x: made.append(self) or init(self, *x)
+    )
     for _ in range(25):
         inputs = padded(*(overlapping(draw, stems) for _ in range(draw.randint(1, 4))))
         options = draw.choice([{}, {"do_sample": True}, {"num_beams": 2}, {"eos_token_id": [5, 9]}])
@@ -185,15 +192,16 @@ def test_random_overlapping_prompts_under_a_small_budget(seed, monkeypatch):
         stems.append(answers[-1:, int(inputs["attention_mask"][-1].argmax()) :])
         saved += int(inputs["attention_mask"].sum()) - hfaccel.report(pair.fast).prefill_tokens
 
-        pages = tree_pages(tree)
-        held = sum(x.untyped_storage().nbytes() for page in pages for x in page.entries)
-        assert held == tree.nbytes <= budget and set(pages) == set(tree._sizes)
-        tables, allocator = made[-1].tables, made[-1].pool.allocator
-        uses = np.bincount(tables[tables != NO_BLOCK], minlength=allocator.capacity)
-        assert allocator.ref_counts.tolist() == uses.tolist()
+        nodes = tree_nodes(tree)
+        held = sum(x.untyped_storage().nbytes() for node in nodes for x in node.kv)
+        assert held == tree.nbytes <= budget and set(nodes) == set(tree._sizes)
+        (pool,), sequences = made[-1].kv_cache.pools, made[-1].sequences
+        blocks = [x for own in sequences for x in own.block_tables[0].blocks if x != NO_BLOCK]
+        uses = np.bincount(blocks, minlength=len(pool.ref_counts))
+        assert pool.ref_counts.tolist() == uses.tolist()
     assert saved > 300
-    tensors = [weakref.ref(x) for page in tree_pages(tree) for x in page.entries]
-    del pages
+    tensors = [weakref.ref(x) for node in tree_nodes(tree) for x in node.kv]
+    del nodes
     with garbage_collector_off():
         hfaccel.release(pair.fast)
         assert tree.nbytes == 0 and all(tensor() is None for tensor in tensors)
@@ -205,7 +213,7 @@ def test_a_dropped_cache_is_freed_without_the_garbage_collector(ending):
         model = hfaccel.patch(build_model(), prefix_cache="1MiB")
         generate(model, **padded(ids_of(150), ids_of(70, seed=1)))
         tree = PATCH_STATES[model].prefix_tree
-        tensors = [weakref.ref(x) for page in tree_pages(tree) for x in page.entries]
+        tensors = [weakref.ref(x) for node in tree_nodes(tree) for x in node.kv]
         del tree
         if ending == "unpatch":
             hfaccel.unpatch(model)
@@ -218,8 +226,8 @@ def test_a_dropped_cache_is_freed_without_the_garbage_collector(ending):
 
 def test_a_prefix_of_a_million_tokens_is_freed():
     tree, entry = PrefixTree(1 << 20), torch.zeros(1, dtype=torch.int8)
-    tree.insert("key", np.arange(1_000_000), lambda page, count: [entry])
-    deepest = weakref.ref(tree_pages(tree)[-1])
+    tree.insert("key", np.arange(1_000_000), lambda node, count: [entry])
+    deepest = weakref.ref(tree_nodes(tree)[-1])
     with garbage_collector_off():
         del tree
         assert deepest() is None
@@ -230,7 +238,7 @@ def test_the_least_recently_used_goes_first():
 
     def insert(index):
         tree.insert(
-            "key", labels[index], lambda page, count: [torch.zeros(count, dtype=torch.int8)]
+            "key", labels[index], lambda node, count: [torch.zeros(count, dtype=torch.int8)]
         )
 
     for index in range(3):
@@ -247,7 +255,9 @@ def test_threads():
     work = [[padded(overlapping(draw, stems)) for _ in range(6)] for _ in range(4)]
 
     def serve(model, calls):
-        return [model.generate(**inputs, max_new_tokens=5, **WITH_LOGITS) for inputs in calls]
+        return [
+            generate_unseeded(model, **inputs, max_new_tokens=5, **WITH_LOGITS) for inputs in calls
+        ]
 
     expected = [serve(pair.stock, calls) for calls in work]
     futures = [in_thread(lambda calls=calls: serve(pair.fast, calls)) for calls in work]

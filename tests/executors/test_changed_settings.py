@@ -31,8 +31,14 @@ def settings(holder):
             yield name, 3
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES))
-def test_stocks_answer_wherever_stock_has_one(family):
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(x, marks=() if x in ("llama", "qwen3_moe") else pytest.mark.exhaustive)
+        for x in FAMILIES
+    ],
+)
+def test_stocks_answer_wherever_stock_has_one(family, graphs):
     pair, compared = build_pair(family, **TINY.get(family, {})), 0
     # A change is tried on the CPU first: on a GPU, a bad index ends the whole process's CUDA.
     scout = copy.deepcopy(pair.stock).cpu()

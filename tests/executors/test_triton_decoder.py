@@ -36,7 +36,7 @@ def test_one_row_with_lora():
     check_on_triton(Pair(*map(add_lora, build_pair(intermediate_size=32))), **prompts(5))
 
 
-def test_sampled_copies_across_a_page_boundary():
+def test_sampled_copies_across_a_block_boundary():
     pair = build_pair(
         "qwen3", head_dim=16, use_sliding_window=True, sliding_window=8, max_window_layers=1
     )
@@ -75,10 +75,10 @@ def test_deepspeed_experts_of_an_odd_width_are_called(family):
     assert not hfaccel.report(pair.fast).cuda_graph
 
 
-def test_beams():
+def test_beams_from_a_graph(graphs):
     check_on_triton(build_pair("qwen2"), input_ids=ids_of(5), num_beams=2)
 
 
-def test_verifying_a_draft():
+def test_verifying_a_draft_from_a_graph(graphs):
     ids = torch.arange(3, 101, device=DEVICE)[None]
     check_on_triton(build_pair(num_hidden_layers=1), input_ids=ids, prompt_lookup_num_tokens=2)

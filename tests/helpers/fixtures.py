@@ -6,9 +6,12 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
-from hfaccel.cache.block_pool import KVPool
+from hfaccel.cache.block_pool import BlockPool
 from hfaccel.engine.model_runner import ModelRunner
-from tests.helpers.pairs import VOCAB_SIZE, build_model, build_pair
+from tests.helpers import recorded_graphs
+from tests.helpers.pairs import DEVICE, VOCAB_SIZE, build_model, build_pair
+
+with_and_without_graphs = pytest.mark.usefixtures("graphs_or_not")
 
 
 @pytest.fixture
@@ -49,26 +52,39 @@ def folder(tmp_path, tokenizer):
 
 
 @pytest.fixture
+def graphs(monkeypatch):
+    """Decode steps are replayed from graphs and run ahead; on the CPU, by the stand-in."""
+    if DEVICE.type == "cpu":
+        recorded_graphs.install(monkeypatch)
+
+
+@pytest.fixture(params=["graphs"] if DEVICE.type == "cuda" else ["eager", "graphs"])
+def graphs_or_not(request):
+    if request.param == "graphs":
+        request.getfixturevalue("graphs")
+
+
+@pytest.fixture
 def pools(monkeypatch):
-    """Every KV pool that is made."""
-    made, init = [], KVPool.__init__
+    """Every block pool that is made."""
+    made, init = [], BlockPool.__init__
 
     def recording_init(self, *args):
         init(self, *args)
         made.append(self)
 
-    monkeypatch.setattr(KVPool, "__init__", recording_init)
+    monkeypatch.setattr(BlockPool, "__init__", recording_init)
     return made
 
 
 @pytest.fixture
 def steps(monkeypatch):
-    """The rows and columns of every decode or verify step."""
-    seen, step = [], ModelRunner.step
+    """The rows, and the tokens per row, of every decode or verify step."""
+    seen, run_step = [], ModelRunner.run_step
 
-    def recording_step(self, sequences, planned, *args):
-        seen.append((planned.rows, planned.width))
-        return step(self, sequences, planned, *args)
+    def recording_run_step(self, step, inputs, *args):
+        seen.append(tuple(inputs.shape[:2]))
+        return run_step(self, step, inputs, *args)
 
-    monkeypatch.setattr(ModelRunner, "step", recording_step)
+    monkeypatch.setattr(ModelRunner, "run_step", recording_run_step)
     return seen

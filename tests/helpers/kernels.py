@@ -29,14 +29,14 @@ def scaled(weight, form):
     )
 
 
-def widened(value):
+def in_fp32(value):
     """The same operands in fp32."""
     if isinstance(value, torch.Tensor):
         return value.to(torch.float32, copy=True) if value.is_floating_point() else value
     if isinstance(value, torch.dtype):
         return torch.float32
     if isinstance(value, tuple):
-        items = [widened(item) for item in value]
+        items = [in_fp32(item) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
     return value
 

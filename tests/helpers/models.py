@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import hfaccel
-from tests.helpers.pairs import DEVICE, TOLERANCE, assert_accelerated, prompts
+from hfaccel.engine import graph_capture
+from tests.helpers.pairs import DEVICE, assert_accelerated, prompts
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 48}
 # Sizes at which routing and skips change the answer.
@@ -40,16 +41,4 @@ def same_state(first, second):
 
 def assert_on_graphs(model):
     assert_accelerated(model)
-    assert hfaccel.report(model).cuda_graph == ON_GPU
-
-
-def assert_same_layers(actual, expected, mask=None):
-    """Compare two caches' contents, except at the columns that `mask` hides."""
-    assert actual.get_seq_length() == expected.get_seq_length()
-    for own, stock in zip(actual.layers, expected.layers, strict=True):
-        assert type(own) is type(stock)
-        for states, wanted in ((own.keys, stock.keys), (own.values, stock.values)):
-            if mask is not None:
-                shown = mask[:, None, -wanted.shape[2] :, None]
-                states, wanted = states * shown, wanted * shown
-            torch.testing.assert_close(states, wanted, **TOLERANCE)
+    assert hfaccel.report(model).cuda_graph == graph_capture.works_on(DEVICE)

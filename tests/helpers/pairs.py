@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 import threading
+import weakref
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -41,6 +42,8 @@ FAMILIES = {
 CACHE_KEYWORDS = ["past_key_values"]
 if "cache" in inspect.signature(transformers.LlamaForCausalLM.forward).parameters:
     CACHE_KEYWORDS.append("cache")
+
+_PROMPT_MASKS = weakref.WeakKeyDictionary()  # By cache.
 
 
 # Models and inputs
@@ -126,7 +129,18 @@ def generate(model, **kwargs):
     if not kwargs.keys() & {"max_length", "generation_config"}:
         kwargs.setdefault("max_new_tokens", 10)
     torch.manual_seed(1234)
-    return model.generate(**kwargs)
+    return generate_unseeded(model, **kwargs)
+
+
+def generate_unseeded(model, **kwargs):
+    """Call `generate`, and note which columns of its caches are padding."""
+    output, mask = model.generate(**kwargs), kwargs.get("attention_mask")
+    if mask is None and "input_ids" in kwargs:
+        mask = kwargs["input_ids"] != PAD  # What generate() may infer.
+    for value in (*kwargs.values(), *(output.values() if isinstance(output, dict) else ())):
+        if isinstance(value, transformers.Cache) and mask is not None:
+            _PROMPT_MASKS[value] = mask.bool().clone()
+    return output
 
 
 def new_tokens(model, inputs, **kwargs):
@@ -148,12 +162,37 @@ def assert_accelerated(model):
     assert report.reason is None
 
 
+def assert_same_cache(actual, expected):
+    """Compare every layer's keys and values, except at padding, which hfaccel never computes."""
+    assert isinstance(actual, transformers.Cache)
+    assert (length := int(actual.get_seq_length())) == expected.get_seq_length()
+    for own, stock in zip(actual.layers, expected.layers, strict=True):
+        assert type(own) is type(stock)
+        if not stock.is_initialized:
+            assert not own.get_seq_length()
+            continue
+        rows, _, room, _ = stock.keys.shape
+        is_token = torch.ones(rows, length, dtype=torch.bool)
+        if (mask := _PROMPT_MASKS.get(expected)) is not None:
+            is_token[:, : mask.shape[1]] = mask.repeat_interleave(rows // len(mask), 0)[:, :length]
+        # A sliding layer holds only its last columns, and a static one has room to spare.
+        is_token = torch.nn.functional.pad(
+            is_token[:, -room:], (0, max(room - length, 0)), value=True
+        )
+        for states, wanted in ((own.keys, stock.keys), (own.values, stock.values)):
+            assert_same_states(states.cpu(), wanted.cpu(), is_token)
+
+
+def assert_same_states(actual, expected, is_token):
+    assert actual.shape == expected.shape
+    shown = (states.transpose(1, 2)[is_token] for states in (actual, expected))
+    torch.testing.assert_close(*shown, **TOLERANCE)
+
+
 def assert_same(actual, expected):
-    """Compare recursively: floats within TOLERANCE, caches by length, ids exactly."""
+    """Compare recursively: floats within TOLERANCE, in caches too; ids exactly."""
     if isinstance(expected, transformers.Cache):
-        assert isinstance(actual, transformers.Cache)
-        assert actual.get_seq_length() == expected.get_seq_length()
-        return
+        return assert_same_cache(actual, expected)
     assert type(actual) is type(expected)
     if isinstance(expected, torch.Tensor):
         tolerance = TOLERANCE if expected.is_floating_point() else {}

@@ -1,6 +1,6 @@
 """Compiles every kernel for a card that is not there, and prints what each one needs.
 
-    python compile_offline.py 86
+    python -m tests.kernels.compile_offline 86 [--all]
 
 The product's own launchers choose the tiles; only the launch itself is left out.
 """
@@ -9,22 +9,21 @@ import json
 import sys
 from unittest import mock
 
-import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from hfaccel.cache.batch_info import place, upload_pages
-from hfaccel.cache.block_pool import KVPool
+from hfaccel.cache.block_pool import BlockPool
+from hfaccel.cache.block_table import BlockTable
+from hfaccel.cache.spec import CacheGroup, CacheSpec
 from hfaccel.kernels import runtime
-from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.kernels.backend import TRITON
 from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight
 from hfaccel.kernels.operands import AttentionParams, Experts, Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 from hfaccel.kernels.swiglu import swiglu
-from hfaccel.patches.padded_batch import Sequences
+from tests.helpers.attention import metadata_for
 
 CARDS = {
     80: runtime.GPUProperties(8, 108, 163 * 1024),
@@ -71,14 +70,10 @@ def launch_experts(dtype, tokens, ops, form=None):
 
 
 def launch_attention(dtype, size, windowed, scales=None):
-    shape = BlockLayout(1, 8, size, dtype, torch.device("cpu"), scales=scales)
-    sequences = Sequences(KVPool([shape]), 1)
-    sequences.stage(np.ones((1, 1), bool))
-    metadata = upload_pages(
-        place(sequences, np.zeros(1, int), np.zeros(1, int), None), sequences.pool.parts[0]
-    )
+    spec = CacheSpec(8, size, dtype, torch.device("cpu"), 64 if windowed else None)
+    metadata = metadata_for([BlockTable(BlockPool(CacheGroup(spec, (0,), scales)))], [0], [1])
     norms = [RMSNorm(torch.empty(size, dtype=dtype), 1e-6)] * (2 * windowed)
-    heads = AttentionParams(0, 0.1, windowed, *norms, interleaved_rope=size == 100)
+    heads = AttentionParams(0, 0.1, *norms, interleaved_rope=size == 100)
     query, key, value = (torch.empty(1, count * size, dtype=dtype) for count in (32, 8, 8))
     operands = (query, key, value, torch.empty(1, 2, size, dtype=dtype), heads, metadata)
     TRITON.decode_attention(*operands)
@@ -109,9 +104,17 @@ def compile_instead_of_launching(capability, compiled):
     triton.JITFunction.run = compile_only
 
 
-if __name__ == "__main__":
-    capability, kernels = int(sys.argv[1]), []
-    compile_instead_of_launching(capability, kernels)
+def launch_each_kernel():
+    for rows in (1, 64):
+        launch_projections(torch.bfloat16, rows, rank=0)
+    launch_projections(torch.bfloat16, 1000, rank=0, form=torch.uint8)
+    launch_attention(torch.bfloat16, 128, windowed=False)
+    launch_experts(torch.bfloat16, 8, TRITON.prefill_ops)
+    TRITON.checksums([torch.empty(64)])
+    launch_sampler()
+
+
+def launch_every_variant():
     for rows in (1, 16, 32, 64):
         launch_projections(torch.bfloat16, rows, rank=0)
     launch_projections(torch.float16, 1, rank=16)
@@ -140,7 +143,13 @@ if __name__ == "__main__":
     launch_projections(torch.float16, 200, rank=16, form=torch.uint8)
     launch_attention(torch.bfloat16, 128, windowed=False, scales=((1.0, 1.0),))
     launch_attention(torch.float16, 256, windowed=True, scales=((1.0, 1.0),))
-    TRITON.checksums([torch.empty(64)])
-    launch_sampler()
+
+
+if __name__ == "__main__":
+    capability, kernels = int(sys.argv[1]), []
+    compile_instead_of_launching(capability, kernels)
+    launch_each_kernel()
+    if "--all" in sys.argv:
+        launch_every_variant()
     needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
     print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))

@@ -4,13 +4,13 @@ import json
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
+from tests.helpers.processes import ROOT
+
 pytest.importorskip("triton")
 
-HERE = Path(__file__).parent
 KERNELS = {
     "_add_rms_norm",
     "_checksums",
@@ -28,12 +28,14 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("capability", [80, 86, 90])
-def test_kernels_compile_and_fit(capability):
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.exhaustive), 86, 90])
+def test_kernels_compile_and_fit(capability, request):
+    options = ["--all"] if request.config.getoption("--all") else []
     # Another process, because this one's kernels may be defined for the interpreter.
     run = subprocess.run(
-        [sys.executable, HERE / "compile_offline.py", str(capability)],
-        env=os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": str(HERE.parent.parent)},
+        [sys.executable, "-m", "tests.kernels.compile_offline", str(capability), *options],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        cwd=ROOT,
         capture_output=True,
         text=True,
     )

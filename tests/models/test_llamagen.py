@@ -20,6 +20,7 @@ from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import flash
 from hfaccel.models import LlamaGenConfig, LlamaGenForImageGeneration, LlamaGenVQModel
 from hfaccel.models.llamagen.modeling import Sampling
+from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import assert_on_graphs
 from tests.helpers.pairs import DEVICE, rng_state
 
@@ -88,6 +89,7 @@ def assert_golden_codes(model, kind, patched):
 
 @each_kind
 @each_way
+@with_and_without_graphs
 def test_golden_codes_and_logits(kind, patched, monkeypatch):
     model, expected = GPT.from_pretrained(folder(kind)).to(DEVICE), golden(kind)
     logits = model(expected["codes"], **condition_in(expected)).logits
@@ -115,6 +117,7 @@ def test_first_distribution_is_the_originals(kind, monkeypatch):
     [{}, {"cfg_scale": 4.0, "top_k": 20, "top_p": 0.9, "temperature": 3, "cfg_interval": 9}],
     ids=["plain", "everything"],
 )
+@with_and_without_graphs
 def test_patched_draws_the_same_codes(kind, options):
     model, results = GPT.from_pretrained(folder(kind)).to(DEVICE), []
     for switch in (hfaccel.patch, hfaccel.unpatch):

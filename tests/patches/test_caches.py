@@ -9,18 +9,22 @@ import transformers
 
 import hfaccel
 from hfaccel.executors.fused.decoder import StageDecoder
-from tests.helpers.models import RETURNED, assert_same_layers, ids_of
+from tests.helpers.fixtures import with_and_without_graphs
+from tests.helpers.models import RETURNED, ids_of
 from tests.helpers.pairs import (
     WINDOW,
     WITH_LOGITS,
     assert_accelerated,
     assert_same,
+    assert_same_cache,
     build_pair,
     check_scenario,
     generate,
     new_tokens,
     prompts,
 )
+
+pytestmark = with_and_without_graphs
 
 
 @pytest.fixture(params=[None, WINDOW], ids=["full", "window"])
@@ -42,15 +46,13 @@ def next_turn(inputs, sequences, *lengths):
 def test_returned_layers_are_stocks(pair, options):
     inputs = prompts(130, 70)
     expected, actual = (generate(model, **inputs, **RETURNED, **options) for model in pair)
-    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 9), value=1)
-    mask = mask.repeat_interleave(options.get("num_beams", 1), 0)
-    assert_same_layers(actual.past_key_values, expected.past_key_values, mask)
+    assert_same_cache(actual.past_key_values, expected.past_key_values)
 
 
 def test_an_early_end_leaves_no_extra_column(pair):
     eos = new_tokens(pair.stock, prompts(60))[0][4]
     expected, actual = (generate(m, **prompts(60), eos_token_id=eos, **RETURNED) for m in pair)
-    assert_same_layers(actual.past_key_values, expected.past_key_values)
+    assert_same_cache(actual.past_key_values, expected.past_key_values)
 
 
 @pytest.mark.parametrize("between", ["nothing", "read", "deepcopy", "pickle"])
@@ -154,7 +156,7 @@ def test_supplied_cache_is_used_and_filled(pair, kind, beams):
     (expected, stock_cache), (actual, cache) = map(scenario, pair)
     assert_accelerated(pair.fast)
     assert torch.equal(actual, expected)
-    assert_same_layers(cache, stock_cache)
+    assert_same_cache(cache, stock_cache)
 
 
 def test_only_the_new_ids_with_the_whole_mask(pair):
@@ -170,7 +172,7 @@ def test_a_requested_static_cache_is_returned_as_one(pair):
     options = {"cache_implementation": "static", "disable_compile": True, **RETURNED}
     expected, actual = (generate(model, **prompts(20), **options) for model in pair)
     assert type(actual.past_key_values) is transformers.StaticCache
-    assert_same_layers(actual.past_key_values, expected.past_key_values)
+    assert_same_cache(actual.past_key_values, expected.past_key_values)
 
 
 def test_interrupt_in_a_streamer_leaves_a_supplied_cache_as_stock_does(pair):
@@ -186,14 +188,14 @@ def test_interrupt_in_a_streamer_leaves_a_supplied_cache_as_stock_does(pair):
     for model, cache in zip(pair, caches, strict=True):
         with pytest.raises(KeyboardInterrupt):
             generate(model, **prompts(20), past_key_values=cache, streamer=Impatient())
-    assert_same_layers(*reversed(caches))
+    assert_same_cache(*reversed(caches))
 
 
 def test_a_failed_forward_leaves_the_cache_usable(pair, monkeypatch):
     firsts = [generate(model, **prompts(70), **RETURNED) for model in pair]
     ids = torch.cat([firsts[0].sequences, ids_of(90)], 1)
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
-        broken.setattr(StageDecoder, "feed_forward", lambda *args: 1 / 0)
+        broken.setattr(StageDecoder, "mlp", lambda *args: 1 / 0)
         generate(pair.fast, input_ids=ids, past_key_values=firsts[1].past_key_values)
     expected, actual = (
         generate(model, input_ids=ids, past_key_values=first.past_key_values, **WITH_LOGITS)

@@ -1,12 +1,15 @@
 """Decoding modes, inputs and the work that they share or skip."""
 
+import traceback
+
 import pytest
 import torch
 import transformers
 
 import hfaccel
-from hfaccel.engine import prefill
+from hfaccel.engine import scheduler
 from hfaccel.patches import paged_cache
+from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import RETURNED, assert_on_graphs, ids_of
 from tests.helpers.pairs import (
     DEVICE,
@@ -21,6 +24,8 @@ from tests.helpers.pairs import (
     new_tokens,
     prompts,
 )
+
+pytestmark = with_and_without_graphs
 
 each_window = pytest.mark.parametrize("window", [None, WINDOW])
 LONGROPE = {
@@ -37,7 +42,14 @@ each_changing_rope = pytest.mark.parametrize(
 
 @pytest.fixture
 def never_dense(monkeypatch):
-    monkeypatch.setattr(paged_cache, "extend_dense", None)
+    """Fail if a call copies its blocks to stock's tensors. The comparison afterwards may."""
+    extend_dense = paged_cache.extend_dense
+
+    def outside_calls_only(*args):
+        assert "generate" not in [frame.name for frame in traceback.extract_stack()]
+        extend_dense(*args)
+
+    monkeypatch.setattr(paged_cache, "extend_dense", outside_calls_only)
 
 
 @each_window
@@ -77,7 +89,7 @@ def test_assisted_decoding(window, do_sample, patch_assistant, steps, never_dens
 
 
 @each_window
-def test_prompt_lookup_rolls_back_across_pages(window, steps):
+def test_prompt_lookup_rolls_back_across_blocks(window, steps):
     ids = torch.arange(3, 101, device=DEVICE)[None]
     pair = build_pair("mistral", sliding_window=window)
     check(pair, input_ids=ids, prompt_lookup_num_tokens=6, max_new_tokens=40)
@@ -90,7 +102,7 @@ def test_early_exit_drafts_with_the_first_layers():
 
 
 @pytest.mark.parametrize("negative", [False, True])
-def test_guidance_runs_both_passes_on_pages(pair, negative, steps):
+def test_guidance_runs_both_passes_on_blocks(pair, negative, steps):
     other = {
         f"negative_prompt_{name.removeprefix('input_')}": x for name, x in prompts(5, 2).items()
     }
@@ -118,7 +130,7 @@ def test_repeated_prompts_are_computed_and_stored_once(pair, pools):
     inputs = {name: x[[0, 1, 0, 1]] for name, x in prompts(200, 130).items()}
     check(pair, **inputs, do_sample=True, num_return_sequences=2)
     assert hfaccel.report(pair.fast).prefill_tokens == 330
-    assert (pools[-1].allocator.ref_counts > 0).sum() == 3 + 2 + 8  # Full blocks, and a tail each.
+    assert pools[-1].num_used == 3 + 2 + 8  # Full blocks, and a tail each.
 
 
 def test_equal_ids_with_other_positions_or_masks_are_not_shared(pair):
@@ -166,25 +178,25 @@ def test_a_custom_processor_still_sees_finished_rows(pair):
 @each_window
 @pytest.mark.parametrize("options", [{}, {"prefill_chunk_size": 40}], ids=["own", "stocks"])
 def test_chunks_attend_to_paged_history(monkeypatch, window, options):
-    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", 50)
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 50)
     check(build_pair("mistral", sliding_window=window), **prompts(170, 3, 20, 75), **options)
 
 
 def test_blocks_that_leave_the_window_are_reused(monkeypatch, pools):
-    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", 64)
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 64)
     check(build_pair("mistral", sliding_window=WINDOW), **prompts(400), max_new_tokens=100)
-    assert max(pool.allocator.capacity for pool in pools) <= 3
+    assert max(pool.capacity for pool in pools) <= 3
 
 
 def test_memory_follows_the_tokens_not_the_limit(pair, pools):
     eos = new_tokens(pair.stock, prompts(6))[0][3]
     check(pair, **prompts(6), eos_token_id=eos, max_new_tokens=100_000)
-    assert [pool.allocator.capacity for pool in pools] == [1, 1]
+    assert [pool.capacity for pool in pools] == [1, 1]
 
 
 @each_changing_rope
 def test_rope_that_changes_with_length(monkeypatch, rope):
-    monkeypatch.setattr(prefill, "MAX_PREFILL_TOKENS", 16)
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 16)
     limit = 24 if rope["rope_type"] == "dynamic" else 48
     pair = build_pair(rope_parameters={"rope_theta": 1e4} | rope, max_position_embeddings=limit)
     for lengths in [(20, 5), (40, 3), (30,), (5,)]:  # Dynamic RoPE remembers its longest call.

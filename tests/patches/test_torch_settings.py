@@ -6,8 +6,11 @@ import pytest
 import torch
 
 import hfaccel
+from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import TINY, assert_on_graphs, ids_of
 from tests.helpers.pairs import DEVICE, Pair, build_pair, check, prompts
+
+pytestmark = with_and_without_graphs
 
 
 @contextmanager

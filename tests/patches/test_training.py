@@ -8,6 +8,7 @@ import torch
 from accelerate.utils import convert_outputs_to_fp32
 
 import hfaccel
+from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import assert_on_graphs
 from tests.helpers.pairs import (
     DEVICE,
@@ -20,6 +21,8 @@ from tests.helpers.pairs import (
     generate,
     prompts,
 )
+
+pytestmark = with_and_without_graphs
 
 
 def lora(**options):

@@ -8,14 +8,17 @@ import transformers
 from safetensors.torch import save_file
 
 import hfaccel
+from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import RETURNED, TINY, assert_on_graphs
 from tests.helpers.pairs import WITH_LOGITS, add_lora, build_model, generate, prompts
+
+pytestmark = with_and_without_graphs
 
 SCALES = [(0.02, 0.05), (0.004, 0.03)]  # Some keys saturate.
 
 
 class RoundingCache(transformers.DynamicCache):
-    """What FP8 pages should do, on stock's decoder."""
+    """What FP8 blocks should do, on stock's decoder."""
 
     def __init__(self, scales):
         super().__init__()
@@ -66,7 +69,7 @@ def test_given_scales_round_as_a_plain_cache_would(form, tmp_path, pools):
     expected = all_logits(build_model(), **prompts(9, 4), past_key_values=RoundingCache(scales))
     torch.testing.assert_close(all_logits(model, **prompts(9, 4)), expected, atol=1e-3, rtol=0)
     assert_on_graphs(model)
-    assert pools[0].parts[0].tensors[0].itemsize == 1
+    assert pools[0].slabs[0].itemsize == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "solar"])

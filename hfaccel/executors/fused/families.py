@@ -15,11 +15,11 @@ class Family(NamedTuple):
     home: str  # Their module.
     task: str = "ForCausalLM"
     borrowed: Mapping[str, "Family"] = {}  # Parts that are another family's classes.
-    window: Callable[[Any], int | None] = lambda attention: None
-    head_norms: bool = False  # `q_norm` and `k_norm` come before RoPE.
+    sliding_window: Callable[[Any], int | None] = lambda attention: None
+    qk_norm: bool = False  # `q_norm` and `k_norm` come before RoPE.
     feed_forward: str = "mlp"  # The layer's attribute.
     mlp_linears: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    renormalizes: Callable[[Any], bool] = lambda block: True  # The chosen experts' shares.
+    renormalizes: Callable[[Any], bool] = lambda block: True  # The chosen experts' weights.
     skips: Callable[[Any], Skips | None] = lambda layer: None
     logit_scale: Callable[[Any], float] = lambda config: 1.0
 
@@ -38,7 +38,7 @@ def _config_window(attention: Any) -> int | None:
 
 
 def _layer_window(attention: Any) -> int | None:
-    """Masks take it from the config, and FlashAttention from the layer."""
+    """Return a layer's window. Masks take it from the config, and FlashAttention from the layer."""
     config = attention.config
     slides = config.layer_types[attention.layer_idx] == "sliding_attention"
     if attention.sliding_window != (config.sliding_window if slides else None):
@@ -47,25 +47,25 @@ def _layer_window(attention: Any) -> int | None:
 
 
 _LLAMA = _stock("Llama", "llama")
-_MISTRAL = _stock("Mistral", "mistral", window=_config_window)
+_MISTRAL = _stock("Mistral", "mistral", sliding_window=_config_window)
 FAMILIES = (
     _LLAMA,
     _MISTRAL,
-    _stock("Mixtral", "mixtral", window=_config_window),
-    _stock("Qwen2", "qwen2", window=_layer_window),
-    _stock("Qwen3", "qwen3", window=_layer_window, head_norms=True),
+    _stock("Mixtral", "mixtral", sliding_window=_config_window),
+    _stock("Qwen2", "qwen2", sliding_window=_layer_window),
+    _stock("Qwen3", "qwen3", sliding_window=_layer_window, qk_norm=True),
     _stock(
         "Qwen3Moe",
         "qwen3_moe",
-        window=_config_window,
-        head_norms=True,
+        sliding_window=_config_window,
+        qk_norm=True,
         renormalizes=lambda block: block.gate.norm_topk_prob,
     ),
     Family(
         "Arctic",
         "hfaccel.models.arctic.modeling",
         borrowed={"Attention": _MISTRAL, "RMSNorm": _LLAMA, "RotaryEmbedding": _LLAMA},
-        window=_config_window,
+        sliding_window=_config_window,
         feed_forward="block_sparse_moe",
         mlp_linears=("w1", "w3", "w2"),
         renormalizes=lambda block: block.top_k > 1,
@@ -74,7 +74,7 @@ FAMILIES = (
         "Solar",
         "hfaccel.models.solar.modeling",
         borrowed=dict.fromkeys(("Attention", "MLP", "RMSNorm", "RotaryEmbedding"), _LLAMA),
-        window=_config_window,
+        sliding_window=_config_window,
         skips=lambda layer: layer.self_attn.config.skips(layer.self_attn.layer_idx, layer.training),
         logit_scale=lambda config: config.logit_scale,
     ),
@@ -89,7 +89,7 @@ FAMILIES = (
 
 
 def family_of(model: nn.Module) -> tuple[Family, type]:
-    """The model's family, and that family's class which it is or derives from."""
+    """Return the model's family, and that family's class which it is or derives from."""
     for cls in type(model).__mro__:
         for family in FAMILIES:
             if unpatched(cls) is cls and family.defines(cls, family.task):

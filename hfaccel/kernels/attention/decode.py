@@ -1,7 +1,7 @@
-"""Paged attention for a decode step, with RoPE and the cache write in the same launch.
+"""Paged attention for a decode step, with RoPE and the KV write in the same launch.
 
-A program serves the query heads of one KV head, over one split of one token's context.
-The last split to finish merges them all.
+A program serves the query heads of one KV head, over one split of one token's context. The last
+split to finish merges them all.
 """
 
 from __future__ import annotations
@@ -15,7 +15,13 @@ from torch import Tensor
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import tiles
 from hfaccel.kernels.attention.online_softmax import online_softmax_loop
-from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, key_pointers, write_kv
+from hfaccel.kernels.attention.paged_kv import (
+    BLOCK_SIZE,
+    AttentionMetadata,
+    kv_offsets,
+    slot_pointer,
+    write_kv,
+)
 from hfaccel.kernels.attention.rope import head_norms, load_rotated, rope_and_write_kv_reference
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, pdl_wait, tl
@@ -30,22 +36,20 @@ def decode_attention_reference(
     metadata: AttentionMetadata,
 ) -> Tensor:
     query, _ = rope_and_write_kv_reference(query, key, value, cos_sin, params, metadata)
-    max_seq_len = max(metadata.span_lengths)
-    keys, values = metadata.read_kv_reference(params.layer)[..., :max_seq_len, :]
-    visibility = metadata.visibility[params.windowed]
+    kv, mask = metadata.reference, metadata.reference.decode_mask
+    keys, values = kv.read_kv(params.layer)[..., : max(kv.final_seq_lens), :]
     # A KV head's query heads stand in for the query positions, so keys are not repeated.
-    grouped = query.unflatten(1, (metadata.shape.num_kv_heads, -1))
-    attend = partial(F.scaled_dot_product_attention, attn_mask=visibility, scale=params.scale)
-    acc = attend(grouped, keys, values)
-    # Masking does not stop NaN, and an unseen entry may be another row's.
-    if visibility is not None and acc.isnan().any():
-        unseen = ~visibility.mT
-        acc = attend(grouped, keys.masked_fill(unseen, 0), values.masked_fill(unseen, 0))
-    return acc.flatten(1)
+    grouped = query.unflatten(1, (metadata.layout.num_kv_heads, -1))
+    attend = partial(F.scaled_dot_product_attention, attn_mask=mask, scale=params.scale)
+    output = attend(grouped, keys, values)
+    # Masking does not stop NaN, and a masked key may be another row's.
+    if mask is not None and output.isnan().any():
+        output = attend(grouped, keys.masked_fill(~mask.mT, 0), values.masked_fill(~mask.mT, 0))
+    return output.flatten(1)
 
 
 def verify_attention(query: Tensor, params: AttentionParams, metadata: AttentionMetadata) -> Tensor:
-    """`prefill_attention` for a few tokens after a long history, which it splits."""
+    """Compute what `prefill_attention` does, for a few queries after a long context."""
     return decode_attention(query.flatten(1), None, None, None, params, metadata)
 
 
@@ -62,7 +66,7 @@ def decode_attention(
     Without `key`, `value` and `cos_sin`, `rope_and_write_kv` has already run, and a sequence
     may have several new tokens.
     """
-    _, num_kv_heads, head_dim, dtype, device, *_, scales = metadata.shape
+    _, num_kv_heads, head_dim, dtype, device, scales = metadata.layout
     num_tokens, group_size = len(query), query.shape[1] // (num_kv_heads * head_dim)
     gpu = runtime.gpu_properties(device)
     head_dim_padded = max(next_power_of_two(head_dim), 16)
@@ -70,12 +74,8 @@ def decode_attention(
         num_tokens * num_kv_heads, group_size, head_dim_padded * dtype.itemsize, bool(scales), gpu
     )
     result = query.new_empty(query.shape)
-    splits_shape = (
-        num_tokens,
-        num_kv_heads,
-        tile.num_splits if tile.num_splits > 1 else 0,
-        group_size,
-    )
+    splits_to_merge = tile.num_splits if tile.num_splits > 1 else 0
+    splits_shape = (num_tokens, num_kv_heads, splits_to_merge, group_size)
     # Tokens vary fastest, so rows that share blocks run together and meet in L2.
     _decode_attention[(num_tokens, num_kv_heads, tile.num_splits)](
         query,
@@ -87,13 +87,14 @@ def decode_attention(
         query.new_empty((*splits_shape, head_dim_padded), dtype=torch.float32),
         query.new_empty(splits_shape, dtype=torch.float32),
         metadata.split_counters,
+        metadata.block_size,
         metadata.block_table,
         metadata.block_table_starts,
         metadata.seq_lens,
-        metadata.window_starts if params.windowed else None,
+        metadata.window_starts,
         params.layer,
         params.scale * LOG2_E,
-        *metadata.shape.scales_of(params.layer),
+        *metadata.layout.scales_of(params.layer),
         QUERY_STRIDE=query.stride(0),
         KV_STRIDE=0 if key is None else key.stride(0),
         NUM_KV_HEADS=num_kv_heads,
@@ -126,6 +127,7 @@ def _decode_attention(
     split_outputs: tl.tensor,
     split_lse: tl.tensor,
     split_counters: tl.tensor,
+    block_size: tl.tensor,
     block_table: tl.tensor,
     block_table_starts: tl.tensor,
     seq_lens: tl.tensor,
@@ -149,6 +151,7 @@ def _decode_attention(
     token, kv_head, split = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.program_id(2)
     seq_len = tl.load(seq_lens + token).to(tl.int32)
     block_table += tl.load(block_table_starts + token)
+    key_offset, value_offset = kv_offsets(block_size, layer, kv_head, NUM_KV_HEADS, HEAD_DIM)
     first = 0 if window_starts is None else tl.load(window_starts + token).to(tl.int32)
     num_cached = seq_len if key is None else seq_len - 1
     tile_count = tl.cdiv(num_cached, TILE_KV) - first // TILE_KV
@@ -172,7 +175,7 @@ def _decode_attention(
     if key is None:
         queries = tl.load(starts + dim, head_mask & dim_mask, 0.0)
     else:
-        # The first split stores the new entry and starts from it, so nobody reads it back.
+        # The first split stores the new token's KV and starts from it, so nobody reads it back.
         cos_sin += token * 2 * HEAD_DIM
         queries = load_rotated(
             starts,
@@ -197,13 +200,9 @@ def _decode_attention(
             INTERLEAVED_ROPE,
         )
         new_value = tl.load(value + offset + dim, writes_kv & dim_mask, 0.0)
-        slot = key_pointers(
-            block_table, num_cached, layer, KV_DTYPE, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE
-        )
-        slot += kv_head * (BLOCK_SIZE * HEAD_DIM) + dim
-        new_key = write_kv(slot, new_key, key_scale, writes_kv & dim_mask)
-        slot += NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM
-        new_value = write_kv(slot, new_value, value_scale, writes_kv & dim_mask)
+        slot = slot_pointer(block_table, num_cached, KV_DTYPE, HEAD_DIM, BLOCK_SIZE) + dim
+        new_key = write_kv(slot + key_offset, new_key, key_scale, writes_kv & dim_mask)
+        new_value = write_kv(slot + value_offset, new_value, value_scale, writes_kv & dim_mask)
         own_score = tl.sum(queries.to(tl.float32) * new_key, 1) * scale
         running_max = tl.where(writes_kv, own_score, running_max)
         running_sum += writes_kv.to(tl.float32)
@@ -215,12 +214,11 @@ def _decode_attention(
         (running_max, running_sum, acc),
         queries,
         scale,
-        (block_table, layer, kv_head),
+        (block_table, key_offset, value_offset),
         begin,
         end,
         (first, first, end),
         KV_DTYPE,
-        NUM_KV_HEADS,
         HEAD_DIM,
         TILE_KV,
         BLOCK_SIZE,
@@ -265,7 +263,7 @@ def _merge_splits(
     HEAD_DIM: tl.constexpr,
     HEAD_DIM_PADDED: tl.constexpr,
 ) -> None:
-    """Average the splits' results by their log2 weights. Other processors wrote them: skip L1."""
+    """Average the splits' outputs by their log-sum-exp. Other SMs wrote them, so skip L1."""
     AT_ONCE: tl.constexpr = min(max(8192 // (GROUP_SIZE_PADDED * HEAD_DIM_PADDED), 1), 16)
     group_head = tl.arange(0, GROUP_SIZE_PADDED)[:, None]
     dim = tl.arange(0, HEAD_DIM_PADDED)
@@ -274,16 +272,14 @@ def _merge_splits(
     acc = tl.zeros((GROUP_SIZE_PADDED, HEAD_DIM_PADDED), tl.float32)
     for start in range(0, num_splits, AT_ONCE):
         split = start + tl.arange(0, AT_ONCE)[None, :]
-        pointers, head_mask = (
-            split * GROUP_SIZE + group_head,
-            (split < num_splits) & (group_head < GROUP_SIZE),
-        )
-        lse = tl.load(split_lse + pointers, head_mask, -1e30, cache_modifier=".cg")
-        values_at = split_outputs + pointers[:, :, None] * HEAD_DIM_PADDED + dim[None, None, :]
-        values = tl.load(values_at, head_mask[:, :, None], 0.0, cache_modifier=".cg")
+        offsets = split * GROUP_SIZE + group_head
+        split_mask = (split < num_splits) & (group_head < GROUP_SIZE)
+        lse = tl.load(split_lse + offsets, split_mask, -1e30, cache_modifier=".cg")
+        pointers = split_outputs + offsets[:, :, None] * HEAD_DIM_PADDED + dim[None, None, :]
+        values = tl.load(pointers, split_mask[:, :, None], 0.0, cache_modifier=".cg")
         new_max = tl.maximum(running_max, tl.max(lse, 1))
         weights, rescale = tl.exp2(lse - new_max[:, None]), tl.exp2(running_max - new_max)
         acc = acc * rescale[:, None] + tl.sum(values * weights[:, :, None], 1)
         running_max, running_sum = new_max, running_sum * rescale + tl.sum(weights, 1)
-    num_cached = (group_head < GROUP_SIZE) & (dim[None, :] < HEAD_DIM)
-    tl.store(result + group_head * HEAD_DIM + dim[None, :], acc / running_sum[:, None], num_cached)
+    mask = (group_head < GROUP_SIZE) & (dim[None, :] < HEAD_DIM)
+    tl.store(result + group_head * HEAD_DIM + dim[None, :], acc / running_sum[:, None], mask)

@@ -1,14 +1,14 @@
-"""FlashAttention's varlen functions, for prefill spans that have no history in the cache."""
+"""FlashAttention's varlen functions, for prefill of sequences that have no context in the cache."""
 
 import importlib
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.attention.paged_kv import BlockLayout
+from hfaccel.kernels.attention.paged_kv import AttentionMetadata, BlockLayout
 from hfaccel.kernels.operands import AttentionParams
 
 VarlenFunction = Callable[..., Any]
@@ -20,20 +20,12 @@ PACKAGES = {
 }
 
 
-class VarlenMetadata(NamedTuple):
-    """Packed sequences, each from its first token."""
-
-    cu_seqlens: Tensor  # [spans + 1] int32
-    max_seq_len: int
-    window: int | None  # In tokens.
-
-
 def package_varlen(implementation: str) -> VarlenFunction:
     return importlib.import_module(PACKAGES[implementation]).flash_attn_varlen_func
 
 
 def bundled_is_faster(layout: BlockLayout) -> bool:
-    """torch's FlashAttention-2 is built for Ampere and Ada; it has no Hopper instructions."""
+    """Whether torch's FlashAttention-2 beats our kernel. It has no Hopper instructions."""
     suits = layout.dtype != torch.float32 and layout.head_dim % 8 == 0 and layout.head_dim <= 128
     return suits and runtime.gpu_properties(layout.device).major == 8
 
@@ -51,7 +43,7 @@ def bundled_varlen(
     causal: bool,
     window_size: tuple[int, int] = (-1, -1),
 ) -> Any:
-    """torch's copy. Its public wrapper's arguments differ between releases; these do not."""
+    """Call torch's FlashAttention-2. Its public wrapper's arguments differ between releases."""
     return torch.ops.aten._flash_attention_forward(
         query,
         key,
@@ -75,20 +67,20 @@ def flash_attention(
     key: Tensor,
     value: Tensor,
     params: AttentionParams,
-    metadata: VarlenMetadata,
+    metadata: AttentionMetadata,
 ) -> Tensor:
     """Take [tokens, heads, head_dim]; return [tokens, heads * head_dim]."""
-    window = (
-        {"window_size": (metadata.window - 1, 0)} if params.windowed and metadata.window else {}
-    )
+    assert metadata.varlen is not None
+    max_seq_len, sliding_window = metadata.varlen
+    window = {"window_size": (sliding_window - 1, 0)} if sliding_window else {}
     result = varlen(
         query,
         key,
         value,
-        cu_seqlens_q=metadata.cu_seqlens,
-        cu_seqlens_k=metadata.cu_seqlens,
-        max_seqlen_q=metadata.max_seq_len,
-        max_seqlen_k=metadata.max_seq_len,
+        cu_seqlens_q=metadata.cu_seqlens_int32,
+        cu_seqlens_k=metadata.cu_seqlens_int32,
+        max_seqlen_q=max_seq_len,
+        max_seqlen_k=max_seq_len,
         softmax_scale=params.scale,
         causal=True,
         **window,

@@ -1,7 +1,9 @@
-"""Where a step's tokens find their keys and values.
+"""The paged KV cache as kernels see it: the layout of a block, the metadata, and the KV write.
 
-A block holds `BLOCK_SIZE` tokens of one sequence: [layers, 2, num_kv_heads, PAGE, head_dim], keys
-before values. Tables hold blocks' addresses, so a captured graph works on any memory.
+A block holds consecutive tokens of one sequence, for a group of layers:
+[layers, 2, num_kv_heads, block_size, head_dim], keys before values. `block_size` is `BLOCK_SIZE`,
+or less while every sequence fits in one block. So token i is always in block i // BLOCK_SIZE, and
+only the strides vary. Block tables hold addresses, so a captured graph works on any memory.
 """
 
 from __future__ import annotations
@@ -22,60 +24,41 @@ from hfaccel.kernels.eight_bit import (
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
 BLOCK_SIZE = 64
+BLOCK_SIZE_MULTIPLE = 4  # Keeps every block aligned to 16 bytes.
 
 
 class BlockLayout(NamedTuple):
-    """The part of a block that one device holds."""
+    """The shape and number format of a group's blocks."""
 
-    layers: int
+    num_layers: int
     num_kv_heads: int
     head_dim: int
     dtype: torch.dtype  # Of the keys and values that are written and read.
     device: torch.device
-    first_layer: int = 0  # In the model.
-    # Kernels follow addresses, so their pool grows without copying. The references index one
-    # tensor, which has to be reallocated.
-    single_slab: bool = False
-    # Per layer, for keys and for values. With these, entries are FP8: value = entry * scale.
+    # Per layer, for keys and for values. With these, blocks hold FP8: value = code * scale.
     scales: tuple[tuple[float, float], ...] | None = None
-
-    @property
-    def model_layers(self) -> range:
-        return range(self.first_layer, self.first_layer + self.layers)
 
     @property
     def stored_dtype(self) -> torch.dtype:
         return torch.uint8 if self.scales else self.dtype
 
-    @property
-    def dims(self) -> tuple[int, ...]:
-        return (self.layers, 2, self.num_kv_heads, BLOCK_SIZE, self.head_dim)
-
-    @property
-    def nbytes(self) -> int:
-        return (
-            self.layers
-            * 2
-            * self.num_kv_heads
-            * BLOCK_SIZE
-            * self.head_dim
-            * self.stored_dtype.itemsize
-        )
+    def block_shape(self, block_size: int) -> tuple[int, ...]:
+        return (self.num_layers, 2, self.num_kv_heads, block_size, self.head_dim)
 
     def scales_of(self, layer: int) -> tuple[float, float] | tuple[None, None]:
         return self.scales[layer] if self.scales else (None, None)
 
-    def encode(self, states: Tensor, layer: int, side: int) -> Tensor:
-        """Keys (side 0) or values (side 1) as they are stored."""
+    def quantize(self, states: Tensor, layer: int, side: int) -> Tensor:
+        """Convert keys (side 0) or values (side 1) to the stored format."""
         if self.scales:
             return quantize_fp8_reference(states.float() / self.scales[layer][side])
         return states if states.dtype == self.dtype else states.to(self.dtype)
 
-    def decode(self, entries: Tensor, layer: int) -> Tensor:
-        """Stored keys and values, [2, ...], as they are read."""
+    def dequantize(self, stored: Tensor, layer: int) -> Tensor:
+        """Convert stored keys and values, [2, ...], to `dtype`."""
         if not self.scales:
-            return entries
-        states = dequantize_8bit_reference(entries)
+            return stored
+        states = dequantize_8bit_reference(stored)
         for side, scale in enumerate(self.scales[layer]):
             states[side] *= scale
         return states.to(self.dtype)
@@ -83,113 +66,134 @@ class BlockLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class AttentionMetadata:
-    """All tensors are int64. A token sees its sequence's entries [start, length)."""
+    """Where one pass's tokens find their keys and values, in one cache group. Tensors are int64.
 
-    shape: BlockLayout
+    A sequence's *queries* are its tokens in this pass, and its *context* is those that were cached
+    before. A query attends to the sequence's tokens [window start, seq_len).
+    """
+
+    layout: BlockLayout
+    block_size: Tensor  # [1] On the device, so that one graph serves every size.
     block_table: Tensor  # Every sequence's block addresses, one sequence after another.
     block_table_starts: Tensor  # [tokens] Where the token's sequence begins in `block_table`.
-    seq_lens: Tensor  # [tokens] Up to and including the token; 0 marks a graph's filler.
-    window_starts: Tensor  # [tokens] The start in windowed layers; in others it is 0.
-    cu_seqlens_q: Tensor  # [spans + 1] A span is a run of tokens from one sequence.
+    seq_lens: Tensor  # [tokens] Up to and including the token; 0 marks a graph's padding rows.
+    window_starts: Tensor | None  # [tokens] None without a sliding window.
+    cu_seqlens_q: Tensor  # [sequences + 1] Where each sequence's queries begin.
     storage: Tensor | None = None  # For the references: one tensor with every block.
+    varlen: VarlenMetadata | None = None  # Set where FlashAttention can serve.
 
     @cached_property
     def split_counters(self) -> Tensor:
-        """[tokens, num_kv_heads] counters for merging splits, left at zero by each launch."""
-        return self.seq_lens.new_zeros(
-            len(self.seq_lens), self.shape.num_kv_heads, dtype=torch.int32
+        """Counters for merging splits, [tokens, num_kv_heads]. Each launch leaves them at zero."""
+        shape = (len(self.seq_lens), self.layout.num_kv_heads)
+        return self.seq_lens.new_zeros(shape, dtype=torch.int32)
+
+    @cached_property
+    def cu_seqlens_int32(self) -> Tensor:
+        return self.cu_seqlens_q.int()
+
+    @cached_property
+    def reference(self) -> ReferenceKV:
+        return ReferenceKV(self)
+
+
+class VarlenMetadata(NamedTuple):
+    """Describes a pass in which no sequence has context, and windows count only its tokens."""
+
+    max_seq_len: int
+    sliding_window: int | None
+
+
+class ReferenceKV:
+    """Reads and writes blocks with PyTorch, which cannot follow an address and so indexes storage.
+
+    Below, a *page* is one head's keys or values in one layer of a block.
+    """
+
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        storage, layout = metadata.storage, metadata.layout
+        assert storage is not None
+        self.layout, self._block_size = layout, storage.shape[-2]
+        self._vectors = storage.view(-1, layout.head_dim)
+        self._seq_lens, self._window_starts = metadata.seq_lens, metadata.window_starts
+        bounds = metadata.cu_seqlens_q.tolist()
+        self.queries = [slice(*pair) for pair in zip(bounds, bounds[1:], strict=False)]
+        self.final_seq_lens = metadata.seq_lens[metadata.cu_seqlens_q[1:] - 1].tolist()
+
+        blocks = (metadata.block_table - storage.data_ptr()) // storage[0].nbytes
+        heads = torch.arange(2 * layout.num_kv_heads, device=storage.device)
+        pages = blocks[:, None] * layout.num_layers * len(heads) + heads  # In the first layer.
+
+        kv_index = metadata.seq_lens - 1
+        written = pages[metadata.block_table_starts + kv_index // BLOCK_SIZE]
+        self._slot_mapping = (written * self._block_size + kv_index[:, None] % BLOCK_SIZE).flatten()
+
+        # A short sequence's list runs on into the next one's blocks, which are masked.
+        num_blocks = ceil_div(max(self.final_seq_lens), BLOCK_SIZE)
+        starts = metadata.block_table_starts[metadata.cu_seqlens_q[:-1], None]
+        index = (starts + torch.arange(num_blocks, device=storage.device)).clamp(max=len(pages) - 1)
+        # [2, sequences, num_kv_heads, blocks]
+        self._pages = pages[index].unflatten(2, (2, -1)).permute(2, 0, 3, 1).contiguous()
+
+    def write_kv(self, layer: int, keys: Tensor, values: Tensor) -> None:
+        """Store each token's key and value, [tokens, num_kv_heads, head_dim]."""
+        stored = [self.layout.quantize(x, layer, side) for side, x in enumerate((keys, values))]
+        self._from_layer(layer).index_copy_(
+            0, self._slot_mapping, torch.cat(stored, 1).flatten(0, 1)
         )
 
-    # The references cannot follow an address, so they index `storage`.
-
-    def write_kv_reference(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Store each token's [num_kv_heads, head_dim] key and value."""
-        entries = self._entries[layer * 2 * self.shape.num_kv_heads * BLOCK_SIZE :]
-        new = [self.shape.encode(x, layer, side) for side, x in enumerate((keys, values))]
-        entries.index_copy_(0, self._new_entries, torch.cat(new, 1).flatten(0, 1))
-
-    def read_kv_reference(self, layer: int, seq: int | None = None) -> Tensor:
-        """Keys and values of one span or all: [2, spans, num_kv_heads, entries, head_dim]."""
-        index = self._span_pages
+    def read_kv(self, layer: int, seq: int | None = None) -> Tensor:
+        """Gather one sequence's KV, or all: [2, sequences, num_kv_heads, tokens, head_dim]."""
+        index, head_dim = self._pages, self.layout.head_dim
         if seq is not None:
-            index = index[:, seq : seq + 1, :, : ceil_div(self.span_lengths[seq], BLOCK_SIZE)]
-        metadata = self._pages[layer * 2 * self.shape.num_kv_heads :].index_select(
-            0, index.flatten()
-        )
-        return self.shape.decode(metadata.view(*index.shape[:3], -1, self.shape.head_dim), layer)
+            index = index[:, seq : seq + 1, :, : ceil_div(self.final_seq_lens[seq], BLOCK_SIZE)]
+        pages = self._from_layer(layer).view(-1, self._block_size * head_dim)
+        stored = pages.index_select(0, index.flatten()).view(*index.shape[:3], -1, head_dim)
+        return self.layout.dequantize(stored, layer)
 
     @cached_property
-    def spans(self) -> list[slice]:
-        bounds = self.cu_seqlens_q.tolist()
-        return [slice(begin, end) for begin, end in zip(bounds, bounds[1:], strict=False)]
+    def decode_mask(self) -> Tensor | None:
+        """Which keys each query sees, [tokens, 1, 1, keys]. None if all see all."""
+        kv_index = torch.arange(max(self.final_seq_lens), device=self._seq_lens.device)
+        mask = kv_index < self._seq_lens[:, None]
+        if self._window_starts is not None:
+            mask &= kv_index >= self._window_starts[:, None]
+        return None if mask.all() else mask[:, None, None]
 
-    @cached_property
-    def span_lengths(self) -> list[int]:
-        return self.seq_lens[self.cu_seqlens_q[1:] - 1].tolist()
-
-    @cached_property
-    def visibility(self) -> tuple[Tensor | None, Tensor | None]:
-        """A decode step's masks, without and with a window: [tokens, 1, 1, entries], or None."""
-        kv_index = torch.arange(max(self.span_lengths), device=self.block_table.device)
-        stored = kv_index < self.seq_lens[:, None]
-        whole, window = (
-            None if mask.all() else mask[:, None, None]
-            for mask in (stored, stored & (kv_index >= self.window_starts[:, None]))
-        )
-        return whole, window
-
-    @cached_property
-    def _pages(self) -> Tensor:
-        return self._entries.view(-1, BLOCK_SIZE * self.shape.head_dim)
-
-    @cached_property
-    def _entries(self) -> Tensor:
-        assert self.storage is not None
-        return self.storage.view(-1, self.shape.head_dim)
-
-    def _first_pages(self, table_index: Tensor) -> Tensor:
-        """Blocks' pages in the first layer: [*table_index.shape, 2 * num_kv_heads]."""
-        assert self.storage is not None
-        blocks = (self.block_table[table_index] - self.storage.data_ptr()) // self.shape.nbytes
-        per_layer = 2 * self.shape.num_kv_heads
-        params = torch.arange(per_layer, device=blocks.device)
-        return blocks[..., None] * self.shape.layers * per_layer + params
-
-    @cached_property
-    def _new_entries(self) -> Tensor:
-        kv_index = self.seq_lens - 1
-        metadata = self._first_pages(self.block_table_starts + kv_index // BLOCK_SIZE)
-        return (metadata * BLOCK_SIZE + kv_index[:, None] % BLOCK_SIZE).flatten()
-
-    @cached_property
-    def _span_pages(self) -> Tensor:
-        """[2, spans, num_kv_heads, pages]"""
-        page = torch.arange(
-            ceil_div(max(self.span_lengths), BLOCK_SIZE), device=self.block_table.device
-        )
-        metadata = self._first_pages(self.block_table_starts[self.cu_seqlens_q[:-1], None] + page)
-        return metadata.unflatten(2, (2, -1)).permute(2, 0, 3, 1).contiguous()
+    def _from_layer(self, layer: int) -> Tensor:
+        return self._vectors[layer * 2 * self.layout.num_kv_heads * self._block_size :]
 
 
 @jit()
-def key_pointers(
+def kv_offsets(
+    block_size: tl.tensor,
+    layer: tl.tensor,
+    kv_head: tl.tensor,
+    NUM_KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return where a head's keys and its values begin in a block, in elements."""
+    head_stride = tl.load(block_size).to(tl.int32) // 4 * (4 * HEAD_DIM)  # Shows the alignment.
+    key_offset = (layer * (2 * NUM_KV_HEADS) + kv_head) * head_stride
+    return key_offset, key_offset + NUM_KV_HEADS * head_stride
+
+
+@jit()
+def slot_pointer(
     block_table: tl.tensor,
     kv_index: tl.tensor,
-    layer: tl.tensor,
-    DTYPE: tl.constexpr,
-    NUM_KV_HEADS: tl.constexpr,
+    KV_DTYPE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tensor:
-    """Points at `kv_index`'s key for KV head 0. Heads, then values, are PAGE * HEAD apart."""
-    block = tl.load(block_table + kv_index // BLOCK_SIZE).to(tl.pointer_type(DTYPE))
-    block = tl.multiple_of(block, 16)
-    return block + (layer * (2 * NUM_KV_HEADS * BLOCK_SIZE) + kv_index % BLOCK_SIZE) * HEAD_DIM
+    """Point at a token's slot in its block. `kv_offsets` lead on to a layer and a head."""
+    block = tl.load(block_table + kv_index // BLOCK_SIZE).to(tl.pointer_type(KV_DTYPE))
+    return tl.multiple_of(block, 16) + kv_index % BLOCK_SIZE * HEAD_DIM
 
 
 @jit()
 def write_kv(pointers: tl.tensor, x: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Store keys or values. Returns what the pages now hold, in fp32 and without the scale."""
+    """Store keys or values. Returns what the cache now holds, in fp32 and without the scale."""
     stored = x if scale is None else quantize_fp8(x.to(tl.float32) / scale)
     tl.store(pointers, stored, mask)
     return dequantize_8bit(stored, tl.float32)

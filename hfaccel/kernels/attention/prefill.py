@@ -1,4 +1,4 @@
-"""Causal attention for packed spans, whose keys and values are already in their pages."""
+"""Causal attention for packed sequences, whose keys and values are already in their blocks."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import tiles
 from hfaccel.kernels.attention.online_softmax import online_softmax_loop
-from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, kv_offsets
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, tl
 
@@ -17,27 +17,27 @@ from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, tl
 def prefill_attention_reference(
     query: Tensor, params: AttentionParams, metadata: AttentionMetadata
 ) -> Tensor:
-    results = []
-    for index, (seq, seq_len) in enumerate(zip(metadata.spans, metadata.span_lengths, strict=True)):
-        first = int(metadata.window_starts[seq.start]) if params.windowed else 0
-        keys, values = metadata.read_kv_reference(params.layer, index)[..., first:seq_len, :]
-        visibility = None
-        if params.windowed or seq_len > seq.stop - seq.start:
+    kv, window_starts, outputs = metadata.reference, metadata.window_starts, []
+    group_size = query.shape[1] // metadata.layout.num_kv_heads
+    for seq, (own, seq_len) in enumerate(zip(kv.queries, kv.final_seq_lens, strict=True)):
+        first = 0 if window_starts is None else int(window_starts[own.start])
+        keys, values = kv.read_kv(params.layer, seq)[..., first:seq_len, :]
+        mask = None
+        if window_starts is not None or seq_len > own.stop - own.start:
             kv_index = torch.arange(first, seq_len, device=query.device)
-            visibility = kv_index < metadata.seq_lens[seq, None]
-            if params.windowed:
-                visibility &= kv_index >= metadata.window_starts[seq, None]
-        group_size = query.shape[1] // metadata.shape.num_kv_heads
-        acc = F.scaled_dot_product_attention(
-            query[None, seq].transpose(1, 2),
+            mask = kv_index < metadata.seq_lens[own, None]
+            if window_starts is not None:
+                mask &= kv_index >= window_starts[own, None]
+        output = F.scaled_dot_product_attention(
+            query[None, own].transpose(1, 2),
             keys.repeat_interleave(group_size, 1),
             values.repeat_interleave(group_size, 1),
-            visibility,
-            is_causal=visibility is None,
+            mask,
+            is_causal=mask is None,
             scale=params.scale,
         )
-        results.append(acc[0].transpose(0, 1).flatten(1))
-    return torch.cat(results)
+        outputs.append(output[0].transpose(0, 1).flatten(1))
+    return torch.cat(outputs)
 
 
 def prefill_attention(
@@ -52,17 +52,18 @@ def prefill_attention(
     _prefill_attention[((num_tokens // tile.q + num_seqs) * num_heads,)](
         query,
         result,
+        metadata.block_size,
         metadata.block_table,
         metadata.block_table_starts,
         metadata.seq_lens,
-        metadata.window_starts if params.windowed else None,
+        metadata.window_starts,
         metadata.cu_seqlens_q,
         num_seqs,
         params.layer,
         params.scale * LOG2_E,
-        *metadata.shape.scales_of(params.layer),
+        *metadata.layout.scales_of(params.layer),
         NUM_HEADS=num_heads,
-        NUM_KV_HEADS=metadata.shape.num_kv_heads,
+        NUM_KV_HEADS=metadata.layout.num_kv_heads,
         HEAD_DIM=head_dim,
         HEAD_DIM_PADDED=head_dim_padded,
         TILE_Q=tile.q,
@@ -78,6 +79,7 @@ def prefill_attention(
 def _prefill_attention(
     query: tl.tensor,
     result: tl.tensor,
+    block_size: tl.tensor,
     block_table: tl.tensor,
     block_table_starts: tl.tensor,
     seq_lens: tl.tensor,
@@ -99,7 +101,7 @@ def _prefill_attention(
     head = tl.program_id(0) % NUM_HEADS
     # Late tiles see the most keys, so they go first.
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // NUM_HEADS
-    # Span s has tiles from span_bounds[s] // TILE_QUERIES + s on; some are left over.
+    # Sequence s has tiles from cu_seqlens_q[s] // TILE_Q + s on; some are left over.
     seq, beyond = num_seqs * 0, num_seqs
     while beyond - seq > 1:
         middle = (seq + beyond) // 2
@@ -116,17 +118,14 @@ def _prefill_attention(
         scale *= key_scale
     tile_offsets = tl.arange(0, TILE_Q)[:, None]
     dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
-    pointers = (first_token * NUM_HEADS + head) * HEAD_DIM + (
-        tile_offsets * (NUM_HEADS * HEAD_DIM) + dim
-    )
+    first_offset = (first_token * NUM_HEADS + head) * HEAD_DIM
+    offsets = first_offset + (tile_offsets * (NUM_HEADS * HEAD_DIM) + dim)
     query_mask = (tile_offsets < num_queries) & (dim < HEAD_DIM)
-    queries = tl.load(query + pointers, query_mask, 0.0)
+    queries = tl.load(query + offsets, query_mask, 0.0)
     first_seq_len = tl.load(seq_lens + first_token).to(tl.int32)
-    kv_source = (
-        block_table + tl.load(block_table_starts + first_token),
-        layer,
-        head // (NUM_HEADS // NUM_KV_HEADS),
-    )
+    kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
+    key_offset, value_offset = kv_offsets(block_size, layer, kv_head, NUM_KV_HEADS, HEAD_DIM)
+    kv_source = (block_table + tl.load(block_table_starts + first_token), key_offset, value_offset)
     state = (
         tl.full((TILE_Q,), -1e30, tl.float32),
         tl.zeros((TILE_Q,), tl.float32),
@@ -143,7 +142,6 @@ def _prefill_attention(
             begin,
             None,
             KV_DTYPE,
-            NUM_KV_HEADS,
             HEAD_DIM,
             TILE_KV,
             BLOCK_SIZE,
@@ -151,9 +149,8 @@ def _prefill_attention(
         visibility = (0, 0, first_seq_len + tile_offsets)
     else:
         first = tl.load(window_starts + first_token).to(tl.int32)
-        starts = tl.load(
-            window_starts + first_token + tile_offsets, tile_offsets < num_queries, 0
-        ).to(tl.int32)
+        is_query = tile_offsets < num_queries
+        starts = tl.load(window_starts + first_token + tile_offsets, is_query, 0).to(tl.int32)
         begin = first // TILE_KV * TILE_KV
         visibility = (first, starts, first_seq_len + tile_offsets)
     end = first_seq_len + num_queries - 1
@@ -166,11 +163,10 @@ def _prefill_attention(
         end,
         visibility,
         KV_DTYPE,
-        NUM_KV_HEADS,
         HEAD_DIM,
         TILE_KV,
         BLOCK_SIZE,
     )
     if value_scale is not None:
         acc *= value_scale
-    tl.store(result + pointers, acc / running_sum[:, None], query_mask)
+    tl.store(result + offsets, acc / running_sum[:, None], query_mask)

@@ -1,4 +1,4 @@
-"""Rotary embedding of queries and keys, and the write of keys and values to their pages.
+"""Rotary embedding of queries and keys, and the write of keys and values to their blocks.
 
 `cos_sin` is [tokens, 2, head_dim]: each token's cosines, then its sines.
 """
@@ -9,7 +9,13 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, key_pointers, write_kv
+from hfaccel.kernels.attention.paged_kv import (
+    BLOCK_SIZE,
+    AttentionMetadata,
+    kv_offsets,
+    slot_pointer,
+    write_kv,
+)
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.rms_norm import rms_norm_reference
 from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
@@ -23,7 +29,7 @@ def rope_and_write_kv_reference(
     params: AttentionParams,
     metadata: AttentionMetadata,
 ) -> tuple[Tensor, Tensor]:
-    head_dim, num_kv_heads = metadata.shape.head_dim, metadata.shape.num_kv_heads
+    head_dim, num_kv_heads = metadata.layout.head_dim, metadata.layout.num_kv_heads
     if params.query_norm and params.key_norm:
         query = rms_norm_reference(query.unflatten(1, (-1, head_dim)), params.query_norm)
         key = rms_norm_reference(key.unflatten(1, (-1, head_dim)), params.key_norm)
@@ -35,7 +41,7 @@ def rope_and_write_kv_reference(
         partners = torch.cat([-high, low], -1)
     cos, sin = cos_sin.chunk(2, 1)
     query, key = (x * cos + partners * sin).to(value.dtype).tensor_split([-num_kv_heads], 1)
-    metadata.write_kv_reference(params.layer, key, value.view_as(key))
+    metadata.reference.write_kv(params.layer, key, value.view_as(key))
     return query, key
 
 
@@ -47,8 +53,11 @@ def rope_and_write_kv(
     params: AttentionParams,
     metadata: AttentionMetadata,
 ) -> tuple[Tensor, Tensor]:
-    """Take [tokens, heads * head_dim]; return queries and keys, [tokens, heads, head_dim]."""
-    _, num_kv_heads, head_dim, _, device, *_ = metadata.shape
+    """Rotate queries and keys, and write keys and values to the cache.
+
+    Takes [tokens, heads * head_dim]. Returns queries and keys, [tokens, heads, head_dim].
+    """
+    _, num_kv_heads, head_dim, _, device, _ = metadata.layout
     num_tokens, num_heads = len(query), query.shape[1] // head_dim
     rotated_query = query.new_empty(num_tokens, num_heads, head_dim)
     rotated_key = key.new_empty(num_tokens, num_kv_heads, head_dim)
@@ -61,11 +70,12 @@ def rope_and_write_kv(
         *head_norms(params),
         rotated_query,
         rotated_key,
+        metadata.block_size,
         metadata.block_table,
         metadata.block_table_starts,
         metadata.seq_lens,
         params.layer,
-        *metadata.shape.scales_of(params.layer),
+        *metadata.layout.scales_of(params.layer),
         QUERY_STRIDE=query.stride(0),
         KV_STRIDE=key.stride(0),
         NUM_HEADS=num_heads,
@@ -82,7 +92,7 @@ def rope_and_write_kv(
 
 
 def head_norms(params: AttentionParams) -> tuple[Tensor | None, float, Tensor | None, float]:
-    """The per-head norms as kernel arguments."""
+    """Return the per-head norms as kernel arguments."""
     return (*(params.query_norm or (None, 0.0)), *(params.key_norm or (None, 0.0)))
 
 
@@ -110,9 +120,8 @@ def load_rotated(
     cos = tl.load(cos_sin + dim, dim_mask, 0.0).to(tl.float32)
     sin = tl.load(cos_sin + HEAD_DIM + dim, dim_mask, 0.0).to(tl.float32)
     rotated = x * cos
-    rotated += other * tl.where(
-        dim % 2 == 0 if INTERLEAVED_ROPE else dim < HEAD_DIM // 2, -sin, sin
-    )
+    is_first_of_pair = dim % 2 == 0 if INTERLEAVED_ROPE else dim < HEAD_DIM // 2
+    rotated += other * tl.where(is_first_of_pair, -sin, sin)
     return rotated.to(starts.dtype.element_ty)
 
 
@@ -128,6 +137,7 @@ def _rope_and_write_kv(
     key_eps: tl.tensor,
     rotated_query: tl.tensor,
     rotated_key: tl.tensor,
+    block_size: tl.tensor,
     block_table: tl.tensor,
     block_table_starts: tl.tensor,
     seq_lens: tl.tensor,
@@ -172,9 +182,7 @@ def _rope_and_write_kv(
 
     block_table += tl.load(block_table_starts + token)
     KV_DTYPE: tl.constexpr = key.dtype.element_ty if key_scale is None else tl.uint8
-    slot = key_pointers(
-        block_table, seq_len - 1, layer, KV_DTYPE, NUM_KV_HEADS, HEAD_DIM, BLOCK_SIZE
-    )
+    slot = slot_pointer(block_table, seq_len - 1, KV_DTYPE, HEAD_DIM, BLOCK_SIZE) + dim
     for first in range(0, NUM_KV_HEADS, TILE_HEADS):
         head = first + tl.arange(0, TILE_HEADS)[:, None]
         mask = (head < NUM_KV_HEADS) & dim_mask
@@ -190,7 +198,7 @@ def _rope_and_write_kv(
             INTERLEAVED_ROPE,
         )
         tl.store(rotated_key + (token * NUM_KV_HEADS + head) * HEAD_DIM + dim, x, mask)
-        pointers = slot + head * (BLOCK_SIZE * HEAD_DIM) + dim
-        write_kv(pointers, x, key_scale, mask)
+        key_offset, value_offset = kv_offsets(block_size, layer, head, NUM_KV_HEADS, HEAD_DIM)
+        write_kv(slot + key_offset, x, key_scale, mask)
         x = tl.load(value + offset + dim, mask)
-        write_kv(pointers + NUM_KV_HEADS * BLOCK_SIZE * HEAD_DIM, x, value_scale, mask)
+        write_kv(slot + value_offset, x, value_scale, mask)

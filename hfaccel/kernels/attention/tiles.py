@@ -22,7 +22,7 @@ class PrefillTile(NamedTuple):
 def decode_tile(
     programs: int, group_size: int, head_bytes: int, fp8: bool, gpu: GPUProperties
 ) -> DecodeTile:
-    """`programs` is rows times KV heads; `head_bytes` is one padded key, once widened."""
+    """Choose a tile. `programs` is rows times KV heads; `head_bytes` is one key, dequantized."""
     keys = min(64, max(16384 // head_bytes, 16))
     num_splits = min(max(2 * gpu.num_sms // programs, 1), 64)
     if head_bytes > 256 or group_size > 16:  # These need the registers.
@@ -32,7 +32,7 @@ def decode_tile(
     elif head_bytes == 256:
         # Smaller tiles in a deeper pipeline, once the programs fill the card by themselves.
         keys, num_warps, num_stages = (32, 2, 5) if programs > 2 * gpu.num_sms else (keys, 2, 2)
-    else:  # Small tiles need more in flight, and following the table takes every other stage.
+    else:  # Small tiles need more in flight, and following the block table takes every other stage.
         num_warps, num_stages = 4, 7 if programs > 2 * gpu.num_sms else 5 if num_splits <= 4 else 2
     return DecodeTile(keys, num_warps, num_stages, num_splits)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from hfaccel.cache.batch_info import upload
+from hfaccel.kernels.runtime import upload
 
 RULED_OUT = np.float32(-1e9)  # Added to a score. Stock may still return such a sequence.
 NO_CANDIDATE = -1

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import GenerateBeamDecoderOnlyOutput
 
-from hfaccel.cache.batch_info import upload
+from hfaccel.kernels.runtime import upload
 from hfaccel.patches.beam_search.beams import Beams
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.paged_cache import PagedCache
@@ -28,6 +28,8 @@ def beam_loop(
 ) -> Any:
     config, device = generation_config, input_ids.device
     cache: PagedCache = model_kwargs[CACHE_KEYWORD]
+    forward = cache.forward
+    assert forward is not None
     eos_token_ids = (
         np.zeros(0) if stopping.eos_token_ids is None else stopping.eos_token_ids.numpy()
     )
@@ -56,7 +58,7 @@ def beam_loop(
         cache.reorder_cache(torch.from_numpy(rows))
         if not beams.goes_on:
             break
-        logits = cache.runner.extend(cache, tokens)
+        logits = forward.extend(cache, tokens)
         if logits_processor:
             row, token = upload(np.stack([rows, tokens]), device)
             input_ids = torch.cat([input_ids[row], token[:, None]], 1)
@@ -79,7 +81,7 @@ def beam_loop(
 
 
 def _pad_token_id(config: Any) -> int:
-    """What follows a finished sequence. Stock takes a pad id of 0 for none."""
+    """Return what follows a finished sequence. Stock takes a pad id of 0 for none."""
     if config._eos_token_tensor is None:
         return -1
     return int(config._pad_token_tensor or config._eos_token_tensor[0])

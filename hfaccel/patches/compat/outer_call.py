@@ -35,7 +35,7 @@ _TRANSPARENT_FILES = (
 
 
 class OuterCall(NamedTuple):
-    skipped: bool
+    skipped: bool  # The model's own call adds nothing that hfaccel does not do itself.
     autocast: torch.dtype | None = None  # What a skipped wrapper would have switched on.
 
 

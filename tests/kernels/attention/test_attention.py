@@ -4,18 +4,21 @@ import numpy as np
 import pytest
 import torch
 
-from hfaccel.cache.batch_info import place, upload_pages
-from hfaccel.cache.block_pool import KVPool
+from hfaccel.cache.block_pool import BlockPool
+from hfaccel.cache.block_table import BlockTable
+from hfaccel.cache.spec import CacheGroup, CacheSpec
 from hfaccel.kernels.attention.flash import bundled_varlen, flash_attention
-from hfaccel.kernels.attention.paged_kv import BlockLayout
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.backend import TORCH, TRITON
 from hfaccel.kernels.operands import AttentionParams, RMSNorm
-from hfaccel.patches.padded_batch import Sequences
-from tests.helpers.kernels import assert_as_accurate, each_dtype, random, widened
+from tests.helpers.attention import metadata_for
+from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random
 from tests.helpers.pairs import DEVICE
 
+pytestmark = pytest.mark.pairwise
+
 each_shape = pytest.mark.parametrize(
-    ("query_heads", "kv_heads", "size", "window", "norms"),
+    ("num_heads", "num_kv_heads", "head_dim", "window", "norms"),
     [
         (4, 1, 128, None, False),
         (10, 2, 64, 70, True),
@@ -28,51 +31,48 @@ each_shape = pytest.mark.parametrize(
 
 
 class Case:
-    """Random tokens for rows of the given lengths, attended to in several passes."""
+    """Random tokens for sequences of the given lengths, attended to in several passes."""
 
-    def __init__(self, lengths, dtype, query_heads, num_kv_heads, size, window, norms):
-        self.lengths, self.window = np.array(lengths), window
-        self.shape = BlockLayout(2, num_kv_heads, size, dtype, torch.empty(0, device=DEVICE).device)
+    def __init__(self, lengths, dtype, num_heads, num_kv_heads, head_dim, window, norms):
+        self.lengths, device = lengths, torch.empty(0, device=DEVICE).device
+        self.group = CacheGroup(CacheSpec(num_kv_heads, head_dim, dtype, device, window), (0, 1))
         grid = (len(lengths), max(lengths))
-        turns = random(*grid, size // 2, dtype=torch.float32, scale=3).repeat(1, 1, 2)
+        angles = random(*grid, head_dim // 2, dtype=torch.float32, scale=3).repeat(1, 1, 2)
         self.tokens = (
             *(
-                random(*grid, n * size, dtype=dtype)
-                for n in (query_heads, num_kv_heads, num_kv_heads)
+                random(*grid, n * head_dim, dtype=dtype)
+                for n in (num_heads, num_kv_heads, num_kv_heads)
             ),
-            torch.stack([turns.cos(), turns.sin()], 2).to(dtype),
+            torch.stack([angles.cos(), angles.sin()], 2).to(dtype),
         )
-        gains = [RMSNorm(1 + random(size, dtype=dtype, scale=0.2), 0.01) for _ in range(2 * norms)]
-        self.heads = AttentionParams(
-            1, size**-0.5, window is not None, *gains, interleaved_rope=size == 100
-        )
+        norms = [
+            RMSNorm(1 + random(head_dim, dtype=dtype, scale=0.2), 0.01) for _ in range(2 * norms)
+        ]
+        self.params = AttentionParams(1, head_dim**-0.5, *norms, interleaved_rope=head_dim == 100)
 
     def passes(self, backend, new, exact=False):
-        """Store all but the last `new` columns; return the operands for those."""
-        shape, tokens, heads = self.shape, self.tokens, self.heads
+        """Store all but each sequence's last `new` tokens; return the operands for those."""
+        group, tokens, params = self.group, self.tokens, self.params
         if exact:
-            shape, tokens, heads = widened((shape, tokens, heads))
-        sequences = Sequences(
-            KVPool([shape._replace(single_slab=backend is TORCH)]), len(self.lengths)
-        )
-        width = self.lengths.max()
-        mask = np.arange(width) >= width - self.lengths[:, None]
-        sequences.stage(mask)
+            group, tokens, params = in_fp32((group, tokens, params))
+        pool = BlockPool(group._replace(spec=group.spec._replace(single_slab=backend is TORCH)))
+        pool.fit(max(self.lengths))
         if backend is TRITON:  # Several slabs, full of what must never be read.
             for count in (1, 2, 40):
-                sequences.pool.make_available(count)
-                sequences.pool.parts[0].tensors[-1].view(torch.uint8).fill_(255)
+                pool.free(pool.allocate(count))
+                pool.slabs[-1].view(torch.uint8).fill_(255)
+        self.tables = [BlockTable(pool) for _ in self.lengths]
 
-        def operands(wanted):
-            rows, columns = np.nonzero(mask & wanted)
-            self.placement = place(sequences, rows, columns, self.window)
-            metadata = upload_pages(self.placement, sequences.pool.parts[0])
-            return *(x[rows, columns] for x in tokens), heads, metadata
+        def operands(begins, ends):
+            rows = np.repeat(np.arange(len(ends)), np.subtract(ends, begins))
+            indices = np.concatenate([*map(np.arange, begins, ends)])
+            metadata = metadata_for(self.tables, begins, ends)
+            return *(x[rows, indices] for x in tokens), params, metadata
 
-        self.sequences = sequences
-        if new < width:
-            backend.rope_and_write_kv(*operands(np.arange(width) < width - new))
-        return operands(np.arange(width) >= width - new)
+        context_lens = [max(length - new, 0) for length in self.lengths]
+        if any(context_lens):
+            backend.rope_and_write_kv(*operands([0] * len(self.lengths), context_lens))
+        return operands(context_lens, self.lengths)
 
     def compare(self, new, attend, reference=None):
         reference = reference or attend
@@ -83,12 +83,14 @@ class Case:
         )
 
     def stored(self):
-        """Every entry of the layer, row by row."""
-        rows = np.repeat(np.arange(len(self.lengths)), self.lengths)
-        entries = np.concatenate([np.arange(length) for length in self.lengths])
-        places = (self.sequences.tables[rows, entries // 64], entries % 64)
-        (slabs,) = self.sequences.pool.parts
-        return slabs.read(1, *(torch.tensor(x, device=DEVICE) for x in places)).movedim(0, 1)
+        """Return the layer's keys and values of every token, sequence by sequence."""
+        places = [
+            (table.blocks[token // BLOCK_SIZE], token % BLOCK_SIZE)
+            for table, length in zip(self.tables, self.lengths, strict=True)
+            for token in range(length)
+        ]
+        pool = self.tables[0].pool
+        return pool.read(1, pool.locate(*np.array(places).T)).movedim(0, 1)
 
 
 def rotated_attention(name):
@@ -101,8 +103,8 @@ def rotated_attention(name):
 
 @each_dtype
 @each_shape
-def test_rope_and_cache_write(dtype, query_heads, num_kv_heads, size, window, norms):
-    case = Case([66, 1, 3], dtype, query_heads, num_kv_heads, size, window, norms)
+def test_rope_and_cache_write(dtype, num_heads, num_kv_heads, head_dim, window, norms):
+    case = Case([66, 1, 3], dtype, num_heads, num_kv_heads, head_dim, window, norms)
 
     def everything(backend, *operands):
         results = (*backend.rope_and_write_kv(*operands), case.stored())
@@ -114,8 +116,8 @@ def test_rope_and_cache_write(dtype, query_heads, num_kv_heads, size, window, no
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("lengths", [[330], [1, 64, 65, 2]], ids=["split", "ragged"])
-def test_decode_attention(dtype, query_heads, num_kv_heads, size, window, norms, lengths):
-    case = Case(lengths, dtype, query_heads, num_kv_heads, size, window, norms)
+def test_decode_attention(dtype, num_heads, num_kv_heads, head_dim, window, norms, lengths):
+    case = Case(lengths, dtype, num_heads, num_kv_heads, head_dim, window, norms)
 
     def twice(backend, *operands):  # The first launch has to leave its counters reusable.
         backend.decode_attention(*operands)
@@ -127,25 +129,25 @@ def test_decode_attention(dtype, query_heads, num_kv_heads, size, window, norms,
 
 @each_dtype
 @each_shape
-def test_verify_attention(dtype, query_heads, num_kv_heads, size, window, norms):
-    case = Case([130, 9], dtype, query_heads, num_kv_heads, size, window, norms)
+def test_verify_attention(dtype, num_heads, num_kv_heads, head_dim, window, norms):
+    case = Case([130, 9], dtype, num_heads, num_kv_heads, head_dim, window, norms)
     case.compare(4, rotated_attention("verify_attention"))
 
 
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("new", [150, 70], ids=["whole", "after-history"])
-def test_prefill_attention(dtype, query_heads, num_kv_heads, size, window, norms, new):
-    case = Case([3, 150, 1, 33], dtype, query_heads, num_kv_heads, size, window, norms)
+def test_prefill_attention(dtype, num_heads, num_kv_heads, head_dim, window, norms, new):
+    case = Case([3, 150, 1, 33], dtype, num_heads, num_kv_heads, head_dim, window, norms)
     case.compare(new, rotated_attention("prefill_attention"))
 
 
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("name", ["decode_attention", "verify_attention", "prefill_attention"])
-def test_fp8_pages(dtype, query_heads, num_kv_heads, size, window, norms, name):
-    case = Case([150, 5], dtype, query_heads, num_kv_heads, size, window, False)
-    case.shape = case.shape._replace(scales=((1.0, 1.0), (0.25, 2**-8)))  # Some values saturate.
+def test_fp8_blocks(dtype, num_heads, num_kv_heads, head_dim, window, norms, name):
+    case = Case([150, 5], dtype, num_heads, num_kv_heads, head_dim, window, False)
+    case.group = case.group._replace(scales=((1.0, 1.0), (0.25, 2**-8)))  # Some values saturate.
     # Quarter turns are exact, so every precision rounds the same keys to FP8.
     cosines = (case.tokens[3][:, :, 0] > 0).to(dtype)
     case.tokens = (*case.tokens[:3], torch.stack([cosines, 1 - cosines], 2))
@@ -155,6 +157,18 @@ def test_fp8_pages(dtype, query_heads, num_kv_heads, size, window, norms, name):
         case.compare(4 if name == "verify_attention" else 70, rotated_attention(name))
 
 
+@each_dtype
+@each_shape
+@pytest.mark.parametrize("name", ["decode_attention", "verify_attention", "prefill_attention"])
+def test_small_blocks(dtype, num_heads, num_kv_heads, head_dim, window, norms, name):
+    case = Case([7, 4], dtype, num_heads, num_kv_heads, head_dim, window, norms)
+    if name == "decode_attention":
+        case.compare(1, lambda backend, *operands: backend.decode_attention(*operands))
+    else:
+        case.compare(4, rotated_attention(name))
+    assert case.tables[0].pool.block_size == 12
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 70])
 def test_bundled_flash_attention(window):
@@ -162,9 +176,8 @@ def test_bundled_flash_attention(window):
 
     def attend(backend, *operands):
         query, key = backend.rope_and_write_kv(*operands)
-        spans = case.placement.varlen_metadata(window, DEVICE)
         value = operands[2].view_as(key)
-        return flash_attention(bundled_varlen, query, key, value, case.heads, spans)
+        return flash_attention(bundled_varlen, query, key, value, *operands[-2:])
 
     case.compare(150, attend, rotated_attention("prefill_attention"))
 

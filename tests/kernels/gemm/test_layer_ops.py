@@ -9,7 +9,9 @@ from hfaccel.kernels.operands import Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.rms_norm import add_rms_norm, add_rms_norm_reference
 from hfaccel.kernels.swiglu import swiglu, swiglu_reference
-from tests.helpers.kernels import assert_as_accurate, each_dtype, random, scaled, widened
+from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random, scaled
+
+pytestmark = pytest.mark.pairwise
 
 each_height = pytest.mark.parametrize("rows", [1, 3, 16, 40])
 each_extra = pytest.mark.parametrize("extras", [False, True], ids=["plain", "bias-lora"])
@@ -43,7 +45,7 @@ def compare(monkeypatch):
         kernels, references = TRITON.decode_ops, TORCH.decode_ops
         actual = operation(kernels, x.clone(), *operands)
         reference = operation(references, x.clone(), *operands)
-        assert_as_accurate(actual, reference, operation(references, *widened((x, *operands))))
+        assert_as_accurate(actual, reference, operation(references, *in_fp32((x, *operands))))
         assert launches or (x.dtype == torch.float32 and len(x) > 16)
 
     return compare
@@ -65,7 +67,7 @@ def test_add_rms_norm(dtype, tokens, width, terms):
     assert_as_accurate(
         run(add_rms_norm, *operands),
         run(add_rms_norm_reference, *operands),
-        run(add_rms_norm_reference, *widened(operands)),
+        run(add_rms_norm_reference, *in_fp32(operands)),
     )
 
 
@@ -74,7 +76,7 @@ def test_add_rms_norm(dtype, tokens, width, terms):
 def test_swiglu(dtype, shape):
     gate, up = random(*shape, dtype=dtype, scale=4), random(*shape, dtype=dtype)
     gate[0, :2] = torch.tensor([-200.0, 200.0])
-    exact = swiglu_reference(*widened((gate, up)))
+    exact = swiglu_reference(*in_fp32((gate, up)))
     assert_as_accurate(swiglu(gate.clone(), up), swiglu_reference(gate.clone(), up), exact)
 
 

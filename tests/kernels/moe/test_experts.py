@@ -8,8 +8,10 @@ from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, storage_of
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.routing import Routing, route, route_reference
 from hfaccel.kernels.operands import Experts
-from tests.helpers.kernels import assert_as_accurate, each_dtype, random, scaled, widened
+from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random, scaled
 from tests.helpers.pairs import DEVICE
+
+pytestmark = pytest.mark.pairwise
 
 
 def random_experts(count, inner, width, dtype, convert=lambda stack: stack):
@@ -68,7 +70,7 @@ def test_experts(dtype, tokens, count, top_k, skinny, favourite, inner, width):
     assert_as_accurate(
         apply_experts(x, experts, routes, skinny).sum(0, keepdim=True),
         apply_experts_reference(x, experts, routes),
-        apply_experts_reference(*widened((x, experts, routes))),
+        apply_experts_reference(*in_fp32((x, experts, routes))),
     )
 
 

@@ -13,6 +13,8 @@ from hfaccel.kernels.sampling.sampler import (
 from tests.helpers.kernels import each_dtype, random
 from tests.helpers.pairs import DEVICE
 
+pytestmark = pytest.mark.pairwise
+
 FILTERS = {
     "none": SamplingParams(),
     "penalty": SamplingParams(penalty=1.7, temperature=0.7),

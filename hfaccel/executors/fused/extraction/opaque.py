@@ -7,11 +7,37 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.extraction.context import Context
 from hfaccel.inspection import call_alteration, instance_forward, package_of
+from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.quantization.dtensor import local
 
 _PACKED_FORMATS = ("bitsandbytes", "gptqmodel")
 _CAPTURED_WEIGHTS = ("Params4bit", "Float8Tensor", "Int8Tensor")
+
+
+def extract_opaque(
+    context: Context, module: Any, shape: tuple[int, ...], is_embedding: bool = False
+) -> OpaqueModule:
+    check_callable(module)
+    state = state_of(module)
+    context.num_opaque_modules += 1
+    context.is_capturable &= state is not None and can_be_captured(module)
+    context.tokens_are_independent &= treats_tokens_independently(module)
+    context.weights_are_known &= state is not None
+    for leaf in state or ():
+        if isinstance(leaf, Tensor):
+            context.record(leaf)
+        else:
+            context.graph_key.append(leaf)
+    dtype, is_autocast = context.compute_dtype, context.compute_dtype != context.dtype
+    output_dtype = context.dtype if is_embedding else dtype
+
+    def function(x: Tensor) -> Tensor:
+        with torch.autocast(x.device.type, dtype, is_autocast, cache_enabled=False):
+            return module(x[None])[0].to(x.device, output_dtype).contiguous()
+
+    return OpaqueModule(function, shape)
 
 
 def check_callable(module: nn.Module) -> None:

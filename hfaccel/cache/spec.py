@@ -1,0 +1,55 @@
+"""What each layer keeps in the cache, and the groups of layers that keep the same."""
+
+from typing import NamedTuple
+
+import torch
+
+from hfaccel.kernels.attention.paged_kv import BlockLayout
+
+
+class CacheSpec(NamedTuple):
+    """One layer's keys and values."""
+
+    num_kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    device: torch.device
+    sliding_window: int | None = None
+    # Kernels follow addresses, so their pool grows without copying. The references index one
+    # tensor, which has to be reallocated.
+    single_slab: bool = False
+
+
+class CacheGroup(NamedTuple):
+    """Layers with equal specs. They share a block pool, and each sequence's block table."""
+
+    spec: CacheSpec
+    layers: tuple[int, ...]  # Their indices in the model.
+    scales: tuple[tuple[float, float], ...] | None = None  # See `BlockLayout`.
+
+    @property
+    def layout(self) -> BlockLayout:
+        spec = self.spec
+        return BlockLayout(
+            len(self.layers), spec.num_kv_heads, spec.head_dim, spec.dtype, spec.device, self.scales
+        )
+
+
+class CacheGrouper:
+    """Sorts layers into groups as they are added."""
+
+    def __init__(self) -> None:
+        self._layers: dict[CacheSpec, list[int]] = {}
+
+    def add(self, layer: int, spec: CacheSpec) -> tuple[int, int]:
+        """Return the index of the layer's group, and the layer's index in that group."""
+        layers = self._layers.setdefault(spec, [])
+        layers.append(layer)
+        return list(self._layers).index(spec), len(layers) - 1
+
+    def groups(self) -> tuple[CacheGroup, ...]:
+        return tuple(CacheGroup(spec, tuple(layers)) for spec, layers in self._layers.items())
+
+
+def specs_by_layer(groups: tuple[CacheGroup, ...]) -> dict[int, CacheSpec]:
+    return {layer: group.spec for group in groups for layer in group.layers}

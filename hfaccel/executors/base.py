@@ -1,0 +1,89 @@
+"""The interface between the engine and whatever computes a forward pass."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfaccel.cache.batch_info import BatchInfo
+from hfaccel.cache.spec import CacheGroup
+from hfaccel.distributed.ranks import Ranks
+
+
+class Executor(ABC):
+    """Runs a model as it was when the executor was made. It lasts for one `generate()` call.
+
+    A module is *observed* if the user can see its calls, through a hook for instance. It then has
+    to be called just as stock would call it.
+    """
+
+    backend: str  # For the report.
+    device: torch.device  # Where inputs go.
+    dtype: torch.dtype  # Of the embeddings.
+    compute_dtype: torch.dtype  # Under autocast, it differs.
+    vocab_size: int
+    hidden_size: int
+    cache_groups: tuple[CacheGroup, ...]
+    ranks: Ranks
+
+    # Every address and constant that a CUDA graph of `forward` would build in. None if it cannot
+    # be captured.
+    graph_key: Hashable | None
+    graph_inputs: list[Tensor]  # Tensors that the executor made, and a graph has to keep alive.
+    embedding_table: Tensor | None  # Set if `embed` is a plain lookup.
+    head_is_capturable: bool
+
+    embedding_is_observed: bool
+    head_is_observed: bool
+    tokens_are_independent: bool  # No module lets one token's result depend on its neighbours'.
+    rope_depends_on_length: bool  # On the highest position in the batch.
+    supports_prefix_caching: bool
+
+    @property
+    def can_skip_work(self) -> bool:
+        """Whether a forward pass, or a row of one, can be added or left out unnoticed."""
+        observed = self.embedding_is_observed or self.head_is_observed
+        return self.tokens_are_independent and not (observed or self.rope_depends_on_length)
+
+    @property
+    def has_sliding_window(self) -> bool:
+        return any(group.spec.sliding_window is not None for group in self.cache_groups)
+
+    @abstractmethod
+    def clone(self) -> "Executor":
+        """Return an executor of the same model, for another batch of the same call."""
+
+    @abstractmethod
+    def embed(self, input_ids: Tensor) -> Tensor:
+        """Turn ids [rows, tokens] into embeddings [rows, tokens, hidden_size]."""
+
+    @abstractmethod
+    def cos_sin(self, positions: np.ndarray, max_position: int) -> Tensor:
+        """Compute `BatchInfo.cos_sin`. `max_position` is the highest in the caller's batch."""
+
+    @abstractmethod
+    def decode_cos_sin(self, positions: np.ndarray, num_steps: int) -> Tensor:
+        """Compute `BatchInfo.cos_sin` for consecutive decode steps, the first at `positions`."""
+
+    @abstractmethod
+    def forward(
+        self,
+        embeds: Tensor,
+        batch_info: BatchInfo,
+        output_tokens: Tensor | None = None,
+        is_warm_up: bool = False,
+    ) -> Tensor:
+        """Write the tokens' KV, and return the final hidden states of `output_tokens` or of all.
+
+        It may overwrite `embeds`. A graph's warm-up must not communicate with other ranks.
+        """
+
+    @abstractmethod
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        """Turn [rows, tokens, hidden_size] into logits [rows, tokens, vocab_size]."""
+
+    @abstractmethod
+    def kv_checksum(self) -> bytes:
+        """Hash everything but ids and positions that keys and values depend on, as it is now."""

@@ -1,0 +1,119 @@
+"""The fused decoder, behind the `Executor` interface."""
+
+import hashlib
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hfaccel.cache.batch_info import BatchInfo
+from hfaccel.executors.base import Executor
+from hfaccel.executors.fused import decoder
+from hfaccel.executors.fused.rotary import Rotary
+from hfaccel.executors.fused.spec import ModelSpec
+from hfaccel.kernels.backend import TRITON, backend_for
+from hfaccel.kernels.gemm.weights import OpaqueModule
+from hfaccel.kernels.operands import Experts
+from hfaccel.kernels.runtime import launching_on
+
+
+class FusedExecutor(Executor):
+    def __init__(self, spec: ModelSpec, stops_before_head: bool = False) -> None:
+        """With `stops_before_head`, the caller runs the head, and gets hidden states as logits."""
+        self.spec, self._stops_before_head = spec, stops_before_head
+        backends = [stage.backend for stage in spec.stages]
+        self.backend = (TRITON if TRITON in backends else backends[0]).name
+        self.device = spec.stages[0].device
+        self.dtype, self.compute_dtype = spec.dtype, spec.compute_dtype
+        self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
+        self.cache_groups, self.ranks = spec.cache_groups, spec.ranks
+        self._rotary = Rotary(spec.modules.rotary, spec.dtype, self.device)
+
+        is_capturable = spec.is_capturable and backends[0].follows_addresses
+        self.graph_key = (spec.graph_key, spec.cache_groups) if is_capturable else None
+        all_experts = (layer.moe.experts for layer in spec.layers if layer.moe)
+        self.graph_inputs = [x.addresses for x in all_experts if isinstance(x, Experts)]
+        self.embedding_table = spec.embedding if isinstance(spec.embedding, Tensor) else None
+        head = spec.head
+        self.head_is_capturable = head is not None and not isinstance(head.weight, OpaqueModule)
+
+        self.embedding_is_observed, self.head_is_observed = spec.embedding is None, head is None
+        self.tokens_are_independent = spec.tokens_are_independent
+        self.rope_depends_on_length = self._rotary.depends_on_length
+        self.supports_prefix_caching = (
+            spec.kv_weights is not None
+            and spec.tokens_are_independent
+            and not self.rope_depends_on_length
+        )
+
+    def clone(self) -> "FusedExecutor":
+        return FusedExecutor(self.spec, self._stops_before_head)
+
+    def embed(self, input_ids: Tensor) -> Tensor:
+        embedding = self.spec.embedding
+        if embedding is None:
+            embeds = self._call_as_stock(self.spec.modules.embedding, input_ids)
+            return embeds.to(self.device, self.dtype)
+        if isinstance(embedding, OpaqueModule):
+            return embedding.function(input_ids.flatten()).unflatten(0, input_ids.shape)
+        return F.embedding(input_ids, embedding)
+
+    def cos_sin(self, positions: np.ndarray, max_position: int) -> Tensor:
+        return self._rotary.cos_sin(positions, max_position)
+
+    def decode_cos_sin(self, positions: np.ndarray, num_steps: int) -> Tensor:
+        return self._rotary.decode_cos_sin(positions, num_steps)
+
+    def forward(
+        self,
+        embeds: Tensor,
+        batch_info: BatchInfo,
+        output_tokens: Tensor | None = None,
+        is_warm_up: bool = False,
+    ) -> Tensor:
+        with self._without_autocast():
+            return decoder.forward(self.spec, embeds, batch_info, output_tokens, is_warm_up)
+
+    def compute_logits(self, hidden_states: Tensor) -> Tensor:
+        spec = self.spec
+        if self._stops_before_head:
+            return hidden_states.to(self.dtype)
+        if spec.head is None:
+            logits = self._call_as_stock(spec.modules.head, hidden_states)
+        else:
+            ops = spec.stages[-1].backend.decode_ops
+            with self._without_autocast(), launching_on(hidden_states.device):
+                logits = ops.linear(hidden_states.flatten(0, 1), spec.head)
+            logits = logits.unflatten(0, hidden_states.shape[:2])
+        return logits if spec.logit_scale == 1 else logits * spec.logit_scale
+
+    def kv_checksum(self) -> bytes:
+        spec, rotary, by_device = self.spec, self.spec.modules.rotary, defaultdict(list)
+        for tensor in (*(spec.kv_weights or ()), *rotary.buffers()):
+            by_device[tensor.device].append(tensor)
+        checksums = []
+        for device, tensors in by_device.items():
+            with launching_on(device):
+                checksums.append(backend_for(device).checksums(tensors))
+        constants = (spec.graph_key, spec.cache_groups, getattr(rotary, "attention_scaling", 1))
+        digest = hashlib.sha256(repr(constants).encode())
+        for chunks in checksums:
+            digest.update(chunks.cpu().numpy().tobytes())
+        return digest.digest()
+
+    def _call_as_stock(self, module: Any, x: Tensor) -> Tensor:
+        """Call one of the user's modules, under the autocast that stock would have."""
+        if self.compute_dtype == self.dtype:
+            return module(x)
+        with torch.autocast(self.device.type, self.compute_dtype):
+            return module(x.to(self.dtype) if x.is_floating_point() else x)
+
+    def _without_autocast(self) -> AbstractContextManager[Any]:
+        """Switch autocast off: the operations cast for themselves, and its cache would go stale."""
+        if torch.is_autocast_enabled(self.device.type):
+            return torch.autocast(self.device.type, enabled=False)
+        return nullcontext()

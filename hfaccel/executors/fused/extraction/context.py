@@ -1,0 +1,77 @@
+"""What extraction knows about the model, and what it learns on the way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hfaccel.cache.spec import CacheGrouper
+from hfaccel.distributed.device_map import device_of
+from hfaccel.distributed.ranks import Ranks
+from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.families import Family
+from hfaccel.inspection import call_alteration, is_foreign
+
+
+def check_fit(shapes_agree: bool) -> None:
+    """Decline shapes that torch would broadcast or refuse: a kernel would read out of bounds."""
+    if not shapes_agree:
+        raise Unsupported("the weights' shapes do not fit one another")
+
+
+def check_unaltered(module: nn.Module) -> None:
+    if change := call_alteration(module):
+        raise Unsupported(f"a {type(module).__name__} module has {change}")
+
+
+class _Children(dict[str, Any]):
+    def __missing__(self, name: str) -> Any:
+        raise Unsupported(f"`{name}` has been removed, or replaced by something that is no module")
+
+
+class Context:
+    """The state of one extraction. `ModelSpec` explains the facts that it collects."""
+
+    def __init__(
+        self, model: Any, family: Family, ranks: Ranks, autocast: torch.dtype | None
+    ) -> None:
+        self.family, self.ranks = family, ranks
+        self.config = model.base_model.config  # A script may have given the outer model another.
+        self.dtype = next(x.dtype for x in model.parameters() if x.is_floating_point())
+        self.compute_dtype = autocast or self.dtype
+        self.device = device_of(model)  # Where the module that is being extracted has to run.
+
+        self.graph_key: list[Any] = [self.device, self.compute_dtype]
+        self.weights: list[Tensor] = []
+        self.weights_are_known = self.is_capturable = self.tokens_are_independent = True
+        self.num_opaque_modules = 0
+        self.cache_grouper = CacheGrouper()
+        self.classes: set[type] = set()  # Those whose forwards the decoder stands in for.
+
+    def record(self, tensor: Tensor) -> Tensor:
+        """Note a tensor that the forward pass reads."""
+        self.graph_key += (tensor.data_ptr(), tensor.shape, tensor.dtype)
+        self.weights.append(tensor)
+        return tensor
+
+    def is_stock(self, module: Any, part: str) -> bool:
+        """Whether `module` is of the family's own class for this part, such as "MLP"."""
+        cls = type(module)
+        return self.family.defines(cls, part) and not is_foreign(cls.forward)
+
+    def children(self, module: Any, part: str) -> dict[str, Any]:
+        """Check that the decoder may stand in for `module`, and return its submodules."""
+        if not self.is_stock(module, part):
+            raise Unsupported(f"{self.family.name}{part} has been replaced")
+        check_unaltered(module)
+        self.classes.add(type(module))
+        return _Children(module._modules)
+
+    @contextmanager
+    def outside_graphs(self) -> Iterator[None]:
+        """Extract modules that a graph can do without: the embedding and the head."""
+        is_capturable = self.is_capturable
+        yield
+        self.is_capturable = is_capturable

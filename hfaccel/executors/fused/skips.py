@@ -1,0 +1,17 @@
+"""Solar's skip connections, which save the residual before one layer and blend it in later."""
+
+from torch import Tensor
+
+from hfaccel.kernels.residual import Residual
+from hfaccel.models.solar.modeling import Skips
+
+NUM_SLOTS = 2
+
+
+def apply_skips(skips: Skips, residual: Residual, saved: dict[int, Tensor]) -> None:
+    """Update the residual, and the copies that are `saved` by slot."""
+    if skips.saved:
+        saved |= dict.fromkeys(skips.saved, residual.materialize().clone())
+    for slot in skips.blended:
+        hidden_states = residual.materialize()
+        hidden_states.lerp_(saved[slot].to(hidden_states.device), skips.saved_weight)
