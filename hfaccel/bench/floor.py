@@ -77,7 +77,7 @@ def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
     steps = np.arange(1, max(workload.row_tokens))[:, None]
     live = steps < np.array(workload.row_tokens)  # [steps, prompts]
     own = np.minimum(steps, window)
-    # Copies of a prompt share its entries.
+    # Copies of a prompt share its KV.
     kv_tokens = (live * (np.minimum(lengths, window - own) + workload.copies * own)).sum()
     step_bytes = weight_bytes(live.sum(1) * workload.copies).sum() + kv_tokens * kv_bytes_per_token
     return float(prefill + step_bytes / ceilings.bytes_per_second)

@@ -83,16 +83,17 @@ class BlockPool:
         if len(free) < count:
             self._grow(max(count - len(free), self.capacity // 32))
             free = self._free_blocks()
-        self.ref_counts[free[:count]] = 1
-        return free[:count].tolist()
+        blocks = free[:count].tolist()
+        self.share(blocks)
+        return blocks
 
     def share(self, blocks: list[int]) -> None:
-        """Add a reference to each of these distinct blocks."""
-        self.ref_counts[[block for block in blocks if block != NO_BLOCK]] += 1
+        """Add a reference to each of these blocks."""
+        self._count(blocks, 1)
 
     def free(self, blocks: list[int]) -> None:
-        """Drop a reference to each of these distinct blocks."""
-        self.ref_counts[[block for block in blocks if block != NO_BLOCK]] -= 1
+        """Drop a reference to each of these blocks."""
+        self._count(blocks, -1)
 
     def shrink(self) -> None:
         """Give back the memory of free blocks, if there is room to move their neighbours."""
@@ -124,11 +125,13 @@ class BlockPool:
 
     def view(self, block: int, num_tokens: int) -> Tensor:
         """Return a block's first tokens: [layers, 2, num_kv_heads, num_tokens, head_dim]."""
-        slabs, starts, places, _, block_size = self._memory
+        slabs, starts, places, _, _ = self._memory
         place = places.item(block)
-        slab = bisect.bisect(starts, place) - 1
-        whole = slabs[slab][place - starts[slab]]
-        return whole if num_tokens == block_size else whole.narrow(3, 0, num_tokens)
+        index = bisect.bisect(starts, place) - 1
+        # One operation, since beam search copies blocks while the GPU waits.
+        block_stride, *strides = slabs[index].stride()
+        offset = (place - starts[index]) * block_stride
+        return slabs[index].as_strided(self.layout.block_shape(num_tokens), strides, offset)
 
     def locate(self, blocks: np.ndarray, offsets: np.ndarray) -> Tensor:
         """Turn tokens' blocks, and their offsets in those, into an index for `read` or `write`."""
@@ -143,6 +146,12 @@ class BlockPool:
         """Store keys (side 0) or values (side 1) in a pool that has grown only once."""
         (slab,) = self.slabs
         slab[index[0], layer, side, :, index[1]] = self.layout.quantize(states, layer, side)
+
+    def _count(self, blocks: list[int], change: int) -> None:
+        ref_counts = self.ref_counts.data  # Far faster than numpy's indexing, an item at a time.
+        for block in blocks:
+            if block != NO_BLOCK:
+                ref_counts[block] += change
 
     def _free_blocks(self) -> np.ndarray:
         places = self._memory.places

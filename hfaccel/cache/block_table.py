@@ -73,5 +73,4 @@ def allocate_slots(
         if shared != NO_BLOCK and num_filled > 0:
             pool.view(new, num_filled).copy_(pool.view(shared, num_filled))
         blocks[index] = new
-        if shared != NO_BLOCK:
-            pool.ref_counts[shared] -= 1
+        pool.free([shared])

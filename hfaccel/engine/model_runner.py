@@ -125,8 +125,10 @@ def joined_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
 
 def _seq_lens(batch: ScheduledBatch) -> np.ndarray:
     """Return each token's sequence length, itself included: [steps, tokens]."""
-    context_lens = np.array([sequence.seq_len for sequence in batch.sequences])
-    return joined_ranges(context_lens + 1, batch.query_lens) + np.arange(batch.num_steps)[:, None]
+    seq_lens = np.array([sequence.seq_len + 1 for sequence in batch.sequences])
+    if max(batch.query_lens.tolist()) > 1:
+        seq_lens = joined_ranges(seq_lens, batch.query_lens)
+    return seq_lens + np.arange(batch.num_steps)[:, None]
 
 
 def _window_starts(

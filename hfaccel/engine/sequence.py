@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from copy import copy as shallow_copy
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,9 +33,8 @@ class Sequence:
 
     def fork(self) -> Sequence:
         """Return a copy that shares this sequence's blocks."""
-        copy = shallow_copy(self)
-        copy.block_tables = [table.fork() for table in self.block_tables]
-        return copy
+        tables = [table.fork() for table in self.block_tables]
+        return Sequence(**vars(self) | {"block_tables": tables})
 
     def truncate(self, seq_len: int) -> None:
         """Keep at most `seq_len` tokens, and free any blocks that were reserved beyond them."""

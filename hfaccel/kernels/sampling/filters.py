@@ -27,23 +27,16 @@ def best_filtered_token(
     lower_bound = tl.full((), -3e38, tl.float32)
     if (top_k > 0) & (tl.sum((group_maxes > lower_bound).to(tl.int32)) >= top_k):
         # If k groups reach a score, so do k tokens, and lower groups cannot matter.
-        lower_bound, upper_bound = (
-            tl.min(tl.where(group_maxes > lower_bound, group_maxes, max_score)),
-            max_score,
-        )
+        lower_bound = tl.min(tl.where(group_maxes > lower_bound, group_maxes, max_score))
+        upper_bound = max_score
         for _ in range(10):
             middle = lower_bound / 2 + upper_bound / 2
             enough = tl.sum((group_maxes >= middle).to(tl.int32)) >= top_k
-            lower_bound, upper_bound = (
-                tl.where(enough, middle, lower_bound),
-                tl.where(enough, upper_bound, middle),
-            )
+            lower_bound = tl.where(enough, middle, lower_bound)
+            upper_bound = tl.where(enough, upper_bound, middle)
     is_candidate = (group_maxes >= lower_bound).to(tl.int32)
-    tl.store(
-        candidate_groups + tl.cumsum(is_candidate) - 1,
-        tl.arange(0, group_maxes.shape[0]),
-        is_candidate == 1,
-    )
+    groups = tl.arange(0, group_maxes.shape[0])
+    tl.store(candidate_groups + tl.cumsum(is_candidate) - 1, groups, is_candidate == 1)
     tl.debug_barrier()
     search = (scores, candidate_groups, tl.sum(is_candidate))
 

@@ -56,10 +56,8 @@ def next_tokens_reference(
 
     unfinished = state.unfinished
     if state.pad_token_id is not None:
-        tokens, is_invalid = (
-            torch.where(unfinished == 1, tokens, state.pad_token_id),
-            is_invalid * unfinished,
-        )
+        tokens = torch.where(unfinished == 1, tokens, state.pad_token_id)
+        is_invalid = is_invalid * unfinished
     if state.seen_tokens is not None:
         state.seen_tokens.scatter_(1, tokens[:, None].clamp(0, scores.shape[1] - 1), True)
     if state.eos_token_ids is not None:

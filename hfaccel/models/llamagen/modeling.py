@@ -102,9 +102,8 @@ class LlamaGenRotaryEmbedding(nn.Module):
         size, side = config.dim // config.n_head, math.isqrt(config.block_size)
         inv_freq = config.rope_base ** (-torch.arange(0, size, 4, device=x.device).float() / size)
         code = position_ids[..., None] - config.cls_token_num
-        angles = torch.cat([code // side * inv_freq, code % side * inv_freq], -1).repeat_interleave(
-            2, -1
-        )
+        angles = torch.cat([code // side * inv_freq, code % side * inv_freq], -1)
+        angles = angles.repeat_interleave(2, -1)
         # At the condition both are 0, so its queries and keys vanish.
         return angles.cos() * (code >= 0), angles.sin() * (code >= 0)
 

@@ -49,7 +49,9 @@ def beam_loop(
         if config.return_dict_in_generate and config.output_logits:
             all_logits.append(logits)
         totals = scores + upload(beams.scores.reshape(-1, 1), device)
-        best, places = (x.cpu().numpy() for x in totals.reshape(len(prompts), -1).topk(candidates))
+        top = totals.reshape(len(prompts), -1).topk(candidates)
+        queued = top.values.to("cpu", non_blocking=top.values.is_cuda)
+        places, best = top.indices.cpu().numpy(), queued.numpy()  # One wait, for both copies.
 
         length += 1
         extended, tokens = np.divmod(places, scores.shape[1])
