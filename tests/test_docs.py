@@ -13,6 +13,7 @@ from tests.helpers.pairs import build_model, prompts
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+ARCHITECTURE = ROOT / "docs" / "architecture.md"
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -38,7 +39,14 @@ def test_the_readme_repeats_the_tables_figures():
     (warm,) = row("The same, cache filled")
     headline = readme.partition("On an H100")[2].partition("\n\n")[0]
     figures = re.findall(r"(?<=\s)\d+(?:\.\d+)?\b", headline)
-    assert figures == [rate, speed_up, share, row("`8b` | fp8")[1], cold, warm]
+    assert figures == [
+        rate,
+        speed_up,
+        f"{100 * float(share):.0f}",
+        row("`8b` | fp8")[1],
+        cold,
+        warm,
+    ]
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)
@@ -71,6 +79,22 @@ LAYOUT = [
     *("cli", "bench", "api", "patches", "engine", "executors", "distributed", "models"),
     *("quantization", "cache", "kernels", "inspection", "errors"),
 ]
+
+
+def test_the_architecture_pages_names_are_where_it_says():
+    rows = re.findall(
+        r"^\| .*? \| `(\w+)`.* \| `(hfaccel/\S+\.py)`", ARCHITECTURE.read_text(), re.M
+    )
+    assert len(rows) >= 3
+    for name, path in rows:
+        assert re.search(rf"\b{name}\b", (ROOT / path).read_text()), (name, path)
+
+
+def test_the_engine_and_the_kernels_know_no_family_and_no_padding():
+    for package in ("engine", "cache", "kernels"):
+        for path in (ROOT / "hfaccel" / package).glob("**/*.py"):
+            words = r"import transformers|from transformers|executors\.fused|Solar|attention_mask"
+            assert not re.search(words, path.read_text("utf-8")), path
 
 
 def test_imports_point_one_way():

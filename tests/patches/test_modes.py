@@ -5,6 +5,7 @@ import traceback
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import hfaccel
 from hfaccel.engine import scheduler
@@ -81,7 +82,11 @@ def test_assisted_decoding(window, do_sample, patch_assistant, steps, never_dens
     pair = build_pair("mistral", sliding_window=window)
     try:
         scenario(pair.stock)
-    except RuntimeError:
+    except RuntimeError as error:
+        # Older releases build a mask that is one column short of the keys.
+        mismatch = f"tensor a ({WINDOW + 1}) must match the size of tensor b ({WINDOW})"
+        if not (window and mismatch in str(error) and Version(transformers.__version__).minor < 27):
+            raise
         pytest.skip("this transformers cannot draft with a sliding window")
     check_scenario(pair, scenario)
     assert_on_graphs(pair.fast)
