@@ -33,8 +33,9 @@ class Sequence:
 
     def fork(self) -> Sequence:
         """Return a copy that shares this sequence's blocks."""
-        tables = [table.fork() for table in self.block_tables]
-        return Sequence(**vars(self) | {"block_tables": tables})
+        copy = Sequence(**vars(self))
+        copy.block_tables = [table.fork() for table in self.block_tables]
+        return copy
 
     def truncate(self, seq_len: int) -> None:
         """Keep at most `seq_len` tokens, and free any blocks that were reserved beyond them."""
