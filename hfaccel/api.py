@@ -1,14 +1,13 @@
 """The public functions. Patching swaps instances' classes for subclasses, and no more."""
 
 import os
-import warnings
 from typing import Any, TypeVar
 
 from accelerate.utils import convert_file_size_to_int
 
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.distributed.ranks import ranks_of
-from hfaccel.errors import Unsupported
+from hfaccel.errors import Unsupported, warn
 from hfaccel.executors.fused.families import family_of
 from hfaccel.patches.compat.versions import warn_if_untested
 from hfaccel.patches.compat.wrappers import unwrap_model
@@ -51,14 +50,14 @@ def patch(
     except Unsupported as unsupported:
         if strict:
             raise
-        warnings.warn(f"hfaccel: {unsupported}; it stays on stock transformers", stacklevel=2)
+        warn(f"hfaccel: {unsupported}; it stays on stock transformers")
         return model
     if family.task == "ForImageGeneration":
-        user_class = swap_class(inner, image_model_members)
+        swap_class(inner, image_model_members)
     else:
-        user_class = swap_class(inner, model_members)
+        swap_class(inner, model_members)
         swap_class(inner.model, base_model_members)
-    state = PATCH_STATES.setdefault(inner, PatchState(user_class))
+    state = PATCH_STATES.setdefault(inner, PatchState())
     state.strict, state.fp8_kv, state.kv_scales = strict, bool(kv_cache), scales
     if budget != (state.prefix_tree.budget if state.prefix_tree else None):
         state.prefix_tree = PrefixTree(budget) if budget else None

@@ -1,18 +1,20 @@
-"""Looks for users' and libraries' additions to a module: hooks and replaced functions."""
+"""Looks for users' and libraries' additions to a module: hooks and replaced methods."""
 
-import sys
 from typing import Any
 
 from accelerate.hooks import AlignDevicesHook
 from torch import nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hfaccel.guards import home_of, instance_override
 
 USER_CLASS = "_hfaccel_user_class"  # On the subclasses that `patch` makes.
-# What transformers' forwards look up in their module, where scripts put their own RoPE or mask.
-_HELPERS = (
-    *("apply_rotary_pos_emb", "rotate_half", "repeat_kv", "eager_attention_forward"),
-    *("create_causal_mask", "create_sliding_window_causal_mask"),
+# What calling a module runs, and what the forwards that hfaccel stands in for call on `self`.
+MODULE_METHODS = (
+    *("forward", "__call__", "_wrapped_call_impl", "_call_impl", "__getattr__"),
+    *("_apply_gate", "_check_forward_args", "_cast_input_dtype"),
+    *("active_adapter", "active_adapters", "disable_adapters", "merged"),
 )
+_HELPER_METHODS = frozenset(MODULE_METHODS[1:])
 
 
 def unpatched(cls: type) -> type:
@@ -45,7 +47,7 @@ def instance_forward(module: Any) -> Any:
 
 def is_distributing(forward: Any) -> bool:
     """Whether transformers installed this forward, to compute on a shard."""
-    return _home(forward).startswith("transformers.distributed.")
+    return home_of(forward).startswith("transformers.distributed.")
 
 
 def call_alteration(module: nn.Module, may_be_sharded: bool = False) -> str | None:
@@ -55,24 +57,10 @@ def call_alteration(module: nn.Module, may_be_sharded: bool = False) -> str | No
     own = instance_forward(module)
     if own is not None and not (may_be_sharded and is_distributing(own)):
         return "a replaced forward"
+    if not _HELPER_METHODS.isdisjoint(vars(module)):
+        name = instance_override(module, MODULE_METHODS[1:])
+        return name and f"its own {name}"
     return None
-
-
-def is_foreign(function: Any) -> bool:
-    """Whether a library, such as Liger, has put it in the place of transformers' own."""
-    # transformers decorates its methods with its own, torch's and `kernels`' functions.
-    return _home(function).partition(".")[0] not in ("transformers", "torch", "kernels", "hfaccel")
-
-
-def replaced_helper(classes: set[type], attention: str) -> str | None:
-    """Name a function that these classes' forwards would call, if it is not the stock one."""
-    homes = {base.__module__ for cls in classes for base in cls.__mro__}
-    scopes = (vars(sys.modules[x]) for x in homes if x.startswith("transformers.models."))
-    used = [(name, scope[name]) for scope in scopes for name in _HELPERS if name in scope]
-    used += [(f"{cls.__name__}.forward", cls.forward) for cls in (nn.Linear, nn.Embedding)]
-    if attention in ("eager", "sdpa", "flex_attention") and attention in ALL_ATTENTION_FUNCTIONS:
-        used.append((f"the {attention} attention function", ALL_ATTENTION_FUNCTIONS[attention]))
-    return min((name for name, function in used if is_foreign(function)), default=None)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -80,13 +68,6 @@ def has_hooks(module: nn.Module) -> bool:
         return False
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
     return not all(map(_is_inert, hooks))
-
-
-def _home(function: Any) -> str:
-    """Name the module that defines a function. Unlike `__module__`, wrappers do not copy it."""
-    if isinstance(function, nn.Module):  # The `kernels` package makes functions into modules.
-        return type(function).__module__
-    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def _is_inert(hook: Any) -> bool:

@@ -12,12 +12,10 @@ import transformers
 import hfaccel
 from tests.helpers.models import ON_GPU, ids_of
 from tests.helpers.pairs import (
-    DEVICE,
     TIMEOUT_S,
     VOCAB_SIZE,
     Pair,
     build_model,
-    build_pair,
     check,
     generate,
     in_thread,
@@ -106,33 +104,6 @@ def test_a_subclass_that_only_adds_things_is_accelerated():
     model.__class__ = Mine
     check(Pair(build_model(), hfaccel.patch(model)), **prompts(9))
     assert type(hfaccel.unpatch(model)) is Mine
-
-
-@pytest.mark.parametrize(("family", "window"), [("llama", None), ("mistral", 16)])
-def test_flash_attention_package_prefills(monkeypatch, family, window):
-    """A stand-in with flash-attn's signature and meaning; the package needs a GPU build."""
-    calls = []
-
-    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0,
-               softmax_scale=None, causal=False, window_size=(-1, -1)):  # fmt: skip
-        calls.append((cu_seqlens_q.tolist(), cu_seqlens_k.dtype, max_seqlen_q, causal))
-        index = torch.arange(len(q), device=DEVICE)
-        row, back = torch.bucketize(index, cu_seqlens_q, right=True), index[:, None] - index
-        reach = len(q) if window_size[0] < 0 else window_size[0]
-        visible = (row[:, None] == row) & (back >= 0) & (back <= reach)
-        heads_first = (x.transpose(0, 1) for x in (q, k, v))
-        attention = torch.nn.functional.scaled_dot_product_attention
-        return attention(*heads_first, visible, scale=softmax_scale, enable_gqa=True).transpose(
-            0, 1
-        )
-
-    package = type(sys)("flash_attn")
-    package.flash_attn_varlen_func = varlen
-    pair = build_pair(family, sliding_window=window)
-    monkeypatch.setitem(sys.modules, "flash_attn", package)
-    pair.fast.config._attn_implementation = "flash_attention_2"
-    check(pair, **prompts(40, 7))
-    assert calls == [([0, 40, 47], torch.int32, 40, True)] * 4
 
 
 def test_runs_without_triton():

@@ -9,7 +9,8 @@ from __future__ import annotations
 import bisect
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from operator import attrgetter
 
@@ -44,17 +45,31 @@ class PrefixTree:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
+        self._lock = threading.RLock()
+        self._reset()
+
+    def _reset(self) -> None:
         self.nbytes = 0
         self._roots: dict[Hashable, list[RadixNode]] = {}
         # Oldest first. A node is newer than its descendants, so the oldest is a leaf.
         self._sizes: OrderedDict[RadixNode, int] = OrderedDict()
         # Not on the node, where the cycle would keep a dropped tree's memory until a collection.
         self._siblings: dict[RadixNode, list[RadixNode]] = {}
-        self._lock = threading.Lock()
+        self._is_changing = False
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Hold the lock. If an interrupt left an earlier change half done, start from empty."""
+        with self._lock:
+            if self._is_changing:
+                self._reset()
+            self._is_changing = True
+            yield
+            self._is_changing = False
 
     def match(self, key: Hashable, labels: np.ndarray) -> tuple[list[RadixNode], int]:
         """Return the nodes of the longest kept prefix of `labels`, and its length."""
-        with self._lock:
+        with self._changing():
             path, length = _walk(self._roots.get(key, []), labels)
             self._touch(path)
         return path, length
@@ -63,32 +78,30 @@ class PrefixTree:
         self, key: Hashable, labels: np.ndarray, views_of: Callable[[int, int], list[Tensor] | None]
     ) -> None:
         """Keep copies of `views_of(block, tokens)`, until it gives None or the budget is full."""
-        with self._lock:
+        with self._changing():
             root = self._roots.setdefault(key, [])
             path, length = _walk(root, labels)
             self._touch(path)
             if length < len(labels):
                 partial = path.pop() if length % BLOCK_SIZE else None
                 outgrown = partial if partial and len(partial) == length % BLOCK_SIZE else None
-                try:
-                    self._extend(root, path, outgrown, labels, views_of)
-                finally:
-                    self._touch(path)
-                    for tensor in path[-1].kv if path else ():
-                        if tensor.is_cuda:  # The next reader may be on another stream.
-                            torch.cuda.current_stream(tensor.device).synchronize()
+                self._extend(root, path, outgrown, labels, views_of)
+                self._touch(path)
+                for tensor in path[-1].kv if path else ():
+                    if tensor.is_cuda:  # The next reader may be on another stream.
+                        torch.cuda.current_stream(tensor.device).synchronize()
             self._roots = {key: root for key, root in self._roots.items() if root}
 
     def discard(self, key: Hashable) -> None:
-        with self._lock:
+        with self._changing():
             nodes = list(self._roots.pop(key, []))
             while nodes:
                 nodes += nodes[0].children
                 self._remove(nodes.pop(0))
 
     def clear(self) -> None:
-        for key in list(self._roots):
-            self.discard(key)
+        with self._changing():
+            self._reset()
 
     def _extend(
         self,

@@ -136,7 +136,7 @@ def _fallbacks(model: Any, tokenizer: Any, prompts: list[str]) -> Iterator[str]:
         own = reason.partition("; ")[2]
         yield f"  Remedy: {own or next(remedies, 'none; such calls give what stock gives')}"
     elif model.device.type == "cuda" and not triton_runs_on(model.device):
-        yield "  The kernels need an NVIDIA card from Ampere on, Triton and a C compiler."
+        yield "  The kernels need an NVIDIA card from Ampere on, Triton, a C compiler and Python.h."
     if tokenizer.padding_side == "right":
         yield "Batches from this tokenizer fall back, because it pads on the right."
         yield '  Remedy: load it with padding_side="left"'

@@ -16,7 +16,7 @@ from hfaccel.cli import CommandError
 from hfaccel.cli.common import best_device, first_line, load, positive
 from hfaccel.models import LlamaGenForImageGeneration, LlamaGenVQModel
 
-HUB_REPOSITORY = "FoundationVision/LlamaGen"
+CLASS_REPOSITORY, CAPTION_REPOSITORY = "FoundationVision/LlamaGen", "peizesun/llamagen_t2i"
 # The authors' own settings.
 CLASS_DEFAULTS = {"gpt": "c2i_XL_384.pt", "vq": "vq_ds16_c2i.pt", "cfg_scale": 4.0, "top_k": 2000}
 CAPTION_DEFAULTS = {
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     condition = parser.add_mutually_exclusive_group(required=True)
     condition.add_argument("--class-ids", type=int, nargs="+", metavar="ID")
     condition.add_argument("--caption", nargs="+", action="extend", metavar="TEXT")
-    where = f"a .pt file, a model folder or a name in {HUB_REPOSITORY}"
+    where = f"a .pt file, a model folder or a name in {CLASS_REPOSITORY} or {CAPTION_REPOSITORY}"
     parser.add_argument("--gpt", help=f"{where}; {by_mode('gpt')}")
     parser.add_argument("--vq", help=f"the same, for the image tokenizer; {by_mode('vq')}")
     parser.add_argument("--t5", default="google/flan-t5-xl", help="default: %(default)s")
@@ -95,12 +95,12 @@ def _load(model_class: Any, name: str, **overrides: Any) -> Any:
             raise CommandError(f"{name!r} is a {kind} model, not a {wanted.model_type} one")
         return load(model_class, name)
     if not path.exists() and path.name == name:
+        repository = CAPTION_REPOSITORY if "t2i" in name else CLASS_REPOSITORY
         try:
-            path = Path(hf_hub_download(HUB_REPOSITORY, name))
+            path = Path(hf_hub_download(repository, name))
         except OSError as error:
             raise CommandError(
-                f"{name!r} is no local file, and {HUB_REPOSITORY} did not give it:"
-                f" {first_line(error)}"
+                f"{name!r} is no local file, and {repository} did not give it: {first_line(error)}"
             ) from error
     return model_class.from_original(path, **overrides)
 

@@ -31,8 +31,14 @@ class Request(Protocol):
     def check_stop(self, tokens: Tensor, unfinished: Tensor) -> Tensor:
         """Clear `unfinished` for rows that stop here. Returns each sequence's next input."""
 
-    def emit(self, tokens: np.ndarray) -> None:
+    def emit(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         """Take a step's tokens, which have reached the host."""
+
+    def is_stale(self) -> bool:
+        """Whether a callback has changed the model or the cache, so that the loop has to end.
+
+        A pass that ran ahead is then dropped, and the request's owner goes on from there.
+        """
 
     def on_advance(self) -> None:
         """Note that every running sequence has one more token in the cache."""
@@ -78,11 +84,12 @@ class DecodeLoop:
         sampled = self._sample(logits, self._logit_rows)
         while request.tokens_left > 0:
             del logits
-            if not self.runs_ahead and not self._update(scheduler, sampled):
+            runs_ahead = self.runs_ahead and not request.is_stale()
+            if not runs_ahead and not self._update(scheduler, sampled):
                 return
             step = scheduler.schedule(engine.max_scheduled_steps(request.tokens_left))
             logits, logit_rows = self._execute(step, sampled.next_inputs), self._logit_rows
-            if self.runs_ahead and not self._update(scheduler, sampled):
+            if runs_ahead and not self._update(scheduler, sampled):
                 return
             engine.advance(scheduler, step, self._tokens[:, None])
             request.on_advance()
@@ -104,8 +111,8 @@ class DecodeLoop:
         self._tokens, flags, is_invalid = sampled.read_status()
         if is_invalid.any():
             raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
-        self.request.emit(self._tokens)
-        if self.request.tokens_left <= 0 or not flags.any():
+        self.request.emit(self._tokens, flags)
+        if self.request.tokens_left <= 0 or not flags.any() or self.request.is_stale():
             return False
         if self.sampler.pad_token_id is not None:  # Otherwise stopped rows go on generating.
             self._finish(scheduler, np.flatnonzero(self._unfinished > flags))

@@ -62,7 +62,8 @@ class Engine:
 
         def compute(rows: list[int]) -> None:
             missing = {row: int(final_lens[row]) - sequences[row].seq_len for row in rows}
-            for batch in scheduler.schedule_prefill({row: n for row, n in missing.items() if n}):
+            missing = {row: count for row, count in missing.items() if count}
+            for batch in scheduler.schedule_prefill(missing, self.executor.tokens_are_independent):
                 left = final_lens[batch.rows] - [x.seq_len for x in batch.sequences]
                 index = joined_ranges(ends[batch.rows] - left, batch.query_lens)
                 if ids is None:

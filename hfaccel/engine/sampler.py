@@ -23,15 +23,14 @@ class Sampler:
     """Samples on the device of `prompt_ids`, as stock does, and so from that device's generator."""
 
     def __init__(
-        self,
-        params: SamplingParams,
-        do_sample: bool,
-        prompt_ids: Tensor,  # [batch, any] What a repetition penalty starts from.
-        eos_token_ids: Tensor | None = None,
-        pad_token_id: int | None = None,
+        self, do_sample: bool, prompt_ids: Tensor, pad_token_id: int | None = None
     ) -> None:
-        self.params, self.do_sample, self.device = params, do_sample, prompt_ids.device
-        self.eos_token_ids, self.pad_token_id = eos_token_ids, pad_token_id
+        """`prompt_ids`, [batch, any], are what a repetition penalty starts from."""
+        self.do_sample, self.pad_token_id, self.device = do_sample, pad_token_id, prompt_ids.device
+        self.tracks_seen_tokens = False  # Set it before the first step, if a penalty may apply.
+        # These two may change between steps.
+        self.params = SamplingParams()
+        self.eos_token_ids: Tensor | None = None
         self.all_rows = torch.arange(len(prompt_ids), device=self.device)
         self._prompt_ids = prompt_ids
         self._unfinished = torch.ones_like(self.all_rows)
@@ -45,7 +44,7 @@ class Sampler:
         """
         values = scores.values.to(self.device)
         shape = (len(self._prompt_ids), values.shape[1])
-        if self.params.penalty != 1 and self._seen_tokens is None:
+        if self.tracks_seen_tokens and self._seen_tokens is None:
             self._seen_tokens = values.new_zeros(shape, dtype=torch.bool)
             row, index = (self._prompt_ids < shape[1]).nonzero(as_tuple=True)
             self._seen_tokens[row, self._prompt_ids[row, index]] = True

@@ -38,13 +38,15 @@ class Scheduler:
         self.running = np.arange(len(sequences))
         self._next_step: Step | None = None
 
-    def schedule_prefill(self, num_tokens: dict[int, int]) -> Iterator[ScheduledBatch]:
+    def schedule_prefill(
+        self, num_tokens: dict[int, int], may_split: bool
+    ) -> Iterator[ScheduledBatch]:
         """Divide each row's new tokens among chunks. Each chunk has to run before the next comes.
 
         Only a sequence longer than a chunk is cut, since FlashAttention cannot read blocks.
         """
         chunk: dict[int, int] = {}
-        budget = MAX_PREFILL_TOKENS
+        budget = MAX_PREFILL_TOKENS if may_split else sum(num_tokens.values())
         for row, count in num_tokens.items():
             if chunk and count > budget:
                 yield self._reserve(np.array([*chunk]), np.array([*chunk.values()]))

@@ -5,11 +5,12 @@ from collections.abc import Hashable
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hfaccel.cache.batch_info import BatchInfo
 from hfaccel.cache.spec import CacheGroup
 from hfaccel.distributed.ranks import Ranks
+from hfaccel.guards import Guard
 
 
 class Executor(ABC):
@@ -35,17 +36,30 @@ class Executor(ABC):
     embedding_table: Tensor | None  # Set if `embed` is a plain lookup.
     head_is_capturable: bool
 
+    # For noticing changes during a call.
+    guards: list[Guard]  # Of the code that the executor stands in for.
+    tensors: list[Tensor]  # All that it reads in place.
+    read_ahead: list[Tensor]  # Those of them that it reads ahead of time.
+    stateful_modules: list[nn.Module]  # Called at every step, and they change their own attributes.
+
     embedding_is_observed: bool
     head_is_observed: bool
-    tokens_are_independent: bool  # No module lets one token's result depend on its neighbours'.
+    # Every module is known to treat each token alone. Otherwise the modules have to get stock's
+    # batch: all its rows, equally long, in one pass.
+    tokens_are_independent: bool
     rope_depends_on_length: bool  # On the highest position in the batch.
     supports_prefix_caching: bool
 
     @property
     def can_skip_work(self) -> bool:
         """Whether a forward pass, or a row of one, can be added or left out unnoticed."""
+        return not (self.runs_user_code or self.rope_depends_on_length)
+
+    @property
+    def runs_user_code(self) -> bool:
+        """Whether a forward pass calls hooks or modules of the user's, which could do anything."""
         observed = self.embedding_is_observed or self.head_is_observed
-        return self.tokens_are_independent and not (observed or self.rope_depends_on_length)
+        return observed or not self.tokens_are_independent
 
     @property
     def has_sliding_window(self) -> bool:

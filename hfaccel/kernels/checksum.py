@@ -36,7 +36,7 @@ def checksums(tensors: Sequence[Tensor]) -> Tensor:
     chunks = [starts[owner] + 4 * offsets, np.minimum(sizes[owner] - offsets, CHUNK_WORDS)]
     table = torch.from_numpy(np.stack(chunks, 1)).to(tensors[0].device)
     sums = table.new_empty(len(table))
-    _checksums[(len(table),)](table, sums, TILE=4096, num_warps=8)
+    _checksums[(len(table),)](table, sums, TILE=4096, num_warps=8, enable_fp_fusion=True)
     return sums
 
 

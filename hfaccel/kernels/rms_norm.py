@@ -42,6 +42,7 @@ def add_rms_norm(residual: Residual, norm: RMSNorm, dtype: torch.dtype) -> Tenso
         USE_PDL=use_pdl,
         num_warps=min(max(padded_size // 256, 1), 16),
         launch_pdl=use_pdl,
+        enable_fp_fusion=True,
     )
     return normed
 

@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import shutil
+import sysconfig
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,13 +34,22 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
 def triton_runs_on(device: torch.device) -> bool:
     if triton is None or device.type != "cuda" or torch.version.hip:
         return False
-    return gpu_properties(device).major >= 8 and _has_c_compiler()
+    return gpu_properties(device).major >= 8 and not missing_build_tools()
 
 
 @functools.cache
-def _has_c_compiler() -> bool:
-    """Whether there is a C compiler, with which Triton builds its launchers."""
-    return bool(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang"))
+def missing_build_tools() -> str | None:
+    """Say what to install, if Triton lacks something that it builds its launchers with."""
+    if triton is None:
+        return None
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        return "its kernels need a C compiler, so install gcc or clang"
+    scheme = sysconfig.get_default_scheme()
+    # Where Triton looks. Debian's own scheme names a folder that is not there.
+    headers = sysconfig.get_path("include", "posix_prefix" if scheme == "posix_local" else scheme)
+    if not Path(headers, "Python.h").is_file():
+        return "its kernels need Python's C headers, so install python3-dev or python3-devel"
+    return None
 
 
 class GPUProperties(NamedTuple):

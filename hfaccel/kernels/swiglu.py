@@ -18,7 +18,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """Compute silu(gate) * up. Both are contiguous, [tokens, intermediate_size]."""
     num_tokens, intermediate_size = gate.shape
     _swiglu[(num_tokens * ceil_div(intermediate_size, TILE),)](
-        gate, up, INTERMEDIATE_SIZE=intermediate_size, TILE=TILE, num_warps=8
+        gate, up, INTERMEDIATE_SIZE=intermediate_size, TILE=TILE, num_warps=8, enable_fp_fusion=True
     )
     return gate
 

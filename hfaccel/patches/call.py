@@ -3,23 +3,23 @@
 import hashlib
 import sys
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
-from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.families import family_of
-from hfaccel.patches.compat.outer_call import autocast_on, read_outer_call
+from hfaccel.patches.compat.stock_code import runs_user_code
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.compat.wrappers import check_resident
-from hfaccel.patches.eligibility import check_call, check_forward, ends_in_tokens
-from hfaccel.patches.loops import run_loop
+from hfaccel.patches.eligibility import check_cache, check_call, check_mask, check_without_cache
+from hfaccel.patches.examination import Examined, examine
+from hfaccel.patches.loops import Call, Loop, choose_loop, run_loop
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.state import PatchState
+from hfaccel.patches.supplied_cache import filled_on_demand
 
 
 def run_decoding(
@@ -27,36 +27,38 @@ def run_decoding(
     stock_method: Callable[..., Any],
     model: Any,
     input_ids: Tensor,
-    logits_processor: list[Any],
-    stopping_criteria: list[Any],
+    logits_processor: Any,
+    stopping_criteria: Any,
     generation_config: Any,
     **kwargs: Any,
 ) -> Any:
     """Stand in for `_sample`, `_beam_search` or `_assisted_decoding`."""
-    processors, criteria, config = logits_processor, stopping_criteria, generation_config
-    arguments, mode = (model, input_ids, processors, criteria, config), stock_method.__name__
-    forward = state.attempt(lambda: _forward_for(state, model, input_ids, config, kwargs, mode))
-    if forward is None:
+    call = Call(model, input_ids, logits_processor, stopping_criteria, generation_config)
+    prepared = state.attempt(lambda: _prepare(state, stock_method.__name__, call, kwargs))
+    if prepared is None:
         report = state.latest.report
         try:
-            return stock_method(*arguments, **kwargs)
+            return stock_method(*call, **kwargs)
         finally:
             state.latest.report = report  # The model may have been its own assistant.
 
+    forward, loop = prepared
     given: Any = kwargs.get(CACHE_KEYWORD)
     supplied = getattr(given, "_is_user_defined", False)
-    kept = given is not None and (supplied or bool(config.return_dict_in_generate))
+    kept = given is not None and (supplied or bool(call.config.return_dict_in_generate))
     # The caller's own object, or a static cache, has to be filled when the call ends.
     filled = kept and type(given) is not PagedCache and (supplied or given.is_compileable)
     cache = _paged_cache_for(given, kept, forward)
-    cache.forward, guidance, failed = forward, _page_guidance(processors, forward), True
+    cache.forward, guidance, failed = forward, _page_guidance(call.processors, forward), True
     try:
-        output = run_loop(stock_method, forward, arguments, kwargs | {CACHE_KEYWORD: cache}, kept)
-        if forward.engine.prefix_cache and cache.batch is not None:
-            forward.engine.prefix_cache.finish(cache.batch.sequences)
+        with filled_on_demand(cache) if filled and supplied and forward.watch else nullcontext():
+            output = run_loop(loop, stock_method, call, kwargs | {CACHE_KEYWORD: cache}, kept)
+        if forward.engine.prefix_cache and cache.batch is forward.batch:
+            forward.engine.prefix_cache.finish(forward.batch.sequences)
         failed = False
     finally:
         state.latest.report = forward.report()
+        forward.engine.close()
         for used in (cache, *guidance):
             if used.forward is not None:
                 used.forward.engine.close()
@@ -64,8 +66,6 @@ def run_decoding(
         for unconditional in guidance if failed else ():
             unconditional.drop_blocks()
         _leave(cache, is_wanted=kept and (supplied or not failed), filled=filled, failed=failed)
-    if forward.fallback_reason:
-        state.decline(forward.fallback_reason)
     if isinstance(output, Tensor):
         return output
     returned = given if filled else cache if kept else None
@@ -76,49 +76,43 @@ def forward_beneath_wrappers(
     forward: PaddedForward, args: tuple, kwargs: dict[str, Any]
 ) -> Tensor | None:
     """Return the base model's hidden states, or None if stock has to take the cache over."""
-    cache, model, executor = kwargs[CACHE_KEYWORD], forward.model, forward.engine.executor
-    try:
-        if (autocast := autocast_on(executor.device) or executor.dtype) != executor.compute_dtype:
-            executor = forward.state.new_executor(model, executor.ranks, autocast, with_head=False)
-            forward.use(executor)
-        check_forward(model, executor, args, kwargs)
-    except Unsupported as unsupported:
-        forward.engine.close()
-        forward.fallback_reason, cache.forward = str(unsupported), None
+    if not forward.accepts(args, kwargs, is_beneath_wrappers=True):
         return None
     inputs: dict[str, Any] = kwargs | {"logits_to_keep": sys.maxsize}
     return forward(inputs.pop(CACHE_KEYWORD), **inputs)
 
 
-def _forward_for(
-    state: PatchState, model: Any, input_ids: Tensor, config: Any, kwargs: dict, mode: str
-) -> PaddedForward:
-    """Look at the model as it is now, and at the call. Every rank comes to the same end."""
-    (_, stock_class), ranks = family_of(model), ranks_of(model)
+def _prepare(
+    state: PatchState, mode: str, call: Call, kwargs: dict[str, Any]
+) -> tuple[PaddedForward, Loop]:
+    """Look at the model as it is now, and at the call. Raises Unsupported on every rank or none."""
+    model, config, ranks = call.model, call.config, ranks_of(call.model)
+    cache, mask = kwargs.get(CACHE_KEYWORD), kwargs.get("attention_mask")
+    callbacks = [*call.processors, *call.criteria, kwargs.get("streamer")]
+    has_callbacks = any(runs_user_code(x, model) for x in callbacks if x is not None)
+    max_length = max(config.max_length, call.criteria.max_length or 0)
+    columns, loop, loop_guard = (0, 0), Loop.STOCK, None
 
-    def examine() -> tuple[PaddedForward, Any]:
-        check_resident(model)
-        outer = read_outer_call(model, stock_class, state.user_class)
-        autocast = outer.autocast or autocast_on(device_of(model))
-        executor = state.new_executor(model, ranks, autocast, with_head=outer.skipped)
-        assisted, cache = mode == "_assisted_decoding", kwargs.get(CACHE_KEYWORD)
-        columns = check_call(model, executor, input_ids, config, kwargs, assisted)
-        # What decides which collectives a rank will run.
-        plan = (
-            outer,
-            executor.can_skip_work,
-            0 if cache is None else int(cache.get_seq_length()),
-            state.prefix_tree is not None and executor.supports_prefix_caching,
-            0 if ranks.pipeline else executor.spec.num_opaque_modules,
-        )
-        return PaddedForward(model, state, executor, columns, outer), plan
+    def check(examined: Examined) -> tuple[Any, ...]:
+        nonlocal columns, loop, loop_guard
+        executor, assisted = examined.executor, mode == "_assisted_decoding"
+        columns = check_call(model, executor, call.input_ids, config, kwargs, assisted, max_length)
+        loop, loop_guard = choose_loop(mode, call, kwargs, examined.outer)
+        if not config.use_cache:
+            unwatched = loop is not Loop.DECODE and (has_callbacks or loop_guard is None)
+            check_without_cache(executor, has_unwatched_code=unwatched)
+        return loop, 0 if cache is None else int(cache.get_seq_length())
 
     def inputs() -> tuple[Any, ...]:
-        mask = kwargs.get("attention_mask")
-        tokens = [x.tolist() for x in (input_ids, mask) if x is not None]
+        tokens = [x.tolist() for x in (call.input_ids, mask) if x is not None]
         return mode, hashlib.sha256(repr(tokens).encode()).digest(), config.max_length
 
-    return ranks.agree(examine, inputs)
+    dense = cache.dense if type(cache) is PagedCache else cache
+    examined = examine(state, model, ranks, dense, check, inputs)
+    forward = PaddedForward(model, state, examined, *columns)
+    if any(ranks.gather(has_callbacks or loop_guard is None or examined.executor.runs_user_code)):
+        forward.start_watching(loop_guard)
+    return forward, loop
 
 
 def _paged_cache_for(given: Any, kept: bool, forward: PaddedForward) -> PagedCache:
@@ -149,7 +143,7 @@ def _leave(cache: PagedCache, is_wanted: bool, filled: bool, failed: bool) -> No
 
 def _page_guidance(processors: list[Any], forward: PaddedForward) -> list[PagedCache]:
     """Give `guidance_scale`'s unconditional pass a paged cache and an engine of its own."""
-    caches, model, outer = [], forward.model, forward.outer
+    caches, model, executor = [], forward.model, forward.engine.executor
     for processor in processors:
         if type(processor) is not UnbatchedClassifierFreeGuidanceLogitsProcessor:
             continue
@@ -157,9 +151,19 @@ def _page_guidance(processors: list[Any], forward: PaddedForward) -> list[PagedC
         ids, mask = context["input_ids"], context["attention_mask"]
         fresh = processor.model is model and context["first_pass"] and context["use_cache"]
         # accelerate's wrapper also upcasts the logits, which this processor would notice.
-        if fresh and ends_in_tokens(mask) and not outer.autocast:
-            cache = context[CACHE_KEYWORD] = PagedCache(DynamicCache(config=model.config))
-            executor, columns = forward.engine.executor.clone(), 1 if ids is None else ids.shape[-1]
-            cache.forward = PaddedForward(model, forward.state, executor, columns, outer)
-            caches.append(cache)
+        if not fresh or forward.outer.autocast:
+            continue
+        cache = PagedCache(DynamicCache(config=model.config))
+        columns = 1 if ids is None else ids.shape[-1]
+        max_columns = columns + forward.max_columns - forward.prompt_columns
+        try:
+            check_mask(mask, executor, model.config)
+            check_cache(cache, executor, None, max_columns)
+        except Unsupported:
+            continue
+        context[CACHE_KEYWORD], cache.forward = (
+            cache,
+            forward.for_another_batch(columns, max_columns),
+        )
+        caches.append(cache)
     return caches

@@ -56,9 +56,8 @@ def extend_dense(dense: Cache, batch: PaddedBatch, first: int, dtype: torch.dtyp
 
     for group, pool in enumerate(batch.kv_cache.pools):
         layout, tables = pool.layout, [x.block_tables[group] for x in batch.sequences]
-        blocks = np.where(
-            mask, np.take_along_axis(_stacked(tables), tokens // BLOCK_SIZE, 1), NO_BLOCK
-        )
+        stacked = _stacked(tables, int(tokens.max()) // BLOCK_SIZE + 1)
+        blocks = np.where(mask, np.take_along_axis(stacked, tokens // BLOCK_SIZE, 1), NO_BLOCK)
         shape = (2, *mask.shape, layout.num_kv_heads, layout.head_dim)
         absent = upload(blocks == NO_BLOCK, layout.device)[:, :, None, None]
         slots = pool.locate(blocks, tokens % BLOCK_SIZE) if pool.capacity else None
@@ -74,7 +73,7 @@ def extend_dense(dense: Cache, batch: PaddedBatch, first: int, dtype: torch.dtyp
             dense.update(stand_in, stand_in, number)
 
 
-def _stacked(tables: list[BlockTable]) -> np.ndarray:
-    """Return the tables as one array, [rows, at least one block]."""
-    count = max(1, *(len(table.blocks) for table in tables))
+def _stacked(tables: list[BlockTable], min_blocks: int = 1) -> np.ndarray:
+    """Return the tables as one array, [rows, blocks]."""
+    count = max(min_blocks, *(len(table.blocks) for table in tables))
     return np.array([table.blocks + [NO_BLOCK] * (count - len(table.blocks)) for table in tables])

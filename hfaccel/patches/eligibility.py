@@ -1,4 +1,4 @@
-"""Decides, before any work starts, whether a call can have stock's result on hfaccel."""
+"""Decides, before a forward pass, whether a call can have stock's result on hfaccel."""
 
 import math
 from typing import Any
@@ -34,9 +34,18 @@ _STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 
 
 def check_call(
-    model: Any, executor: Executor, input_ids: Tensor, config: Any, kwargs: dict, assisted: bool
-) -> int:
-    """Check the arguments of a decoding method. Returns the prompt's columns, cached or not."""
+    model: Any,
+    executor: Executor,
+    input_ids: Tensor,
+    config: Any,
+    kwargs: dict,
+    assisted: bool,
+    max_length: int,
+) -> tuple[int, int]:
+    """Check the arguments of a decoding method.
+
+    Returns the prompt's columns, cached or not, and the most that there will be after it.
+    """
     _check_names(kwargs)
     for name in ("output_attentions", "output_hidden_states", "use_mtp", "speculation_type"):
         if getattr(config, name, None):
@@ -47,16 +56,16 @@ def check_call(
     embeds, cache = kwargs.get("inputs_embeds"), kwargs.get(CACHE_KEYWORD)
     embeds = None if config.is_assistant else embeds
     inputs = _check_inputs(input_ids, embeds, executor)
-    if not config.use_cache:
-        if cache is not None or assisted or config.prefill_chunk_size:
-            raise Unsupported("use_cache=False is combined with an option that needs a cache")
-        if executor.rope_depends_on_length:
-            raise Unsupported("use_cache=False makes this RoPE kind rotate old keys anew")
+    if not config.use_cache and (cache is not None or assisted or config.prefill_chunk_size):
+        raise Unsupported("use_cache=False is combined with an option that needs a cache")
 
     rows, query_len = inputs.shape[:2]
-    past = 0 if cache is None else _check_cache(cache, executor, rows, config, assisted)
+    if assisted and type(cache) is StaticCache and getattr(cache, "_is_user_defined", False):
+        raise Unsupported("a supplied StaticCache is combined with assisted decoding")
     mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
     columns = getattr(config, "_mask_length", query_len) if mask is None else mask.shape[-1]
+    max_columns = max_length + columns - input_ids.shape[-1]  # The limit counts only the ids.
+    past = 0 if cache is None else check_cache(cache, executor, rows, max_columns)
     # After a cache, the ids may be the whole conversation or only what is new.
     whole = columns == query_len > past and not (past and assisted)
     only_new = columns == past + query_len and inputs is input_ids
@@ -65,14 +74,28 @@ def check_call(
     if config.prefill_chunk_size and (past or inputs is embeds):
         raise Unsupported("`prefill_chunk_size` is combined with a filled cache or embeddings")
     _check_positions(positions, rows, columns - past, None)
-    _check_mask(mask, executor, model.config)
-    return columns
+    check_mask(mask, executor, model.config)
+    if not config.use_cache or "flash" in (model.config._attn_implementation or ""):
+        _check_not_packed(positions, mask)
+    return columns, max_columns
 
 
-def check_forward(model: Any, executor: Executor, args: tuple, kwargs: dict) -> None:
-    """Check what the base model is given, after a wrapper has had its say."""
+def check_without_cache(executor: Executor, has_unwatched_code: bool) -> None:
+    """Check use_cache=False, with which stock computes every token again at every step."""
+    if executor.rope_depends_on_length:
+        raise Unsupported("use_cache=False makes this RoPE kind rotate old keys anew")
+    if executor.runs_user_code or has_unwatched_code:
+        raise Unsupported(
+            "use_cache=False shows your own code every token anew; set use_cache=True"
+        )
+
+
+def check_forward(
+    model: Any, executor: Executor, args: tuple, kwargs: dict, is_beneath_wrappers: bool
+) -> None:
+    """Check one forward pass's arguments, after a wrapper or a callback has had its say."""
     if args:
-        raise Unsupported("a wrapper passes positional arguments to the base model")
+        raise Unsupported("a wrapper passes positional arguments to the model")
     _check_names({name: value for name, value in kwargs.items() if name != "input_ids"})
     inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), executor)
     (rows, query_len), cache = inputs.shape[:2], kwargs[CACHE_KEYWORD]
@@ -80,10 +103,11 @@ def check_forward(model: Any, executor: Executor, args: tuple, kwargs: dict) -> 
     if (mask is not None and mask.shape != (rows, cache.get_seq_length() + query_len)) or (
         cache.batch is not None and len(cache.batch) != rows
     ):
-        raise Unsupported("a wrapper changes the shape of the batch or its mask")
+        raise Unsupported("a wrapper or a callback changes the shape of the batch, mask or cache")
     if positions is not None:
         _check_positions(positions, rows, query_len, query_len)
-    _check_mask(mask, executor, model.config)
+    if is_beneath_wrappers or not executor.tokens_are_independent:
+        check_mask(mask, executor, model.config)
 
 
 def ends_in_tokens(mask: Tensor | None) -> bool:
@@ -118,17 +142,28 @@ def _check_positions(positions: Tensor | None, rows: int, least: int, most: int 
         raise Unsupported("`position_ids` do not fit the inputs")
 
 
-def _check_mask(mask: Tensor | None, executor: Executor, config: Any) -> None:
+def _check_not_packed(positions: Any, mask: Tensor | None) -> None:
+    """Decline positions in which stock would see several sequences, packed into one row."""
+    if (mask is None or mask.all()) and (positions.diff() != 1).any():
+        raise Unsupported("`position_ids` jump, which without a cache or padding marks packed rows")
+
+
+def check_mask(mask: Tensor | None, executor: Executor, config: Any) -> None:
     if mask is None:
         return
     mask, attention = mask.cpu().bool(), config._attn_implementation or ""
     if not ends_in_tokens(mask):
         raise Unsupported("the batch is padded on the right; set padding_side='left'")
+    if not (executor.tokens_are_independent or mask.all()):
+        raise Unsupported(
+            "the batch is padded, and a module is not known to treat each token alone;"
+            " generate prompts of one length together"
+        )
     if executor.has_sliding_window and "flash" in attention and (mask[:, :-1] > mask[:, 1:]).any():
         raise Unsupported("FlashAttention's sliding window meets holes in the attention mask")
 
 
-def _check_cache(cache: Any, executor: Executor, rows: int, config: Any, assisted: bool) -> int:
+def check_cache(cache: Any, executor: Executor, rows: int | None, max_columns: int) -> int:
     """Check that the cache suits the model and the call. Returns how many columns it holds."""
     past, batch = int(cache.get_seq_length()), None
     if type(cache) is PagedCache:
@@ -141,8 +176,6 @@ def _check_cache(cache: Any, executor: Executor, rows: int, config: Any, assiste
         raise Unsupported(f"the cache is a {type(cache).__name__} with layers of its own kind")
     if cache.offloading:
         raise Unsupported("the cache is offloaded")
-    if static and assisted and getattr(cache, "_is_user_defined", False):
-        raise Unsupported("a supplied StaticCache is combined with assisted decoding")
 
     # A rank of a pipeline has only some of the layers.
     specs = specs_by_layer(executor.cache_groups)
@@ -151,16 +184,24 @@ def _check_cache(cache: Any, executor: Executor, rows: int, config: Any, assiste
     fits |= not (count or (past and batch is None))
     if batch is not None:
         paged_specs = specs_by_layer(batch.kv_cache.groups)
-        fits &= len(batch) == rows and _head_shapes(paged_specs) == _head_shapes(specs)
+        fits &= rows in (None, len(batch)) and _head_shapes(paged_specs) == _head_shapes(specs)
     for number, layer in enumerate(cache.layers):
         if (spec := specs.get(number)) is None:
             continue
         if static and not (layer.is_sliding and layer.max_cache_len == spec.sliding_window):
-            fits &= layer.max_cache_len >= config.max_length - 1
+            fits &= layer.max_cache_len >= max_columns - 1
         elif layer.is_sliding:
-            fits &= layer.get_max_length() == spec.sliding_window
+            window = layer.get_max_length()
+            # A window that the model ignores, left over in its config, still makes the cache slide.
+            if spec.sliding_window is None and window < max_columns:
+                raise Unsupported(
+                    f"the cache slides after {window} tokens, unlike the model's attention;"
+                    " set config.sliding_window = None"
+                )
+            fits &= spec.sliding_window in (None, window)
         if batch is None and (past or layer.is_initialized and layer.keys.ndim == 4):
-            keys, shape = layer.keys, (rows, spec.num_kv_heads, spec.head_dim)
+            keys = layer.keys
+            shape = (rows or len(keys), spec.num_kv_heads, spec.head_dim)
             fits = fits and int(layer.get_seq_length()) == past
             fits = fits and (keys.dtype, keys.device) == (executor.dtype, spec.device)
             fits = fits and (*keys.shape[:2], keys.shape[3]) == shape

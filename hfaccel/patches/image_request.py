@@ -13,27 +13,36 @@ from hfaccel.distributed.ranks import Ranks
 from hfaccel.engine.decode_loop import DecodeLoop
 from hfaccel.engine.sampler import Sampler, Scores
 from hfaccel.errors import Unsupported
+from hfaccel.guards import guard_for, instance_override
 from hfaccel.kernels.runtime import upload
+from hfaccel.kernels.sampling.sampler import SamplingParams
 from hfaccel.models.llamagen.modeling import Sampling
 from hfaccel.patches.compat.outer_call import OuterCall, autocast_on, check_global_hooks
+from hfaccel.patches.compat.stock_code import IMAGE_LOOP_METHODS
 from hfaccel.patches.compat.wrappers import check_resident
-from hfaccel.patches.eligibility import ends_in_tokens
-from hfaccel.patches.logits_processors import split_processors
+from hfaccel.patches.eligibility import check_mask, ends_in_tokens
+from hfaccel.patches.examination import Examined
+from hfaccel.patches.logits_processors import fused_params, split_processors
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.state import PatchState
+
+_SKIPPED_METHODS = ("_sample_codes", "_logits")
 
 
 class ImageRequest:
     """A fixed number of codes per image, each from one sequence or, with guidance, from two."""
 
-    def __init__(self, sampling: Sampling, num_codes: int, mask: Tensor) -> None:
-        self.sampling, self.tokens_left = sampling, float(num_codes)
-        called, params = split_processors(sampling.processors, sampling.do_sample)
+    def __init__(self, forward: PaddedForward, sampling: Sampling, mask: Tensor) -> None:
+        self.forward, self.sampling = forward, sampling
+        self.tokens_left: float = forward.model.config.block_size
+        called, fused = split_processors(sampling.processors, sampling.do_sample)
         self.processors = transformers.LogitsProcessorList(called)
         num_images = len(mask) // (2 if sampling.guided_codes else 1)
         self._no_ids = torch.empty(num_images, 0, dtype=torch.int64, device=mask.device)
-        self.sampler = Sampler(params, sampling.do_sample, self._no_ids)
+        self.sampler = Sampler(sampling.do_sample, self._no_ids)
+        self.sampler.params = fused_params(fused) or SamplingParams()
+        self._is_stale = False
         self.codes: list[np.ndarray] = []
 
     def process_logits(self, logits: Scores) -> Scores:
@@ -44,13 +53,18 @@ class ImageRequest:
         self.tokens_left -= 1
         return self.sampling.for_both_branches(tokens)
 
-    def emit(self, tokens: np.ndarray) -> None:
+    def emit(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         self.codes.append(tokens)
-        if self.sampling.on_code:
-            self.sampling.on_code()
+        if watch := self.forward.watch:
+            if self.sampling.on_code:
+                watch.call(self.sampling.on_code)
+            self._is_stale = watch.has_changed(self.forward.engine.executor.runs_user_code)
+
+    def is_stale(self) -> bool:
+        return self._is_stale
 
     def on_advance(self) -> None:
-        """Do nothing, since nobody sees this call's cache."""
+        self.forward.count_column()
 
 
 def generate_codes(
@@ -69,20 +83,32 @@ def generate_codes(
         if not ends_in_tokens(mask):
             raise Unsupported("a caption has no tokens")
         executor = state.new_executor(model, Ranks(), autocast_on(device_of(model)), with_head=True)
-        return PaddedForward(model, state, executor, mask.shape[1], OuterCall(True))
+        check_mask(mask, executor, model.config)
+        if name := instance_override(model, _SKIPPED_METHODS):
+            raise Unsupported(f"the model has its own {name}")
+        guard = guard_for(((type(model), _SKIPPED_METHODS), *IMAGE_LOOP_METHODS))
+        if guard.replaced:
+            raise Unsupported(f"{guard.replaced} has been replaced")
+        examined, columns = Examined(executor, OuterCall(skipped=True), (guard,)), mask.shape[1]
+        return PaddedForward(model, state, examined, columns, columns + model.config.block_size)
 
     if (forward := state.attempt(examine)) is None:
         return stock_method(model, condition, mask, sampling)
 
     cache, engine = PagedCache(transformers.DynamicCache()), forward.engine
-    request = ImageRequest(sampling, model.config.block_size, mask)
+    request = ImageRequest(forward, sampling, mask)
+    if sampling.on_code or engine.executor.runs_user_code:
+        forward.start_watching()
     try:
         embeds = condition.to(engine.executor.dtype)
         logits = forward(cache, inputs_embeds=embeds, attention_mask=mask)[:, -1]
-        assert cache.batch is not None
         loop = DecodeLoop(engine, request.sampler, request)
-        loop.run(logits, cache.batch.kv_cache, cache.batch.sequences)
+        loop.run(logits, forward.batch.kv_cache, forward.batch.sequences)
+        codes = upload(np.stack(request.codes, 1), mask.device)
+        if request.tokens_left:
+            forward.fall_back(cache, "a callback changed the model during the call")
+            codes = stock_method(model, condition, mask, sampling, cache.unpage(), codes)
     finally:
         state.latest.report = forward.report()
         cache.drop_blocks()
-    return upload(np.stack(request.codes, 1), mask.device)
+    return codes

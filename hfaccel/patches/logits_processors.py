@@ -5,18 +5,20 @@ from typing import Any
 
 import transformers
 
+from hfaccel.guards import is_foreign
 from hfaccel.kernels.sampling.sampler import SamplingParams
 
 # In the order that the sampler applies them. Each setting has the same name on both sides.
-_FUSABLE = (
-    (transformers.RepetitionPenaltyLogitsProcessor, "penalty"),
-    (transformers.TemperatureLogitsWarper, "temperature"),
-    (transformers.TopKLogitsWarper, "top_k"),
-    (transformers.TopPLogitsWarper, "top_p"),
-    (transformers.MinPLogitsWarper, "min_p"),
-)
+_SETTINGS = {
+    transformers.RepetitionPenaltyLogitsProcessor: "penalty",
+    transformers.TemperatureLogitsWarper: "temperature",
+    transformers.TopKLogitsWarper: "top_k",
+    transformers.TopPLogitsWarper: "top_p",
+    transformers.MinPLogitsWarper: "min_p",
+}
+FUSABLE_CLASSES = tuple(_SETTINGS)
 _ROW_WISE = (
-    *(cls for cls, _ in _FUSABLE),
+    *FUSABLE_CLASSES,
     transformers.EpsilonLogitsWarper,
     transformers.EtaLogitsWarper,
     transformers.ForcedBOSTokenLogitsProcessor,
@@ -34,23 +36,40 @@ _ROW_WISE = (
 )
 
 
-def split_processors(processors: list[Any], do_sample: bool) -> tuple[list[Any], SamplingParams]:
-    """Take from the end of the list what the sampler can do itself. Returns the rest, and that."""
-    called, settings = list(processors), {}
-    for cls, name in reversed(_FUSABLE if do_sample else _FUSABLE[:1]):
-        if called and type(called[-1]) is cls and _has_default_options(called[-1]):
-            settings[name] = getattr(called.pop(), name)
-    return called, SamplingParams(**settings)
-
-
 def is_row_wise(processor: Any) -> bool:
     """Whether it treats each row alone and remembers nothing, so finished rows do not matter."""
     return type(processor) in _ROW_WISE
 
 
-def _has_default_options(processor: Any) -> bool:
+def split_processors(processors: list[Any], do_sample: bool) -> tuple[list[Any], list[Any]]:
+    """Split the list in two: the processors to call, then those that the sampler can do itself."""
+    count = len(processors)
+    for cls in reversed(FUSABLE_CLASSES if do_sample else FUSABLE_CLASSES[:1]):
+        if count and type(processors[count - 1]) is cls and fused_params([processors[count - 1]]):
+            count -= 1
+    return processors[:count], processors[count:]
+
+
+def fused_params(processors: list[Any]) -> SamplingParams | None:
+    """Read fusable processors' settings as they are now. None if the sampler lacks any of them."""
+    settings = {}
+    for processor in processors:
+        name = _SETTINGS.get(type(processor))
+        if name is None or is_foreign(type(processor).__call__) or not _is_plain(processor, name):
+            return None
+        settings[name] = getattr(processor, name)
+    return SamplingParams(**settings)
+
+
+def _is_plain(processor: Any, name: str) -> bool:
+    value = getattr(processor, name)
+    if name in ("top_p", "min_p"):
+        in_range = isinstance(value, int | float) and 0 <= value <= 1
+    else:
+        in_range = isinstance(value, int if name == "top_k" else int | float) and value > 0
     return (
-        getattr(processor, "filter_value", -math.inf) == -math.inf
+        in_range
+        and getattr(processor, "filter_value", -math.inf) == -math.inf
         and getattr(processor, "min_tokens_to_keep", 1) == 1
         and getattr(processor, "prompt_ignore_length", None) is None
     )

@@ -7,43 +7,108 @@ import torch
 from torch import Tensor
 
 from hfaccel.engine.engine import Prompts
-from hfaccel.executors.base import Executor
+from hfaccel.engine.sequence import Status
+from hfaccel.errors import Unsupported
+from hfaccel.guards import Guard
 from hfaccel.kernels.runtime import upload
-from hfaccel.patches.compat.outer_call import OuterCall
+from hfaccel.patches.compat.outer_call import OuterCall, autocast_on
+from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from hfaccel.patches.eligibility import check_cache, check_forward
+from hfaccel.patches.examination import Examined, examine
+from hfaccel.patches.model_watch import ModelWatch
 from hfaccel.patches.padded_batch import PaddedBatch
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.report import Report
-from hfaccel.patches.state import PatchState
+from hfaccel.patches.state import PATCH_STATES, PatchState
 
 MAX_VERIFY_TOKENS = 64  # More than these run as prefill, without a graph.
 
 
 class PaddedForward:
+    batch: PaddedBatch  # The one that it last ran.
+
     def __init__(
         self,
         model: Any,
         state: PatchState,
-        executor: Executor,
+        examined: Examined,
         prompt_columns: int,
-        outer: OuterCall,
+        max_columns: int,
     ) -> None:
-        self.model, self.state, self.prompt_columns = model, state, prompt_columns
-        self.engine = state.new_engine(executor)
-        # Unless it is skipped, it calls the head, and "logits" here are hidden states.
-        self.outer = outer
+        self.model, self.state = model, state
+        self.prompt_columns, self.max_columns = prompt_columns, max_columns
+        self.examined, self.engine = examined, state.new_engine(examined.executor)
+        self.watch: ModelWatch | None = None  # Set if the user's code runs between passes.
         self.prefill_tokens = 0
-        self.fallback_reason: str | None = None  # Why a wrapper's forward had to be left to stock.
+        self.fallback_reason: str | None = None  # Why stock had to take over during the call.
+        self._left_as: tuple[Any, ...] = ()  # The batch's state after the latest pass.
 
-    def use(self, executor: Executor) -> None:
-        """Go on with another executor of the same model."""
-        engine = self.state.new_engine(executor)
-        self.engine.close()
-        engine.runner.has_replayed = self.engine.runner.has_replayed
-        self.engine = engine
+    @property
+    def outer(self) -> OuterCall:
+        """Unless it is skipped, it calls the head, and "logits" here are hidden states."""
+        return self.examined.outer
 
     def report(self) -> Report:
+        if self.fallback_reason:
+            return Report(False, self.fallback_reason)
         backend, replayed = self.engine.executor.backend, self.engine.runner.has_replayed
         return Report(True, None, backend, replayed, self.prefill_tokens)
+
+    def start_watching(self, loop_guard: Guard | None = None) -> None:
+        guards = [*self.examined.guards, *([loop_guard] if loop_guard else [])]
+        self.watch = ModelWatch(self.model, self.engine.executor, guards)
+
+    def for_another_batch(self, prompt_columns: int, max_columns: int) -> "PaddedForward":
+        examined = self.examined._replace(executor=self.engine.executor.clone())
+        other = PaddedForward(self.model, self.state, examined, prompt_columns, max_columns)
+        other.watch = self.watch
+        return other
+
+    def is_stale(self, cache: PagedCache, ran_unwatched_code: bool) -> bool:
+        """Whether, on any rank, the model or the cache has changed since the latest pass."""
+        batch = cache.batch
+        is_stale = (
+            batch is not self.batch
+            or (batch.sequences, batch.num_columns) != self._left_as
+            or batch.num_columns >= self.max_columns
+            or self._model_has_changed(cache, ran_unwatched_code)
+        )
+        return any(self.engine.executor.ranks.gather(is_stale))
+
+    def leave_own_loop(self, cache: PagedCache, use_cache: bool = True) -> None:
+        """Prepare for passes that come through the model's own call, after `is_stale`."""
+        self.engine.close()
+        if not use_cache:
+            self.fall_back(cache, "with use_cache=False, a callback changed the model or the ids")
+        elif cache.batch and any(x.status is Status.LEFT for x in cache.batch.sequences):
+            cache.unpage()  # Rows that left come back, with zeros for their keys and values.
+
+    def accepts(self, args: tuple, kwargs: dict[str, Any], is_beneath_wrappers: bool) -> bool:
+        """Follow any change to the model. False if stock has to take the cache over from here."""
+        cache, executor = kwargs[CACHE_KEYWORD], self.engine.executor
+        if not (self.watch or is_beneath_wrappers):
+            return True
+        try:
+            has_changed = self._model_has_changed(cache, ran_unwatched_code=True)
+            if is_beneath_wrappers:
+                autocast = autocast_on(executor.device) or executor.dtype
+                has_changed |= autocast != executor.compute_dtype
+            was_unpaged = cache.batch is None and bool(self._left_as)
+            if any(executor.ranks.gather(has_changed or was_unpaged)):
+                self._examine_again(cache, is_beneath_wrappers)
+            if self.outer.skipped or is_beneath_wrappers:
+                check_forward(self.model, self.engine.executor, args, kwargs, is_beneath_wrappers)
+            if cache.get_seq_length() >= self.max_columns:
+                raise Unsupported("the call went on beyond its max_length")
+        except Unsupported as unsupported:
+            self.fall_back(cache, str(unsupported))
+            return False
+        return True
+
+    def count_column(self) -> None:
+        """Note a column without padding, whose tokens the engine has computed."""
+        self.batch.num_columns += 1
+        self._left_as = (self.batch.sequences, self.batch.num_columns)
 
     def __call__(
         self,
@@ -75,6 +140,9 @@ class PaddedForward:
             self.engine.check_ids(inputs.cpu().numpy())
 
         batch = cache.open(executor.cache_groups, mask[:, :past], executor.dtype)
+        if past and self._left_as and batch is not self.batch:  # Its tokens' ids are unknown.
+            self.engine.close()
+        self.batch = batch
         if executor.has_sliding_window:
             batch.mark_gaps(mask)
         mask = mask[:, past:]
@@ -89,17 +157,59 @@ class PaddedForward:
             logits = self._prefill(batch, inputs, mask, positions, num_kept)
         for sequence, position in zip(batch.sequences, positions[:, -1].tolist(), strict=True):
             sequence.next_position = position + 1
+        self._left_as = (batch.sequences, batch.num_columns)
         return logits
 
-    def extend(self, cache: PagedCache, ids: np.ndarray) -> Tensor:
+    def extend(self, ids: np.ndarray) -> Tensor:
         """Add one token to every row, at its next position. Returns logits [rows, vocab_size]."""
-        batch, engine = cache.batch, self.engine
-        assert batch is not None
+        batch, engine = self.batch, self.engine
         engine.check_ids(ids)
         inputs = upload(ids[:, None], engine.executor.device)
         logits = engine.extend(batch.kv_cache, batch.sequences, inputs, host_ids=ids[:, None])
-        batch.num_columns += 1
+        self.count_column()
         return logits[:, 0]
+
+    def _model_has_changed(self, cache: PagedCache, ran_unwatched_code: bool) -> bool:
+        """Ask the watch. Unwatched code is any of the user's that ran outside `ModelWatch.call`."""
+        if self.watch is None:
+            return False
+        if ran_unwatched_code and cache.get_seq_length() >= self.prompt_columns:
+            self.engine.close()  # It may edit weights and undo that, unseen by the prefix cache.
+        return self.watch.has_changed(compare_buffers=ran_unwatched_code)
+
+    def _examine_again(self, cache: PagedCache, is_beneath_wrappers: bool) -> None:
+        if PATCH_STATES.get(self.model) is not self.state:
+            raise Unsupported("the model was unpatched during the call")
+
+        def check(examined: Examined) -> None:
+            if (
+                cache.batch is not None
+                and cache.batch.kv_cache.groups != examined.executor.cache_groups
+            ):
+                cache.unpage()
+            num_rows = len(self.batch) if self._left_as else None
+            check_cache(cache, examined.executor, num_rows, self.max_columns)
+
+        self.engine.close()
+        ranks, has_replayed = self.engine.executor.ranks, self.engine.runner.has_replayed
+        self.examined = examine(
+            self.state,
+            self.model,
+            ranks,
+            cache.dense,
+            check,
+            is_beneath_wrappers=is_beneath_wrappers,
+        )
+        self.engine = self.state.new_engine(self.examined.executor)
+        self.engine.runner.has_replayed = has_replayed
+        if self.watch:
+            self.start_watching()
+
+    def fall_back(self, cache: PagedCache, reason: str) -> None:
+        self.engine.close()
+        self.fallback_reason, cache.forward = reason, None
+        if PATCH_STATES.get(self.model) is self.state:
+            self.state.decline(reason)
 
     def _prefill(
         self,
@@ -117,7 +227,9 @@ class PaddedForward:
             inputs = inputs.to(executor.device)
             inputs = executor.embed(inputs) if inputs.ndim == 2 else inputs
             contents = (inputs != inputs.roll(1, 0)).flatten(1).any(1).cumsum(0).cpu().numpy()
-        originals = _first_equal_rows(batch, contents, mask, positions)
+        originals = np.arange(len(mask))
+        if executor.tokens_are_independent:
+            originals = _first_equal_rows(batch, contents, mask, positions)
         distinct, copies = np.unique(originals, return_inverse=True)
 
         computed = mask[distinct]

@@ -80,10 +80,7 @@ class PagedCache(DynamicCache):
 
     @property
     def layers(self) -> list[Any]:
-        if self.forward is None:
-            return self.unpage().layers
-        self._flush()
-        return self.dense.layers
+        return self.unpage().layers
 
     @layers.setter
     def layers(self, layers: list[Any]) -> None:

@@ -1,7 +1,6 @@
 """What a patched model keeps between calls."""
 
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,11 +12,12 @@ from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.engine.cuda_graphs import GraphCache
 from hfaccel.engine.engine import Engine
-from hfaccel.errors import Unsupported
+from hfaccel.errors import Unsupported, warn
 from hfaccel.executors.base import Executor
 from hfaccel.executors.fused.executor import FusedExecutor
 from hfaccel.executors.fused.extraction.model import extract_model
 from hfaccel.executors.fused.fp8_kv import with_fp8_kv
+from hfaccel.kernels.runtime import missing_build_tools
 from hfaccel.patches.report import Report
 from hfaccel.quantization.kv_scales import KVScales
 
@@ -28,7 +28,6 @@ Result = TypeVar("Result")
 class PatchState:
     """Per-model state. Holds no reference to the model, so `del model` frees it."""
 
-    user_class: type
     strict: bool = False
     fp8_kv: bool = False
     kv_scales: KVScales | None = None
@@ -47,6 +46,8 @@ class PatchState:
         return FusedExecutor(spec, stops_before_head=not with_head)
 
     def new_engine(self, executor: Executor) -> Engine:
+        if executor.device.type == "cuda" and (remedy := missing_build_tools()):
+            self._warn_once(f"hfaccel is using PyTorch's slower operations; {remedy}")
         return Engine(executor, self.graphs, self.prefix_tree)
 
     def attempt(self, examine: Callable[[], Result]) -> Result | None:
@@ -61,9 +62,12 @@ class PatchState:
         self.latest.report = Report(False, reason)
         if self.strict:
             raise Unsupported(f"hfaccel cannot accelerate this call: {reason}") from None
-        if reason not in self.warned:
-            self.warned.add(reason)
-            warnings.warn(f"hfaccel is leaving this to stock transformers: {reason}", stacklevel=2)
+        self._warn_once(f"hfaccel is leaving this to stock transformers: {reason}")
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self.warned:
+            self.warned.add(message)
+            warn(message)
 
     def release(self) -> None:
         self.graphs.clear()

@@ -1,29 +1,45 @@
 """A call's stopping criteria, for hfaccel's own loops."""
 
+import itertools
 import math
 from typing import Any
 
 import torch
 import transformers
+from torch import Tensor
 
-_BUILT_IN = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
+FUSABLE_CRITERIA = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
 
 
 class Stopping:
-    """The stopping criteria, sorted by who evaluates them."""
+    """The stopping criteria, sorted by who evaluates them. Their settings are read as they are now.
+
+    Length and EOS are evaluated by hfaccel, unless they follow a criterion that could change them.
+    """
 
     def __init__(self, criteria: list[Any], config: Any, device: torch.device) -> None:
-        self.lengths, eos = ([c for c in criteria if type(c) is cls] for cls in _BUILT_IN)
-        others = (criterion for criterion in criteria if type(criterion) not in _BUILT_IN)
-        self.called = transformers.StoppingCriteriaList(others)
-        self.max_length = min((limit.max_length for limit in self.lengths), default=math.inf)
-        ids = [criterion.eos_token_id.flatten().to(device, torch.int64) for criterion in eos]
-        self.eos_token_ids = torch.cat(ids) if ids else None
+        fused = list(itertools.takewhile(lambda x: type(x) in FUSABLE_CRITERIA, criteria))
+        self._lengths, self._eos = (
+            [x for x in fused if type(x) is cls] for cls in FUSABLE_CRITERIA
+        )
+        self.called = transformers.StoppingCriteriaList(criteria[len(fused) :])
         self.pad_token_id = int(config._pad_token_tensor) if pads_finished_rows(criteria) else None
+        self._device = device
+
+    @property
+    def max_length(self) -> float:
+        return min((limit.max_length for limit in self._lengths), default=math.inf)
+
+    def eos_token_ids(self) -> Tensor | None:
+        """Return the EOS ids. If they are one tensor on the device, that is not copied."""
+        for criterion in self._eos:  # As its own call would.
+            criterion.eos_token_id = criterion.eos_token_id.to(self._device)
+        ids = [criterion.eos_token_id.flatten().long() for criterion in self._eos]
+        return torch.cat(ids) if len(ids) > 1 else ids[0].contiguous() if ids else None
 
     def reached(self, length: int) -> bool:
         """Whether `length` columns are the most that the call allows."""
-        for limit in self.lengths:
+        for limit in self._lengths:
             if length > (limit.max_position_embeddings or math.inf):
                 limit(torch.empty(0, length), None)  # For its warning.
         return length >= self.max_length

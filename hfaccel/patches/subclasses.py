@@ -1,6 +1,9 @@
 """The subclasses that a patched model and its base model become. They hold no state."""
 
+import abc
+import copyreg
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -17,11 +20,10 @@ from hfaccel.patches.state import PATCH_STATES
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
 
 
-def swap_class(module: Any, members_for: Callable[[Any], dict[str, Any]]) -> type:
-    """Give the module its patched subclass. Returns the class that it had before any patch."""
+def swap_class(module: Any, members_for: Callable[[Any], dict[str, Any]]) -> None:
+    """Give the module its patched subclass, unless it has one."""
     if not hasattr(type(module), USER_CLASS):
         module.__class__ = _subclass(module.__class__, members_for)
-    return getattr(module, USER_CLASS)
 
 
 def restore_class(module: Any) -> None:
@@ -32,7 +34,11 @@ def restore_class(module: Any) -> None:
 def model_members(user_class: Any) -> dict[str, Any]:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward = _forward_in(kwargs)
-        if forward is None or forward.model is not self or not forward.outer.skipped:
+        ours = forward is not None and forward.model is self and forward.outer.skipped
+        # After a change that it accepts, the model may have a hook of its own to call.
+        if not (
+            forward and ours and forward.accepts(args, kwargs, False) and forward.outer.skipped
+        ):
             return user_class.__call__(self, *args, **kwargs)
         cache = kwargs.pop(CACHE_KEYWORD)
         logits = forward(cache, *args, **kwargs)
@@ -108,7 +114,23 @@ def _subclass(user_class: Any, members_for: Callable[[Any], dict[str, Any]]) -> 
         "__reduce_ex__": __reduce_ex__,
         USER_CLASS: user_class,
     }
-    return type(user_class)(user_class.__name__, (user_class,), members)
+    base: Any = type(user_class)
+    return _metaclass(base)(user_class.__name__, (user_class,), members)
+
+
+@functools.cache
+def _metaclass(base: type) -> Any:
+    """Make a metaclass whose classes are pickled as the user's classes that they stand for."""
+
+    def reduce_class(cls: type) -> Any:
+        if unpatched(cls) is cls:  # A library's subclass of ours.
+            return cls.__qualname__
+        return operator.getitem, ((unpatched(cls),), 0)
+
+    # ABCMeta, so that a library can still mix an abstract class in.
+    metaclass = type("PatchedClass", (abc.ABCMeta if base is type else base,), {})
+    copyreg.pickle(metaclass, reduce_class)
+    return metaclass
 
 
 def _decoding_method(user_class: Any, name: str) -> Callable[..., Any]:

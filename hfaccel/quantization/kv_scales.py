@@ -11,8 +11,12 @@ from safetensors import SafetensorError, safe_open
 
 LayerScales = tuple[tuple[float, float], ...]  # For keys and for values.
 
-_KEY = re.compile(r"(?:^|\.)layers\.(\d+)\.self_attn\.((?:k|v|kv)_scale|[kv]_proj\.output_scale)$")
-_SPELLINGS = tuple((f"{x}_scale", f"{x}_proj.output_scale", "kv_scale") for x in "kv")
+# For keys and for values, in order of preference. The second is NVIDIA ModelOpt's.
+_SPELLINGS = tuple(
+    (f"{x}_scale", f"{x}_proj.{x}_scale", f"{x}_proj.output_scale", "kv_scale") for x in "kv"
+)
+_NAMES = "|".join(re.escape(name) for names in _SPELLINGS for name in names)
+_KEY = re.compile(rf"(?:^|\.)layers\.(\d+)\.self_attn\.({_NAMES})$")
 _FP32 = torch.finfo(torch.float32)
 
 

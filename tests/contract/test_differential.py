@@ -1,10 +1,11 @@
-"""Random architectures, masks and options, patched against stock.
+"""Random architectures, masks, options and mid-call changes, patched against stock.
 
 HFACCEL_TEST_DRAWS sets how many seeds run.
 """
 
 import os
 import random
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -14,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hfaccel
 from hfaccel.engine import scheduler
+from tests.helpers.changes import CALLBACKS, FOLLOWED, LEFT_TO_STOCK, calling
 from tests.helpers.models import TINY
 from tests.helpers.pairs import (
     DEVICE,
@@ -73,6 +75,14 @@ def draw_options(draw):
     return options | (WITH_LOGITS if draw.random() < 0.5 else {})
 
 
+def draw_changes(draw, mode):
+    """Return a kind of callback, and its changes by step. Half the draws have none."""
+    kind = draw.choice(CALLBACKS[:2] if mode == "beams" else CALLBACKS)
+    steps = draw.sample(range(1, 8), draw.choice([0, 0, 1, 2]))
+    return kind, {step: draw.choice(FOLLOWED + LEFT_TO_STOCK) for step in steps}
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("HFACCEL_TEST_DRAWS", 60))))
 def test_patched_is_stock(seed, monkeypatch, request):
     if seed % 2:
@@ -89,11 +99,15 @@ def test_patched_is_stock(seed, monkeypatch, request):
     elif mode == "lookup" and rows == 1:
         options["prompt_lookup_num_tokens"] = 4
 
+    kind, planned = draw_changes(draw, mode)
+
     def scenario(model):
+        actions = {step: partial(change, model) for step, change in planned.items()}
+        callback = calling(kind, actions) if planned else {}
         if mode not in ("turns", "supplied"):
-            return generate(model, **inputs, **options), rng_state()
+            return generate(model, **inputs, **options, **callback), rng_state()
         cache = transformers.DynamicCache(config=model.config) if mode == "supplied" else None
-        first = generate(model, **inputs, **options | WITH_LOGITS, past_key_values=cache)
+        first = generate(model, **inputs, **options | WITH_LOGITS | callback, past_key_values=cache)
         answered = torch.ones(rows, len(first.logits), dtype=torch.long, device=DEVICE)
         mask = torch.cat([inputs["attention_mask"], answered, reply["attention_mask"]], 1)
         ids = torch.cat([first.sequences, reply["input_ids"]], 1)
@@ -103,4 +117,6 @@ def test_patched_is_stock(seed, monkeypatch, request):
     generate(pair.fast, **inputs, max_new_tokens=3)  # Fills the prefix cache, if there is one.
     # torch's memory-efficient attention, and so stock, is wrong for 65 queries on one KV head.
     with sdpa_kernel(SDPBackend.MATH):
-        check_scenario(pair, scenario)
+        check_scenario(
+            pair, scenario, may_fall_back=any(x in LEFT_TO_STOCK for x in planned.values())
+        )

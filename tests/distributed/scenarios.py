@@ -26,6 +26,7 @@ from hfaccel.distributed.tensor_parallel import GroupAllReduce
 from hfaccel.errors import BadSplit
 from hfaccel.kernels import runtime
 from tests.helpers import pairs
+from tests.helpers.changes import calling
 from tests.helpers.models import ON_GPU, RETURNED, TINY
 from tests.helpers.pairs import (
     DEVICE,
@@ -115,6 +116,20 @@ def check_all_fall_back_together(pair):
         hook.remove()
 
 
+def check_a_change_that_one_rank_notices(pair):
+    """Only one rank streams. Its change is harmless, but the others have to take part."""
+
+    def scenario(model):
+        norm = model.model.layers[-RANK].input_layernorm
+        change = {3: lambda: norm.register_forward_hook(lambda *args: None)}
+        output = generate(model, **prompts(9), **calling("streamer", change) if RANK else {})
+        norm._forward_hooks.clear()
+        return output
+
+    assert_same(scenario(pair.fast), scenario(pair.stock))
+    assert "hook" in hfaccel.report(pair.fast).reason
+
+
 def check_fp8_kv(stock, model):
     path = Path(sys.argv[1]) / f"scales{RANK}.json"
     ranks = {str(rank): {"0": 2.0**-rank / 8, "1": 2.0**-rank / 8} for rank in range(2)}
@@ -143,6 +158,7 @@ def tensor():
                 load_split(stock, "deepspeed-fp8", tp_plan="auto", tp_size=2)
         if family == "llama":
             check_all_fall_back_together(Pair(stock, model))
+            check_a_change_that_one_rank_notices(Pair(stock, model))
             check_modes(stock, model)
             check_fp8_kv(stock, model)
 

@@ -14,7 +14,7 @@ import hfaccel
 from hfaccel.cache import block_pool
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
-from hfaccel.cache.prefix_tree import RadixNode
+from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
 from hfaccel.engine import scheduler
 from hfaccel.engine.cuda_graphs import GraphCache
 from hfaccel.engine.sampler import Sampler
@@ -252,3 +252,22 @@ def test_a_capture_takes_back_memory_that_torch_has_only_cached():
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert len(limits) == 2
+
+
+def test_the_prefix_cache_survives_an_interrupt_at_any_line():
+    pair, inputs = build_pair(), [prompts(70, seed=0), prompts(70, seed=1), prompts(90, seed=0)]
+    expected = [generate(pair.stock, **x, max_new_tokens=2) for x in inputs]
+
+    def fill():
+        hfaccel.release(pair.fast)
+        return [generate(pair.fast, **x, max_new_tokens=2) for x in inputs]
+
+    hfaccel.patch(pair.fast, prefix_cache=60_000)  # Too small for all, so that some are evicted.
+    with lines_run_in([PrefixTree]) as lines:
+        fill()
+    assert len(lines) > 50
+    for line in sorted(lines):
+        with pytest.raises(KeyboardInterrupt), lines_run_in([PrefixTree], line):
+            fill()
+        assert_same([generate(pair.fast, **x, max_new_tokens=2) for x in inputs], expected)
+        assert hfaccel.report(pair.fast).accelerated

@@ -159,7 +159,7 @@ def test_weights_that_a_callback_changed_for_a_while():
 
     answered = generate(pair.fast, **padded(ids_of(30)), logits_processor=[flip_once])
     weight.neg_()
-    assert computed(pair, **padded(answered)) == 40
+    assert computed(pair, **padded(answered)) == 10  # Only the prompt was kept.
 
 
 def overlapping(draw, stems):

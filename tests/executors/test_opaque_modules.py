@@ -2,12 +2,15 @@
 
 import json
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
 
 import hfaccel
+from hfaccel.engine import scheduler
+from hfaccel.executors.fused.extraction.token_wise import PEFT_METHODS
 from tests.helpers.models import ON_GPU, TINY
 from tests.helpers.pairs import DEVICE, Pair, add_lora, build_model, build_pair, check, prompts
 
@@ -132,6 +135,73 @@ def test_an_unknown_linear_is_called_and_neither_captured_nor_remembered():
         for model in pair:
             module = model.model.layers[0].self_attn.v_proj
             module.__class__, module.strength = Gated, strength
-        check(pair, **prompts(9, 4))
+        check(pair, **prompts(9, 9))
         report = hfaccel.report(pair.fast)
-        assert (report.cuda_graph, report.prefill_tokens) == (False, 13)
+        assert (report.cuda_graph, report.prefill_tokens) == (False, 18)
+
+
+class SteersTheLastToken(torch.nn.Linear):
+    def forward(self, x):
+        self.shapes.append(x.shape)
+        output = super().forward(x)
+        output[:, -1] += output.mean(0)[0]
+        return output
+
+
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [
+        ((40, 40), {}),
+        ((9,), {"do_sample": True, "num_return_sequences": 3}),
+        ((9, 9), {"num_beams": 2}),
+        ((30,), {"prompt_lookup_num_tokens": 3}),
+        ((9, 4), {}),
+        ((9,), {"use_cache": False}),
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_an_unknown_linear_gets_stocks_shapes(lengths, options, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 16)
+    pair = build_pair()
+    modules = [model.model.layers[-1].mlp.gate_proj for model in pair]
+    for module in modules:
+        module.__class__, module.shapes = SteersTheLastToken, []
+    falls_back = len(set(lengths)) > 1 or "use_cache" in options
+    check(pair, **prompts(*lengths), **options, may_fall_back=falls_back)
+    assert modules[0].shapes == modules[1].shapes
+
+
+PEFT_OPTIONS = {
+    "lora": {"use_dora": True},
+    "adalora": {"total_step": 1},
+    "ia3": {"feedforward_modules": ["down_proj"]},
+    "oft": {"oft_block_size": 4},
+    "vblora": {"vector_length": 16},
+    "fourierft": {"n_frequency": 50},
+    "c3a": {"block_size": 16},
+    "road": {"group_size": 16},
+    "miss": {"r": 4},
+    "randlora": {"r": 4},
+    "shira": {"r": 4},
+    "lily": {"r": 4, "num_B": 2},
+}
+
+
+@pytest.mark.parametrize("method", [*PEFT_METHODS, "lily"])
+@pytest.mark.filterwarnings("ignore")
+def test_peft_methods_get_packed_tokens_only_if_those_make_no_difference(method):
+    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(method.upper())]
+
+    def adapted():
+        options = {"target_modules": ["q_proj", "down_proj"]} | PEFT_OPTIONS.get(method, {})
+        torch.manual_seed(0)
+        model = peft.get_peft_model(build_model(), config_class(task_type="CAUSAL_LM", **options))
+        for weight in model.parameters():
+            if weight.requires_grad:
+                weight.data += 0.1 * torch.randn_like(weight)
+        return model.eval()
+
+    pair = Pair(adapted(), hfaccel.patch(adapted()))
+    check(pair, **prompts(9, 4), max_new_tokens=3, may_fall_back=method == "lily")
+    check(pair, **prompts(9, 9), max_new_tokens=3)

@@ -99,6 +99,7 @@ def compile_instead_of_launching(capability, compiled):
     run = triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
+        assert kwargs["enable_fp_fusion"], self  # Newer Triton no longer defaults to it.
         compiled.append(run(self, *args, grid=grid, warmup=True, **kwargs))
 
     triton.JITFunction.run = compile_only

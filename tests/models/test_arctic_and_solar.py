@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import hfaccel
 from hfaccel.models import ArcticConfig, ArcticForCausalLM, SolarConfig, SolarForCausalLM
-from tests.helpers.models import TINY, assert_on_graphs, ids_of
+from tests.helpers.models import TINY, assert_on_graphs, ids_of, same_state
 from tests.helpers.pairs import DEVICE, WITH_LOGITS, build_model, build_pair, check, prompts
 
 GOLDEN = Path(__file__).parents[1] / "golden"
@@ -205,3 +205,17 @@ def test_transformers_own_mixtures(name, options):
     for model in pair:
         model.register_forward_hook(lambda *args: None)
     check(pair, **prompts(20))
+
+
+@pytest.mark.parametrize("has_residual", [True, False])
+def test_a_config_that_disagrees_with_the_residual_mlp_weights_is_refused(has_residual, tmp_path):
+    model = build_model("arctic", **TINY["arctic"] | {"parallel_attn_mlp_res": has_residual})
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["parallel_attn_mlp_res"]
+    config["use_residual" if has_residual else "parallel_attn_mlp_res"] = True
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match=f"parallel_attn_mlp_res={has_residual}"):
+        ArcticForCausalLM.from_pretrained(tmp_path)
+    loaded = ArcticForCausalLM.from_pretrained(tmp_path, parallel_attn_mlp_res=has_residual)
+    assert same_state(loaded.to(DEVICE), model)

@@ -1,6 +1,7 @@
 """LlamaGen against its authors' outputs, from every file layout and the command line."""
 
 import argparse
+import itertools
 import json
 import runpy
 from pathlib import Path
@@ -298,3 +299,37 @@ def test_benchmark_workload(monkeypatch, capsys):
         True,
         "stock",
     )
+
+
+def test_caption_checkpoints_come_from_their_own_repository(tmp_path, on_cpu, monkeypatch, capsys):
+    asked = []
+
+    def download(repository, name):
+        asked.append((repository, name))
+        raise OSError("offline")
+
+    monkeypatch.setattr(image, "hf_hub_download", download)
+    command = ["image", "--caption", "a fox", "--output", str(tmp_path)]
+    assert main(command) == main([*command, "--gpt", str(folder("t2i"))]) == 1
+    names = ["t2i_XL_stage2_512.pt", "vq_ds16_t2i.pt"]
+    assert asked == [("peizesun/llamagen_t2i", name) for name in names]
+
+
+@with_and_without_graphs
+@pytest.mark.parametrize("change", ["weights", "hook"])
+def test_a_change_from_on_code_takes_effect_at_the_next_code(change):
+    def codes(model):
+        def on_code():
+            if next(steps) != 3:
+                return
+            if change == "weights":
+                model.layers[1].ffn_norm.weight.data.mul_(-3)
+            else:
+                model.norm.register_forward_hook(lambda module, args, output: -output)
+
+        steps = itertools.count()
+        torch.manual_seed(0)
+        return model.generate([1, 2], cfg_scale=2.0, on_code=on_code)
+
+    with pytest.warns(UserWarning, match="changed the model"):
+        assert torch.equal(codes(hfaccel.patch(small())), codes(small()))

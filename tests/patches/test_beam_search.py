@@ -12,6 +12,7 @@ import transformers
 import hfaccel
 from hfaccel.patches import loops
 from hfaccel.patches.beam_search.beams import Ranking
+from hfaccel.patches.compat.stock_code import BEAM_METHODS
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import ON_GPU, RETURNED, assert_on_graphs, ids_of
 from tests.helpers.pairs import (
@@ -186,7 +187,7 @@ def test_other_searches_keep_stocks_loop(pair, options, own_loop):
     assert not own_loop.called
 
 
-@pytest.mark.parametrize("name", [*loops._BEAM_METHODS, "_beam_search", "_reorder_cache"])
+@pytest.mark.parametrize("name", [*BEAM_METHODS, "_reorder_cache"])
 def test_a_users_own_step_of_the_search_is_called(pair, name):
     calls = []
 

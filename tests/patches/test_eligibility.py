@@ -212,3 +212,30 @@ def test_custom_decoding_method_is_reported(pair):
     with pytest.warns(UserWarning, match="decoding method"):
         generate(pair.fast, **prompts(9), custom_generate=method)
     assert not hfaccel.report(pair.fast).accelerated
+
+
+@pytest.mark.parametrize("options", [{}, {"use_cache": False}], ids=str)
+def test_a_window_of_one_token(options):
+    with pytest.warns(UserWarning, match="sliding window is 1"):
+        check(build_pair("mistral", sliding_window=1), **prompts(9), **options, may_fall_back=True)
+
+
+@pytest.mark.parametrize("window", [12, 18, 19, 20, 4096])
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_a_leftover_window_falls_back_only_if_the_call_can_reach_it(window):
+    pair = build_pair(sliding_window=window)
+    check(pair, **prompts(9, 4), may_fall_back=window < 19)
+    if window < 19:
+        assert "config.sliding_window = None" in hfaccel.report(pair.fast).reason
+        for model in pair:
+            model.config.sliding_window = None
+        check(pair, **prompts(9, 4))
+
+
+def test_a_hook_on_the_embedding_sees_every_token_anew_without_a_cache(pair):
+    shapes = Pair([], [])
+    for model, seen in zip(pair, shapes, strict=True):
+        model.model.embed_tokens.register_forward_hook(lambda _, x, y, z=seen: z.append(y.shape))
+    with pytest.warns(UserWarning, match="set use_cache=True"):
+        check(pair, **prompts(9), use_cache=False, may_fall_back=True)
+    assert shapes.fast == shapes.stock

@@ -59,6 +59,7 @@ def all_logits(model, **kwargs):
     [
         "k_scale v_scale",
         "kv_scale",
+        "k_proj.k_scale v_proj.v_scale",
         "k_proj.output_scale v_proj.output_scale",
         *("utf-8", "utf-8-sig", "utf-16"),
     ],

@@ -3,7 +3,9 @@
 import copy
 import json
 import weakref
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -278,3 +280,18 @@ def test_a_missing_file_is_named(removed, message, tmp_path):
         file.unlink()
     with pytest.raises(ValueError, match=message):
         ArcticForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("bits", [8, 6])
+def test_snowflakes_own_argument(bits, tmp_path):
+    hfaccel.register_models()
+    (model := tiny("arctic")).save_pretrained(tmp_path)
+    # The fields of deepspeed.linear.QuantizationConfig.
+    config = SimpleNamespace(q_bits=bits, mantissa_bits=3, group_size=512)
+    load = partial(AutoModelForCausalLM.from_pretrained, tmp_path, device_map=DEVICE)
+    loaded = load(ds_quantization_config=config)
+    assert same_state(loaded, hfaccel.quantize(model, f"deepspeed-fp{bits}"))
+    with pytest.raises(ValueError, match="not both"):
+        load(ds_quantization_config=config, quantization_config="deepspeed-fp8")
+    with pytest.raises(ValueError, match="mantissa_bits is 2"):
+        load(ds_quantization_config={"q_bits": 8, "mantissa_bits": 2})

@@ -41,6 +41,11 @@ class FusedExecutor(Executor):
         head = spec.head
         self.head_is_capturable = head is not None and not isinstance(head.weight, OpaqueModule)
 
+        rotary, is_dynamic = spec.modules.rotary, self._rotary.depends_on_length
+        self.guards, self.stateful_modules = [spec.guard], [rotary] if is_dynamic else []
+        self.read_ahead = [] if is_dynamic else list(rotary.buffers())
+        self.tensors = [*spec.tensors, *self.read_ahead]
+
         self.embedding_is_observed, self.head_is_observed = spec.embedding is None, head is None
         self.tokens_are_independent = spec.tokens_are_independent
         self.rope_depends_on_length = self._rotary.depends_on_length
@@ -75,6 +80,7 @@ class FusedExecutor(Executor):
         output_tokens: Tensor | None = None,
         is_warm_up: bool = False,
     ) -> Tensor:
+        self.spec.batch_shape.num_rows = batch_info.attention[0].cu_seqlens_q.shape[0] - 1
         with self._without_autocast():
             return decoder.forward(self.spec, embeds, batch_info, output_tokens, is_warm_up)
 
@@ -85,6 +91,7 @@ class FusedExecutor(Executor):
         if spec.head is None:
             logits = self._call_as_stock(spec.modules.head, hidden_states)
         else:
+            spec.batch_shape.num_rows = hidden_states.shape[0]
             ops = spec.stages[-1].backend.decode_ops
             with self._without_autocast(), launching_on(hidden_states.device):
                 logits = ops.linear(hidden_states.flatten(0, 1), spec.head)

@@ -88,7 +88,7 @@ FAMILIES = (
 )
 
 
-def family_of(model: nn.Module) -> tuple[Family, type]:
+def family_of(model: nn.Module) -> tuple[Family, Any]:
     """Return the model's family, and that family's class which it is or derives from."""
     for cls in type(model).__mro__:
         for family in FAMILIES:

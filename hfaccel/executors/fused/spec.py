@@ -1,5 +1,6 @@
 """The model spec: the records that the decoder runs on. They refer to the model's own tensors."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -8,11 +9,19 @@ from torch import Tensor
 from hfaccel.cache.spec import CacheGroup
 from hfaccel.distributed.pipeline import Pipeline
 from hfaccel.distributed.ranks import Ranks
+from hfaccel.guards import Guard
 from hfaccel.kernels.attention.flash import VarlenFunction
 from hfaccel.kernels.backend import Backend
 from hfaccel.kernels.gemm.weights import OpaqueModule, Weight
 from hfaccel.kernels.operands import AttentionParams, Experts, Linear, RMSNorm
 from hfaccel.models.solar.modeling import Skips
+
+
+@dataclass
+class BatchShape:
+    """The rows of the pass that is running, for modules that have to get stock's shape."""
+
+    num_rows: int = 1
 
 
 class Attention(NamedTuple):
@@ -98,7 +107,10 @@ class ModelSpec(NamedTuple):
     graph_key: tuple[Any, ...]  # With the cache groups, all that a graph would build in.
     is_capturable: bool  # A decode step's layers can be replayed from a graph.
     tokens_are_independent: bool
+    batch_shape: BatchShape
     num_opaque_modules: int
+    guard: Guard  # Of the modules' code, which the decoder stands in for.
+    tensors: tuple[Tensor, ...]  # All that the decoder and the head read.
     kv_weights: tuple[Tensor, ...] | None  # All that keys and values depend on, if that is known.
 
     @property

@@ -109,6 +109,7 @@ def decode_attention(
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         launch_pdl=gpu.supports_pdl,
+        enable_fp_fusion=True,
     )
     return result
 

@@ -24,6 +24,16 @@ def package_varlen(implementation: str) -> VarlenFunction:
     return importlib.import_module(PACKAGES[implementation]).flash_attn_varlen_func
 
 
+def casting_to(dtype: torch.dtype, varlen: VarlenFunction) -> VarlenFunction:
+    """Wrap a varlen function, so that it computes in `dtype`."""
+
+    def cast(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        result = varlen(query.to(dtype), key.to(dtype), value.to(dtype), **options)
+        return _output_of(result).to(query.dtype)
+
+    return cast
+
+
 def bundled_is_faster(layout: BlockLayout) -> bool:
     """Whether torch's FlashAttention-2 beats our kernel. It has no Hopper instructions."""
     suits = layout.dtype != torch.float32 and layout.head_dim % 8 == 0 and layout.head_dim <= 128
@@ -85,4 +95,9 @@ def flash_attention(
         causal=True,
         **window,
     )
-    return (result if isinstance(result, Tensor) else result[0]).flatten(1)
+    return _output_of(result).flatten(1)
+
+
+def _output_of(result: Any) -> Tensor:
+    """Return the attention output, which some varlen functions give first among other things."""
+    return result if isinstance(result, Tensor) else result[0]

@@ -71,6 +71,7 @@ def prefill_attention(
         BLOCK_SIZE=BLOCK_SIZE,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
+        enable_fp_fusion=True,
     )
     return result.flatten(1)
 

@@ -87,6 +87,7 @@ def rope_and_write_kv(
         BLOCK_SIZE=BLOCK_SIZE,
         USE_PDL=use_pdl,
         launch_pdl=use_pdl,
+        enable_fp_fusion=True,
     )
     return rotated_query, rotated_key
 

@@ -117,6 +117,7 @@ def skinny_gemm(
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         launch_pdl=use_pdl,
+        enable_fp_fusion=True,
     )
     return result
 

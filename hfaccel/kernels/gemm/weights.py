@@ -111,7 +111,9 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
         return dequantize_reference(weight, dtype)
     (out_features, in_features), result = weight.shape, torch.empty_like(weight.codes, dtype=dtype)
     grid = (ceil_div(out_features, 8), ceil_div(in_features, 512))
-    _dequantize[grid](weight.codes, weight.scales, result, N=out_features, K=in_features)
+    _dequantize[grid](
+        weight.codes, weight.scales, result, N=out_features, K=in_features, enable_fp_fusion=True
+    )
     return result
 
 

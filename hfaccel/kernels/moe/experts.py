@@ -102,6 +102,7 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
             num_warps=tile.num_warps,
             num_stages=tile.num_stages,
             launch_pdl=gpu.supports_pdl,
+            enable_fp_fusion=True,
         )
     return result
 

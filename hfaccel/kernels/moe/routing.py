@@ -44,6 +44,7 @@ def route(logits: Tensor, top_k: int, renormalize: bool, seq_lens: Tensor | None
         USE_PDL=use_pdl,
         num_warps=1,
         launch_pdl=use_pdl,
+        enable_fp_fusion=True,
     )
     return routing
 
@@ -61,6 +62,7 @@ def group_by_expert(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]
         TILE=1024,
         USE_PDL=use_pdl,
         launch_pdl=use_pdl,
+        enable_fp_fusion=True,
     )
     return sorted_pairs, pairs_per_expert
 

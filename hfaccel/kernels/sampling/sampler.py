@@ -116,6 +116,7 @@ def next_tokens(
         NUM_GROUPS=num_groups,
         GROUP_SIZE=GROUP_SIZE,
         TILE=16,
+        enable_fp_fusion=True,
     )
     _choose_token[(num_rows,)](
         scores,
@@ -138,6 +139,7 @@ def next_tokens(
         GROUP_SIZE=GROUP_SIZE,
         TILE=min(next_power_of_two(num_groups), 64),
         num_warps=16 if filtered else 4,
+        enable_fp_fusion=True,
     )
     return status
 

@@ -112,8 +112,32 @@ class ArcticDecoderLayer(GradientCheckpointingLayer):
         return attended + self.residual_mlp(self.residual_layernorm(attended)) + output
 
 
+def _from_deepspeeds(config: Any) -> dict[str, Any]:
+    """Translate `deepspeed.linear.QuantizationConfig`, which Snowflake's instructions pass."""
+    fields = config if isinstance(config, dict) else getattr(config, "__dict__", {})
+    if "q_bits" not in fields:
+        raise TypeError(f"ds_quantization_config is a {type(config).__name__} without q_bits")
+    if fields["q_bits"] == 8 and fields.get("mantissa_bits", 3) != 3:
+        raise ValueError(f"mantissa_bits is {fields['mantissa_bits']!r}; at 8 bits it has to be 3")
+    return {"bits": fields["q_bits"], "group_size": fields.get("group_size", 512)}
+
+
+def _check_residual_mlp(info: dict[str, Any]) -> None:
+    """Refuse a config that disagrees with the checkpoint. vLLM's say `use_residual` instead."""
+    for kind, needed in (("unexpected_keys", True), ("missing_keys", False)):
+        if any(".residual_mlp." in key for key in info[kind]):
+            raise ValueError(
+                f"the checkpoint has {'' if needed else 'no '}residual_mlp weights, unlike its"
+                f" config; load it with parallel_attn_mlp_res={needed}"
+            )
+
+
 def _with_quantization(source: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     deepspeed.register_quantizer()
+    if (snowflakes := kwargs.pop("ds_quantization_config", None)) is not None:
+        if kwargs.get("quantization_config") is not None:
+            raise ValueError("pass either quantization_config or ds_quantization_config, not both")
+        kwargs["quantization_config"] = _from_deepspeeds(snowflakes)
     given = kwargs.get("quantization_config")
     if isinstance(given, str):
         if given not in deepspeed.FORMATS:
@@ -150,7 +174,8 @@ class _ArcticTraits:
         """Load a checkpoint, and raise an error rather than leave an expert with random weights.
 
         It also reads a folder of quantised rank shards, and takes "deepspeed-fp8", "deepspeed-fp6"
-        or a dict of `bits` and `group_size` as a `quantization_config`.
+        or a dict of `bits` and `group_size` as a `quantization_config`. Snowflake's
+        `ds_quantization_config` works too.
         """
         source, kwargs = _with_quantization(pretrained_model_name_or_path, kwargs)
         tolerant = kwargs.pop("ignore_mismatched_sizes", False)
@@ -165,6 +190,7 @@ class _ArcticTraits:
             )
         if source != pretrained_model_name_or_path and info["missing_keys"]:
             raise ValueError(f"every rank lacks the shard with {min(info['missing_keys'])}")
+        _check_residual_mlp(info)
         if info["mismatched_keys"] and not tolerant:
             key, stored, expected = min(info["mismatched_keys"])
             raise ValueError(f"{key} is {list(stored)} in the checkpoint, not {list(expected)}")

@@ -240,9 +240,20 @@ class LlamaGenForImageGeneration(PreTrainedModel):
         sampling = Sampling(cfg_scale, guided_codes * guided, do_sample, processors, on_code)
         return self._sample_codes(condition, mask, sampling)
 
-    def _sample_codes(self, condition: Tensor, mask: Tensor, sampling: Sampling) -> Tensor:
-        cache, embedded, codes = DynamicCache(), condition, []
-        for index in range(self.config.block_size):
+    def _sample_codes(
+        self,
+        condition: Tensor,
+        mask: Tensor,
+        sampling: Sampling,
+        cache: Any = None,
+        earlier_codes: Tensor | None = None,
+    ) -> Tensor:
+        """Generate codes, or go on after `earlier_codes`, all but the last of which are cached."""
+        cache, embedded, codes = DynamicCache() if cache is None else cache, condition, []
+        if earlier_codes is not None:
+            codes = list(earlier_codes.T)
+            embedded = self.tok_embeddings(sampling.for_both_branches(codes[-1])[:, None])
+        for index in range(len(codes), self.config.block_size):
             scores = sampling.mix(self._logits(embedded, mask, cache, 1)[:, 0], index)
             for processor in sampling.processors:
                 scores = processor(None, scores)

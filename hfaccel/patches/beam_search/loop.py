@@ -15,6 +15,7 @@ from hfaccel.kernels.runtime import upload
 from hfaccel.patches.beam_search.beams import Beams
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.stock_steps import StockSteps
 from hfaccel.patches.stopping import Stopping
 
 
@@ -22,7 +23,7 @@ def beam_loop(
     model: Any,
     input_ids: Tensor,
     logits_processor: Any,
-    stopping: Stopping,  # With its EOS ids on the host.
+    stopping_criteria: Any,
     generation_config: Any,
     **model_kwargs: Any,
 ) -> Any:
@@ -30,15 +31,14 @@ def beam_loop(
     cache: PagedCache = model_kwargs[CACHE_KEYWORD]
     forward = cache.forward
     assert forward is not None
-    eos_token_ids = (
-        np.zeros(0) if stopping.eos_token_ids is None else stopping.eos_token_ids.numpy()
-    )
+    stopping = Stopping(stopping_criteria, config, torch.device("cpu"))
+    steps, is_stale = StockSteps(model, model_kwargs), False
     prompts, length = input_ids[:: config.num_beams], input_ids.shape[1]
     beams = Beams(len(prompts), config.max_length - length, config, device)
     # Enough that all beams can go on, even if each one's best tokens end it.
     eos_count = 0 if config._eos_token_tensor is None else len(config._eos_token_tensor)
     candidates = config.num_beams * (1 + max(1, eos_count))
-    all_scores, all_logits = [], []
+    all_scores, all_logits, eos_token_ids = [], [], None
 
     logits = model._prefill(input_ids, config, model_kwargs, not config.is_assistant).logits[:, -1]
     while True:
@@ -55,15 +55,24 @@ def beam_loop(
 
         length += 1
         extended, tokens = np.divmod(places, scores.shape[1])
+        if eos_token_ids is None or forward.watch:
+            ids = stopping.eos_token_ids()
+            eos_token_ids = np.zeros(0) if ids is None else ids.numpy()
         stops = (tokens[..., None] == eos_token_ids).any(-1) | stopping.reached(length)
         tokens, rows = beams.advance(best, extended, tokens, stops)
+        if forward.watch and not is_stale and (is_stale := forward.is_stale(cache, True)):
+            forward.leave_own_loop(cache)
+            steps.catch_up(length - prompts.shape[1])
         cache.reorder_cache(torch.from_numpy(rows))
         if not beams.goes_on:
             break
-        logits = forward.extend(cache, tokens)
-        if logits_processor:
+        if not is_stale:
+            logits = forward.extend(tokens)
+        if logits_processor or forward.watch:
             row, token = upload(np.stack([rows, tokens]), device)
             input_ids = torch.cat([input_ids[row], token[:, None]], 1)
+        if is_stale:
+            logits = steps.next_logits(input_ids)
 
     count = config.num_return_sequences
     answers, beam_indices, final = (

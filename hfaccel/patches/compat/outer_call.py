@@ -12,21 +12,16 @@ from torch.nn.modules import module as torch_module
 
 from hfaccel.distributed.device_map import device_of
 from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.families import family_of
+from hfaccel.guards import is_foreign
 from hfaccel.inspection import (
     USER_CLASS,
     accelerate_hooks,
     has_hooks,
     instance_forward,
-    is_foreign,
     only_moves_tensors,
 )
 
-_REPLACED_METHODS = (
-    "prepare_inputs_for_generation",
-    "_update_model_kwargs_for_generation",
-    "_has_unfinished_sequences",
-    "_sample",
-)
 _TRANSPARENT_FILES = (
     "accelerate/utils/operations.py",
     "torch/_dynamo/",
@@ -48,15 +43,10 @@ def check_global_hooks() -> None:
         raise Unsupported("a global module hook is registered")
 
 
-def read_outer_call(model: Any, stock: Any, user_class: Any) -> OuterCall:
+def read_outer_call(model: Any) -> OuterCall:
     check_global_hooks()
-    for name in _REPLACED_METHODS:
-        method = getattr(stock, name, None)
-        own = vars(model).get(name, method)
-        inherited = getattr(user_class, name, None)
-        if inherited is not method or getattr(own, "__func__", own) is not method:
-            raise Unsupported(f"the model has its own {name}")
-    if user_class.forward is not stock.forward or is_foreign(stock.forward):
+    _, stock = family_of(model)
+    if type(model).forward is not stock.forward or is_foreign(stock.forward):
         raise Unsupported("the model's class has its own forward")
     if not hasattr(model.model, USER_CLASS):
         raise Unsupported("the base model was exchanged after patching; patch again")

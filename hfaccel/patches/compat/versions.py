@@ -3,13 +3,13 @@
 import functools
 import inspect
 import sys
-import warnings
 from typing import Any
 
 import transformers
 from packaging.version import Version
 
-from hfaccel.inspection import is_foreign
+from hfaccel.errors import warn
+from hfaccel.guards import is_foreign
 
 OLDEST, NEWEST = (5, 17), (5, 27)
 
@@ -52,10 +52,9 @@ def warn_if_untested() -> None:
 def _warn_if_untested(version: str) -> None:
     if not OLDEST <= Version(version).release[:2] <= NEWEST:
         tested = " to ".join(f"{major}.{minor}" for major, minor in (OLDEST, NEWEST))
-        warnings.warn(
+        warn(
             f"hfaccel is tested with transformers {tested}, and this is {version};"
-            " `hfaccel check MODEL` compares it with stock",
-            stacklevel=4,
+            " `hfaccel check MODEL` compares it with stock"
         )
 
 

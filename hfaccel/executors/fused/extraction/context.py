@@ -12,18 +12,15 @@ from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.families import Family
-from hfaccel.inspection import call_alteration, is_foreign
+from hfaccel.executors.fused.spec import BatchShape
+from hfaccel.guards import is_foreign
+from hfaccel.inspection import call_alteration
 
 
 def check_fit(shapes_agree: bool) -> None:
     """Decline shapes that torch would broadcast or refuse: a kernel would read out of bounds."""
     if not shapes_agree:
         raise Unsupported("the weights' shapes do not fit one another")
-
-
-def check_unaltered(module: nn.Module) -> None:
-    if change := call_alteration(module):
-        raise Unsupported(f"a {type(module).__name__} module has {change}")
 
 
 class _Children(dict[str, Any]):
@@ -48,7 +45,9 @@ class Context:
         self.weights_are_known = self.is_capturable = self.tokens_are_independent = True
         self.num_opaque_modules = 0
         self.cache_grouper = CacheGrouper()
-        self.classes: set[type] = set()  # Those whose forwards the decoder stands in for.
+        self.batch_shape = BatchShape()
+        # Those whose forwards the decoder stands in for, in the order that they were met.
+        self.classes: dict[type, None] = {nn.Linear: None, nn.Embedding: None}
 
     def record(self, tensor: Tensor) -> Tensor:
         """Note a tensor that the forward pass reads."""
@@ -65,9 +64,14 @@ class Context:
         """Check that the decoder may stand in for `module`, and return its submodules."""
         if not self.is_stock(module, part):
             raise Unsupported(f"{self.family.name}{part} has been replaced")
-        check_unaltered(module)
-        self.classes.add(type(module))
+        self.stand_in_for(module)
         return _Children(module._modules)
+
+    def stand_in_for(self, module: nn.Module) -> None:
+        """Check that skipping the module's own call would skip nothing of the user's."""
+        if change := call_alteration(module):
+            raise Unsupported(f"a {type(module).__name__} module has {change}")
+        self.classes[type(module)] = None
 
     @contextmanager
     def outside_graphs(self) -> Iterator[None]:

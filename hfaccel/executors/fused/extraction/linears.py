@@ -6,7 +6,7 @@ from torch import nn
 
 from hfaccel.distributed.tensor_parallel import GroupAllReduce, Shard, is_deepspeed, shard_of
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.extraction.context import Context, check_fit, check_unaltered
+from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.opaque import check_callable, extract_opaque
 from hfaccel.executors.fused.extraction.tensors import (
     extract_matrix,
@@ -67,7 +67,7 @@ def extract_all_reduce(context: Context, shard: Shard | None) -> GroupAllReduce 
 
 
 def _extract_lora_linear(context: Context, module: Any) -> Linear:
-    check_unaltered(module)
+    context.stand_in_for(module)
     if module.disable_adapters and module.merged:
         module.unmerge()  # As its next forward would.
     idle = module.disable_adapters or module.merged
@@ -91,9 +91,10 @@ def _extract_adapter(context: Context, module: Any, name: str) -> Lora:
     if dropout.training and getattr(dropout, "p", 0):
         raise Unsupported("LoRA dropout is active; call model.eval()")
     for part in (dropout, *linears):
-        check_unaltered(part)
-    if any(type(linear) is not nn.Linear for linear in linears):
-        raise Unsupported("an adapter's own linears have been replaced")
+        context.stand_in_for(part)
+    plain_dropout = type(dropout) in (nn.Dropout, nn.Identity)
+    if not plain_dropout or any(type(linear) is not nn.Linear for linear in linears):
+        raise Unsupported("an adapter's own modules have been replaced")
     context.graph_key.append(module.scaling[name])
     a, b = (extract_small_weight(context, linear, any_dtype=True) for linear in linears)
     return Lora(a, b, module.scaling[name])

@@ -1,6 +1,7 @@
 """Extracts a whole model, afresh for every call."""
 
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -21,13 +22,15 @@ from hfaccel.executors.fused.extraction.parts import extract_norm
 from hfaccel.executors.fused.extraction.tensors import DTYPES, extract_matrix
 from hfaccel.executors.fused.families import family_of
 from hfaccel.executors.fused.spec import Layer, ModelSpec, Stage
-from hfaccel.inspection import call_alteration, instance_forward, replaced_helper
+from hfaccel.guards import Guard, guard_for
+from hfaccel.inspection import MODULE_METHODS, call_alteration, instance_forward
 from hfaccel.kernels.attention import flash
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.skinny import linear_reference
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear
 
+_HUB_FLASH = re.compile(r"[\w.-]+/(vllm-)?flash-attn.*")  # Kernels from the Hub.
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", *flash.PACKAGES)
 
 
@@ -44,8 +47,6 @@ def extract_model(
     layers = list(modules.layers)[: config.num_hidden_layers]
     stages = extract_stages(context, layers, naming.extract_layer)
     norm = None if is_on_another_rank(modules.norm) else extract_norm(context, modules.norm)
-    if helper := replaced_helper(context.classes, config._attn_implementation or "eager"):
-        raise Unsupported(f"{helper} has been replaced")
     hidden_size = len(stages[0].layers[0].attention.norm.weight)
     shape = (_vocab_size(context, modules.embedding), hidden_size)
 
@@ -84,6 +85,9 @@ def extract_model(
         tokens_are_independent=context.tokens_are_independent,
         num_opaque_modules=context.num_opaque_modules,
         kv_weights=kv_weights,
+        batch_shape=context.batch_shape,
+        guard=_guard_skipped_code(context),
+        tensors=tuple(context.weights),
     )
     if len({(group.spec.num_kv_heads, group.spec.head_dim) for group in groups}) > 1:
         raise Unsupported("the layers differ in their KV heads")
@@ -105,6 +109,17 @@ def extract_stages(
     return tuple(stages)
 
 
+def _guard_skipped_code(context: Context) -> Guard:
+    attention = context.config._attn_implementation or "eager"
+    experts = getattr(context.config, "_experts_implementation", None) or "eager"
+    implementations = (attention if attention in _ATTENTIONS else "flash_attention_2", experts)
+    methods = tuple((cls, MODULE_METHODS) for cls in context.classes)
+    guard = guard_for(methods, (*implementations, "grouped_mm", "batched_mm"))
+    if guard.replaced:
+        raise Unsupported(f"{guard.replaced} has been replaced")
+    return guard
+
+
 def _check_config(context: Context) -> None:
     dtype, config = context.dtype, context.config
     if dtype not in DTYPES:
@@ -112,7 +127,7 @@ def _check_config(context: Context) -> None:
     if context.compute_dtype != dtype != torch.float32:
         raise Unsupported(f"{dtype} weights are autocast to {context.compute_dtype}")
     implementation = config._attn_implementation or "eager"
-    if implementation not in _ATTENTIONS and "/flash-attn" not in implementation:
+    if implementation not in _ATTENTIONS and not _HUB_FLASH.fullmatch(implementation):
         raise Unsupported(f"the attention implementation is {implementation!r}")
     if getattr(config, "is_causal", True) is False:
         raise Unsupported("the model's attention is not causal")
@@ -120,7 +135,10 @@ def _check_config(context: Context) -> None:
 
 def _varlen_function(config: Any, group: CacheGroup) -> flash.VarlenFunction | None:
     if config._attn_implementation in flash.PACKAGES:
-        return flash.package_varlen(config._attn_implementation)
+        varlen = flash.package_varlen(config._attn_implementation)
+        # As stock does, for a quantised model that PEFT has upcast for training.
+        is_upcast = group.spec.dtype == torch.float32 and hasattr(config, "_is_quantized")
+        return flash.casting_to(config.dtype, varlen) if is_upcast else varlen
     if backend_for(group.spec.device) is TRITON and flash.bundled_is_faster(group.layout):
         return flash.bundled_varlen
     return None

@@ -7,7 +7,7 @@ from torch import nn
 
 from hfaccel.distributed.tensor_parallel import shard_of
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.extraction.context import Context, check_unaltered
+from hfaccel.executors.fused.extraction.context import Context
 from hfaccel.executors.fused.extraction.linears import extract_all_reduce, extract_linear
 from hfaccel.executors.fused.extraction.opaque import check_callable, extract_opaque
 from hfaccel.executors.fused.extraction.parts import check_silu, mlp_modules
@@ -41,13 +41,14 @@ def extract_experts(context: Context, block: Any) -> Experts | OpaqueModule:
         router, top_k = extract_linear(context, gate), block.top_k
         weights = _separate_experts(context, [mlp_modules(context, x) for x in experts])
     elif context.is_stock(gate, "TopKRouter") and instance_forward(gate) is None:
-        check_unaltered(gate)
+        context.stand_in_for(gate)
         weight, top_k = extract_matrix(context, gate.weight), gate.top_k
         router = None if weight is None else Linear(weight, None, context.compute_dtype)
         if isinstance(experts, DeepSpeedFPExperts) or context.is_stock(experts, "Experts"):
-            check_silu(experts.act_fn)
+            check_silu(context, experts.act_fn)
             weights = _stacked_experts(context, experts)
-    if router is None or weights is None:
+    # Stock gives a router other shapes than it gives a projection.
+    if router is None or weights is None or isinstance(router.weight, OpaqueModule):
         return extract_opaque(context, block, ())
     matrices, addresses, all_reduce = weights
     if not top_k <= router.out_features == addresses.shape[1]:
@@ -84,6 +85,7 @@ def _stacked_experts(context: Context, module: Any) -> _ExpertWeights | None:
     shard = shard_of(module)
     if instance_forward(module) is not None and shard is None:
         return None
+    context.classes[type(module)] = None
     matrices: tuple[Weight, ...]
     if isinstance(module, DeepSpeedFPExperts):
         if not all([_deepspeed_weight(context, module, name) for name in module.shapes]):
@@ -108,7 +110,7 @@ def _stacked_experts(context: Context, module: Any) -> _ExpertWeights | None:
 def _expert_linear(context: Context, module: nn.Module) -> Linear | None:
     if not isinstance(module, DeepSpeedFPLinear):
         return extract_linear(context, module)
-    check_unaltered(module)
+    context.stand_in_for(module)
     weight = _deepspeed_weight(context, module, "weight")
     return None if weight is None else Linear(weight, None, context.compute_dtype)
 

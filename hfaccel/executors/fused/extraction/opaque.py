@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.extraction.context import Context
+from hfaccel.executors.fused.extraction.token_wise import treats_tokens_independently
 from hfaccel.inspection import call_alteration, instance_forward, package_of
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.quantization.dtensor import local
@@ -22,8 +23,9 @@ def extract_opaque(
     check_callable(module)
     state = state_of(module)
     context.num_opaque_modules += 1
-    context.is_capturable &= state is not None and can_be_captured(module)
-    context.tokens_are_independent &= treats_tokens_independently(module)
+    is_independent, batch_shape = treats_tokens_independently(context, module), context.batch_shape
+    context.tokens_are_independent &= is_independent
+    context.is_capturable &= state is not None and is_independent and can_be_captured(module)
     context.weights_are_known &= state is not None
     for leaf in state or ():
         if isinstance(leaf, Tensor):
@@ -35,13 +37,17 @@ def extract_opaque(
 
     def function(x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, dtype, is_autocast, cache_enabled=False):
-            return module(x[None])[0].to(x.device, output_dtype).contiguous()
+            if is_independent:
+                return module(x[None])[0].to(x.device, output_dtype).contiguous()
+            # Stock's shape. The decoder overwrites the output, which the module may have kept.
+            output = module(x.unflatten(0, (batch_shape.num_rows, -1))).flatten(0, 1)
+            return output.to(x.device, output_dtype, copy=True).contiguous()
 
     return OpaqueModule(function, shape)
 
 
 def check_callable(module: nn.Module) -> None:
-    """Decline a module that would notice getting packed tokens instead of stock's padded batch."""
+    """Decline a module with hooks, or with random numbers that would differ from stock's."""
     for part in module.modules():
         name = type(part).__name__
         if change := call_alteration(part, may_be_sharded=True):
@@ -54,21 +60,12 @@ def check_callable(module: nn.Module) -> None:
             raise Unsupported(f"a {name} module's dropout may be active; call model.eval()")
 
 
-def treats_tokens_independently(module: Any) -> bool:
-    """Whether a token's result is sure not to depend on the others. LLM.int8's does."""
-    if package_of(type(module)) == "bitsandbytes":
-        return type(module).__name__ == "Linear4bit"
-    if type(module) in (nn.Linear, nn.Embedding):
-        return getattr(local(module.weight), "act_quant_kwargs", None) is None
-    return package_of(type(module)) in ("gptqmodel", "deepspeed")
-
-
 def can_be_captured(module: Any) -> bool:
     """Whether the module is known to have no host sync, and to ignore a graph's padding rows."""
     if instance_forward(module) is not None or "_hf_hook" in vars(module):
         return False
     kind = type(getattr(module, "weight", None)).__name__
-    return treats_tokens_independently(module) and kind in _CAPTURED_WEIGHTS
+    return kind in _CAPTURED_WEIGHTS
 
 
 def state_of(module: Any) -> list[Any] | None:

@@ -3,10 +3,11 @@
 from typing import Any
 
 from torch import nn
+from transformers.activations import SiLUActivation
 
 from hfaccel.cache.spec import CacheSpec
 from hfaccel.errors import BadSplit, Unsupported
-from hfaccel.executors.fused.extraction.context import Context, check_fit, check_unaltered
+from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.linears import extract_linear
 from hfaccel.executors.fused.extraction.tensors import extract_small_weight
 from hfaccel.executors.fused.spec import MLP, Attention
@@ -39,6 +40,8 @@ def extract_attention(context: Context, norm: Any, module: Any, layer_idx: int) 
     if context.ranks.tensor is not None:
         _check_sharded_heads(qkv, head_dim, module.num_key_value_groups)
     window = context.family.sliding_window(module)
+    if window is not None and window < 2:  # Stock's cache then keeps every token.
+        raise Unsupported(f"the sliding window is {window}")
     group, index = add_to_cache(context, layer_idx, qkv[1], head_dim, window)
     params = AttentionParams(index, module.scaling)
     context.graph_key.append(module.scaling)
@@ -76,14 +79,14 @@ def extract_mlp(context: Context, norm: Any, module: Any) -> MLP:
 def mlp_modules(context: Context, module: Any) -> list[Any]:
     """Return an MLP's gate, up and down modules."""
     parts = context.children(module, "MLP")
-    check_silu(module.act_fn)
+    check_silu(context, module.act_fn)
     return [parts[name] for name in context.family.mlp_linears]
 
 
-def check_silu(activation: nn.Module) -> None:
-    if type(activation).__name__ not in ("SiLU", "SiLUActivation"):
+def check_silu(context: Context, activation: nn.Module) -> None:
+    if type(activation) not in (nn.SiLU, SiLUActivation):
         raise Unsupported(f"the activation is {type(activation).__name__}, not SiLU")
-    check_unaltered(activation)
+    context.stand_in_for(activation)
 
 
 def _check_sharded_heads(qkv: tuple[Linear, ...], head_dim: int, group_size: int) -> None:

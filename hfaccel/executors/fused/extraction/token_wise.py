@@ -1,0 +1,57 @@
+"""The modules that are known to treat each token alone, and so may be given packed tokens."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.activations import SiLUActivation
+
+from hfaccel.executors.fused.extraction.context import Context
+from hfaccel.guards import home_of, is_foreign
+from hfaccel.inspection import package_of
+from hfaccel.quantization.deepspeed import DeepSpeedFPExperts, DeepSpeedFPLinear
+from hfaccel.quantization.dtensor import local
+
+_PLAIN_CLASSES = (
+    *(nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity, nn.Dropout),
+    *(nn.SiLU, SiLUActivation, DeepSpeedFPExperts, DeepSpeedFPLinear),
+)
+_FAMILY_PARTS = ("SparseMoeBlock", "TopKRouter", "Experts", "MLP")
+# The PEFT methods whose update is a function of one token.
+PEFT_METHODS = (
+    *("lora", "adalora", "ia3", "loha", "lokr", "oft", "boft", "vera", "vblora", "fourierft"),
+    *("hra", "randlora", "shira", "c3a", "road", "miss"),
+)
+_PEFT_MODULES = tuple(f"peft.tuners.{name}." for name in PEFT_METHODS)
+
+
+def treats_tokens_independently(context: Context, module: nn.Module) -> bool:
+    """Whether a token's result is sure to depend neither on the other tokens nor on its place."""
+    return all(_is_token_wise(context, part) for part in module.modules())
+
+
+def _is_token_wise(context: Context, module: Any) -> bool:
+    """Judge the module's own code, without its children's."""
+    cls, package = type(module), package_of(type(module))
+    if is_foreign(cls.forward) and not home_of(cls.forward).startswith(f"{package}."):
+        return False
+    if cls in (nn.Linear, nn.Embedding):
+        return _quantizes_by_token(local(module.weight))
+    if package == "bitsandbytes":
+        if cls.__name__ == "Linear8bitLt":  # It chooses its outliers over the whole batch.
+            return not module.state.threshold
+        return cls.__name__ == "Linear4bit"
+    if package == "peft":
+        variants = {type(x).__name__ for x in getattr(module, "lora_variant", {}).values()}
+        is_known = cls.__module__.startswith(_PEFT_MODULES) and variants <= {"DoraLinearVariant"}
+        return is_known or cls.__name__ == "BufferDict"
+    is_stock = any(context.family.defines(cls, part) for part in _FAMILY_PARTS)
+    return is_stock or cls in _PLAIN_CLASSES or package in ("gptqmodel", "deepspeed")
+
+
+def _quantizes_by_token(weight: Tensor) -> bool:
+    """Whether the weight's class leaves activations alone, or scales each token by itself."""
+    if package_of(type(weight)) == "torchao":
+        activations = getattr(weight, "act_quant_kwargs", None)
+        granularity = type(getattr(activations, "granularity", None)).__name__
+        return activations is None or granularity == "PerRow"
+    return type(weight) in (Tensor, nn.Parameter)

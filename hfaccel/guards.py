@@ -1,0 +1,195 @@
+"""Notices when code that hfaccel stands in for has been replaced.
+
+A `Guard` starts from methods that stock would call and hfaccel does not. It follows the global
+names in their code, to the functions that they call in turn, and remembers what each name is bound
+to. So it can tell whether all of that is still the libraries' own, and later, cheaply, whether any
+of it has been rebound.
+"""
+
+import functools
+import inspect
+import sys
+from collections.abc import ItemsView, Iterator, KeysView
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from transformers.utils.generic import GeneralInterface, ModelOutput
+
+Methods = tuple[tuple[type, tuple[str, ...]], ...]  # Classes, each with some method names.
+
+_FOLLOWED_PACKAGES = ("transformers", "peft", "hfaccel.models")
+_STOCK_PACKAGES = {"transformers", "peft", "hfaccel", "torch", "kernels", "numpy", "packaging"}
+_STOCK_PACKAGES |= sys.stdlib_module_names - {"unittest"}
+_TORCH_NAMESPACES = (torch, torch.nn, torch.nn.functional)
+# These bind other libraries' kernels to global names, as they are meant to.
+_NOT_FOLLOWED = ("lazy_import_flash_attention",)
+_MAX_GUARDS = 256
+
+
+class _Scope(NamedTuple):
+    """The guarded names of one namespace, beside live views of it."""
+
+    items: ItemsView[str, Any]
+    keys: KeysView[str]
+    bound: dict[str, Any]
+    unbound: set[str]
+
+
+class Guard:
+    def __init__(self, methods: Methods, implementations: tuple[str, ...]) -> None:
+        """`implementations` are the keys that will be looked up in transformers' registries."""
+        self.replaced: str | None = None  # The first name that is not bound to stock's code.
+        self.code: set[CodeType] = set()  # All that is guarded.
+        self._implementations = implementations
+        self._scopes: dict[int, _Scope] = {}
+        self._visited: dict[int, Any] = {}
+        for cls, names in methods:
+            self._add_methods(cls, names)
+
+    def is_current(self) -> bool:
+        """Whether every name is still bound as it was when the guard was made."""
+        for items, keys, bound, unbound in self._scopes.values():
+            if not (bound.items() <= items and keys.isdisjoint(unbound)):
+                return False
+        return True
+
+    def _add_methods(self, cls: type, names: tuple[str, ...]) -> None:
+        for base in cls.__mro__[:-1]:
+            for name in names:
+                self._add_binding(base, name, f"{base.__name__}.{name}")
+
+    def _add_binding(self, owner: Any, name: str, label: str) -> None:
+        """Guard one name of a class or of a dict."""
+        namespace = vars(owner) if isinstance(owner, type) else owner
+        scope = self._scopes.setdefault(
+            id(owner), _Scope(namespace.items(), namespace.keys(), {}, set())
+        )
+        if name not in namespace:
+            scope.unbound.add(name)
+        elif name not in scope.bound:
+            value = scope.bound[name] = namespace[name]
+            if _is_misplaced(value, owner, name):
+                self.replaced = self.replaced or label
+            elif name not in _NOT_FOLLOWED:
+                self._visit(value, label)
+
+    def _visit(self, value: Any, label: str) -> None:
+        if id(value) in self._visited:
+            return
+        self._visited[id(value)] = value
+        if isinstance(value, GeneralInterface):
+            self._add_methods(type(value), ("get_interface", "get", "__getitem__"))
+            for mapping in (value._local_mapping, value._global_mapping):
+                for key in self._implementations:
+                    self._add_binding(mapping, key, f"the {key} implementation")
+            return
+        if callable(value) and is_foreign(value):
+            self.replaced = self.replaced or label
+            return
+        if isinstance(value, FunctionType):
+            self._follow(value)
+        for function in _inner_functions(value):
+            self._visit(function, label)
+
+    def _follow(self, function: FunctionType) -> None:
+        """Guard the global functions that this one names."""
+        codes, scope = list(_nested_code(function.__code__)), function.__globals__
+        self.code.update(codes)
+        if not home_of(function).startswith(_FOLLOWED_PACKAGES):
+            return
+        names = sorted({name for code in codes for name in code.co_names})
+        for name in names:
+            value = scope.get(name)
+            if isinstance(value, ModuleType) and value in _TORCH_NAMESPACES:
+                self._add_torch_functions(names)
+            elif callable(value) or isinstance(value, GeneralInterface):
+                self._add_binding(scope, name, name)
+            if isinstance(value, type) and issubclass(value, ModelOutput):
+                self._add_methods(value, ("__init__",))
+            elif type(value).__module__.startswith(_FOLLOWED_PACKAGES):  # A global helper object.
+                self._add_methods(type(value), tuple(x for x in names if hasattr(type(value), x)))
+
+    def _add_torch_functions(self, names: list[str]) -> None:
+        for module in _TORCH_NAMESPACES:
+            for name in names:
+                if callable(vars(module).get(name)):
+                    self._add_binding(vars(module), name, f"{module.__name__}.{name}")
+
+
+_GUARDS: dict[tuple[Methods, tuple[str, ...]], Guard] = {}
+
+
+def guard_for(methods: Methods, implementations: tuple[str, ...] = ()) -> Guard:
+    """Return a guard of the code as it is now. Making one takes milliseconds, so they are kept."""
+    guard = _GUARDS.get((methods, implementations))
+    if guard is None or not guard.is_current():
+        if len(_GUARDS) >= _MAX_GUARDS:
+            _GUARDS.clear()
+        guard = _GUARDS[methods, implementations] = Guard(methods, implementations)
+    return guard
+
+
+def instance_override(instance: Any, names: tuple[str, ...]) -> str | None:
+    """Name a method that the instance has in place of its class's."""
+    own = getattr(instance, "__dict__", {})
+    for name in own.keys() & names:
+        if getattr(own[name], "__func__", None) is not getattr(type(instance), name, own):
+            return name
+    return None
+
+
+def is_foreign(function: Any) -> bool:
+    """Whether a script, or a library such as Liger, defines it rather than stock's libraries."""
+    return home_of(function).partition(".")[0] not in _STOCK_PACKAGES
+
+
+def home_of(function: Any) -> str:
+    """Name the module that defines a function. Unlike `__module__`, wrappers do not copy it."""
+    if hasattr(type(function), "__globals__") or inspect.ismethod(function):
+        return getattr(function, "__globals__", {}).get("__name__", "")
+    return (function if isinstance(function, type) else type(function)).__module__
+
+
+def _is_misplaced(value: Any, owner: Any, name: str) -> bool:
+    """Whether one of stock's own functions has been put in the place of another."""
+    if inspect.isroutine(value) and not isinstance(value, staticmethod | classmethod):
+        value = inspect.unwrap(value)
+    if isinstance(owner, type):
+        defined_in = value.__code__.co_qualname if isinstance(value, FunctionType) else ""
+        is_method = "." in defined_in and "<locals>" not in defined_in
+        return is_method and defined_in.rpartition(".")[0] not in (
+            x.__qualname__ for x in owner.__mro__
+        )
+    if not (inspect.isfunction(value) or inspect.isbuiltin(value)):
+        return False
+    home = value.__module__ or ""
+    if home.startswith("transformers.models.") and owner.get("__name__", home) != home:
+        return True  # Each model's file has its own copy of every helper.
+    return value.__name__ != name and hasattr(sys.modules.get(home), name)
+
+
+def _inner_functions(value: Any) -> list[Any]:
+    """List the functions that a descriptor, a partial or a decorator's wrapper passes calls to."""
+    if isinstance(value, property):
+        return [value.fget]
+    if isinstance(value, functools.partial):
+        return [value.func]
+    if isinstance(value, torch.nn.Module):  # The `kernels` package makes functions into modules.
+        return [type(value).forward]
+    if isinstance(value, staticmethod | classmethod) or inspect.ismethod(value):
+        return [value.__func__]
+    if isinstance(value, type) or not callable(value):
+        return []
+    inner = [value.__wrapped__] if "__wrapped__" in getattr(value, "__dict__", ()) else []
+    if isinstance(value, FunctionType) and value.__closure__:
+        enclosed = inspect.getclosurevars(value).nonlocals.values()
+        inner += [x for x in enclosed if isinstance(x, FunctionType | GeneralInterface)]
+    return inner
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_code(constant)

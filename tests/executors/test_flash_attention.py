@@ -1,0 +1,107 @@
+"""Prefill with a FlashAttention package: the real one where it is installed, else a stand-in."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import hfaccel
+from hfaccel.kernels.attention import flash
+from tests.helpers.pairs import (
+    DEVICE,
+    WITH_LOGITS,
+    build_model,
+    build_pair,
+    check,
+    generate,
+    prompts,
+)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The calls of a stand-in with flash-attn's signature and meaning."""
+    seen = []
+
+    def varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0,
+               softmax_scale=None, causal=False, window_size=(-1, -1)):  # fmt: skip
+        seen.append((cu_seqlens_q.tolist(), cu_seqlens_k.dtype, max_seqlen_q, causal, q.dtype))
+        index = torch.arange(len(q), device=DEVICE)
+        row, back = torch.bucketize(index, cu_seqlens_q, right=True), index[:, None] - index
+        reach = len(q) if window_size[0] < 0 else window_size[0]
+        visible = (row[:, None] == row) & (back >= 0) & (back <= reach)
+        heads_first = (x.transpose(0, 1) for x in (q, k, v))
+        attention = torch.nn.functional.scaled_dot_product_attention
+        output = attention(*heads_first, visible, scale=softmax_scale, enable_gqa=True)
+        return output.transpose(0, 1)
+
+    package = type(sys)("flash_attn")
+    package.flash_attn_varlen_func = varlen
+    monkeypatch.setitem(sys.modules, "flash_attn", package)
+    return seen
+
+
+@pytest.mark.parametrize(("family", "window"), [("llama", None), ("mistral", 16)])
+def test_the_package_prefills(family, window, request):
+    pair = build_pair(family, sliding_window=window)
+    pair.fast.config._attn_implementation = "flash_attention_2"
+    calls = request.getfixturevalue("calls")
+    check(pair, **prompts(40, 7))
+    assert calls == [([0, 40, 47], torch.int32, 40, True, torch.float32)] * 4
+
+
+def test_a_quantised_model_that_peft_has_upcast_is_cast_back(tmp_path, request):
+    pytest.importorskip("bitsandbytes")
+    peft = pytest.importorskip("peft")
+    build_model(intermediate_size=128).save_pretrained(tmp_path)
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
+    model = transformers.LlamaForCausalLM.from_pretrained(
+        tmp_path, quantization_config=config, dtype=torch.float16, device_map=DEVICE
+    )
+    peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    options = prompts(40, 7) | WITH_LOGITS | {"max_new_tokens": 1}
+    expected = generate(model, **options).logits
+    model.config._attn_implementation = "flash_attention_2"
+    calls = request.getfixturevalue("calls")
+    actual = generate(hfaccel.patch(model, strict=True), **options).logits
+    assert {call[-1] for call in calls} == {torch.float16}
+    torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["flash-attn2", "vllm-flash-attn3", "flash-attn4@main"])
+def test_a_kernel_from_the_hub_does_not_fall_back(pair, name):
+    pair.fast.config._attn_implementation = f"kernels-community/{name}"
+    check(pair, **prompts(9, 4))
+
+
+def test_restarting_positions_fall_back_since_flash_attention_packs_by_them(pair, calls):
+    hfaccel.patch(pair.fast, strict=True).config._attn_implementation = "flash_attention_2"
+    with pytest.raises(NotImplementedError, match="packed rows"):
+        generate(pair.fast, **prompts(9), position_ids=torch.arange(9, device=DEVICE)[None] % 4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", flash.PACKAGES)
+@pytest.mark.parametrize("window", [None, 70])
+def test_the_real_package_is_as_accurate_as_stock(implementation, window):
+    package = pytest.importorskip(flash.PACKAGES[implementation])
+    if not hasattr(package, "flash_attn_varlen_func"):
+        pytest.skip("only another version of flash-attn is installed")
+    model = build_model("mistral", head_dim=64, sliding_window=window).bfloat16()
+    inputs = prompts(150, 33, 3)
+    model.config._attn_implementation = implementation
+    varlen = package.flash_attn_varlen_func
+    with mock.patch.object(package, "flash_attn_varlen_func", wraps=varlen) as spy:
+        output = generate(hfaccel.patch(model, strict=True), **inputs, **WITH_LOGITS)
+    assert spy.call_count == 2 and hfaccel.report(model).cuda_graph
+
+    model.config._attn_implementation = "eager"
+    mask = torch.nn.functional.pad(inputs["attention_mask"], (0, 9), value=1)
+    whole = (output.sequences[:, :-1], mask, (mask.cumsum(1) - 1).clamp(min=0))
+    with torch.no_grad():
+        rounded = model(*whole).logits[:, -10:].float()
+        exact = model.float()(*whole).logits[:, -10:]
+    error = (torch.stack(output.logits, 1) - exact).abs().mean()
+    assert error <= 1.25 * (rounded - exact).abs().mean()
