@@ -18,7 +18,10 @@ from transformers.utils.generic import GeneralInterface, ModelOutput
 
 Methods = tuple[tuple[type, tuple[str, ...]], ...]  # Classes, each with some method names.
 
-_FOLLOWED_PACKAGES = ("transformers", "peft", "hfaccel.models")
+_FOLLOWED_PACKAGES = (
+    *("transformers", "peft", "hfaccel.models"),
+    *(f"torch.nn.modules.{name}" for name in ("linear", "sparse", "activation", "dropout")),
+)
 _STOCK_PACKAGES = {"transformers", "peft", "hfaccel", "torch", "kernels", "numpy", "packaging"}
 _STOCK_PACKAGES |= sys.stdlib_module_names - {"unittest"}
 _TORCH_NAMESPACES = (torch, torch.nn, torch.nn.functional)

@@ -34,6 +34,9 @@ class Request(Protocol):
     def emit(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         """Take a step's tokens, which have reached the host."""
 
+    def can_run_ahead(self) -> bool:
+        """Whether a pass can be queued harmlessly before `is_stale` is asked."""
+
     def is_stale(self) -> bool:
         """Whether a callback has changed the model or the cache, so that the loop has to end.
 
@@ -84,7 +87,7 @@ class DecodeLoop:
         sampled = self._sample(logits, self._logit_rows)
         while request.tokens_left > 0:
             del logits
-            runs_ahead = self.runs_ahead and not request.is_stale()
+            runs_ahead = self.runs_ahead and request.can_run_ahead()
             if not runs_ahead and not self._update(scheduler, sampled):
                 return
             step = scheduler.schedule(engine.max_scheduled_steps(request.tokens_left))

@@ -60,6 +60,9 @@ class ImageRequest:
                 watch.call(self.sampling.on_code)
             self._is_stale = watch.has_changed(self.forward.engine.executor.runs_user_code)
 
+    def can_run_ahead(self) -> bool:
+        return True  # Its only callback comes later.
+
     def is_stale(self) -> bool:
         return self._is_stale
 

@@ -54,13 +54,21 @@ class ModelWatch:
         self._empty = [container for container in containers if not container]
         self._filled = [container for container in containers if container]
         self._copies = [container.copy() for container in self._filled]
-        self._facts = self._read_facts()
+        self._facts, self._addresses = self._read_facts(), list(map(Tensor.data_ptr, self._tensors))
         self._buffers = [(buffer, copy.deepcopy(buffer)) for buffer in executor.read_ahead]
         self._was_written = False
 
+    def weights_have_moved(self) -> bool:
+        return list(map(Tensor.data_ptr, self._tensors)) != self._addresses
+
     def has_changed(self, compare_buffers: bool = False) -> bool:
-        """`compare_buffers` waits for the device. It is for code that `call` did not run."""
-        if self._was_written or any(self._empty) or self._read_facts() != self._facts:
+        """Compare with the snapshot.
+
+        `compare_buffers` waits for the device. It is for code that `call` did not run.
+        """
+        if self._was_written or self.weights_have_moved():
+            return True
+        if any(self._empty) or self._read_facts() != self._facts:
             return True
         try:
             if self._filled != self._copies:  # Identical items are equal without being compared.
@@ -92,7 +100,6 @@ class ModelWatch:
     def _read_facts(self) -> tuple[Any, ...]:
         return (
             list(map(type, self._modules)),
-            list(map(Tensor.data_ptr, self._tensors)),
             torch.is_autocast_enabled(self._device.type),
             torch.backends.cuda.matmul.fp32_precision,
         )

@@ -64,14 +64,18 @@ class PaddedForward:
         other.watch = self.watch
         return other
 
+    def is_unsafe(self, cache: PagedCache) -> bool:
+        """Whether a graph might now read freed memory. Quick, since the GPU may be waiting."""
+        assert self.watch is not None
+        executor = self.engine.executor
+        if executor.embedding_table is None or not executor.head_is_capturable:
+            return self.is_stale(cache, False)  # Those modules are called, with any new hook.
+        return self._cache_has_changed(cache) or self.watch.weights_have_moved()
+
     def is_stale(self, cache: PagedCache, ran_unwatched_code: bool) -> bool:
         """Whether, on any rank, the model or the cache has changed since the latest pass."""
-        batch = cache.batch
-        is_stale = (
-            batch is not self.batch
-            or (batch.sequences, batch.num_columns) != self._left_as
-            or batch.num_columns >= self.max_columns
-            or self._model_has_changed(cache, ran_unwatched_code)
+        is_stale = self._cache_has_changed(cache) or self._model_has_changed(
+            cache, ran_unwatched_code
         )
         return any(self.engine.executor.ranks.gather(is_stale))
 
@@ -168,6 +172,11 @@ class PaddedForward:
         logits = engine.extend(batch.kv_cache, batch.sequences, inputs, host_ids=ids[:, None])
         self.count_column()
         return logits[:, 0]
+
+    def _cache_has_changed(self, cache: PagedCache) -> bool:
+        batch = self.batch
+        is_same = cache.batch is batch and (batch.sequences, batch.num_columns) == self._left_as
+        return not is_same or batch.num_columns >= self.max_columns
 
     def _model_has_changed(self, cache: PagedCache, ran_unwatched_code: bool) -> bool:
         """Ask the watch. Unwatched code is any of the user's that ran outside `ModelWatch.call`."""

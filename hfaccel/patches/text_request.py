@@ -96,6 +96,9 @@ class TextRequest:
         if self.streamer is not None:
             self._call(self._users_stream, self.streamer.put, torch.from_numpy(tokens.copy()))
 
+    def can_run_ahead(self) -> bool:
+        return not (self._user_code_ran and self.forward.is_unsafe(self.cache))
+
     def is_stale(self) -> bool:
         executor = self.forward.engine.executor
         # Hooks run in every pass, and other ranks may have callbacks that this one lacks.

@@ -207,12 +207,15 @@ def test_out_of_memory_under_a_cap(phase, pools, monkeypatch):
         "pool growth": ((BlockPool, "_new_slab"), 1),
         "capture": ((torch.cuda.CUDAGraph, "capture_begin"), 0),
     }[phase]
-    original, left = getattr(*place), iter(range(calls))
+    original, left, fillers = getattr(*place), iter(range(calls)), []
 
     def capped(*args, **kwargs):
         if next(left, None) is None:
             torch.cuda.empty_cache()
             torch.cuda.set_per_process_memory_fraction(1e-6)
+            with contextlib.suppress(torch.OutOfMemoryError):  # The gaps that earlier tests left.
+                while True:
+                    fillers.append(torch.empty(8 << 20, dtype=torch.uint8, device="cuda"))
         return original(*args, **kwargs)
 
     try:
@@ -235,7 +238,8 @@ def test_a_capture_takes_back_memory_that_torch_has_only_cached():
     hfaccel.release(pair.fast)
     torch.cuda.empty_cache()
     generate(pair.fast, **prompts(9), max_new_tokens=1)
-    torch.empty(256 << 20, dtype=torch.uint8, device="cuda")
+    # Larger than any gap, so that it gets a segment of its own.
+    torch.empty(torch.cuda.memory_reserved() + (256 << 20), dtype=torch.uint8, device="cuda")
     total = torch.cuda.get_device_properties(0).total_memory
     capture_begin = torch.cuda.CUDAGraph.capture_begin
     limits = []

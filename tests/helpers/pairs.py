@@ -172,7 +172,7 @@ def assert_same_cache(actual, expected):
             assert not own.get_seq_length()
             continue
         rows, _, room, _ = stock.keys.shape
-        is_token = torch.ones(rows, length, dtype=torch.bool)
+        is_token = torch.ones(rows, length, dtype=torch.bool, device="cpu")
         if (mask := _PROMPT_MASKS.get(expected)) is not None:
             is_token[:, : mask.shape[1]] = mask.repeat_interleave(rows // len(mask), 0)[:, :length]
         # A sliding layer holds only its last columns, and a static one has room to spare.

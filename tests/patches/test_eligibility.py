@@ -217,7 +217,8 @@ def test_custom_decoding_method_is_reported(pair):
 @pytest.mark.parametrize("options", [{}, {"use_cache": False}], ids=str)
 def test_a_window_of_one_token(options):
     with pytest.warns(UserWarning, match="sliding window is 1"):
-        check(build_pair("mistral", sliding_window=1), **prompts(9), **options, may_fall_back=True)
+        pair = build_pair("mistral", sliding_window=1, attn_implementation="eager")
+        check(pair, **prompts(9), **options, may_fall_back=True)
 
 
 @pytest.mark.parametrize("window", [12, 18, 19, 20, 4096])

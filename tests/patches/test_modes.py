@@ -1,5 +1,6 @@
 """Decoding modes, inputs and the work that they share or skip."""
 
+import re
 import traceback
 
 import pytest
@@ -84,8 +85,8 @@ def test_assisted_decoding(window, do_sample, patch_assistant, steps, never_dens
         scenario(pair.stock)
     except RuntimeError as error:
         # Older releases build a mask that is one column short of the keys.
-        mismatch = f"tensor a ({WINDOW + 1}) must match the size of tensor b ({WINDOW})"
-        if not (window and mismatch in str(error) and Version(transformers.__version__).minor < 27):
+        mismatch = re.search(rf"\({WINDOW + 1}\) must match the .*size.* \({WINDOW}\)", str(error))
+        if not (mismatch and Version(transformers.__version__).minor < 27):
             raise
         pytest.skip("this transformers cannot draft with a sliding window")
     check_scenario(pair, scenario)

@@ -88,7 +88,7 @@ def skipped_functions(pair, call):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_every_function_that_stock_calls_is_called_or_guarded(name, monkeypatch):
+def test_every_function_that_stock_calls_is_called_or_guarded(name, monkeypatch, graphs_or_not):
     monkeypatch.setattr(guards, "_GUARDS", {})
     skipped = skipped_functions(*prepared(name))
     guarded = set().union(*(guard.code for guard in guards._GUARDS.values()))
@@ -137,6 +137,7 @@ def doubled(function):
     [
         (SiLUActivation, "forward", lambda _: vars(torch.nn.Tanh)["forward"]),
         (torch.nn.functional, "silu", lambda _: torch.nn.functional.gelu),
+        (torch.nn.functional, "linear", doubled),
         (torch.nn.functional, "scaled_dot_product_attention", doubled),
         (modeling_mistral, "rotate_half", lambda _: modeling_cohere.rotate_half),
         (modeling_mistral, "create_sliding_window_causal_mask", lambda _: lambda **_: None),

@@ -30,7 +30,7 @@ def grouped(bits, size):
 
 @each_dtype
 @pytest.mark.parametrize(("count", "top_k"), [(8, 1), (5, 5), (128, 8)])
-@pytest.mark.parametrize("renormalise", [False, True])
+@pytest.mark.parametrize("renormalize", [False, True])
 def test_route(dtype, count, top_k, renormalize):
     logits = (torch.rand(6, count).argsort() / 16).to(DEVICE, dtype)  # No ties.
     torch.testing.assert_close(
