@@ -12,12 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.cache.kv_cache import KVCache
-from hfaccel.engine.engine import Engine
 from hfaccel.engine.sampler import Sampler, Scores
-from hfaccel.engine.scheduler import Scheduler, Step
-from hfaccel.engine.sequence import Sequence
-from hfaccel.kernels.runtime import upload
 
 
 class Request(Protocol):
@@ -47,91 +42,65 @@ class Request(Protocol):
         """Note that every running sequence has one more token in the cache."""
 
 
+class Steps(Protocol):
+    """The forward passes of one batch."""
+
+    @property
+    def runs_ahead(self) -> bool:
+        """Whether the next pass may be executed and then never accepted."""
+
+    def execute(self, next_inputs: Tensor, tokens_left: float) -> Scores:
+        """Schedule and queue the pass that follows these tokens, [rows]."""
+
+    def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
+        """Act on sampled tokens after which generation goes on."""
+
+    def accept(self) -> None:
+        """Let the latest pass count."""
+
+
 class _Sampled(NamedTuple):
     next_inputs: Tensor
     read_status: Callable[[], np.ndarray]  # Waits for the sampler's result.
 
 
 class DecodeLoop:
-    def __init__(
-        self,
-        engine: Engine,
-        sampler: Sampler,
-        request: Request,
-        *,
-        may_run_ahead: bool = True,
-        rows_may_leave: bool = False,
-    ) -> None:
-        self.engine, self.sampler, self.request = engine, sampler, request
-        executor = engine.executor
-        # An unknown pad id is an error, but only once a finished row feeds it back.
-        can_skip = executor.can_skip_work and 0 <= (sampler.pad_token_id or 0) < executor.vocab_size
-        is_async = engine.runner.uses_graphs and sampler.device.type == executor.device.type
-        self.runs_ahead = can_skip and may_run_ahead and is_async
-        self.rows_leave = can_skip and rows_may_leave
-        if executor.ranks.are_several:
-            # They have to run the same passes, even if their generators differ.
-            wishes = (self.runs_ahead, self.rows_leave and not sampler.do_sample)
-            self.runs_ahead, self.rows_leave = map(
-                all, zip(*executor.ranks.gather(wishes), strict=True)
-            )
-        self._tokens = np.zeros(0, np.int64)  # The latest that reached the host.
-        self._unfinished = np.ones(len(sampler.all_rows), bool)
-        self._running: Tensor | None = None  # The running rows on the device, once some have left.
-        self._logit_rows = sampler.all_rows
+    def __init__(self, steps: Steps, sampler: Sampler, request: Request) -> None:
+        self.steps, self.sampler, self.request = steps, sampler, request
 
-    def run(self, logits: Tensor, kv_cache: KVCache, sequences: list[Sequence]) -> None:
-        """Generate from prefill's logits, [sequences, vocab_size], until the request ends."""
-        engine, request = self.engine, self.request
-        scheduler = engine.scheduler(kv_cache, sequences)
-        sampled = self._sample(logits, self._logit_rows)
+    def run(self, logits: Tensor) -> None:
+        """Generate from prefill's logits, [rows, vocab_size], until the request ends."""
+        steps, request = self.steps, self.request
+        sampled = self._sample(Scores(logits, self.sampler.all_rows))
+        del logits
         while request.tokens_left > 0:
-            del logits
-            runs_ahead = self.runs_ahead and request.can_run_ahead()
-            if not runs_ahead and not self._update(scheduler, sampled):
+            runs_ahead = steps.runs_ahead and request.can_run_ahead()
+            if not runs_ahead and not self._update(sampled):
                 return
-            step = scheduler.schedule(engine.max_scheduled_steps(request.tokens_left))
-            logits, logit_rows = self._execute(step, sampled.next_inputs), self._logit_rows
-            if runs_ahead and not self._update(scheduler, sampled):
+            scores = steps.execute(sampled.next_inputs, request.tokens_left)
+            if runs_ahead and not self._update(sampled):
                 return
-            engine.advance(scheduler, step, self._tokens[:, None])
+            steps.accept()
             request.on_advance()
-            sampled = self._sample(logits, logit_rows)
-        self._update(scheduler, sampled)
+            sampled = self._sample(scores)
+            del scores
+        self._update(sampled)
 
-    def _execute(self, step: Step, next_inputs: Tensor) -> Tensor:
-        if self._running is not None:
-            next_inputs = next_inputs.index_select(0, self._running)
-        return self.engine.runner.run_step(step, next_inputs[:, None])[:, 0]
-
-    def _sample(self, logits: Tensor, logit_rows: Tensor) -> _Sampled:
-        status = self.sampler.sample(self.request.process_logits(Scores(logits, logit_rows)))
+    def _sample(self, logits: Scores) -> _Sampled:
+        status = self.sampler.sample(self.request.process_logits(logits))
         next_inputs = self.request.check_stop(status[0], status[1])
         return _Sampled(next_inputs, _start_reading(status))
 
-    def _update(self, scheduler: Scheduler, sampled: _Sampled) -> bool:
+    def _update(self, sampled: _Sampled) -> bool:
         """Wait for the sampled tokens and act on them. Returns whether generation goes on."""
-        self._tokens, flags, is_invalid = sampled.read_status()
+        tokens, unfinished, is_invalid = sampled.read_status()
         if is_invalid.any():
             raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
-        self.request.emit(self._tokens, flags)
-        if self.request.tokens_left <= 0 or not flags.any() or self.request.is_stale():
+        self.request.emit(tokens, unfinished)
+        if self.request.tokens_left <= 0 or not unfinished.any() or self.request.is_stale():
             return False
-        if self.sampler.pad_token_id is not None:  # Otherwise stopped rows go on generating.
-            self._finish(scheduler, np.flatnonzero(self._unfinished > flags))
-        if not self.runs_ahead:
-            self.engine.check_ids(self._tokens)
+        self.steps.update(tokens, unfinished)
         return True
-
-    def _finish(self, scheduler: Scheduler, rows: np.ndarray) -> None:
-        if not len(rows):
-            return
-        self._unfinished[rows] = False
-        scheduler.finish(rows, self.rows_leave)
-        if self.rows_leave:
-            device = self.sampler.device
-            self._running = upload(scheduler.running, device)
-            self._logit_rows = upload(np.maximum(self._unfinished.cumsum() - 1, 0), device)
 
 
 def _start_reading(tensor: Tensor) -> Callable[[], np.ndarray]:

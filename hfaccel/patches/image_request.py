@@ -12,6 +12,7 @@ from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.engine.decode_loop import DecodeLoop
 from hfaccel.engine.sampler import Sampler, Scores
+from hfaccel.engine.scheduled_steps import ScheduledSteps
 from hfaccel.errors import Unsupported
 from hfaccel.guards import guard_for, instance_override
 from hfaccel.kernels.runtime import upload
@@ -105,8 +106,9 @@ def generate_codes(
     try:
         embeds = condition.to(engine.executor.dtype)
         logits = forward(cache, inputs_embeds=embeds, attention_mask=mask)[:, -1]
-        loop = DecodeLoop(engine, request.sampler, request)
-        loop.run(logits, forward.batch.kv_cache, forward.batch.sequences)
+        batch = forward.batch
+        steps = ScheduledSteps(engine, request.sampler, batch.kv_cache, batch.sequences)
+        DecodeLoop(steps, request.sampler, request).run(logits)
         codes = upload(np.stack(request.codes, 1), mask.device)
         if request.tokens_left:
             forward.fall_back(cache, "a callback changed the model during the call")

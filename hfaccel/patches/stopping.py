@@ -17,8 +17,10 @@ class Stopping:
     Length and EOS are evaluated by hfaccel, unless they follow a criterion that could change them.
     """
 
-    def __init__(self, criteria: list[Any], config: Any, device: torch.device) -> None:
-        fused = list(itertools.takewhile(lambda x: type(x) in FUSABLE_CRITERIA, criteria))
+    def __init__(
+        self, criteria: list[Any], config: Any, device: torch.device, fuses: bool = True
+    ) -> None:
+        fused = list(itertools.takewhile(lambda x: fuses and type(x) in FUSABLE_CRITERIA, criteria))
         self._lengths, self._eos = (
             [x for x in fused if type(x) is cls] for cls in FUSABLE_CRITERIA
         )
