@@ -8,9 +8,11 @@ from accelerate.utils import convert_file_size_to_int
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.errors import Unsupported, warn
-from hfaccel.executors.fused.families import family_of
+from hfaccel.executors.fused.families import family_of, has_family
+from hfaccel.inspection import USER_CLASS
 from hfaccel.patches.compat.versions import warn_if_untested
 from hfaccel.patches.compat.wrappers import unwrap_model
+from hfaccel.patches.generic.eligibility import generating_models
 from hfaccel.patches.report import Report
 from hfaccel.patches.state import PATCH_STATES, PatchState
 from hfaccel.patches.subclasses import (
@@ -33,6 +35,7 @@ def patch(
     kv_cache: str | None = None,
     kv_scales: str | os.PathLike[str] | None = None,
     strict: bool = False,
+    executor: str | None = None,
 ) -> Model:
     """Make `model.generate()` fast, in place, and return `model`.
 
@@ -41,24 +44,27 @@ def patch(
 
     `prefix_cache`, a size such as "4GiB", keeps that much KV for later calls that begin alike.
     `kv_cache="fp8"` halves KV, lossily; `kv_scales` names a JSON file or a checkpoint folder.
+    `executor`, "fused" or "generic", insists on one. Otherwise the fastest exact one is used.
     """
+    if executor not in (None, "fused", "generic"):
+        raise ValueError(f'executor is {executor!r}, not "fused", "generic" or None')
     inner, budget = unwrap_model(model), None if prefix_cache is None else _byte_count(prefix_cache)
     scales = _kv_scales(inner, kv_cache, kv_scales)
     warn_if_untested()
     try:
-        family, _ = family_of(inner)
+        swaps = _swaps(inner, executor)
     except Unsupported as unsupported:
         if strict:
             raise
         warn(f"hfaccel: {unsupported}; it stays on stock transformers")
         return model
-    if family.task == "ForImageGeneration":
-        swap_class(inner, image_model_members)
-    else:
-        swap_class(inner, model_members)
-        swap_class(inner.model, base_model_members)
     state = PATCH_STATES.setdefault(inner, PatchState())
-    state.strict, state.fp8_kv, state.kv_scales = strict, bool(kv_cache), scales
+    for module, members in swaps.items():
+        swap_class(module, members)
+        if members is model_members:
+            PATCH_STATES[module] = state
+    state.strict, state.executor = strict, executor
+    state.fp8_kv, state.kv_scales = bool(kv_cache), scales
     if budget != (state.prefix_tree.budget if state.prefix_tree else None):
         state.prefix_tree = PrefixTree(budget) if budget else None
     return model
@@ -80,9 +86,10 @@ def quantize(model: Model, format: str) -> Model:
 def unpatch(model: Model) -> Model:
     """Make `model` stock again, and return it."""
     inner = unwrap_model(model)
-    PATCH_STATES.pop(inner, None)
-    restore_class(inner)
-    restore_class(inner.base_model)
+    for module in inner.modules():
+        if hasattr(type(module), USER_CLASS):
+            PATCH_STATES.pop(module, None)
+            restore_class(module)
     return model
 
 
@@ -93,7 +100,7 @@ def report(model: object) -> Report:
         latest = getattr(state.latest, "report", None)
         return latest or Report(False, "no generate() call has run in this thread")
     try:
-        family_of(inner)
+        _swaps(inner, None)
     except Unsupported as unsupported:
         return Report(False, str(unsupported))
     return Report(False, "the model is not patched")
@@ -103,6 +110,16 @@ def release(model: object) -> None:
     """Give back the memory of the model's CUDA graphs and prefix cache. It stays patched."""
     if state := PATCH_STATES.get(unwrap_model(model)):
         state.release()
+
+
+def _swaps(model: Any, executor: str | None) -> dict[Any, Any]:
+    """Choose the modules to patch, each with its subclass's members. Raises Unsupported."""
+    if executor == "fused" or has_family(model):
+        is_image_model = family_of(model)[0].task == "ForImageGeneration"
+        if is_image_model and executor != "generic":
+            return {model: image_model_members}
+    swaps = dict.fromkeys([model, *generating_models(model)], model_members)
+    return swaps | {x.model: base_model_members for x in swaps if has_family(x)}
 
 
 def _byte_count(size: int | str) -> int:

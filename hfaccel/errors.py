@@ -11,6 +11,10 @@ class Unsupported(NotImplementedError):
     """hfaccel cannot give stock's result. It is raised before a forward pass, never during one."""
 
 
+class Uncapturable(Exception):
+    """A decode step cannot be replayed from a graph. It has changed nothing, and can run as is."""
+
+
 class BadSplit(ValueError):
     """The way that the model or a call is split over ranks cannot work, on stock either."""
 

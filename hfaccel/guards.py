@@ -144,7 +144,11 @@ def instance_override(instance: Any, names: tuple[str, ...]) -> str | None:
 
 def is_foreign(function: Any) -> bool:
     """Whether a script, or a library such as Liger, defines it rather than stock's libraries."""
-    return home_of(function).partition(".")[0] not in _STOCK_PACKAGES
+    return not is_stock_module(home_of(function))
+
+
+def is_stock_module(name: str) -> bool:
+    return name.partition(".")[0] in _STOCK_PACKAGES
 
 
 def home_of(function: Any) -> str:

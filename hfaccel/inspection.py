@@ -21,6 +21,11 @@ def unpatched(cls: type) -> type:
     return vars(cls).get(USER_CLASS, cls)
 
 
+def stock_call(module: nn.Module) -> Any:
+    """Return the `__call__` that a patched module had before."""
+    return getattr(type(module), USER_CLASS).__call__
+
+
 def package_of(thing: Any) -> str:
     return (getattr(thing, "__module__", None) or "").partition(".")[0]
 

@@ -26,6 +26,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "core: the plain generate() paths; select with `-m core`")
     config.addinivalue_line("markers", "exhaustive: runs only with --all")
     config.addinivalue_line("markers", "pairwise: without --all, only cases enough for every pair")
+    config.addinivalue_line("markers", "survey: builds every causal-LM type in transformers")
     config.addinivalue_line("markers", "gpu: needs HFACCEL_TEST_DEVICE=cuda")
     config.addinivalue_line("markers", "download: needs a model from the Hugging Face Hub")
     config.addinivalue_line("markers", "large: takes several GiB of a card, so one runs at a time")

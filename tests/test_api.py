@@ -24,8 +24,10 @@ from tests.helpers.pairs import (
 )
 
 
-def gpt2():
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=2))
+def t5():
+    sizes = {"num_layers": 1, "d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2, "vocab_size": 9}
+    config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None)
+    return transformers.T5ForConditionalGeneration(config)
 
 
 @pytest.mark.parametrize("function", [hfaccel.patch, hfaccel.unpatch, hfaccel.report])
@@ -36,12 +38,12 @@ def test_only_transformers_models_are_accepted(function, thing):
 
 
 def test_unsupported_architecture_warns_and_keeps_working():
-    with pytest.warns(UserWarning, match="GPT2LMHeadModel.*Llama.*Mistral"):
-        model = hfaccel.patch(gpt2())
+    with pytest.warns(UserWarning, match="T5ForConditionalGeneration.*no encoder"):
+        model = hfaccel.patch(t5())
     assert model.generate(torch.tensor([[1]]), max_new_tokens=2).shape == (1, 3)
     assert "not a supported architecture" in hfaccel.report(model).reason
-    with pytest.raises(NotImplementedError, match="Llama"):
-        hfaccel.patch(gpt2(), strict=True)
+    with pytest.raises(NotImplementedError, match="no encoder"):
+        hfaccel.patch(t5(), strict=True)
 
 
 def test_report_describes_this_threads_latest_call(pair):
@@ -56,7 +58,7 @@ def test_report_describes_this_threads_latest_call(pair):
     check(pair, **prompts(9, 4))
 
 
-def test_one_warning_per_reason_and_an_error_when_strict(pair):
+def test_one_warning_per_reason_and_an_error_when_strict(fused_only, pair):
     inputs = prompts(9, 4, side="right")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

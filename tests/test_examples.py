@@ -18,6 +18,7 @@ pytestmark = pytest.mark.download
         ("grpo", "trl"),
         ("evaluation", "lm_eval"),
         ("json_output", "xgrammar"),
+        pytest.param("image_question", "PIL", marks=pytest.mark.exhaustive),
     ],
 )
 def test_example(example, client, monkeypatch, capsys):

@@ -39,9 +39,6 @@ TIE_IN_ERRORS = 8  # Two logits this many mean errors apart may trade places.
 # For reasons that do not name their own, by a word in them.
 REMEDIES = {
     "architecture": "hfaccel cannot serve this model; leave it unpatched",
-    "attention implementation": 'load it with attn_implementation="sdpa"',
-    "weights mix": "load every weight in one dtype",
-    "float64": 'load it with dtype="float32"',
     "transformers 5": "install a transformers release that hfaccel is tested with",
     "was given": "remove that option from the model's generation_config",
     "cache": "remove the cache options from the model's generation_config",
@@ -137,8 +134,8 @@ def _fallbacks(model: Any, tokenizer: Any, prompts: list[str]) -> Iterator[str]:
         yield f"  Remedy: {own or next(remedies, 'none; such calls give what stock gives')}"
     elif model.device.type == "cuda" and not triton_runs_on(model.device):
         yield "  The kernels need an NVIDIA card from Ampere on, Triton, a C compiler and Python.h."
-    if tokenizer.padding_side == "right":
-        yield "Batches from this tokenizer fall back, because it pads on the right."
+    if tokenizer.padding_side == "right" and report.executor == "fused":
+        yield "Batches from this tokenizer are not fused, because it pads on the right."
         yield '  Remedy: load it with padding_side="left"'
 
 

@@ -11,10 +11,12 @@ from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProc
 
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.families import has_family
 from hfaccel.patches.compat.stock_code import runs_user_code
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.eligibility import check_cache, check_call, check_mask, check_without_cache
 from hfaccel.patches.examination import Examined, examine
+from hfaccel.patches.generic.call import GenericCall, prepare_generic, run_generic
 from hfaccel.patches.loops import Call, Loop, choose_loop, run_loop
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
@@ -34,7 +36,9 @@ def run_decoding(
 ) -> Any:
     """Stand in for `_sample`, `_beam_search` or `_assisted_decoding`."""
     call = Call(model, input_ids, logits_processor, stopping_criteria, generation_config)
-    prepared = state.attempt(lambda: _prepare(state, stock_method.__name__, call, kwargs))
+    prepared = state.attempt(lambda: _choose_executor(state, stock_method, call, kwargs))
+    if isinstance(prepared, GenericCall):
+        return run_generic(prepared, stock_method, call, kwargs)
     if prepared is None:
         report = state.latest.report
         try:
@@ -82,7 +86,31 @@ def forward_beneath_wrappers(
     return forward(inputs.pop(CACHE_KEYWORD), **inputs)
 
 
-def _prepare(
+def _choose_executor(
+    state: PatchState, stock_method: Callable[..., Any], call: Call, kwargs: dict[str, Any]
+) -> tuple[PaddedForward, Loop] | GenericCall:
+    """Prepare the call for the fastest executor that is exact, or raise Unsupported."""
+    if state.executor == "generic":
+        return prepare_generic(state, stock_method, call, kwargs)
+    if has_family(call.model):
+        try:
+            return _prepare_fused(state, stock_method.__name__, call, kwargs)
+        except Unsupported as unsupported:
+            if state.executor == "fused":
+                raise
+            not_fused = str(unsupported)
+        try:
+            generic = prepare_generic(state, stock_method, call, kwargs)
+        except Unsupported:
+            raise Unsupported(not_fused) from None
+    else:
+        not_fused = f"there is no fused decoder for {type(call.model).__name__}"
+        generic = prepare_generic(state, stock_method, call, kwargs)
+    generic.forward.notes.insert(0, f"not fused: {not_fused}")
+    return generic
+
+
+def _prepare_fused(
     state: PatchState, mode: str, call: Call, kwargs: dict[str, Any]
 ) -> tuple[PaddedForward, Loop]:
     """Look at the model as it is now, and at the call. Raises Unsupported on every rank or none."""

@@ -76,7 +76,7 @@ def check_call(
     _check_positions(positions, rows, columns - past, None)
     check_mask(mask, executor, model.config)
     if not config.use_cache or "flash" in (model.config._attn_implementation or ""):
-        _check_not_packed(positions, mask)
+        check_not_packed(positions, mask)
     return columns, max_columns
 
 
@@ -142,7 +142,7 @@ def _check_positions(positions: Tensor | None, rows: int, least: int, most: int 
         raise Unsupported("`position_ids` do not fit the inputs")
 
 
-def _check_not_packed(positions: Any, mask: Tensor | None) -> None:
+def check_not_packed(positions: Any, mask: Tensor | None) -> None:
     """Decline positions in which stock would see several sequences, packed into one row."""
     if (mask is None or mask.all()) and (positions.diff() != 1).any():
         raise Unsupported("`position_ids` jump, which without a cache or padding marks packed rows")

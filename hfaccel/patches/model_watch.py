@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,6 @@ from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from hfaccel.executors.base import Executor
 from hfaccel.guards import Guard
 
 _BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -23,6 +22,16 @@ _WRITING_FUNCTIONS = {
 }
 
 
+class Watched(Protocol):
+    """What stands in for the model's code: a traced graph, or an `Executor`, which see."""
+
+    device: torch.device
+    guards: list[Guard]
+    tensors: list[Tensor]
+    read_ahead: list[Tensor]
+    stateful_modules: list[nn.Module]
+
+
 class ModelWatch:
     """A shallow snapshot of the model: attributes, hooks, configs, classes and weights' addresses.
 
@@ -30,7 +39,7 @@ class ModelWatch:
     computed from them ahead of time. `call` looks for those writes.
     """
 
-    def __init__(self, model: nn.Module, executor: Executor, guards: Sequence[Guard]) -> None:
+    def __init__(self, model: nn.Module, executor: Watched, guards: Sequence[Guard]) -> None:
         self._guards, self._device = [*guards, *executor.guards], executor.device
         self._modules, self._tensors = list(model.modules()), executor.tensors
         containers: list[Any] = [

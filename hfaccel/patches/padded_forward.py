@@ -52,7 +52,7 @@ class PaddedForward:
         if self.fallback_reason:
             return Report(False, self.fallback_reason)
         backend, replayed = self.engine.executor.backend, self.engine.runner.has_replayed
-        return Report(True, None, backend, replayed, self.prefill_tokens)
+        return Report(True, None, backend, replayed, self.prefill_tokens, "fused")
 
     def start_watching(self, loop_guard: Guard | None = None) -> None:
         guards = [*self.examined.guards, *([loop_guard] if loop_guard else [])]

@@ -12,6 +12,7 @@ from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.engine.cuda_graphs import GraphCache
 from hfaccel.engine.engine import Engine
+from hfaccel.engine.generic_runner import PlanCache
 from hfaccel.errors import Unsupported, warn
 from hfaccel.executors.base import Executor
 from hfaccel.executors.fused.executor import FusedExecutor
@@ -29,10 +30,12 @@ class PatchState:
     """Per-model state. Holds no reference to the model, so `del model` frees it."""
 
     strict: bool = False
+    executor: str | None = None  # The one that the user insists on.
     fp8_kv: bool = False
     kv_scales: KVScales | None = None
     prefix_tree: PrefixTree | None = None
     graphs: GraphCache = field(default_factory=GraphCache)
+    plans: PlanCache = field(default_factory=PlanCache)
     latest: threading.local = field(default_factory=threading.local)
     warned: set[str] = field(default_factory=set)
 
@@ -71,6 +74,7 @@ class PatchState:
 
     def release(self) -> None:
         self.graphs.clear()
+        self.plans.clear()
         if self.prefix_tree:
             self.prefix_tree.clear()
 

@@ -7,6 +7,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
 from hfaccel.inspection import USER_CLASS, unpatched
@@ -33,6 +34,10 @@ def restore_class(module: Any) -> None:
 
 def model_members(user_class: Any) -> dict[str, Any]:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        state = None if torch.compiler.is_compiling() else PATCH_STATES.get(self)
+        generic = state and getattr(state.latest, "generic", None)
+        if generic and generic.serves(self, args, kwargs):
+            return generic(kwargs)
         forward = _forward_in(kwargs)
         ours = forward is not None and forward.model is self and forward.outer.skipped
         # After a change that it accepts, the model may have a hook of its own to call.
@@ -137,7 +142,8 @@ def _decoding_method(user_class: Any, name: str) -> Callable[..., Any]:
     @functools.wraps(getattr(user_class, name))  # generate() reads the signature.
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         state, stock_method = PATCH_STATES.get(self), getattr(user_class, name)
-        if state is None or changed_internals():
+        # A model's own code may have a method of this name, for something else.
+        if state is None or changed_internals() or "generation_config" not in kwargs:
             return stock_method(self, *args, **kwargs)
         return run_decoding(state, stock_method, self, *args, **kwargs)
 

@@ -41,8 +41,8 @@ def test_check_fails_on_disagreement(folder, fault, capsys, monkeypatch):
 
 
 def test_check_names_fallbacks_and_their_remedies(tmp_path, tokenizer, capsys):
-    config = transformers.GPT2Config(vocab_size=101, n_embd=16, n_layer=1, n_head=2)
-    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    config = transformers.MptConfig(vocab_size=101, d_model=16, n_layers=1, n_heads=2)
+    transformers.MptForCausalLM(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(tmp_path, padding_side="right").save_pretrained(
         tmp_path
@@ -50,9 +50,14 @@ def test_check_names_fallbacks_and_their_remedies(tmp_path, tokenizer, capsys):
     (tmp_path / "prompts").write_text("the end\r\n\r\nin a\r\n", encoding="utf-8-sig")
     assert main(["check", str(tmp_path), "--prompts", str(tmp_path / "prompts"), *SHORT]) == 0
     output = capsys.readouterr().out
-    assert "not a supported architecture" in output and "2 prompts in a batch" in output
-    assert "leave it unpatched" in output and 'padding_side="left"' in output
+    assert "Remedy: set use_cache=True" in output and "2 prompts in a batch" in output
     assert "Not worth it" in output and "stock's speed" not in output
+
+
+def test_check_names_right_padding(folder, capsys):
+    transformers.AutoTokenizer.from_pretrained(folder, padding_side="right").save_pretrained(folder)
+    assert main(["check", folder, *SHORT]) == 0
+    assert 'padding_side="left"' in capsys.readouterr().out
 
 
 def test_check_takes_the_first_prompts_of_a_long_file(folder, tmp_path, capsys):

@@ -87,6 +87,8 @@ def draw_changes(draw, mode):
 def test_patched_is_stock(seed, monkeypatch, request):
     if seed % 2:
         request.getfixturevalue("graphs")
+    if seed % 5 == 4:
+        request.getfixturevalue("generic_only")
     draw = random.Random(seed)
     monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", draw.choice([33, 8192]))
     pair, rows = draw_pair(draw), draw.choice([1, 1, 2, 5])

@@ -77,7 +77,9 @@ def test_a_kernel_from_the_hub_does_not_fall_back(pair, name):
 
 
 def test_restarting_positions_fall_back_since_flash_attention_packs_by_them(pair, calls):
-    hfaccel.patch(pair.fast, strict=True).config._attn_implementation = "flash_attention_2"
+    hfaccel.patch(
+        pair.fast, strict=True, executor="fused"
+    ).config._attn_implementation = "flash_attention_2"
     with pytest.raises(NotImplementedError, match="packed rows"):
         generate(pair.fast, **prompts(9), position_ids=torch.arange(9, device=DEVICE)[None] % 4)
 

@@ -1,11 +1,13 @@
 """Fixtures that any test may ask for."""
 
+import functools
 import string
 
 import pytest
 import transformers
 from tokenizers import Tokenizer, decoders, models
 
+import hfaccel
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.engine.model_runner import ModelRunner
 from tests.helpers import recorded_graphs
@@ -62,6 +64,17 @@ def graphs(monkeypatch):
 def graphs_or_not(request):
     if request.param == "graphs":
         request.getfixturevalue("graphs")
+
+
+@pytest.fixture
+def fused_only(monkeypatch):
+    """What the fused executor declines falls back, and says why."""
+    monkeypatch.setattr(hfaccel, "patch", functools.partial(hfaccel.patch, executor="fused"))
+
+
+@pytest.fixture
+def generic_only(monkeypatch):
+    monkeypatch.setattr(hfaccel, "patch", functools.partial(hfaccel.patch, executor="generic"))
 
 
 @pytest.fixture

@@ -168,8 +168,10 @@ def assert_same_cache(actual, expected):
     assert (length := int(actual.get_seq_length())) == expected.get_seq_length()
     for own, stock in zip(actual.layers, expected.layers, strict=True):
         assert type(own) is type(stock)
-        if not stock.is_initialized:
-            assert not own.get_seq_length()
+        for name in ("conv_states", "recurrent_states"):
+            assert_same(getattr(own, name, None), getattr(stock, name, None))
+        if getattr(stock, "keys", None) is None:
+            assert getattr(own, "keys", None) is None or not own.get_seq_length()
             continue
         rows, _, room, _ = stock.keys.shape
         is_token = torch.ones(rows, length, dtype=torch.bool, device="cpu")

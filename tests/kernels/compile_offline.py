@@ -10,14 +10,20 @@ import sys
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 import triton
 from triton.backends.compiler import GPUTarget
 
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.spec import CacheGroup, CacheSpec
+from hfaccel.executors.generic.fusion import fuse
+from hfaccel.executors.generic.operations import Program
+from hfaccel.executors.generic.recorder import Recorder
 from hfaccel.kernels import runtime
+from hfaccel.kernels.attention.masked import masked_attention
 from hfaccel.kernels.backend import TRITON
+from hfaccel.kernels.gemm.grouped import grouped_gemm
 from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight
 from hfaccel.kernels.operands import AttentionParams, Experts, Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
@@ -90,6 +96,32 @@ def launch_sampler():
     TRITON.next_tokens(logits, logits.float(), SamplingParams(1.1, 0.7, 50, 0.9, 0.1), rows)
 
 
+def launch_masked_attention(dtype, key_dim, value_dim, heads):
+    query = torch.empty(1, heads, 1, key_dim, dtype=dtype)
+    key, value = (torch.empty(1, 1, 256, dim, dtype=dtype) for dim in (key_dim, value_dim))
+    mask, start = torch.empty(1, 1, 1, 128, dtype=dtype), torch.tensor(0)
+    strides = (heads * value_dim, value_dim, value_dim, 1)
+    masked_attention(query, key, value, mask, start, 128, 0.1, strides)
+
+
+def launch_grouped_gemm(dtype, rows):
+    x, weights = torch.empty(rows, 2880, dtype=dtype), torch.empty(4, 2880, 2880, dtype=dtype)
+    grouped_gemm(x, weights, torch.zeros(4, dtype=torch.int32), None, 2880)
+    grouped_gemm(x, weights.mT, None, torch.zeros(rows, dtype=torch.long), 2880)
+
+
+def launch_generated():
+    x, state = torch.ones(2, 4096, dtype=torch.bfloat16), torch.ones(2, 128, 128)
+    with Recorder(x.device, ()) as recorder:
+        normed = x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6).to(x.dtype)
+        turned = torch.cat([-normed[:, 2048:], normed[:, :2048]], -1)
+        gates = F.silu(turned) / 3 + F.gelu(x) + F.softplus(x).tanh().clamp(-1, 1)
+        outputs = tuple(map(recorder.view_of, (gates, (state * 2).sum(-2).sqrt())))
+    Program(fuse(recorder.operations, outputs, x.device, frozenset()), outputs).run(
+        recorder.externals
+    )
+
+
 def compile_instead_of_launching(capability, compiled):
     driver = mock.Mock()
     driver.get_current_device.return_value = 0
@@ -99,7 +131,7 @@ def compile_instead_of_launching(capability, compiled):
     run = triton.JITFunction.run
 
     def compile_only(self, *args, grid, warmup, **kwargs):
-        assert kwargs["enable_fp_fusion"], self  # Newer Triton no longer defaults to it.
+        assert "enable_fp_fusion" in kwargs, self  # Its default differs between releases.
         compiled.append(run(self, *args, grid=grid, warmup=True, **kwargs))
 
     triton.JITFunction.run = compile_only
@@ -113,9 +145,16 @@ def launch_each_kernel():
     launch_experts(torch.bfloat16, 8, TRITON.prefill_ops)
     TRITON.checksums([torch.empty(64)])
     launch_sampler()
+    launch_masked_attention(torch.bfloat16, 256, 256, 2)
+    launch_grouped_gemm(torch.bfloat16, 128)
+    launch_generated()
 
 
 def launch_every_variant():
+    launch_masked_attention(torch.float16, 256, 256, 64)
+    launch_masked_attention(torch.float32, 128, 128, 64)
+    launch_masked_attention(torch.bfloat16, 192, 128, 1)
+    launch_grouped_gemm(torch.float32, 128)
     for rows in (1, 16, 32, 64):
         launch_projections(torch.bfloat16, rows, rank=0)
     launch_projections(torch.float16, 1, rank=16)

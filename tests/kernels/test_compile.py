@@ -13,12 +13,16 @@ pytest.importorskip("triton")
 
 KERNELS = {
     "_add_rms_norm",
+    "_attend_to_split",
     "_checksums",
     "_choose_token",
     "_dequantize",
     "_decode_attention",
+    "_generated",
     "_grouped_gemm",
     "_group_by_expert",
+    "_merge_masked_splits",
+    "_multiply_by_expert",
     "_route",
     "_prefill_attention",
     "_skinny_gemm",

@@ -20,6 +20,8 @@ from tests.helpers.pairs import (
     prompts,
 )
 
+pytestmark = pytest.mark.usefixtures("fused_only")
+
 
 def double_forward(module):
     forward = module.forward

@@ -30,7 +30,11 @@ from tests.helpers.pairs import (
     prompts,
 )
 
-pytestmark = [pytest.mark.core, pytest.mark.filterwarnings("ignore:hfaccel")]
+pytestmark = [
+    pytest.mark.core,
+    pytest.mark.usefixtures("fused_only"),
+    pytest.mark.filterwarnings("ignore:hfaccel"),
+]
 
 SAMPLED = {"do_sample": True, "top_p": 0.9, "min_p": 0.1, "temperature": 0.5, "eos_token_id": 5}
 WINDOW = {"sliding_window": 4}

@@ -85,15 +85,21 @@ def test_adapters_on_the_embedding_and_the_head():
         (lora(use_dora=True, lora_dropout=0.2), "dropout"),
         (lora(lora_dropout=0.2), "dropout"),
         (peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), "prepare_inputs"),
-        (peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3), "prepare_inputs"),
     ],
-    ids=["dora-dropout", "dropout", "prompt-tuning", "prefix-tuning"],
+    ids=["dora-dropout", "dropout", "prompt-tuning"],
 )
-def test_other_adapters_run_on_stock(config, reason):
+def test_other_adapters_run_on_the_generic_executor(config, reason):
     pair = adapted_pair(config)
     for model in pair:
         model.train()
-    with pytest.warns(UserWarning, match=reason):
+    check(pair, **prompts(9, 9))
+    report = hfaccel.report(pair.fast)
+    assert report.executor == "generic" and reason in report.notes[0]
+
+
+def test_prefix_tuning_runs_on_stock_since_it_brings_its_own_cache():
+    pair = adapted_pair(peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    with pytest.warns(UserWarning, match="not in the cache"):
         check(pair, **prompts(9, 9), may_fall_back=True)
 
 

@@ -96,3 +96,11 @@ def family_of(model: nn.Module) -> tuple[Family, Any]:
                 return family, cls
     supported = ", ".join(family.name + family.task for family in FAMILIES)
     raise Unsupported(f"{type(model).__name__} is not a supported architecture ({supported})")
+
+
+def has_family(model: nn.Module) -> bool:
+    try:
+        family_of(model)
+    except Unsupported:
+        return False
+    return True

@@ -12,7 +12,7 @@ from transformers import cache_utils
 from transformers.generation import utils as generation
 
 from hfaccel.errors import Unsupported
-from hfaccel.guards import Guard, guard_for, instance_override
+from hfaccel.guards import Guard, guard_for, instance_override, is_foreign
 from hfaccel.inspection import MODULE_METHODS, package_of
 from hfaccel.patches.logits_processors import FUSABLE_CLASSES
 from hfaccel.patches.stopping import FUSABLE_CRITERIA
@@ -103,6 +103,13 @@ def loop_guard(model: Any, is_beam_search: bool) -> Guard | None:
     others = ((cls, ("__call__", "__init__", "finish", "is_supported")) for cls in _LOOP_CLASSES)
     guard = guard_for(((type(model), names), *others))
     return None if guard.replaced or instance_override(model, names) else guard
+
+
+def has_own_steps(model: Any) -> bool:
+    """Whether code of the user's prepares the model's inputs between passes."""
+    names = (*_STEP_METHODS, "_prefill", "_reorder_cache")
+    own = [vars(model)[name] for name in names if name in vars(model)]
+    return any(map(is_foreign, own)) or bool(guard_for(((type(model), names),)).replaced)
 
 
 def runs_user_code(callback: Any, model: nn.Module) -> bool:

@@ -1,0 +1,220 @@
+"""Removes a trace's repeated work, and gives attention and products to hfaccel's kernels."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hfaccel.executors.generic.operations import Operation, View, map_views
+from hfaccel.kernels import runtime
+from hfaccel.kernels.attention.masked import (
+    MAX_HEAD_DIM,
+    MAX_QUERIES,
+    masked_attention,
+    masked_attention_reference,
+)
+from hfaccel.kernels.gemm.grouped import grouped_gemm, grouped_gemm_reference
+from hfaccel.kernels.gemm.skinny import skinny_gemm
+from hfaccel.kernels.gemm.tiles import gemv_tile
+from hfaccel.kernels.operands import Linear
+
+aten = torch.ops.aten
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+MAX_JOINED_GEMVS = 4
+ATTENTION = (masked_attention, masked_attention_reference)
+_TORCH_ATTENTION = (
+    aten._scaled_dot_product_efficient_attention.default,
+    aten._scaled_dot_product_cudnn_attention.default,
+    aten._scaled_dot_product_flash_attention_for_cpu.default,
+)
+
+
+def without_repeats(operations: Sequence[Operation], outputs: Sequence[View]) -> list[Operation]:
+    """Compute equal operations once. Each layer converts the same mask, for instance."""
+    fixed = {buffer for operation in operations for buffer in operation.writes}
+    returned = {view.buffer for view in outputs}
+    first: dict[Any, Operation] = {}
+    renamed: dict[int, int] = {}
+
+    def rename(view: View) -> View:
+        return view._replace(buffer=renamed[view.buffer]) if view.buffer in renamed else view
+
+    kept = []
+    for operation in operations:
+        if not renamed.keys().isdisjoint(operation.reads):
+            args, kwargs = map_views(rename, (operation.args, operation.kwargs))
+            operation = operation._replace(args=args, kwargs=kwargs)
+        if len(operation.outputs) == 1 and fixed.isdisjoint(operation.reads | operation.creates):
+            earlier = first.setdefault((*operation[:3], operation.output[1:]), operation)
+            if earlier is not operation and operation.output.buffer not in returned:
+                renamed[operation.output.buffer] = earlier.output.buffer
+                continue
+        kept.append(operation)
+    return kept
+
+
+class Rewriter:
+    """Replaces operations by kernels that compute the same from the same arguments."""
+
+    def __init__(self, operations: Sequence[Operation], uses_triton: bool) -> None:
+        self._operations, self._uses_triton = operations, uses_triton
+        self._made_at = {x: i for i, op in enumerate(operations) for x in op.creates}
+        self._written_at = {x: i for i, op in enumerate(operations) for x in op.writes}
+        self._read = {buffer for operation in operations for buffer in operation.reads}
+
+    def rewrite(self) -> list[Operation]:
+        rewritten = []
+        for operation in self._operations:
+            if operation.function in _TORCH_ATTENTION:
+                operation = self._attention(operation) or operation
+            elif operation.function in (aten._grouped_mm.default, aten.bmm.default):
+                operation = self._experts(operation) or operation
+            elif operation.function is aten.stack.default:
+                operation = _as_concatenation(operation)
+            rewritten.append(operation)
+        return self._with_gemvs(rewritten) if self._uses_triton else rewritten
+
+    def _copied_from(self, view: View, function: Any) -> Operation | None:
+        """Return the operation whose whole result `view` is, if its inputs are still unchanged."""
+        index = self._made_at.get(view.buffer)
+        if index is None or view.buffer in self._written_at:
+            return None
+        operation = self._operations[index]
+        if operation.function is not function or not operation.output.is_contiguous:
+            return None
+        is_whole = view.is_contiguous and (view.numel, view.offset) == (operation.output.numel, 0)
+        is_fresh = all(self._written_at.get(buffer, -1) < index for buffer in operation.reads)
+        return operation if is_whole and is_fresh and view.dtype == operation.output.dtype else None
+
+    def _attention(self, operation: Operation) -> Operation | None:
+        named = operation.named_arguments()
+        query, mask = named["query"], named.get("attn_bias") or named.get("attn_mask")
+        others = operation.creates - {operation.output.buffer}
+        if not mask or named["is_causal"] or others & self._read or query.dtype not in FLOATS:
+            return None
+        key, value = self._unrepeated(named["key"]), self._unrepeated(named["value"])
+        if key.shape[:3] != value.shape[:3] or key.shape[0] != query.shape[0]:
+            return None
+        too_many = query.shape[1] // key.shape[1] * query.shape[2] > MAX_QUERIES
+        if too_many or max(key.shape[3], value.shape[3]) * key.dtype.itemsize > 2 * MAX_HEAD_DIM:
+            return None
+        start = None
+        keys, values = (
+            self._copied_from(x, torch.ops.hfaccel.window.default) for x in (key, value)
+        )
+        shapes = (
+            keys
+            and values
+            and keys.args[1:] == values.args[1:]
+            and (keys.output.shape, values.output.shape)
+        )
+        if keys and values and shapes == (key.shape, value.shape):
+            (key, start, _), value = keys.args, values.args[0]
+        scale = query.shape[3] ** -0.5 if named["scale"] is None else named["scale"]
+        args = (
+            query,
+            key,
+            value,
+            mask,
+            start,
+            named["key"].shape[2],
+            scale,
+            operation.output.stride,
+        )
+        return Operation(ATTENTION[not self._uses_triton], args, (), operation.outputs[:1])
+
+    def _unrepeated(self, states: View) -> View:
+        """Undo `repeat_kv`, which gives each query head a copy of its KV head."""
+        if states.stride[1] == 0:
+            return states._replace(shape=(states.shape[0], 1, *states.shape[2:]))
+        clone = self._copied_from(states, aten.clone.default)
+        source = clone.args[0] if clone else states
+        if len(source.shape) != 5 or source.stride[2] != 0:
+            return states
+        shape, stride = ((*x[:2], *x[3:]) for x in (source.shape, source.stride))
+        if (shape[0], *shape[2:]) != (states.shape[0], *states.shape[2:]):
+            return states
+        return source._replace(shape=shape, stride=stride)
+
+    def _experts(self, operation: Operation) -> Operation | None:
+        """Read experts' weights in place, for `grouped_mm` and for `bmm` with gathered weights."""
+        function = grouped_gemm if self._uses_triton else grouped_gemm_reference
+        x, weights, result = *operation.args[:2], operation.output
+        if not (x.dtype == weights.dtype == result.dtype and x.dtype in FLOATS):
+            return None
+        if operation.function is aten._grouped_mm.default:
+            named = operation.named_arguments()
+            if (len(x.shape), len(weights.shape)) != (2, 3) or named["bias"]:
+                return None
+            args = (x, weights, named["offs"], None, result.stride[0])
+            return Operation(function, args, (), operation.outputs)
+        for rows, matrices, is_transposed in ((x, weights, False), (weights.transposed(), x, True)):
+            gather = self._copied_from(matrices, aten.index.Tensor)
+            if not (gather and rows.shape[1] == 1 and result.is_contiguous):
+                continue
+            source, (ids, *more) = gather.args
+            if more or (ids.shape, source.shape[1:]) != (rows.shape[:1], matrices.shape[1:]):
+                continue
+            rows = rows._replace(shape=rows.shape[::2], stride=rows.stride[::2])
+            source = source.transposed() if is_transposed else source
+            return Operation(function, (rows, source, None, ids, source.shape[2]), (), (result,))
+        return None
+
+    def _with_gemvs(self, operations: list[Operation]) -> list[Operation]:
+        """Use the GEMV for one row, with a single launch for the products that share an input."""
+        by_input: dict[Any, list[int]] = defaultdict(list)
+        for index, operation in enumerate(operations):
+            if self._is_gemv(operation):
+                x = operation.args[-2]
+                is_joinable = x.buffer not in self._written_at and operation.output.numel % 8 == 0
+                by_input[x if is_joinable else index].append(index)
+        replaced: list[Operation | None] = list(operations)
+        for indices in by_input.values():
+            for begin in range(0, len(indices), MAX_JOINED_GEMVS):
+                joined = indices[begin : begin + MAX_JOINED_GEMVS]
+                parts = [operations[index] for index in joined]
+                weights = tuple(part.args[-1].transposed() for part in parts)
+                biases = tuple(part.args[0] if len(part.args) == 3 else None for part in parts)
+                args, outputs = (parts[0].args[-2], weights, biases), tuple(x.output for x in parts)
+                for index in joined:
+                    replaced[index] = None
+                replaced[joined[0]] = Operation(gemv, args, (), outputs)
+        return [operation for operation in replaced if operation is not None]
+
+    def _is_gemv(self, operation: Operation) -> bool:
+        if operation.function not in (aten.mm.default, aten.addmm.default) or operation.kwargs:
+            return False
+        *bias, x, weight = operation.args
+        # The kernel loads weights before the kernel ahead of it has finished.
+        constants = (*bias, weight.transposed())
+        return (
+            x.shape[0] == 1
+            and x.is_contiguous
+            and x.dtype in FLOATS
+            and weight.numel > 0
+            and all(view.numel == weight.shape[1] for view in bias)
+            and all(view.is_external and view.is_contiguous for view in constants)
+            and all(view.buffer not in self._written_at for view in constants)
+        )
+
+
+def _as_concatenation(stack: Operation) -> Operation:
+    named = stack.named_arguments()
+    dim = named["dim"] % len(stack.output.shape)
+    parts = tuple(
+        x._replace(
+            shape=(*x.shape[:dim], 1, *x.shape[dim:]), stride=(*x.stride[:dim], 1, *x.stride[dim:])
+        )
+        for x in named["tensors"]
+    )
+    return Operation(aten.cat.default, (parts, dim), (), stack.outputs)
+
+
+def gemv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    """Apply linear layers to one row, in one launch."""
+    sizes, gpu = [len(weight) for weight in weights], runtime.gpu_properties(x.device)
+    linears = [Linear(*pair, x.dtype) for pair in zip(weights, biases, strict=True)]
+    tile = gemv_tile(sum(sizes), x.shape[1], x.itemsize, False, gpu)
+    return skinny_gemm(x, linears, tile)[0].split(sizes, 1)

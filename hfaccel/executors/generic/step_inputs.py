@@ -1,0 +1,137 @@
+"""A decode step's inputs in tensors of fixed shape and address, which a graph can read."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfaccel.errors import Uncapturable
+from hfaccel.executors.generic.dense_cache import Counters, DenseCache, capacity_for
+
+_PLAIN = (bool, int, float, str)
+
+
+class StepInputs:
+    def __init__(
+        self, cache: DenseCache, inputs: dict[str, Any], device: torch.device, takes_mask: bool
+    ) -> None:
+        self._cache, self._first = cache, inputs
+        self.layers = cache.filled_layers()
+        for kv in self.layers:
+            kv.reserve(1)
+        self._buffers = [kv.buffers for kv in self.layers]
+        self._states = [(holder, key, holder[key]) for holder, key in cache.recurrent_states()]
+        self._layer_classes = [type(layer) for layer in cache.cache.layers]
+
+        # Layers with equal windows move together, and share their counters, so also their mask.
+        windows = list(dict.fromkeys(kv.window for kv in self.layers))
+        self._groups = [windows.index(kv.window) for kv in self.layers]
+        self.host_counters = torch.zeros(max(len(windows), 1), 4, dtype=torch.long, device="cpu")
+        self.counters = self.host_counters.to(device, copy=True)
+
+        self.arguments = {
+            name: torch.empty_like(x, device=device) if isinstance(x, Tensor) else x
+            for name, x in inputs.items()
+        }
+        self._mask: Tensor | None = None
+        self._width = self._choose_width(len(inputs["input_ids"]))
+        mask = inputs.get("attention_mask")
+        if self.layers and (mask is not None or takes_mask):
+            dtype = mask.dtype if isinstance(mask, Tensor) else torch.long
+            shape = (len(inputs["input_ids"]), self._width)
+            self._mask = self.arguments["attention_mask"] = torch.zeros(
+                shape, dtype=dtype, device=device
+            )
+        if not self.load(inputs):
+            raise Uncapturable("the attention mask and the cache's layers disagree in length")
+
+    def layer_counters(self) -> list[Counters]:
+        by_group = [Counters(*row) for row in self.counters]
+        return [by_group[group] for group in self._groups]
+
+    def holds(self, tensor: Tensor) -> bool:
+        """Whether `tensor` lies in one of the cache's own attributes."""
+        layers = self._cache.cache.layers
+        held = [x for layer in layers for x in vars(layer).values() if isinstance(x, Tensor)]
+        held += [state for _, _, state in self._states]
+        return any(x.untyped_storage() is tensor.untyped_storage() for x in held)
+
+    def load(self, inputs: dict[str, Any]) -> bool:
+        """Copy a step's inputs in. False if they or the cache no longer fit."""
+        if inputs.keys() != self._first.keys() or not self._follow_cache():
+            return False
+        length = self._load_counters()
+        if length is None:
+            return False
+        for name, value in inputs.items():
+            own = self.arguments[name]
+            if own is self._mask and own is not None:
+                continue
+            if isinstance(own, Tensor):
+                if not isinstance(value, Tensor) or (value.shape, value.dtype) != (
+                    own.shape,
+                    own.dtype,
+                ):
+                    return False
+                own.copy_(value)
+            elif value is not own and not (type(value) in _PLAIN and value == own):
+                return False
+        return self._mask is None or self._load_mask(
+            self._mask, inputs.get("attention_mask"), length
+        )
+
+    def _choose_width(self, num_rows: int) -> int:
+        """Return the mask's columns, which is how long the sequences may grow."""
+        if full := [kv.capacity for kv in self.layers if not kv.window]:
+            return full[0]
+        length = max((kv.counters().length for kv in self.layers), default=0)
+        shown = max((min(kv.window or 0, kv.capacity) for kv in self.layers), default=0)
+        return max(capacity_for(length + 1, 1, self._cache.max_columns), shown)
+
+    def _follow_cache(self) -> bool:
+        """Bring what was reordered or cropped back into the tensors that the graph reads."""
+        layers = self._cache.cache.layers
+        if (
+            self._cache.filled_layers() != self.layers
+            or list(map(type, layers)) != self._layer_classes
+        ):
+            return False
+        for kv, buffers in zip(self.layers, self._buffers, strict=True):
+            kv.reserve(1)
+            if kv.buffers is not buffers:
+                return False
+        for holder, key, state in self._states:
+            if (current := holder[key]) is not state:
+                if current is None or (current.shape, current.dtype) != (state.shape, state.dtype):
+                    return False
+                holder[key] = state.copy_(current)
+        return True
+
+    def _load_counters(self) -> int | None:
+        """Return the columns that the step will leave, or None if the layers do not allow it."""
+        by_group: dict[int, Counters] = {}
+        for kv, group in zip(self.layers, self._groups, strict=True):
+            counters = kv.counters()
+            offset = max(counters.length - kv.window + 1, 0) if kv.window else 0
+            if by_group.setdefault(group, counters) != counters or counters.offset != offset:
+                return None
+        lengths = {counters.length + 1 for counters in by_group.values()}
+        if not lengths:
+            return 0
+        if len(lengths) > 1 or max(lengths) > self._width:
+            return None
+        values = np.array(list(by_group.values()), np.int64)
+        self.host_counters.numpy()[:] = values
+        source = torch.from_numpy(values)
+        self.counters.copy_(
+            source.pin_memory() if self.counters.is_cuda else source, non_blocking=True
+        )
+        return max(lengths)
+
+    @staticmethod
+    def _load_mask(own: Tensor, mask: Any, length: int) -> bool:
+        if mask is not None and getattr(mask, "shape", None) != (len(own), length):
+            return False
+        own[:, :length] = 1 if mask is None else mask
+        return True

@@ -1,0 +1,115 @@
+"""One generate() call on the generic executor."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from transformers import Cache, GenerationMixin
+
+from hfaccel.errors import Unsupported
+from hfaccel.patches.compat.stock_code import has_own_steps, loop_guard, runs_user_code
+from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from hfaccel.patches.generic.eligibility import (
+    cache_to_run_on,
+    check_model,
+    check_without_cache,
+    fill_static,
+)
+from hfaccel.patches.generic.forward import GenericForward
+from hfaccel.patches.generic.steps import generate_generic
+from hfaccel.patches.loops import Call
+from hfaccel.patches.state import PatchState
+from hfaccel.patches.stopping import pads_finished_rows
+
+
+class GenericCall(NamedTuple):
+    forward: GenericForward
+    cache_keyword: str
+    uses_own_loop: bool
+
+
+def prepare_generic(
+    state: PatchState, stock_method: Callable[..., Any], call: Call, kwargs: dict[str, Any]
+) -> GenericCall:
+    """Raises Unsupported, and only before anything is computed."""
+    model, config, mode = call.model, call.config, stock_method.__name__
+    check_model(model)
+    keywords = [x for x in (CACHE_KEYWORD, "cache_params") if isinstance(kwargs.get(x), Cache)]
+    if bool(keywords) != bool(config.use_cache) or not model._supports_default_dynamic_cache():
+        raise Unsupported("the model does not use one of transformers' caches in this call")
+    keyword = keywords[0] if keywords else CACHE_KEYWORD
+    cache = cache_to_run_on(model, kwargs.get(keyword), bool(config.return_dict_in_generate))
+
+    callbacks = [*call.processors, *call.criteria, kwargs.get("streamer")]
+    has_callbacks = any(runs_user_code(x, model) for x in callbacks if x is not None)
+    has_own_loop = has_own_steps(model) or not loop_guard(model, mode == "_beam_search")
+    has_callbacks |= has_own_loop
+    mask, num_ids = kwargs.get("attention_mask"), call.input_ids.shape[-1]
+    embeds = kwargs.get("inputs_embeds")
+    columns = max([num_ids, *(x.shape[1] for x in (mask, embeds) if isinstance(x, Tensor))])
+    max_columns = max(config.max_length, call.criteria.max_length or 0) + columns - num_ids
+    forward = GenericForward(model, state, cache, columns, max_columns, has_callbacks)
+    runner = forward.runner
+    shows_layers = config.output_attentions or config.output_hidden_states
+    if not config.use_cache:
+        is_plain = mode != "_assisted_decoding" and not (has_callbacks or config.prefill_chunk_size)
+        check_without_cache(runner.executor, kwargs, is_plain and not shows_layers)
+
+    if config.output_attentions:
+        runner.give_up_graphs("`output_attentions` has another shape at every step; leave it out")
+    elif mode == "_assisted_decoding" or config.is_assistant:
+        runner.give_up_graphs("drafts differ in length; leave assisted decoding out")
+    elif runner.wants_graphs and (obstacle := runner.executor.graph_obstacle()):
+        runner.give_up_graphs(obstacle)
+    for name, is_on in (("prefix_cache", state.prefix_tree), ('kv_cache="fp8"', state.fp8_kv)):
+        if is_on:
+            forward.notes.append(f"{name} was not used: only the fused executor has it")
+
+    lacks_pad = pads_finished_rows(call.criteria) and config._pad_token_tensor is None
+    needs_stock = has_own_loop or shows_layers or lacks_pad or kwargs.get("synced_gpus")
+    is_sample = stock_method is GenerationMixin._sample and call.input_ids.ndim == 2
+    return GenericCall(forward, keyword, is_sample and runner.wants_graphs and not needs_stock)
+
+
+def run_generic(
+    prepared: GenericCall, stock_method: Callable[..., Any], call: Call, kwargs: dict[str, Any]
+) -> Any:
+    forward, keyword, uses_own_loop = prepared
+    state, given = forward.state, kwargs.get(keyword)
+    is_supplied = getattr(given, "_is_user_defined", False)
+    is_kept = given is not None and (is_supplied or bool(call.config.return_dict_in_generate))
+    kwargs = kwargs | {keyword: forward.cache, "use_cache": True}
+    outer, state.latest.generic = getattr(state.latest, "generic", None), forward
+    try:
+        with _without_checkpointing(call.model) if given is None else nullcontext():
+            if uses_own_loop:
+                output = generate_generic(forward, call, kwargs, keyword, is_kept)
+            else:
+                output = stock_method(*call, **kwargs)
+    except BaseException:
+        is_kept = is_supplied
+        raise
+    finally:
+        state.latest.generic, state.latest.report = outer, forward.report()
+        forward.close(is_kept)
+    if reason := state.latest.report.reason:
+        state.decline(reason)
+    if isinstance(output, Tensor) or given is forward.cache:
+        return output
+    if given is not None:
+        fill_static(given, forward.cache)
+    return type(output)(**{**output, CACHE_KEYWORD: given})
+
+
+@contextmanager
+def _without_checkpointing(model: nn.Module) -> Iterator[None]:
+    """Layers that checkpoint drop the cache, and without gradients they do nothing else."""
+    modules = [x for x in model.modules() if vars(x).get("gradient_checkpointing") and x.training]
+    for module in modules:
+        vars(module)["gradient_checkpointing"] = False
+    try:
+        yield
+    finally:
+        for module in modules:
+            vars(module)["gradient_checkpointing"] = True

@@ -1,0 +1,80 @@
+"""Stands in for the model's call during one generate() call on the generic executor."""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from hfaccel.engine.generic_runner import GenericRunner
+from hfaccel.executors.generic.dense_cache import DenseCache
+from hfaccel.executors.generic.executor import GenericExecutor
+from hfaccel.inspection import stock_call
+from hfaccel.patches.model_watch import ModelWatch
+from hfaccel.patches.report import Report
+from hfaccel.patches.state import PATCH_STATES, PatchState
+
+
+class GenericForward:
+    def __init__(
+        self,
+        model: Any,
+        state: PatchState,
+        cache: Any,
+        prompt_columns: int,
+        max_columns: int,
+        has_callbacks: bool,
+    ) -> None:
+        """With `has_callbacks`, the user's code runs between passes and may change anything."""
+        self.model, self.state, self.cache = model, state, cache
+        self.dense = DenseCache(cache, max_columns)
+        executor = GenericExecutor(model, functools.partial(stock_call(model), model), self.dense)
+        self.runner = GenericRunner(executor, state.plans, has_callbacks)
+        self.notes: list[str] = []
+        self.prefill_tokens = 0
+        self._prompt_columns = prompt_columns
+        self._num_columns = int(cache.get_seq_length()) if self.dense.filled_layers() else 0
+        self.has_callbacks = has_callbacks
+        self._watch: ModelWatch | None = None
+
+    def serves(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
+        """Whether this is one of the call's own passes, and not, say, that of its guidance."""
+        is_ours = model is self.model and any(x is self.cache for x in kwargs.values())
+        return is_ours and not args and PATCH_STATES.get(model) is self.state
+
+    def __call__(self, inputs: dict[str, Any]) -> Any:
+        ids, embeds = inputs.get("input_ids"), inputs.get("inputs_embeds")
+        tokens = ids if embeds is None else embeds
+        num_rows, num_columns = tokens.shape[:2] if isinstance(tokens, Tensor) else (0, 0)
+        in_prompt = max(min(self._prompt_columns - self._num_columns, num_columns), 0)
+        self.prefill_tokens += num_rows * in_prompt
+        self._num_columns += num_columns
+        runner, graph = self.runner, self.runner.graph
+        if in_prompt or embeds is not None or getattr(ids, "shape", None) != (num_rows, 1):
+            return runner.executor.run(inputs)
+
+        if graph and self._watch and self._watch.has_changed(compare_buffers=True):
+            runner.drop_graph()
+        output = runner.run_step(inputs, self.dense.max_columns - self._num_columns)
+        if self.has_callbacks and runner.graph is not graph:
+            self._watch = ModelWatch(self.model, runner.graph, ()) if runner.graph else None
+        return output
+
+    def report(self) -> Report:
+        runner = self.runner
+        if not (runner.has_replayed or self.dense.was_used):
+            return Report(
+                False, "the model's keys and values are not in the cache that it was given"
+            )
+        notes = [*self.notes, *([f"no CUDA graphs: {runner.obstacle}"] if runner.obstacle else [])]
+        if runner.wants_graphs and not runner.has_replayed:
+            notes.append("no CUDA graphs: too few steps had one new token for each row")
+        backend = "triton" if runner.has_replayed and runner.executor.uses_triton else "torch"
+        return Report(
+            True, None, backend, runner.has_replayed, self.prefill_tokens, "generic", tuple(notes)
+        )
+
+    def close(self, cache_is_kept: bool) -> None:
+        self.runner.drop_graph()
+        self._watch = None
+        if cache_is_kept:
+            self.dense.compact()

@@ -1,0 +1,161 @@
+"""A fused program computes what the traced operations did, in fewer launches."""
+
+import random as python_random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from hfaccel.executors.generic.plan import Trace, make_plan
+from hfaccel.executors.generic.recorder import Recorder
+from tests.helpers.kernels import each_dtype, random
+from tests.helpers.pairs import DEVICE
+
+
+def fused(function, *inputs):
+    """Check the fused `function` against the plain one, writes included. Returns its launches."""
+    device = inputs[0].device
+    with torch.no_grad(), Recorder(device, ()) as recorder:
+        expected = function(*inputs)
+    expected = list(expected) if isinstance(expected, tuple) else [expected]
+    outputs, none = tuple(map(recorder.view_of, expected)), frozenset()
+    expected = [x.clone() for x in (*expected, *inputs)]
+    recorder.undo()
+    trace = Trace(tuple(recorder.operations), (), outputs, none, none, device, True, True)
+    program = make_plan(trace).program
+    for actual, wanted in zip((*program.run(recorder.externals), *inputs), expected, strict=True):
+        tolerance = 8 * torch.finfo(inputs[0].dtype).eps
+        torch.testing.assert_close(actual, wanted, atol=tolerance, rtol=tolerance, equal_nan=True)
+    return len(program.operations)
+
+
+def rms_norm(x, weight):
+    wide = x.float()
+    return weight * (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-6)).to(x.dtype)
+
+
+def layer_norm(x, weight):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred * (centred.pow(2).mean(-1, keepdim=True) + 1e-5).pow(-0.5) * weight
+
+
+def two_norms_and_a_residual(x, weight):
+    residual = x + rms_norm(x * 3, 1 + weight)
+    return residual, rms_norm(residual, weight)
+
+
+def norm_of_heads_and_rope(x, weight):
+    heads, cos, sin = x.view(len(x), 1, 2, 20).transpose(1, 2), weight[:20], weight[20:]
+    heads = rms_norm(heads, cos)
+    return heads * cos + torch.cat((-heads[..., 10:], heads[..., :10]), -1) * sin
+
+
+def interleaved_partial_rope(x, weight):
+    turned = torch.stack((-x[..., 1:16:2], x[..., 0:16:2]), -1).flatten(-2)
+    return torch.cat([x[..., :16] * weight[:16] + turned, x[..., 16:]], -1)
+
+
+def repeated_heads(x, weight):
+    return (x * weight).view(len(x), 2, 20).repeat_interleave(3, 1) / 7
+
+
+def activations(x, weight):
+    gates = (F.silu(x), F.gelu(x), F.gelu(x, approximate="tanh"), F.softplus(x * 9), x.sigmoid())
+    return *gates, (x / 50).tanh() * 50, x.clamp(-0.5, 0.7).exp(), (1 - x).relu().sqrt()
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "function",
+    [
+        rms_norm,
+        layer_norm,
+        two_norms_and_a_residual,
+        norm_of_heads_and_rope,
+        repeated_heads,
+        activations,
+    ],
+)
+def test_one_launch(function, dtype):
+    torch.manual_seed(0)
+    assert fused(function, random(3, 1, 40, dtype=dtype), random(40, dtype=dtype)) == 1
+
+
+@each_dtype
+def test_masked_fill(dtype):
+    x, mask = random(3, 20, dtype=dtype), random(3, 1, dtype=dtype) > 0
+    assert fused(lambda x, mask: (x * 2).masked_fill(mask, 0.3) + 1, x, mask) == 1
+
+
+@each_dtype
+def test_rope_on_pairs_of_channels(dtype):
+    assert fused(interleaved_partial_rope, random(2, 40, dtype=dtype), random(40, dtype=dtype)) == 1
+
+
+@each_dtype
+def test_products_and_sums_round_as_torch_does(dtype):
+    x, y = random(500, dtype=dtype), random(500, dtype=dtype)
+    with Recorder(x.device, ()) as recorder:
+        expected = (x * y + x) * 0.37 - y
+    none, outputs = frozenset(), (recorder.view_of(expected),)
+    trace = Trace(tuple(recorder.operations), (), outputs, none, none, x.device, True, True)
+    assert torch.equal(make_plan(trace).program.run(recorder.externals)[0], expected)
+
+
+def test_state_is_written_after_all_that_reads_it():
+    def delta_rule(state, key, value):
+        decayed = state * 0.9
+        delta = value - (decayed * key[..., None]).sum(-2)
+        state.copy_(decayed + key[..., None] * delta[..., None, :])
+        return (state * key[..., None]).sum(-2)
+
+    def shift(window, new):
+        window.copy_(torch.cat([window, new * 2], -1)[..., 1:])
+        return window.sum(-1)
+
+    shapes = ((2, 16, 24), (2, 16), (2, 24))
+    assert fused(delta_rule, *(random(*x, dtype=torch.float32, scale=0.25) for x in shapes)) <= 4
+    fused(shift, random(2, 20, 4, dtype=torch.float32), random(2, 20, 1, dtype=torch.float32))
+
+
+def test_a_write_to_a_slot_joins_what_computes_it():
+    def write(buffer, new, slot):
+        buffer.index_copy_(2, slot, new * 2 + 1)
+        return new - 1
+
+    inputs = (random(2, 3, length, 16, dtype=torch.float32) for length in (8, 1))
+    assert fused(write, *inputs, torch.tensor([5], device=DEVICE)) == 1
+
+
+def test_products_that_share_a_row_are_one_launch():
+    def products(x, first, second, bias):
+        return F.linear(x, first) * F.linear(x, second, bias)[..., :16]
+
+    shapes = ((1, 1, 32), (16, 32), (24, 32), (24,))
+    assert fused(products, *(random(*x, dtype=torch.float32, scale=0.3) for x in shapes)) == 2
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_chains_of_views_and_arithmetic(seed):
+    def chain(x):
+        draw, values = python_random.Random(seed), [x]
+        for _ in range(9):
+            y = draw.choice(values[-2:])
+            dim = draw.randrange(y.ndim)
+            half = (y.shape[dim] + 1) // 2
+            choices = (
+                lambda y=y, dim=dim: y.transpose(dim, -1) * 0.5,
+                lambda y=y: y.reshape(*y.shape[::-1]) + 1,
+                lambda y=y, dim=dim: y - y.mean(dim, keepdim=True),
+                lambda y=y, dim=dim: y.sum(dim).unsqueeze(0) * 0.25,
+                lambda y=y, dim=dim, half=half: y.narrow(dim, y.shape[dim] - half, half).tanh(),
+                lambda y=y, dim=dim, half=half: torch.cat([-y.narrow(dim, 0, half), y], dim),
+                lambda y=y: y[..., ::2] * 2,
+                lambda y=y: y.mul_(0.5),
+                lambda y=y: y.copy_(y.flip(0) + 1),
+            )
+            values.append(draw.choice(choices)())
+        return values[-1], values[4]
+
+    torch.manual_seed(seed)
+    fused(chain, random(2, 3, 8, dtype=torch.float32))
