@@ -38,6 +38,25 @@ def workloads(*names: str, with_stock: bool = False) -> str:
     return table(header + "|Stock, s|Speed-up" * with_stock, rows)
 
 
+def generic() -> str:
+    rows = []
+    for x in stored("generic_h200")["results"]:
+        seconds, floor, stock = x["seconds"], x["floor_seconds"], x.get("stock_seconds")
+        row = [f"`{x['model']}`", f"`{x['workload']}`", f"{seconds:.2f}", f"{floor / seconds:.2f}"]
+        rows.append(row + ([f"{stock:.2f}", f"{stock / seconds:.1f}×"] if stock else ["", ""]))
+    return table("Model|Workload|Seconds|Share of floor|Stock, s|Speed-up", rows)
+
+
+def model_types() -> str:
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for x in stored("model_types")["results"]:
+        assert x["same_tokens"], x["type"]
+        key = (x["executor"] or "none", "yes" if x["graphs"] else "no", x["reason"])
+        groups.setdefault(key, []).append(x["type"])
+    order = sorted(groups, key=lambda key: (key[0], key[1] == "no", key[2]))
+    return table("Types|Executor|Graphs|Reason", ([", ".join(groups[x]), *x] for x in order))
+
+
 def machine() -> str:
     run = stored("workloads_h100")
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
@@ -166,6 +185,8 @@ def rendered(page: Path) -> str:
         "kernels": kernels(),
         "perplexity": perplexity(),
         "weight_formats": weight_formats(),
+        "generic": generic(),
+        "model_types": model_types(),
         "fp8_kv": fp8_kv(),
         "first_token": first_token(),
         "tensor_parallel": tensor_parallel(),

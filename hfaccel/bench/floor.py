@@ -49,35 +49,58 @@ def measure_ceilings(device: torch.device) -> Ceilings:
 def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
     """Add up prefill at the GEMM ceiling, and each step's weights and KV at the memory ceiling."""
     config, itemsize = model.config.get_text_config(), model.dtype.itemsize
-    heads, layers = config.num_attention_heads, config.num_hidden_layers
+    heads = config.num_attention_heads
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    num_kv_heads = getattr(config, "num_key_value_heads", None) or heads
-    kv_bytes_per_token = 2 * layers * num_kv_heads * head_dim * itemsize
+    kv_per_token = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
+    if latent := getattr(config, "kv_lora_rank", None):
+        kv_per_token = latent + config.qk_rope_head_dim
+        head_dim = (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim) / 2
     head = model.get_output_embeddings().weight
     outside = {id(head), id(model.get_input_embeddings().weight)}
     sizes = {name: p.numel() for name, p in model.named_parameters() if id(p) not in outside}
     experts = sum(size for name, size in sizes.items() if ".experts." in name)
     dense = sum(sizes.values()) - experts
-    chosen = config.num_experts_per_tok / config.num_local_experts if experts else 0
-    window = getattr(config, "sliding_window", None)
-    if not window or "full_attention" in (getattr(config, "layer_types", None) or ()):
-        window = np.inf
+    chosen = config.num_experts_per_tok / _num_experts(config) if experts else 0
 
     def weight_bytes(tokens: Any) -> Any:
         """Count a pass's weight bytes, with the experts that uniform routing would touch."""
         return (dense + experts * (1 - (1 - chosen) ** tokens) + head.numel()) * itemsize
 
-    lengths = np.array(workload.prompt_lengths)
-    pairs = sum(np.minimum(np.arange(1, length + 1), window).sum() for length in lengths)
-    flops = 2 * (dense + experts * chosen) * lengths.sum() + 4 * layers * heads * head_dim * pairs
+    lengths, steps = np.array(workload.prompt_lengths), np.arange(1, max(workload.row_tokens))
+    live = steps[:, None] < np.array(workload.row_tokens)  # [steps, prompts]
+    pairs = kv_tokens = 0
+    for window in _windows(config):
+        pairs += sum(np.minimum(np.arange(1, length + 1), window).sum() for length in lengths)
+        own = np.minimum(steps[:, None], window)
+        # Copies of a prompt share its KV.
+        kv_tokens += (live * (np.minimum(lengths, window - own) + workload.copies * own)).sum()
+
+    flops = 2 * (dense + experts * chosen) * lengths.sum() + 4 * heads * head_dim * pairs
     prefill = max(
         flops / ceilings.flops_per_second, weight_bytes(lengths.sum()) / ceilings.bytes_per_second
     )
-
-    steps = np.arange(1, max(workload.row_tokens))[:, None]
-    live = steps < np.array(workload.row_tokens)  # [steps, prompts]
-    own = np.minimum(steps, window)
-    # Copies of a prompt share its KV.
-    kv_tokens = (live * (np.minimum(lengths, window - own) + workload.copies * own)).sum()
-    step_bytes = weight_bytes(live.sum(1) * workload.copies).sum() + kv_tokens * kv_bytes_per_token
+    rows = live.sum(1) * workload.copies
+    step_bytes = weight_bytes(rows).sum() + kv_tokens * kv_per_token * itemsize
+    step_bytes += rows.sum() * 2 * _state_bytes(config)  # Read and written.
     return float(prefill + step_bytes / ceilings.bytes_per_second)
+
+
+def _num_experts(config: Any) -> int:
+    names = ("num_local_experts", "n_routed_experts", "num_experts")
+    return next(getattr(config, name) for name in names if hasattr(config, name))
+
+
+def _windows(config: Any) -> list[float]:
+    """List the window of each layer that attends."""
+    window = getattr(config, "sliding_window", None) or np.inf
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    attending = (kind for kind in kinds if "attention" in kind and kind != "linear_attention")
+    return [window if kind == "sliding_attention" else np.inf for kind in attending]
+
+
+def _state_bytes(config: Any) -> int:
+    """Count one row's state for the gated delta rule, in fp32."""
+    if not hasattr(config, "linear_num_value_heads"):
+        return 0
+    size = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    return 4 * size * config.layer_types.count("linear_attention")

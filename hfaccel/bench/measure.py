@@ -12,7 +12,8 @@ import hfaccel
 from hfaccel.bench.floor import timed
 from hfaccel.bench.workloads import Workload
 
-ENGINES = ("hfaccel", "stock", "compiled")
+DEFAULT_ENGINES = ("hfaccel", "stock", "compiled")
+ENGINES = (*DEFAULT_ENGINES, "generic")
 
 
 @dataclass
@@ -29,8 +30,9 @@ def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing
     gc.collect()  # Or earlier garbage would count towards the peak.
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
-    if engine == "hfaccel":
-        hfaccel.patch(model)
+    is_patched = engine in ("hfaccel", "generic")
+    if is_patched:
+        hfaccel.patch(model, executor="generic" if engine == "generic" else None)
 
     def call() -> float:
         arguments = workload.arguments(model.get_input_embeddings().weight.shape[0], device)
@@ -38,7 +40,7 @@ def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing
 
     try:
         first, *later = (call() for _ in range(1 + repeats))
-        report = vars(hfaccel.report(model)) if engine == "hfaccel" else None
+        report = vars(hfaccel.report(model)) if is_patched else None
     finally:
         hfaccel.unpatch(model)
         if engine == "compiled":  # Or the next workload inherits these shapes and graphs.

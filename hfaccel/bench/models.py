@@ -25,6 +25,17 @@ _ARCTIC_EXPERTS = {
     "moe_layer_frequency": 1,
     "parallel_attn_mlp_res": True,
 }
+_TIED_WIDE_HEADS = {"head_dim": 256, "tie_word_embeddings": True}
+_OSS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
+_MLA = {
+    "kv_lora_rank": 512,
+    "q_lora_rank": None,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 64,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 1408,
+}
 SHAPES = {
     "1b": ("llama", _shape(2048, 8192, 16, 32, 8, 128_256) | {"tie_word_embeddings": True}),
     "8b": ("llama", _shape(4096, 14336, 32, 32, 8, 128_256)),
@@ -33,6 +44,14 @@ SHAPES = {
     "moe": ("mixtral", _shape(4096, 14336, 8, 32, 8, 32_000) | {"num_local_experts": 8}),
     "arctic-2l": ("arctic", _shape(7168, 4864, 2, 56, 8, 32_000) | _ARCTIC_EXPERTS),
     "solar-64l": ("solar", _shape(4096, 11008, 64, 32, 32, 32_000)),
+    "gemma": (
+        "gemma3_text",
+        _shape(2560, 10240, 34, 8, 4, 262_208) | _TIED_WIDE_HEADS | {"sliding_window": 1024},
+    ),
+    "hybrid": ("qwen3_5_text", _shape(2560, 9216, 32, 16, 4, 248_320) | _TIED_WIDE_HEADS),
+    "oss": ("gpt_oss", _shape(2880, 2880, 8, 64, 8, 201_088) | _OSS),
+    "mla": ("deepseek_v2", _shape(2048, 10944, 12, 16, 16, 102_400) | _MLA),
+    "olmo": ("olmo2", _shape(4096, 11008, 32, 32, 32, 100_352)),
     "llamagen-xl": ("llamagen", {"dim": 1280, "n_layer": 36, "n_head": 20, "block_size": 576}),
     "llamagen-3b": ("llamagen", {"dim": 3200, "n_layer": 24, "n_head": 32, "block_size": 576}),
 }

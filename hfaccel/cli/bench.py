@@ -14,7 +14,7 @@ from rich.table import Table
 from transformers import GenerationConfig
 
 from hfaccel.bench.floor import Ceilings, floor_seconds, measure_ceilings
-from hfaccel.bench.measure import ENGINES, environment, measure
+from hfaccel.bench.measure import DEFAULT_ENGINES, ENGINES, environment, measure
 from hfaccel.bench.models import SHAPES, random_model
 from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS
 from hfaccel.cli import CommandError
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"default: all but {' and '.join(LARGE_WORKLOADS)}; on a CPU, chat;"
         " LlamaGen shapes always run their own",
     )
-    parser.add_argument("--engine", **several, choices=ENGINES, help="default: all three")
+    parser.add_argument("--engine", **several, choices=ENGINES, help="default: all but generic")
     parser.add_argument(
         "--repeats",
         type=whole_number,
@@ -68,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         "repeats": arguments.repeats,
         "results": [],
     }
-    engines = arguments.engine or ENGINES
+    engines = arguments.engine or DEFAULT_ENGINES
     for name in arguments.model or ["1b"]:
         for result in _run_model(name, device, workloads, engines, arguments.repeats, ceilings):
             document["results"].append(result)
@@ -85,7 +85,10 @@ def _run_model(
     model = random_model(name, device) if name in SHAPES else load_model(name, device)
     model.generation_config = GenerationConfig()  # No EOS or sampling of the model's own.
     if model.config.model_type == "llamagen":  # It has one workload, and no static cache.
-        workloads, engines = IMAGE_WORKLOADS, [name for name in engines if name != "compiled"]
+        workloads, engines = (
+            IMAGE_WORKLOADS,
+            [name for name in engines if name in ("hfaccel", "stock")],
+        )
     for workload_name in workloads:
         workload = (WORKLOADS | LARGE_WORKLOADS | IMAGE_WORKLOADS)[workload_name]
         floor = floor_seconds(model, workload, ceilings)

@@ -1,0 +1,72 @@
+"""Runs every causal-LM type of transformers at a tiny size, patched and stock.
+
+    python -m benchmarks.model_types [--new-tokens N] [--workers N] [--json FILE]
+
+HFACCEL_TEST_DEVICE=cuda chooses the GPU. docs/models.md's table is rendered from the result.
+"""
+
+import argparse
+import json
+import multiprocessing
+import warnings
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+import hfaccel
+from tests.helpers.tiny_models import DEVICE, TEXT_TYPES, text_model, text_prompts
+
+
+def survey(kind: str, new_tokens: int) -> dict[str, Any] | None:
+    """Compare one type's sampled tokens with stock's. None if stock cannot run it repeatably."""
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
+
+    def generate(count: int) -> torch.Tensor:
+        torch.manual_seed(0)
+        return model.generate(**text_prompts(22, 6), max_new_tokens=count, do_sample=True, top_k=0)
+
+    try:
+        model = text_model(kind)
+        first, expected = generate(4), generate(new_tokens)
+    except Exception:  # noqa: BLE001 - stock itself cannot run this one
+        return None
+    if not torch.equal(first, expected[:, : first.shape[1]]):
+        return None
+    hfaccel.patch(model)
+    is_same, report = torch.equal(generate(new_tokens), expected), hfaccel.report(model)
+    notes = [note.removeprefix("no CUDA graphs: ") for note in report.notes if "no CUDA" in note]
+    return {
+        "type": kind,
+        "same_tokens": is_same,
+        "executor": report.executor,
+        "graphs": report.cuda_graph and not notes,
+        "reason": report.reason or "".join(notes),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--new-tokens", type=int, default=300)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--json", type=Path, default=Path("benchmarks/results/model_types.json"))
+    arguments = parser.parse_args()
+    device = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "CPU"
+    versions = {"torch": torch.__version__, "transformers": transformers.__version__}
+    record = {"device": device, "versions": versions, "new_tokens": arguments.new_tokens}
+    results = []
+    with multiprocessing.get_context("spawn").Pool(arguments.workers) as pool:
+        work = partial(survey, new_tokens=arguments.new_tokens)
+        for result in filter(None, pool.imap_unordered(work, TEXT_TYPES)):
+            results = sorted([*results, result], key=lambda row: row["type"])
+            arguments.json.write_text(json.dumps(record | {"results": results}, indent=1) + "\n")
+    print(len(results), "types;", sum(row["graphs"] for row in results), "with graphs")
+    print("Other tokens than stock's:", [row["type"] for row in results if not row["same_tokens"]])
+
+
+if __name__ == "__main__":
+    main()
