@@ -47,7 +47,7 @@ def test_nan_chooses_real_experts_and_filler_none():
 
 @each_dtype
 @pytest.mark.parametrize(
-    ("tokens", "count", "top_k", "few_rows", "favourite"),
+    ("tokens", "count", "top_k", "skinny", "favourite"),
     [
         (1, 8, 2, True, False),
         (5, 128, 3, True, False),
@@ -85,7 +85,7 @@ QUANTISED = {
 
 @each_dtype
 @pytest.mark.parametrize("form", QUANTISED)
-@pytest.mark.parametrize(("tokens", "few_rows"), [(1, True), (5, True), (70, False)])
+@pytest.mark.parametrize(("tokens", "skinny"), [(1, True), (5, True), (70, False)])
 def test_quantised_experts(dtype, form, tokens, skinny):
     experts, x = random_experts(3, 32, 48, dtype, QUANTISED[form]), random(tokens, 48, dtype=dtype)
     routes = route_reference(random(tokens, 3, dtype=torch.float32), 2, True)
