@@ -23,6 +23,7 @@ _FOLLOWED_PACKAGES = (
     *(f"torch.nn.modules.{name}" for name in ("linear", "sparse", "activation", "dropout")),
 )
 _STOCK_PACKAGES = {"transformers", "peft", "hfaccel", "torch", "kernels", "numpy", "packaging"}
+_STOCK_PACKAGES |= {"huggingface_hub"}  # It wraps the methods of transformers' configs.
 _STOCK_PACKAGES |= sys.stdlib_module_names - {"unittest"}
 _TORCH_NAMESPACES = (torch, torch.nn, torch.nn.functional)
 # These bind other libraries' kernels to global names, as they are meant to.
@@ -82,7 +83,7 @@ class Guard:
             return
         self._visited[id(value)] = value
         if isinstance(value, GeneralInterface):
-            self._add_methods(type(value), ("get_interface", "get", "__getitem__"))
+            self._add_methods(type(value), ("get_interface", "get", "__getitem__", "__iter__"))
             for mapping in (value._local_mapping, value._global_mapping):
                 for key in self._implementations:
                     self._add_binding(mapping, key, f"the {key} implementation")

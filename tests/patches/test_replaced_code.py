@@ -18,6 +18,7 @@ from transformers.models.mistral import modeling_mistral
 
 import hfaccel
 from hfaccel import guards
+from hfaccel.patches.compat.stock_code import loop_guard
 from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (
     Pair,
@@ -130,6 +131,11 @@ def test_any_of_them_gets_stocks_calls_once_it_is_replaced(name):
         if counts[1] < counts[0]:
             wrong.append(code.co_qualname)
     assert wrong == [] and num_replaced > 20
+
+
+@pytest.mark.parametrize("is_beam_search", [False, True])
+def test_stocks_own_loops_do_not_count_as_replaced(pair, is_beam_search):
+    assert loop_guard(pair.fast, is_beam_search) is not None
 
 
 def doubled(function):

@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 from torch import nn
-from transformers import cache_utils
+from transformers import PreTrainedConfig, cache_utils
 from transformers.generation import utils as generation
 
 from hfaccel.errors import Unsupported
@@ -51,8 +51,10 @@ _CONFIG_METHODS = (
 _LOOP_METHODS = (
     "_sample",
     "_valid_auto_compile_criteria",
-    "_optimize_model_for_decode",
-    "get_experts_implementation",
+    # On a GPU, older releases switch the experts' implementation for decoding.
+    *("_optimize_model_for_decode", "get_experts_implementation", "set_experts_implementation"),
+    *("get_correct_experts_implementation", "_check_and_adjust_experts_implementation"),
+    *("_can_set_experts_implementation", "_grouped_mm_can_dispatch", "modules"),
 )
 BEAM_METHODS = (
     "_beam_search",
@@ -101,7 +103,7 @@ def loop_guard(model: Any, is_beam_search: bool) -> Guard | None:
     """Return the guard of stock's loop, or None if some of that has been replaced."""
     names = _LOOP_METHODS + (BEAM_METHODS if is_beam_search else ())
     others = ((cls, ("__call__", "__init__", "finish", "is_supported")) for cls in _LOOP_CLASSES)
-    guard = guard_for(((type(model), names), *others))
+    guard = guard_for(((type(model), names), (PreTrainedConfig, ("__setattr__",)), *others))
     return None if guard.replaced or instance_override(model, names) else guard
 
 
