@@ -51,9 +51,9 @@ class TracedGraph:
         self.executor, self.num_replays = executor, 0
         self.inputs = StepInputs(executor.cache, inputs, executor.device, executor.takes_mask)
         trace, recorder, self._layout = executor.trace(self.inputs)
-        self._externals, self.tensors = recorder.externals, recorder.tensors
+        self._externals, self.tensors = recorder.externals, executor.model_tensors()
         self.guards, self.device = [executor.guard()], executor.device
-        self.read_ahead = [self.tensors[~buffer] for buffer in trace.host_buffers]
+        self.read_ahead = [recorder.tensors[~buffer] for buffer in trace.host_buffers]
         self.stateful_modules: list[torch.nn.Module] = []
         self.changes_only_the_cache = all(self.inputs.holds(x) for x, _ in recorder.overwritten)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
@@ -104,6 +105,14 @@ class GenericExecutor:
             if instance_forward(module) or any(map(_is_foreign_function, own)):
                 return False
         return not self.guard().replaced
+
+    def model_tensors(self) -> list[Tensor]:
+        """List what the modules hold. A trace has only views, which miss a new `.data`."""
+        holders = (x for m in self.model.modules() for x in (m._parameters, m._buffers, vars(m)))
+        held = (x for holder in holders for x in holder.values() if isinstance(x, Tensor))
+        return [
+            x for x in held if x.layout == torch.strided and not is_traceable_wrapper_subclass(x)
+        ]
 
     def snapshot(self) -> Snapshot:
         snapshot, cache = Snapshot(), self.cache.cache

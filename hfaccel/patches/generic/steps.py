@@ -48,7 +48,7 @@ class ModelSteps:
         )
         outputs = model(**inputs, return_dict=True)
         self.kwargs = model._update_model_kwargs_for_generation(outputs, self.kwargs)
-        return Scores(outputs.logits[:, -1], self._rows)
+        return Scores(_last_logits(outputs), self._rows)
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         """Finished rows stay, since the modules may look across rows."""
@@ -77,10 +77,13 @@ def generate_generic(
     )
     outputs = model._prefill(call.input_ids, call.config, kwargs, True)
     kwargs = model._update_model_kwargs_for_generation(outputs, kwargs)
-    logits, steps = (
-        outputs.logits[:, -1].clone(),
-        ModelSteps(forward, request, kwargs, cache_is_kept),
-    )
+    steps = ModelSteps(forward, request, kwargs, cache_is_kept)
+    logits = _last_logits(outputs).clone()
     del outputs
     DecodeLoop(steps, request.sampler, request).run(logits)
     return request.finish(request.sequences(), steps.kwargs[cache_keyword])
+
+
+def _last_logits(outputs: Any) -> Tensor:
+    logits = outputs.logits[:, -1]
+    return logits.float() if logits.dtype == torch.float64 else logits  # Stock samples in fp32.

@@ -148,6 +148,24 @@ def test_offloaded_weights_are_not_built_into_a_graph():
     assert_not_replayed(pair.fast, "moves weights")
 
 
+@pytest.mark.parametrize("name", ["mlp.down_proj", "self_attn.v_proj", "input_layernorm"])
+def test_a_weight_that_gets_new_data_during_a_call(name):
+    def scenario(model):
+        weight = model.model.layers[1].get_submodule(name).weight
+        change = calling("criterion", {4: lambda: setattr(weight, "data", weight.data * -2)})
+        return generate(model, **text_prompts(9), **WITH_LOGITS, **change)
+
+    pair = pair_of("gemma2")
+    check_scenario(pair, scenario)
+    assert_replayed(pair.fast)
+
+
+def test_float64():
+    pair = Pair(*(model.double() for model in pair_of("phi")))
+    check(pair, **text_prompts(9, 4), **SAMPLED)
+    assert_replayed(pair.fast)
+
+
 def test_adapter_names():
     pair = Pair(*map(add_lora, build_pair()))
     check(pair, **prompts(9, 4), adapter_names=["default", "__base__"])
