@@ -62,7 +62,7 @@ def launch_projections(dtype, rows, rank, form=None):
     ops.norm_linears(residual, norm, [linear(size, 4096) for size in (4096, 1024, 1024)])
     inner = ops.norm_swiglu(residual, norm, linear(14336, 4096), linear(14336, 4096))
     ops.add_linear(residual, inner, linear(4096, 14336))
-    if not rank:
+    if not rank and rows <= 64:  # With more, the CPU would really multiply by the whole head.
         ops.linear(ops.norm(residual, norm, dtype), linear(128_256, 4096))
         swiglu(inner, inner)
 
@@ -140,7 +140,7 @@ def compile_instead_of_launching(capability, compiled):
 def launch_each_kernel():
     for rows in (1, 64):
         launch_projections(torch.bfloat16, rows, rank=0)
-    launch_projections(torch.bfloat16, 1000, rank=0, form=torch.uint8)
+    launch_projections(torch.bfloat16, 257, rank=0, form=torch.uint8)
     launch_attention(torch.bfloat16, 128, windowed=False)
     launch_experts(torch.bfloat16, 8, TRITON.prefill_ops)
     TRITON.checksums([torch.empty(64)])
@@ -171,7 +171,7 @@ def launch_every_variant():
     for dtype in (torch.bfloat16, torch.float32):
         launch_experts(dtype, 8, TRITON.prefill_ops)
     for form in (torch.uint8, torch.int8):
-        for rows in (1, 64, 200, 1000):
+        for rows in (1, 64, 200, 257):
             launch_projections(torch.bfloat16, rows, rank=0, form=form)
     launch_projections(torch.float32, 16, rank=0, form=torch.uint8)
     launch_experts(torch.float32, 8, TRITON.prefill_ops, torch.int8)
