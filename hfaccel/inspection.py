@@ -4,6 +4,7 @@ from typing import Any
 
 from accelerate.hooks import AlignDevicesHook
 from torch import nn
+from torch.nn.modules import module as torch_module
 
 from hfaccel.guards import home_of, instance_override
 
@@ -66,6 +67,10 @@ def call_alteration(module: nn.Module, may_be_sharded: bool = False) -> str | No
         name = instance_override(module, MODULE_METHODS[1:])
         return name and f"its own {name}"
     return None
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:

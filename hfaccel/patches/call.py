@@ -12,7 +12,6 @@ from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProc
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.families import has_family
-from hfaccel.patches.compat.stock_code import runs_user_code
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.eligibility import check_cache, check_call, check_mask, check_without_cache
 from hfaccel.patches.examination import Examined, examine
@@ -116,9 +115,8 @@ def _prepare_fused(
     """Look at the model as it is now, and at the call. Raises Unsupported on every rank or none."""
     model, config, ranks = call.model, call.config, ranks_of(call.model)
     cache, mask = kwargs.get(CACHE_KEYWORD), kwargs.get("attention_mask")
-    callbacks = [*call.processors, *call.criteria, kwargs.get("streamer")]
-    has_callbacks = any(runs_user_code(x, model) for x in callbacks if x is not None)
-    max_length = max(config.max_length, call.criteria.max_length or 0)
+    has_callbacks = call.has_user_callbacks(kwargs.get("streamer"))
+    max_length = call.max_length
     columns, loop, loop_guard = (0, 0), Loop.STOCK, None
 
     def check(examined: Examined) -> tuple[Any, ...]:

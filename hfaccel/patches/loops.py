@@ -11,7 +11,7 @@ from hfaccel.guards import Guard
 from hfaccel.inspection import package_of
 from hfaccel.patches.beam_search.loop import beam_loop
 from hfaccel.patches.compat.outer_call import OuterCall
-from hfaccel.patches.compat.stock_code import loop_guard
+from hfaccel.patches.compat.stock_code import loop_guard, runs_user_code
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.paged_request import generate_text
 from hfaccel.patches.stopping import FUSABLE_CRITERIA, pads_finished_rows
@@ -26,6 +26,19 @@ class Call(NamedTuple):
     criteria: Any
     config: Any
 
+    @property
+    def max_length(self) -> int:
+        return max(self.config.max_length, self.criteria.max_length or 0)
+
+    @property
+    def lacks_pad_token(self) -> bool:
+        """Whether finished rows are to be padded, and there is no id to pad them with."""
+        return pads_finished_rows(self.criteria) and self.config._pad_token_tensor is None
+
+    def has_user_callbacks(self, streamer: Any) -> bool:
+        callbacks = [*self.processors, *self.criteria, streamer]
+        return any(runs_user_code(x, self.model) for x in callbacks if x is not None)
+
 
 class Loop(enum.Enum):
     DECODE = enum.auto()
@@ -38,8 +51,7 @@ def choose_loop(
 ) -> tuple[Loop, Guard | None]:
     """Choose the loop. Also returns the guard of stock's, or None if its code has been replaced."""
     guard = loop_guard(call.model, mode == "_beam_search")
-    lacks_pad = pads_finished_rows(call.criteria) and call.config._pad_token_tensor is None
-    if guard and outer.skipped and not kwargs.get("synced_gpus") and not lacks_pad:
+    if guard and outer.skipped and not kwargs.get("synced_gpus") and not call.lacks_pad_token:
         if mode == "_sample":
             return Loop.DECODE, guard
         if mode == "_beam_search" and _is_plain_search(call):

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from transformers import Cache, PreTrainedModel
@@ -23,6 +22,7 @@ from hfaccel.guards import Guard, guard_for, is_foreign
 from hfaccel.inspection import (
     MODULE_METHODS,
     accelerate_hooks,
+    has_global_hooks,
     has_hooks,
     instance_forward,
     only_moves_tensors,
@@ -77,7 +77,7 @@ class GenericExecutor:
 
     def graph_obstacle(self) -> str | None:
         """Say why the model, as it is now, has to be called at every step."""
-        if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+        if has_global_hooks():
             return "a global module hook is called at every step; remove it"
         for name, module in self.model.named_modules():
             if has_hooks(module):

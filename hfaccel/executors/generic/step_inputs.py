@@ -35,7 +35,7 @@ class StepInputs:
             for name, x in inputs.items()
         }
         self._mask: Tensor | None = None
-        self._width = self._choose_width(len(inputs["input_ids"]))
+        self._width = self._choose_width()
         mask = inputs.get("attention_mask")
         if self.layers and (mask is not None or takes_mask):
             dtype = mask.dtype if isinstance(mask, Tensor) else torch.long
@@ -81,7 +81,7 @@ class StepInputs:
             self._mask, inputs.get("attention_mask"), length
         )
 
-    def _choose_width(self, num_rows: int) -> int:
+    def _choose_width(self) -> int:
         """Return the mask's columns, which is how long the sequences may grow."""
         if full := [kv.capacity for kv in self.layers if not kv.window]:
             return full[0]

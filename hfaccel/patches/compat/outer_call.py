@@ -8,7 +8,6 @@ import inspect
 from typing import Any, NamedTuple
 
 import torch
-from torch.nn.modules import module as torch_module
 
 from hfaccel.distributed.device_map import device_of
 from hfaccel.errors import Unsupported
@@ -17,6 +16,7 @@ from hfaccel.guards import is_foreign
 from hfaccel.inspection import (
     USER_CLASS,
     accelerate_hooks,
+    has_global_hooks,
     has_hooks,
     instance_forward,
     only_moves_tensors,
@@ -39,7 +39,7 @@ def autocast_on(device: torch.device) -> torch.dtype | None:
 
 
 def check_global_hooks() -> None:
-    if torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
+    if has_global_hooks():
         raise Unsupported("a global module hook is registered")
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
 
 from hfaccel.errors import Unsupported
-from hfaccel.patches.compat.stock_code import has_own_steps, loop_guard, runs_user_code
+from hfaccel.patches.compat.stock_code import has_own_steps, loop_guard
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.generic.eligibility import (
     cache_to_run_on,
@@ -20,7 +20,6 @@ from hfaccel.patches.generic.forward import GenericForward
 from hfaccel.patches.generic.steps import generate_generic
 from hfaccel.patches.loops import Call
 from hfaccel.patches.state import PatchState
-from hfaccel.patches.stopping import pads_finished_rows
 
 
 class GenericCall(NamedTuple):
@@ -41,14 +40,13 @@ def prepare_generic(
     keyword = keywords[0] if keywords else CACHE_KEYWORD
     cache = cache_to_run_on(model, kwargs.get(keyword), bool(config.return_dict_in_generate))
 
-    callbacks = [*call.processors, *call.criteria, kwargs.get("streamer")]
-    has_callbacks = any(runs_user_code(x, model) for x in callbacks if x is not None)
+    has_callbacks = call.has_user_callbacks(kwargs.get("streamer"))
     has_own_loop = has_own_steps(model) or not loop_guard(model, mode == "_beam_search")
     has_callbacks |= has_own_loop
     mask, num_ids = kwargs.get("attention_mask"), call.input_ids.shape[-1]
     embeds = kwargs.get("inputs_embeds")
     columns = max([num_ids, *(x.shape[1] for x in (mask, embeds) if isinstance(x, Tensor))])
-    max_columns = max(config.max_length, call.criteria.max_length or 0) + columns - num_ids
+    max_columns = call.max_length + columns - num_ids
     forward = GenericForward(model, state, cache, columns, max_columns, has_callbacks)
     runner = forward.runner
     shows_layers = config.output_attentions or config.output_hidden_states
@@ -66,8 +64,7 @@ def prepare_generic(
         if is_on:
             forward.notes.append(f"{name} was not used: only the fused executor has it")
 
-    lacks_pad = pads_finished_rows(call.criteria) and config._pad_token_tensor is None
-    needs_stock = has_own_loop or shows_layers or lacks_pad or kwargs.get("synced_gpus")
+    needs_stock = has_own_loop or shows_layers or call.lacks_pad_token or kwargs.get("synced_gpus")
     is_sample = stock_method is GenerationMixin._sample and call.input_ids.ndim == 2
     return GenericCall(forward, keyword, is_sample and runner.wants_graphs and not needs_stock)
 
