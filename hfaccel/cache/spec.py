@@ -18,6 +18,7 @@ class CacheSpec(NamedTuple):
     # Kernels follow addresses, so their pool grows without copying. The references index one
     # tensor, which has to be reallocated.
     single_slab: bool = False
+    latent_dim: int | None = None  # See `BlockLayout`.
 
 
 class CacheGroup(NamedTuple):
@@ -30,9 +31,7 @@ class CacheGroup(NamedTuple):
     @property
     def layout(self) -> BlockLayout:
         spec = self.spec
-        return BlockLayout(
-            len(self.layers), spec.num_kv_heads, spec.head_dim, spec.dtype, spec.device, self.scales
-        )
+        return BlockLayout(len(self.layers), *spec[:4], self.scales, spec.latent_dim)
 
 
 class CacheGrouper:

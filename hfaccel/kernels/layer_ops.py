@@ -11,8 +11,9 @@ from hfaccel.kernels.gemm import tiles
 from hfaccel.kernels.gemm.skinny import linear_reference, skinny_gemm
 from hfaccel.kernels.gemm.weights import OpaqueModule, dequantize, dequantize_reference, storage_of
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
+from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.moe.routing import route, route_reference
-from hfaccel.kernels.operands import Experts, Linear, RMSNorm
+from hfaccel.kernels.operands import Linear, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.rms_norm import add_rms_norm, add_rms_norm_reference
 from hfaccel.kernels.swiglu import swiglu, swiglu_reference
@@ -66,7 +67,7 @@ class LayerOps(NamedTuple):
         """Add the experts' output for x to the residual. `seq_lens` is 0 for padding rows."""
         if isinstance(experts, OpaqueModule):
             return residual.add(experts.function(x)[None])
-        router_args = (self.linear(x, experts.router), experts.top_k, experts.renormalize)
+        router_args = (self.linear(x, experts.router), experts.rule)
         if self.triton:
             routing = route(*router_args, seq_lens if self.skinny else None)
             addends = apply_experts(x, experts, routing, self.skinny)

@@ -1,7 +1,7 @@
 """The records that operations take. Their tensors are the model's own, never copies."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,19 +33,6 @@ class Linear(NamedTuple):
     @property
     def out_features(self) -> int:
         return self.weight.shape[0]
-
-
-class Experts(NamedTuple):
-    """A mixture of experts, with its router."""
-
-    router: Linear
-    matrices: tuple[Any, ...]  # Gate, up and down; each gives an expert's matrix when indexed.
-    # [3 or 6, experts] Where those lie, then their scales, since they need not share a tensor.
-    addresses: Tensor
-    aligned: bool  # All to 16 bytes.
-    top_k: int
-    renormalize: bool
-    all_reduce: AllReduce | None = None
 
 
 class AttentionParams(NamedTuple):

@@ -25,7 +25,8 @@ from hfaccel.kernels.attention.masked import masked_attention
 from hfaccel.kernels.backend import TRITON
 from hfaccel.kernels.gemm.grouped import grouped_gemm
 from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight
-from hfaccel.kernels.operands import AttentionParams, Experts, Linear, Lora, RMSNorm
+from hfaccel.kernels.moe.operands import Experts, RoutingRule
+from hfaccel.kernels.operands import AttentionParams, Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 from hfaccel.kernels.swiglu import swiglu
@@ -70,7 +71,9 @@ def launch_projections(dtype, rows, rank, form=None):
 def launch_experts(dtype, tokens, ops, form=None):
     matrix, router = stored(form or dtype, 1536, 4096), stored(dtype, 128, 4096)
     table, live = torch.zeros(3, 128, dtype=torch.long), torch.zeros(tokens, dtype=torch.long)
-    experts = Experts(Linear(router, None, dtype), ([matrix],) * 3, table, True, 8, True)
+    experts = Experts(
+        Linear(router, None, dtype), ([matrix],) * 3, table, True, RoutingRule(8, True)
+    )
     x = torch.empty(tokens, 4096, dtype=dtype)
     ops.add_experts(Residual(x), x, experts, live)
 

@@ -17,7 +17,7 @@ from hfaccel.executors.fused.rotary import Rotary
 from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
-from hfaccel.kernels.operands import Experts
+from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.runtime import launching_on
 
 

@@ -13,7 +13,8 @@ from hfaccel.guards import Guard
 from hfaccel.kernels.attention.flash import VarlenFunction
 from hfaccel.kernels.backend import Backend
 from hfaccel.kernels.gemm.weights import OpaqueModule, Weight
-from hfaccel.kernels.operands import AttentionParams, Experts, Linear, RMSNorm
+from hfaccel.kernels.moe.operands import Experts
+from hfaccel.kernels.operands import AttentionParams, Linear, RMSNorm
 from hfaccel.models.solar.modeling import Skips
 
 

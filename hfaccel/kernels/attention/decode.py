@@ -23,6 +23,7 @@ from hfaccel.kernels.attention.paged_kv import (
     write_kv,
 )
 from hfaccel.kernels.attention.rope import head_norms, load_rotated, rope_and_write_kv_reference
+from hfaccel.kernels.attention.splits import merge_splits
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, pdl_wait, tl
 
@@ -66,7 +67,7 @@ def decode_attention(
     Without `key`, `value` and `cos_sin`, `rope_and_write_kv` has already run, and a sequence
     may have several new tokens.
     """
-    _, num_kv_heads, head_dim, dtype, device, scales = metadata.layout
+    _, num_kv_heads, head_dim, dtype, device, scales, _ = metadata.layout
     num_tokens, group_size = len(query), query.shape[1] // (num_kv_heads * head_dim)
     gpu = runtime.gpu_properties(device)
     head_dim_padded = max(next_power_of_two(head_dim), 16)
@@ -241,7 +242,7 @@ def _decode_attention(
         tl.debug_barrier()
         if tl.atomic_add(split_counters + program, 1) == num_splits - 1:
             tl.store(split_counters + program, 0)
-            _merge_splits(
+            merge_splits(
                 result,
                 split_outputs,
                 split_lse,
@@ -251,36 +252,3 @@ def _decode_attention(
                 HEAD_DIM,
                 HEAD_DIM_PADDED,
             )
-
-
-@jit()
-def _merge_splits(
-    result: tl.tensor,
-    split_outputs: tl.tensor,
-    split_lse: tl.tensor,
-    num_splits: tl.tensor,
-    GROUP_SIZE: tl.constexpr,
-    GROUP_SIZE_PADDED: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    HEAD_DIM_PADDED: tl.constexpr,
-) -> None:
-    """Average the splits' outputs by their log-sum-exp. Other SMs wrote them, so skip L1."""
-    AT_ONCE: tl.constexpr = min(max(8192 // (GROUP_SIZE_PADDED * HEAD_DIM_PADDED), 1), 16)
-    group_head = tl.arange(0, GROUP_SIZE_PADDED)[:, None]
-    dim = tl.arange(0, HEAD_DIM_PADDED)
-    running_max = tl.full((GROUP_SIZE_PADDED,), -1e30, tl.float32)
-    running_sum = tl.zeros((GROUP_SIZE_PADDED,), tl.float32)
-    acc = tl.zeros((GROUP_SIZE_PADDED, HEAD_DIM_PADDED), tl.float32)
-    for start in range(0, num_splits, AT_ONCE):
-        split = start + tl.arange(0, AT_ONCE)[None, :]
-        offsets = split * GROUP_SIZE + group_head
-        split_mask = (split < num_splits) & (group_head < GROUP_SIZE)
-        lse = tl.load(split_lse + offsets, split_mask, -1e30, cache_modifier=".cg")
-        pointers = split_outputs + offsets[:, :, None] * HEAD_DIM_PADDED + dim[None, None, :]
-        values = tl.load(pointers, split_mask[:, :, None], 0.0, cache_modifier=".cg")
-        new_max = tl.maximum(running_max, tl.max(lse, 1))
-        weights, rescale = tl.exp2(lse - new_max[:, None]), tl.exp2(running_max - new_max)
-        acc = acc * rescale[:, None] + tl.sum(values * weights[:, :, None], 1)
-        running_max, running_sum = new_max, running_sum * rescale + tl.sum(weights, 1)
-    mask = (group_head < GROUP_SIZE) & (dim[None, :] < HEAD_DIM)
-    tl.store(result + group_head * HEAD_DIM + dim[None, :], acc / running_sum[:, None], mask)

@@ -37,13 +37,16 @@ class BlockLayout(NamedTuple):
     device: torch.device
     # Per layer, for keys and for values. With these, blocks hold FP8: value = code * scale.
     scales: tuple[tuple[float, float], ...] | None = None
+    # Latent attention keeps one vector per token: this many latent channels, then the RoPE key.
+    latent_dim: int | None = None
 
     @property
     def stored_dtype(self) -> torch.dtype:
         return torch.uint8 if self.scales else self.dtype
 
     def block_shape(self, block_size: int) -> tuple[int, ...]:
-        return (self.num_layers, 2, self.num_kv_heads, block_size, self.head_dim)
+        num_sides = 1 if self.latent_dim else 2
+        return (self.num_layers, num_sides, self.num_kv_heads, block_size, self.head_dim)
 
     def scales_of(self, layer: int) -> tuple[float, float] | tuple[None, None]:
         return self.scales[layer] if self.scales else (None, None)

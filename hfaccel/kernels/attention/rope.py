@@ -57,7 +57,7 @@ def rope_and_write_kv(
 
     Takes [tokens, heads * head_dim]. Returns queries and keys, [tokens, heads, head_dim].
     """
-    _, num_kv_heads, head_dim, _, device, _ = metadata.layout
+    _, num_kv_heads, head_dim, _, device, *_ = metadata.layout
     num_tokens, num_heads = len(query), query.shape[1] // head_dim
     rotated_query = query.new_empty(num_tokens, num_heads, head_dim)
     rotated_key = key.new_empty(num_tokens, num_kv_heads, head_dim)

@@ -17,8 +17,8 @@ from hfaccel.kernels import runtime
 from hfaccel.kernels.gemm.main_loop import gemm_main_loop, gemv_main_loop
 from hfaccel.kernels.gemm.weights import dequantize_reference, storage_of
 from hfaccel.kernels.moe import tiles
+from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.moe.routing import Routing, group_by_expert
-from hfaccel.kernels.operands import Experts
 from hfaccel.kernels.runtime import ceil_div, jit, next_power_of_two, pdl_wait, tl
 from hfaccel.kernels.swiglu import silu_and_mul
 

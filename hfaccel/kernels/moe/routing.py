@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime
+from hfaccel.kernels.moe.operands import RoutingRule
 from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
 
 
@@ -18,16 +19,17 @@ class Routing(NamedTuple):
     topk_weights: Tensor  # [tokens, top_k] fp32
 
 
-def route_reference(logits: Tensor, top_k: int, renormalize: bool) -> Routing:
+def route_reference(logits: Tensor, rule: RoutingRule) -> Routing:
+    top_k, renormalize = rule
     topk_weights, topk_ids = logits.softmax(-1, dtype=torch.float32).topk(top_k)
     if renormalize:
         topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
     return Routing(topk_ids.int(), topk_weights)
 
 
-def route(logits: Tensor, top_k: int, renormalize: bool, seq_lens: Tensor | None = None) -> Routing:
+def route(logits: Tensor, rule: RoutingRule, seq_lens: Tensor | None = None) -> Routing:
     """Choose each token's experts. `seq_lens` [tokens] is 0 for padding rows."""
-    num_tokens, num_experts = logits.shape
+    (num_tokens, num_experts), (top_k, renormalize) = logits.shape, rule
     routing = Routing(
         *(logits.new_empty(num_tokens, top_k, dtype=t) for t in (torch.int32, torch.float))
     )

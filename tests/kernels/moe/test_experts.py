@@ -6,8 +6,8 @@ import torch
 from hfaccel.kernels.gemm.deepspeed_fp import encode
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, storage_of
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
+from hfaccel.kernels.moe.operands import Experts, RoutingRule
 from hfaccel.kernels.moe.routing import Routing, route, route_reference
-from hfaccel.kernels.operands import Experts
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random, scaled
 from tests.helpers.pairs import DEVICE
 
@@ -21,7 +21,9 @@ def random_experts(count, inner, width, dtype, convert=lambda stack: stack):
     stored = [storage_of(role) for role in matrices]
     stacks = [x.values for x in stored] + [x.scales for x in stored if x.scales is not None]
     table = torch.tensor([[matrix.data_ptr() for matrix in stack] for stack in stacks])
-    return Experts(None, matrices, table.to(DEVICE), not (table[:3] % 16).any(), 0, False)
+    return Experts(
+        None, matrices, table.to(DEVICE), not (table[:3] % 16).any(), RoutingRule(0, False)
+    )
 
 
 def grouped(bits, size):
@@ -34,13 +36,13 @@ def grouped(bits, size):
 def test_route(dtype, count, top_k, renormalize):
     logits = (torch.rand(6, count).argsort() / 16).to(DEVICE, dtype)  # No ties.
     torch.testing.assert_close(
-        route(logits, top_k, renormalize), route_reference(logits, top_k, renormalize)
+        *(choose(logits, RoutingRule(top_k, renormalize)) for choose in (route, route_reference))
     )
 
 
 def test_nan_chooses_real_experts_and_filler_none():
     logits = torch.full((2, 5), torch.nan, device=DEVICE)
-    routes = route(logits, 2, True, torch.tensor([3, 0], device=DEVICE))
+    routes = route(logits, RoutingRule(2, True), torch.tensor([3, 0], device=DEVICE))
     assert routes.topk_ids.tolist() == [[0, 1], [-1, -1]]
     assert routes.topk_weights[0].isnan().all()
 
@@ -63,7 +65,7 @@ def test_experts(dtype, tokens, count, top_k, skinny, favourite, inner, width):
     experts, x = random_experts(count, inner, width, dtype), random(tokens, width, dtype=dtype)
     logits = random(tokens, count, dtype=torch.float32)
     logits[:, 3] += 50 * favourite
-    routes = route_reference(logits, top_k, top_k > 1)
+    routes = route_reference(logits, RoutingRule(top_k, top_k > 1))
     for unchosen in set(range(count)) - set(routes.topk_ids.flatten().tolist()):
         for role in experts.matrices:
             role[unchosen] = torch.nan
@@ -88,7 +90,7 @@ QUANTISED = {
 @pytest.mark.parametrize(("tokens", "skinny"), [(1, True), (5, True), (70, False)])
 def test_quantised_experts(dtype, form, tokens, skinny):
     experts, x = random_experts(3, 32, 48, dtype, QUANTISED[form]), random(tokens, 48, dtype=dtype)
-    routes = route_reference(random(tokens, 3, dtype=torch.float32), 2, True)
+    routes = route_reference(random(tokens, 3, dtype=torch.float32), RoutingRule(2, True))
     assert_as_accurate(
         apply_experts(x, experts, routes, skinny).sum(0, keepdim=True),
         apply_experts_reference(x, experts, routes),
@@ -99,7 +101,7 @@ def test_quantised_experts(dtype, form, tokens, skinny):
 def test_filler_does_not_disturb_real_tokens():
     experts, x = random_experts(4, 32, 32, torch.float32), random(4, 32, dtype=torch.float32)
     live = torch.tensor([1, 1, 1, 0], device=DEVICE)
-    routes = route(random(4, 4, dtype=torch.float32), 2, True, live)
+    routes = route(random(4, 4, dtype=torch.float32), RoutingRule(2, True), live)
     expected = apply_experts_reference(x[:3], experts, Routing(*(part[:3] for part in routes)))
     x[3] = torch.nan
     torch.testing.assert_close(apply_experts(x, experts, routes, True).sum(0)[:3], expected[0])

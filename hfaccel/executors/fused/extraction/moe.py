@@ -20,7 +20,8 @@ from hfaccel.kernels.gemm.weights import (
     Weight,
     storage_of,
 )
-from hfaccel.kernels.operands import AllReduce, Experts, Linear
+from hfaccel.kernels.moe.operands import Experts, RoutingRule
+from hfaccel.kernels.operands import AllReduce, Linear
 from hfaccel.kernels.runtime import upload
 from hfaccel.quantization.deepspeed import DeepSpeedFPExperts, DeepSpeedFPLinear
 
@@ -55,7 +56,7 @@ def extract_experts(context: Context, block: Any) -> Experts | OpaqueModule:
         raise Unsupported("num_experts_per_tok or the router does not fit the experts")
     context.graph_key += (top_k, renormalize := context.family.renormalizes(block))
     aligned, table = not (addresses[:3] % 16).any(), upload(addresses, context.device)
-    return Experts(router, matrices, table, aligned, top_k, renormalize, all_reduce)
+    return Experts(router, matrices, table, aligned, RoutingRule(top_k, renormalize), all_reduce)
 
 
 def _separate_experts(context: Context, modules: list[list[Any]]) -> _ExpertWeights | None:
