@@ -4,6 +4,8 @@ A block holds consecutive tokens of one sequence, for a group of layers:
 [layers, 2, num_kv_heads, block_size, head_dim], keys before values. `block_size` is `BLOCK_SIZE`,
 or less while every sequence fits in one block. So token i is always in block i // BLOCK_SIZE, and
 only the strides vary. Block tables hold addresses, so a captured graph works on any memory.
+
+Keys and values are a block's two *sides*. Latent attention has one side, with one head.
 """
 
 from __future__ import annotations
@@ -13,6 +15,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.eight_bit import (
@@ -44,9 +47,12 @@ class BlockLayout(NamedTuple):
     def stored_dtype(self) -> torch.dtype:
         return torch.uint8 if self.scales else self.dtype
 
+    @property
+    def num_sides(self) -> int:
+        return 1 if self.latent_dim else 2
+
     def block_shape(self, block_size: int) -> tuple[int, ...]:
-        num_sides = 1 if self.latent_dim else 2
-        return (self.num_layers, num_sides, self.num_kv_heads, block_size, self.head_dim)
+        return (self.num_layers, self.num_sides, self.num_kv_heads, block_size, self.head_dim)
 
     def scales_of(self, layer: int) -> tuple[float, float] | tuple[None, None]:
         return self.scales[layer] if self.scales else (None, None)
@@ -84,6 +90,7 @@ class AttentionMetadata:
     cu_seqlens_q: Tensor  # [sequences + 1] Where each sequence's queries begin.
     storage: Tensor | None = None  # For the references: one tensor with every block.
     varlen: VarlenMetadata | None = None  # Set where FlashAttention can serve.
+    num_kv_tokens: int = 0  # The sum of the sequences' final lengths. Set for prefill.
 
     @cached_property
     def split_counters(self) -> Tensor:
@@ -94,6 +101,12 @@ class AttentionMetadata:
     @cached_property
     def cu_seqlens_int32(self) -> Tensor:
         return self.cu_seqlens_q.int()
+
+    @cached_property
+    def cu_seqlens_k(self) -> Tensor:
+        """Where each sequence would begin if all were packed with their context."""
+        final_seq_lens = self.seq_lens[self.cu_seqlens_q[1:] - 1]
+        return F.pad(final_seq_lens.cumsum(0), (1, 0))
 
     @cached_property
     def reference(self) -> ReferenceKV:
@@ -124,7 +137,7 @@ class ReferenceKV:
         self.final_seq_lens = metadata.seq_lens[metadata.cu_seqlens_q[1:] - 1].tolist()
 
         blocks = (metadata.block_table - storage.data_ptr()) // storage[0].nbytes
-        heads = torch.arange(2 * layout.num_kv_heads, device=storage.device)
+        heads = torch.arange(layout.num_sides * layout.num_kv_heads, device=storage.device)
         pages = blocks[:, None] * layout.num_layers * len(heads) + heads  # In the first layer.
 
         kv_index = metadata.seq_lens - 1
@@ -135,18 +148,18 @@ class ReferenceKV:
         num_blocks = ceil_div(max(self.final_seq_lens), BLOCK_SIZE)
         starts = metadata.block_table_starts[metadata.cu_seqlens_q[:-1], None]
         index = (starts + torch.arange(num_blocks, device=storage.device)).clamp(max=len(pages) - 1)
-        # [2, sequences, num_kv_heads, blocks]
-        self._pages = pages[index].unflatten(2, (2, -1)).permute(2, 0, 3, 1).contiguous()
+        by_side = pages[index].unflatten(2, (layout.num_sides, -1))
+        self._pages = by_side.permute(2, 0, 3, 1).contiguous()  # [sides, sequences, heads, blocks]
 
-    def write_kv(self, layer: int, keys: Tensor, values: Tensor) -> None:
-        """Store each token's key and value, [tokens, num_kv_heads, head_dim]."""
-        stored = [self.layout.quantize(x, layer, side) for side, x in enumerate((keys, values))]
+    def write_kv(self, layer: int, *sides: Tensor) -> None:
+        """Store each token's key and value, or its one side: [tokens, num_kv_heads, head_dim]."""
+        stored = [self.layout.quantize(x, layer, side) for side, x in enumerate(sides)]
         self._from_layer(layer).index_copy_(
             0, self._slot_mapping, torch.cat(stored, 1).flatten(0, 1)
         )
 
     def read_kv(self, layer: int, seq: int | None = None) -> Tensor:
-        """Gather one sequence's KV, or all: [2, sequences, num_kv_heads, tokens, head_dim]."""
+        """Gather one sequence's KV, or all: [sides, sequences, num_kv_heads, tokens, head_dim]."""
         index, head_dim = self._pages, self.layout.head_dim
         if seq is not None:
             index = index[:, seq : seq + 1, :, : ceil_div(self.final_seq_lens[seq], BLOCK_SIZE)]
@@ -164,7 +177,8 @@ class ReferenceKV:
         return None if mask.all() else mask[:, None, None]
 
     def _from_layer(self, layer: int) -> Tensor:
-        return self._vectors[layer * 2 * self.layout.num_kv_heads * self._block_size :]
+        pages_per_layer = self.layout.num_sides * self.layout.num_kv_heads
+        return self._vectors[layer * pages_per_layer * self._block_size :]
 
 
 @jit()
