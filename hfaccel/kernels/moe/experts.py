@@ -15,10 +15,11 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.gemm.main_loop import gemm_main_loop, gemv_main_loop
-from hfaccel.kernels.gemm.weights import dequantize_reference, storage_of
+from hfaccel.kernels.gemm.weights import storage_of
 from hfaccel.kernels.moe import tiles
 from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.moe.routing import Routing, group_by_expert
+from hfaccel.kernels.moe.sorted_pairs import SortedPairs
 from hfaccel.kernels.runtime import ceil_div, jit, next_power_of_two, pdl_wait, tl
 from hfaccel.kernels.swiglu import silu_and_mul
 
@@ -26,7 +27,19 @@ GROUP_M = 16  # Row tiles that go through an expert's weights together, sharing 
 
 
 def apply_experts_reference(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
-    return mix_experts_reference(x, experts.matrices, routing)[None]
+    if experts.clamped is None:
+        return mix_experts_reference(x, experts.matrices, routing)[None]
+    (gate, up, down), (alpha, limit) = experts.matrices, experts.clamped
+    pairs = SortedPairs(routing, len(down))
+    gates, ups = pairs.multiply_gate_up(pairs.gather(x), gate, up)
+    if experts.biases:
+        bias = experts.biases[0].index_select(0, pairs.experts).to(x.dtype)
+        gates, ups = gates + bias[:, ::2], ups + bias[:, 1::2]
+    gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
+    rows = pairs.multiply((ups + 1) * (gates * torch.sigmoid(gates * alpha)), down)
+    if experts.biases:
+        rows += experts.biases[1].index_select(0, pairs.experts)
+    return pairs.weighted_sum(rows).to(x.dtype)[None]
 
 
 def mix_experts_reference(
@@ -35,16 +48,11 @@ def mix_experts_reference(
     routing: Routing,
     activation: Callable[..., Tensor] = F.silu,
 ) -> Tensor:
-    """Return the weighted sum of each token's experts. Only those chosen are dequantized."""
-    output = torch.zeros_like(x)
-    for expert in routing.topk_ids.unique().tolist():
-        token, rank = (routing.topk_ids == expert).nonzero(as_tuple=True)
-        gate, up, down = (dequantize_reference(role[expert], x.dtype) for role in matrices)
-        rows = x[token]
-        result = F.linear(activation(F.linear(rows, gate)) * F.linear(rows, up), down)
-        weighted = result * routing.topk_weights[token, rank, None]
-        output.index_add_(0, token, weighted.to(x.dtype))
-    return output
+    """Return the weighted sum of each token's experts."""
+    gate, up, down = matrices
+    pairs = SortedPairs(routing, len(down) if isinstance(down, list) else down.shape[0])
+    gates, ups = pairs.multiply_gate_up(pairs.gather(x), gate, up)
+    return pairs.weighted_sum(pairs.multiply(activation(gates) * ups, down)).to(x.dtype)
 
 
 def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -> Tensor:

@@ -2,9 +2,11 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from hfaccel.kernels.operands import AllReduce, Linear
+from hfaccel.kernels.runtime import upload
 
 
 class RoutingRule(NamedTuple):
@@ -12,6 +14,20 @@ class RoutingRule(NamedTuple):
 
     top_k: int
     renormalize: bool  # The chosen experts' scores are divided by their sum.
+    sigmoid: bool = False  # Scores are the logits' sigmoids, not their softmax.
+    scale: float = 1.0  # Multiplies the weights, after `renormalize`.
+    choice_bias: Tensor | None = None  # [experts] Added to the scores, for the choice only.
+    # Experts are chosen from the best `top_groups` of `num_groups` equal runs. A group's score is
+    # its best expert's, or with `sigmoid` the sum of its best two.
+    num_groups: int = 1
+    top_groups: int = 1
+
+
+class ClampedGating(NamedTuple):
+    """gpt-oss's activation: gate * sigmoid(alpha * gate) * (up + 1), of clamped inputs."""
+
+    alpha: float
+    limit: float  # Gate is clamped to at most this, and up to within it.
 
 
 class Experts(NamedTuple):
@@ -21,6 +37,31 @@ class Experts(NamedTuple):
     matrices: tuple[Any, ...]  # Gate, up and down; each gives an expert's matrix when indexed.
     # [3 or 6, experts] Where those lie, then their scales, since they need not share a tensor.
     addresses: Tensor
-    aligned: bool  # All to 16 bytes.
+    aligned: bool  # All to 16 bytes; an interleaved up is read with its gate, and does not count.
     rule: RoutingRule
     all_reduce: AllReduce | None = None
+    # These two are gpt-oss's, and imply its layout; see `clamped_experts`.
+    clamped: ClampedGating | None = None
+    biases: tuple[Tensor, Tensor] | None = None
+
+
+def clamped_experts(
+    router: Linear,
+    gate_up: Tensor,
+    down: Tensor,
+    biases: tuple[Tensor, Tensor] | None,
+    gating: ClampedGating,
+    rule: RoutingRule,
+    all_reduce: AllReduce | None = None,
+) -> Experts:
+    """Describe gpt-oss's experts, whose matrices are transposed, with gate and up interleaved.
+
+    `gate_up` is [experts, hidden, 2 * intermediate] and `down` [experts, intermediate, hidden].
+    `biases` are [experts, 2 * intermediate] and [experts, hidden]. All are contiguous.
+    """
+    matrices = (gate_up[..., ::2].mT, gate_up[..., 1::2].mT, down.mT)
+    addresses = np.stack(
+        [x.data_ptr() + np.arange(len(x)) * x.stride(0) * x.itemsize for x in matrices]
+    )
+    aligned, table = not (addresses[::2] % 16).any(), upload(addresses, down.device)
+    return Experts(router, matrices, table, aligned, rule, all_reduce, gating, biases)

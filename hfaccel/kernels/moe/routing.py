@@ -20,16 +20,33 @@ class Routing(NamedTuple):
 
 
 def route_reference(logits: Tensor, rule: RoutingRule) -> Routing:
-    top_k, renormalize = rule
-    topk_weights, topk_ids = logits.softmax(-1, dtype=torch.float32).topk(top_k)
-    if renormalize:
-        topk_weights = topk_weights / topk_weights.sum(-1, keepdim=True)
-    return Routing(topk_ids.int(), topk_weights)
+    scores = logits.float().sigmoid() if rule.sigmoid else logits.softmax(-1, dtype=torch.float32)
+    choice = scores if rule.choice_bias is None else scores + rule.choice_bias
+    if rule.top_groups < rule.num_groups:
+        excluded = _outside_top_groups(choice, rule)
+        choice = choice.masked_fill(excluded, -torch.inf)
+        if not rule.sigmoid:  # As in DeepSeek V2, where the groups hold fewer than `top_k`.
+            scores = scores.masked_fill(excluded, 0.0)
+    topk_weights, topk_ids = choice.topk(rule.top_k)
+    if choice is not scores:
+        topk_weights = scores.gather(1, topk_ids)
+    if rule.renormalize:
+        total = topk_weights.sum(-1, keepdim=True)
+        topk_weights /= total + 1e-20 if rule.sigmoid else total
+    return Routing(topk_ids.int(), topk_weights if rule.scale == 1 else topk_weights * rule.scale)
+
+
+def _outside_top_groups(choice: Tensor, rule: RoutingRule) -> Tensor:
+    groups = choice.unflatten(1, (rule.num_groups, -1))
+    group_scores = groups.topk(2).values.sum(-1) if rule.sigmoid else groups.amax(-1)
+    excluded = torch.ones_like(group_scores, dtype=torch.bool)
+    excluded.scatter_(1, group_scores.topk(rule.top_groups, sorted=False).indices, False)
+    return excluded[..., None].expand_as(groups).flatten(1)
 
 
 def route(logits: Tensor, rule: RoutingRule, seq_lens: Tensor | None = None) -> Routing:
     """Choose each token's experts. `seq_lens` [tokens] is 0 for padding rows."""
-    (num_tokens, num_experts), (top_k, renormalize) = logits.shape, rule
+    (num_tokens, num_experts), (top_k, renormalize) = logits.shape, rule[:2]
     routing = Routing(
         *(logits.new_empty(num_tokens, top_k, dtype=t) for t in (torch.int32, torch.float))
     )
