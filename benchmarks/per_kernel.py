@@ -72,7 +72,7 @@ def projections(rows: int) -> Iterator[Row]:
 
     def feed_forward(ops: Any, layer: int) -> None:
         residual, (gate, up, down) = Residual(x), mlp[layer]
-        ops.add_linear(residual, ops.norm_swiglu(residual, norm, gate, up), down)
+        ops.add_linear(residual, ops.norm_glu(residual, norm, (gate, up), "silu"), down)
 
     for name, launch, weights in (("norm + q/k/v", norm_qkv, qkv), ("MLP", feed_forward, mlp)):
         yield {
@@ -88,10 +88,10 @@ def projections(rows: int) -> Iterator[Row]:
 def decode_attention(rows: int, length: int) -> Iterator[Row]:
     _pool, metadata = filled_cache(rows, length, 1)
     query, *rest = (
-        random(rows, 4096),
-        random(rows, 1024),
-        random(rows, 1024),
-        random(rows, 2, 128),
+        random(rows, 32, 128),
+        random(rows, 8, 128),
+        random(rows, 8, 128),
+        random(rows, 2, 64),
     )
 
     def timed(name: str, *operands: Any) -> Row:

@@ -9,6 +9,8 @@ from torch import Tensor
 from hfaccel.kernels import checksum, runtime
 from hfaccel.kernels.attention import decode, prefill, rope
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata
+from hfaccel.kernels.delta_rule.reference import delta_rule_reference
+from hfaccel.kernels.latent_attention.reference import latent_attention_reference
 from hfaccel.kernels.layer_ops import LayerOps
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.sampling import sampler
@@ -20,10 +22,14 @@ class Backend(NamedTuple):
     # Prefill keeps to torch's GEMM, so that no prompt length compiles a kernel.
     prefill_ops: LayerOps
     decode_ops: LayerOps
-    rope_and_write_kv: Callable[..., tuple[Tensor, Tensor]]
+    rope_and_write_kv: Callable[..., tuple[Tensor, Tensor | None]]
     prefill_attention: Callable[[Tensor, AttentionParams, AttentionMetadata], Tensor]
     verify_attention: Callable[[Tensor, AttentionParams, AttentionMetadata], Tensor]
     decode_attention: Callable[..., Tensor]
+    prefill_latent_attention: Callable[..., Tensor]
+    decode_latent_attention: Callable[..., Tensor]  # It verifies too.
+    prefill_delta_rule: Callable[..., Tensor]
+    decode_delta_rule: Callable[..., Tensor]
     next_tokens: Callable[..., Tensor]
     checksums: Callable[[Sequence[Tensor]], Tensor]
 
@@ -37,6 +43,10 @@ TORCH = Backend(
     prefill.prefill_attention_reference,
     prefill.prefill_attention_reference,
     decode.decode_attention_reference,
+    latent_attention_reference,
+    latent_attention_reference,
+    delta_rule_reference,
+    delta_rule_reference,
     sampler.next_tokens_reference,
     checksum.checksums_reference,
 )
@@ -49,6 +59,10 @@ TRITON = Backend(
     prefill.prefill_attention,
     decode.verify_attention,
     decode.decode_attention,
+    latent_attention_reference,
+    latent_attention_reference,
+    delta_rule_reference,
+    delta_rule_reference,
     sampler.next_tokens,
     checksum.checksums,
 )

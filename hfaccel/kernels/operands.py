@@ -13,8 +13,9 @@ AllReduce = Callable[[Tensor], None]
 
 
 class RMSNorm(NamedTuple):
-    weight: Tensor  # [hidden_size], or [head_dim] for a per-head norm.
+    weight: Tensor | None  # [hidden_size], or [head_dim] for a per-head norm.
     eps: float
+    zero_centered: bool = False  # It multiplies by 1 + weight.
 
 
 class Lora(NamedTuple):
@@ -29,6 +30,7 @@ class Linear(NamedTuple):
     dtype: torch.dtype  # Of the result; under autocast, not the weight's.
     adapters: tuple[Lora, ...] = ()
     all_reduce: AllReduce | None = None  # Set if the result is only this rank's partial sum.
+    scale: float = 1.0  # Multiplies the result, with its bias and adapters.
 
     @property
     def out_features(self) -> int:
@@ -42,4 +44,8 @@ class AttentionParams(NamedTuple):
     scale: float
     query_norm: RMSNorm | None = None
     key_norm: RMSNorm | None = None
+    value_norm: RMSNorm | None = None
+    norms_span_heads: bool = False  # A norm covers all of a token's heads, not each by itself.
     interleaved_rope: bool = False  # RoPE pairs channels 2j and 2j + 1, not j and j + half.
+    softcap: float | None = None  # Scores become softcap * tanh(scores / softcap).
+    sinks: Tensor | None = None  # [heads] One more score in each softmax, which has no value.

@@ -1,4 +1,4 @@
-"""Residual add and RMSNorm."""
+"""RMSNorm: its reference, and the part that kernels share."""
 
 from __future__ import annotations
 
@@ -6,72 +6,36 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hfaccel.kernels import runtime
 from hfaccel.kernels.operands import RMSNorm
-from hfaccel.kernels.residual import Residual
-from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
+from hfaccel.kernels.runtime import jit, tl
+
+# Weight, eps, and the number to add to the weight. Each is None where it does not apply.
+NormArguments = tuple[Tensor | None, float | None, float | None]
 
 
 def rms_norm_reference(x: Tensor, norm: RMSNorm) -> Tensor:
-    if x.dtype != torch.float32:
-        return norm.weight * F.rms_norm(x.float(), x.shape[-1:], eps=norm.eps).to(x.dtype)
-    return F.rms_norm(x, x.shape[-1:], norm.weight.float(), norm.eps)
+    weight, shape = norm.weight, x.shape[-1:]
+    if weight is not None and not norm.zero_centered and x.dtype != torch.float32:
+        return weight * F.rms_norm(x.float(), shape, eps=norm.eps).to(x.dtype)
+    if weight is not None:
+        weight = 1 + weight.float() if norm.zero_centered else weight.float()
+    return F.rms_norm(x.float(), shape, weight, norm.eps).to(x.dtype)
 
 
-def add_rms_norm_reference(residual: Residual, norm: RMSNorm, dtype: torch.dtype) -> Tensor:
-    return rms_norm_reference(residual.materialize(), norm).to(dtype)
-
-
-def add_rms_norm(residual: Residual, norm: RMSNorm, dtype: torch.dtype) -> Tensor:
-    """Add what is pending in `residual` and return its RMSNorm, as `dtype`."""
-    hidden_states, pending = residual.hidden_states, residual.pending
-    residual.pending = None
-    num_tokens, hidden_size = hidden_states.shape
-    normed = torch.empty_like(hidden_states, dtype=dtype)
-    use_pdl = runtime.gpu_properties(hidden_states.device).supports_pdl
-    padded_size = next_power_of_two(hidden_size)
-    _add_rms_norm[(num_tokens,)](
-        hidden_states,
-        pending,
-        norm.weight,
-        normed,
-        norm.eps,
-        NUM_ADDENDS=0 if pending is None else len(pending),
-        HIDDEN_SIZE=hidden_size,
-        HIDDEN_SIZE_PADDED=padded_size,
-        USE_PDL=use_pdl,
-        num_warps=min(max(padded_size // 256, 1), 16),
-        launch_pdl=use_pdl,
-        enable_fp_fusion=True,
-    )
-    return normed
+def norm_arguments(norm: RMSNorm | None) -> NormArguments:
+    """Return a norm as a kernel takes it."""
+    if norm is None:
+        return None, None, None
+    return norm.weight, float(norm.eps), 1.0 if norm.zero_centered else None
 
 
 @jit()
-def _add_rms_norm(
-    hidden_states: tl.tensor,
-    pending: tl.tensor,
-    weight: tl.tensor,
-    normed: tl.tensor,
-    eps: tl.tensor,
-    NUM_ADDENDS: tl.constexpr,
-    HIDDEN_SIZE: tl.constexpr,
-    HIDDEN_SIZE_PADDED: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    channel = tl.arange(0, HIDDEN_SIZE_PADDED)
-    mask = channel < HIDDEN_SIZE
-    offsets = tl.program_id(0).to(tl.int64) * HIDDEN_SIZE + channel
-    weights = tl.load(weight + channel, mask).to(tl.float32)
-    pdl_wait(USE_PDL, EAGER=False)
-
-    x = tl.load(hidden_states + offsets, mask, 0.0).to(tl.float32)
-    if NUM_ADDENDS > 0:
-        for addend in tl.static_range(NUM_ADDENDS):
-            addend_offsets = offsets + addend * tl.num_programs(0) * HIDDEN_SIZE
-            x += tl.load(pending + addend_offsets, mask, 0.0).to(tl.float32)
-        # The residual is rounded after every add, as stock's is.
-        rounded = x.to(hidden_states.dtype.element_ty)
-        tl.store(hidden_states + offsets, rounded, mask)
-        x = rounded.to(tl.float32)
-    tl.store(normed + offsets, x * tl.rsqrt(tl.sum(x * x) / HIDDEN_SIZE + eps) * weights, mask)
+def load_norm_weight(norm: tl.tuple, channel: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Load what a norm multiplies by, in fp32. `norm` is from `norm_arguments`."""
+    if norm[0] is None:
+        weight = tl.full(channel.shape, 1.0, tl.float32)
+    else:
+        weight = tl.load(norm[0] + channel, mask, 0.0).to(tl.float32)
+        if norm[2] is not None:
+            weight += norm[2]
+    return weight

@@ -29,7 +29,6 @@ from hfaccel.kernels.moe.operands import Experts, RoutingRule
 from hfaccel.kernels.operands import AttentionParams, Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
-from hfaccel.kernels.swiglu import swiglu
 from tests.helpers.attention import metadata_for
 
 CARDS = {
@@ -61,11 +60,11 @@ def launch_projections(dtype, rows, rank, form=None):
 
     ops, residual, norm = TRITON.decode_ops, Residual(empty(rows, 4096)), RMSNorm(empty(4096), 1e-5)
     ops.norm_linears(residual, norm, [linear(size, 4096) for size in (4096, 1024, 1024)])
-    inner = ops.norm_swiglu(residual, norm, linear(14336, 4096), linear(14336, 4096))
+    inner = ops.norm_glu(residual, norm, [linear(14336, 4096)] * 2, "silu")
     ops.add_linear(residual, inner, linear(4096, 14336))
     if not rank and rows <= 64:  # With more, the CPU would really multiply by the whole head.
         ops.linear(ops.norm(residual, norm, dtype), linear(128_256, 4096))
-        swiglu(inner, inner)
+        ops.act_and_mul(inner, inner, "gelu_tanh")
 
 
 def launch_experts(dtype, tokens, ops, form=None):
@@ -83,8 +82,11 @@ def launch_attention(dtype, size, windowed, scales=None):
     metadata = metadata_for([BlockTable(BlockPool(CacheGroup(spec, (0,), scales)))], [0], [1])
     norms = [RMSNorm(torch.empty(size, dtype=dtype), 1e-6)] * (2 * windowed)
     heads = AttentionParams(0, 0.1, *norms, interleaved_rope=size == 100)
-    query, key, value = (torch.empty(1, count * size, dtype=dtype) for count in (32, 8, 8))
-    operands = (query, key, value, torch.empty(1, 2, size, dtype=dtype), heads, metadata)
+    if size in (64, 512):  # Every other option.
+        norm, sinks = RMSNorm(torch.empty(32 * size, dtype=dtype), 1e-6, True), torch.empty(32)
+        heads = AttentionParams(0, 0.1, norm, norm, RMSNorm(None, 1e-6), True, False, 50.0, sinks)
+    query, key, value = (torch.empty(1, count, size, dtype=dtype) for count in (32, 8, 8))
+    operands = (query, key, value, torch.empty(1, 2, size // 2, dtype=dtype), heads, metadata)
     TRITON.decode_attention(*operands)
     query, _ = TRITON.rope_and_write_kv(*operands)
     TRITON.prefill_attention(query, heads, metadata)
@@ -169,6 +171,8 @@ def launch_every_variant():
     launch_attention(torch.float16, 256, windowed=True)
     launch_attention(torch.float32, 128, windowed=False)
     launch_attention(torch.float32, 256, windowed=False)
+    launch_attention(torch.bfloat16, 512, windowed=False)
+    launch_attention(torch.float32, 512, windowed=False)
     for tokens in (1, 8, 128, 512):
         launch_experts(torch.bfloat16, tokens, TRITON.decode_ops)
     for dtype in (torch.bfloat16, torch.float32):

@@ -6,15 +6,17 @@ split to finish merges them all.
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import tiles
-from hfaccel.kernels.attention.online_softmax import online_softmax_loop
+from hfaccel.kernels.attention.online_softmax import (
+    add_sinks,
+    attend_reference,
+    cap_scores,
+    online_softmax_loop,
+)
 from hfaccel.kernels.attention.paged_kv import (
     BLOCK_SIZE,
     AttentionMetadata,
@@ -22,7 +24,7 @@ from hfaccel.kernels.attention.paged_kv import (
     slot_pointer,
     write_kv,
 )
-from hfaccel.kernels.attention.rope import head_norms, load_rotated, rope_and_write_kv_reference
+from hfaccel.kernels.attention.rope import head_arguments, load_heads, rope_and_write_kv_reference
 from hfaccel.kernels.attention.splits import merge_splits
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, pdl_wait, tl
@@ -30,9 +32,9 @@ from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, pdl_wait, tl
 
 def decode_attention_reference(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cos_sin: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    cos_sin: Tensor | None,
     params: AttentionParams,
     metadata: AttentionMetadata,
 ) -> Tensor:
@@ -41,17 +43,18 @@ def decode_attention_reference(
     keys, values = kv.read_kv(params.layer)[..., : max(kv.final_seq_lens), :]
     # A KV head's query heads stand in for the query positions, so keys are not repeated.
     grouped = query.unflatten(1, (metadata.layout.num_kv_heads, -1))
-    attend = partial(F.scaled_dot_product_attention, attn_mask=mask, scale=params.scale)
-    output = attend(grouped, keys, values)
+    sinks = None if params.sinks is None else params.sinks.view(*grouped.shape[1:3], 1)
+    output = attend_reference(grouped, keys, values, mask, params, sinks)
     # Masking does not stop NaN, and a masked key may be another row's.
     if mask is not None and output.isnan().any():
-        output = attend(grouped, keys.masked_fill(~mask.mT, 0), values.masked_fill(~mask.mT, 0))
+        keys, values = keys.masked_fill(~mask.mT, 0), values.masked_fill(~mask.mT, 0)
+        output = attend_reference(grouped, keys, values, mask, params, sinks)
     return output.flatten(1)
 
 
 def verify_attention(query: Tensor, params: AttentionParams, metadata: AttentionMetadata) -> Tensor:
     """Compute what `prefill_attention` does, for a few queries after a long context."""
-    return decode_attention(query.flatten(1), None, None, None, params, metadata)
+    return decode_attention(query, None, None, None, params._replace(query_norm=None), metadata)
 
 
 def decode_attention(
@@ -62,48 +65,41 @@ def decode_attention(
     params: AttentionParams,
     metadata: AttentionMetadata,
 ) -> Tensor:
-    """Attend with one new token per sequence; all are [tokens, heads * head_dim].
+    """Attend with one new token per sequence. Returns [tokens, heads * head_dim].
 
-    Without `key`, `value` and `cos_sin`, `rope_and_write_kv` has already run, and a sequence
-    may have several new tokens.
+    It takes the operands of `rope_and_write_kv`. Without `key` and `value`, those are in the cache
+    already, and a sequence may have several new tokens.
     """
     _, num_kv_heads, head_dim, dtype, device, scales, _ = metadata.layout
-    num_tokens, group_size = len(query), query.shape[1] // (num_kv_heads * head_dim)
+    num_tokens, group_size = len(query), query.shape[1] // num_kv_heads
     gpu = runtime.gpu_properties(device)
     head_dim_padded = max(next_power_of_two(head_dim), 16)
     tile = tiles.decode_tile(
         num_tokens * num_kv_heads, group_size, head_dim_padded * dtype.itemsize, bool(scales), gpu
     )
-    result = query.new_empty(query.shape)
+    result = query.new_empty(num_tokens, query.shape[1] * head_dim)
     splits_to_merge = tile.num_splits if tile.num_splits > 1 else 0
     splits_shape = (num_tokens, num_kv_heads, splits_to_merge, group_size)
     # Tokens vary fastest, so rows that share blocks run together and meet in L2.
     _decode_attention[(num_tokens, num_kv_heads, tile.num_splits)](
-        query,
-        key,
-        value,
-        cos_sin,
-        *head_norms(params),
-        result,
-        query.new_empty((*splits_shape, head_dim_padded), dtype=torch.float32),
-        query.new_empty(splits_shape, dtype=torch.float32),
-        metadata.split_counters,
-        metadata.block_size,
-        metadata.block_table,
-        metadata.block_table_starts,
-        metadata.seq_lens,
-        metadata.window_starts,
-        params.layer,
-        params.scale * LOG2_E,
-        *metadata.layout.scales_of(params.layer),
-        QUERY_STRIDE=query.stride(0),
-        KV_STRIDE=0 if key is None else key.stride(0),
+        **head_arguments(query, key, value, cos_sin, params),
+        result=result,
+        split_outputs=query.new_empty((*splits_shape, head_dim_padded), dtype=torch.float32),
+        split_lse=query.new_empty(splits_shape, dtype=torch.float32),
+        split_counters=metadata.split_counters,
+        block_size=metadata.block_size,
+        block_table=metadata.block_table,
+        block_table_starts=metadata.block_table_starts,
+        seq_lens=metadata.seq_lens,
+        window_starts=metadata.window_starts,
+        layer=params.layer,
+        scale=params.scale * LOG2_E,
+        softcap=params.softcap,
+        sinks=params.sinks,
+        kv_scales=metadata.layout.scales_of(params.layer),
         NUM_KV_HEADS=num_kv_heads,
-        GROUP_SIZE=group_size,
         GROUP_SIZE_PADDED=next_power_of_two(group_size),
-        HEAD_DIM=head_dim,
         HEAD_DIM_PADDED=head_dim_padded,
-        INTERLEAVED_ROPE=params.interleaved_rope,
         TILE_KV=tile.kv,
         BLOCK_SIZE=BLOCK_SIZE,
         USE_PDL=gpu.supports_pdl,
@@ -121,10 +117,9 @@ def _decode_attention(
     key: tl.tensor,
     value: tl.tensor,
     cos_sin: tl.tensor,
-    query_norm_weight: tl.tensor,
-    query_eps: tl.tensor,
-    key_norm_weight: tl.tensor,
-    key_eps: tl.tensor,
+    query_norm: tl.tuple,
+    key_norm: tl.tuple,
+    value_norm: tl.tuple,
     result: tl.tensor,
     split_outputs: tl.tensor,
     split_lse: tl.tensor,
@@ -136,16 +131,19 @@ def _decode_attention(
     window_starts: tl.tensor,
     layer: tl.tensor,
     scale: tl.tensor,
-    key_scale: tl.tensor,
-    value_scale: tl.tensor,
-    QUERY_STRIDE: tl.constexpr,
-    KV_STRIDE: tl.constexpr,
+    softcap: tl.tensor,
+    sinks: tl.tensor,
+    kv_scales: tl.tuple,
+    QUERY_STRIDES: tl.constexpr,
+    KEY_STRIDES: tl.constexpr,
+    VALUE_STRIDES: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
     GROUP_SIZE_PADDED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HEAD_DIM_PADDED: tl.constexpr,
-    INTERLEAVED_ROPE: tl.constexpr,
+    NORMS_SPAN_HEADS: tl.constexpr,
+    ROPE: tl.constexpr,
     TILE_KV: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -163,52 +161,44 @@ def _decode_attention(
     if (seq_len == 0) | (split >= num_splits):
         return
 
-    KV_DTYPE: tl.constexpr = query.dtype.element_ty if key_scale is None else tl.uint8
-    if key_scale is not None:
-        scale *= key_scale
+    KV_DTYPE: tl.constexpr = query.dtype.element_ty if kv_scales[0] is None else tl.uint8
+    if kv_scales[0] is not None:
+        scale *= kv_scales[0]
+    GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     ROWS: tl.constexpr = max(GROUP_SIZE_PADDED, 16)  # The least that a dot takes.
     group_head = tl.arange(0, ROWS)[:, None]
     dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
     head_mask, dim_mask = group_head < GROUP_SIZE, dim < HEAD_DIM
-    starts = query + token * QUERY_STRIDE + (kv_head * GROUP_SIZE + group_head) * HEAD_DIM
+    queries = load_heads(
+        query, token, kv_head * GROUP_SIZE + group_head, head_mask, query_norm, cos_sin,
+        QUERY_STRIDES, NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
+    )  # fmt: skip
     running_max = tl.full((ROWS,), -1e30, tl.float32)
     running_sum = tl.zeros((ROWS,), tl.float32)
     acc = tl.zeros((ROWS, HEAD_DIM_PADDED), tl.float32)
-    if key is None:
-        queries = tl.load(starts + dim, head_mask & dim_mask, 0.0)
-    else:
+    if key is not None:
         # The first split stores the new token's KV and starts from it, so nobody reads it back.
-        cos_sin += token * 2 * HEAD_DIM
-        queries = load_rotated(
-            starts,
-            head_mask,
-            cos_sin,
-            query_norm_weight,
-            query_eps,
-            HEAD_DIM,
-            HEAD_DIM_PADDED,
-            INTERLEAVED_ROPE,
-        )
-        offset = token * KV_STRIDE + kv_head * HEAD_DIM + tl.zeros((1, 1), tl.int32)
-        writes_kv = split == 0
-        new_key = load_rotated(
-            key + offset,
-            writes_kv,
-            cos_sin,
-            key_norm_weight,
-            key_eps,
-            HEAD_DIM,
-            HEAD_DIM_PADDED,
-            INTERLEAVED_ROPE,
-        )
-        new_value = tl.load(value + offset + dim, writes_kv & dim_mask, 0.0)
+        head, writes_kv = kv_head + tl.zeros((1, 1), tl.int32), split == 0
+        new_key = load_heads(
+            key, token, head, writes_kv, key_norm, cos_sin,
+            KEY_STRIDES, NUM_KV_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
+        )  # fmt: skip
+        new_value = load_heads(
+            value, token, head, writes_kv, value_norm, None,
+            VALUE_STRIDES, NUM_KV_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
+        )  # fmt: skip
         slot = slot_pointer(block_table, num_cached, KV_DTYPE, HEAD_DIM, BLOCK_SIZE) + dim
-        new_key = write_kv(slot + key_offset, new_key, key_scale, writes_kv & dim_mask)
-        new_value = write_kv(slot + value_offset, new_value, value_scale, writes_kv & dim_mask)
-        own_score = tl.sum(queries.to(tl.float32) * new_key, 1) * scale
+        new_key = write_kv(slot + key_offset, new_key, kv_scales[0], writes_kv & dim_mask)
+        new_value = write_kv(slot + value_offset, new_value, kv_scales[1], writes_kv & dim_mask)
+        own_score = cap_scores(tl.sum(queries.to(tl.float32) * new_key, 1), scale, softcap) * scale
         running_max = tl.where(writes_kv, own_score, running_max)
         running_sum += writes_kv.to(tl.float32)
-        acc += new_value
+        acc += tl.where(writes_kv, new_value, 0.0)
+    if sinks is not None:
+        member = tl.arange(0, ROWS)
+        is_own = (member < GROUP_SIZE) & (split == 0)
+        own_sinks = tl.load(sinks + kv_head * GROUP_SIZE + member, is_own, float("-inf"))
+        running_max, running_sum, acc = add_sinks((running_max, running_sum, acc), own_sinks)
 
     begin = (first // TILE_KV + split * tiles_per_split) * TILE_KV
     end = tl.minimum(begin + tiles_per_split * TILE_KV, num_cached)
@@ -216,6 +206,7 @@ def _decode_attention(
         (running_max, running_sum, acc),
         queries,
         scale,
+        softcap,
         (block_table, key_offset, value_offset),
         begin,
         end,
@@ -226,8 +217,8 @@ def _decode_attention(
         BLOCK_SIZE,
     )
     acc /= running_sum[:, None]
-    if value_scale is not None:
-        acc *= value_scale
+    if kv_scales[1] is not None:
+        acc *= kv_scales[1]
 
     program = token * NUM_KV_HEADS + kv_head
     result += program * GROUP_SIZE * HEAD_DIM

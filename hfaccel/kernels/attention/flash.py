@@ -40,6 +40,11 @@ def bundled_is_faster(layout: BlockLayout) -> bool:
     return suits and runtime.gpu_properties(layout.device).major == 8
 
 
+def flash_can_serve(params: AttentionParams) -> bool:
+    """Whether every varlen function would compute this layer's attention from its own KV."""
+    return params.softcap is None and params.sinks is None and params.value_norm is None
+
+
 def bundled_varlen(
     query: Tensor,
     key: Tensor,

@@ -1,10 +1,58 @@
-"""The main loop of both attention kernels: an online softmax over tiles of paged keys."""
+"""The softmax of both attention kernels, online over tiles of paged keys, and its reference."""
 
 from __future__ import annotations
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from hfaccel.kernels.attention.paged_kv import slot_pointer
 from hfaccel.kernels.eight_bit import dequantize_8bit
+from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import jit, tl
+
+
+def attend_reference(
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor | None,
+    params: AttentionParams,
+    sinks: Tensor | None,
+) -> Tensor:
+    """Compute `scaled_dot_product_attention`, with a softcap and sinks, which it lacks.
+
+    `sinks` are the layer's, shaped to broadcast over [..., queries, 1].
+    """
+    if params.softcap is None and sinks is None:
+        return F.scaled_dot_product_attention(query, keys, values, mask, scale=params.scale)
+    scores = (query @ keys.mT).float().mul_(params.scale)
+    if params.softcap is not None:
+        scores.div_(params.softcap).tanh_().mul_(params.softcap)
+    if mask is not None:
+        scores.masked_fill_(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : keys.shape[-2]].to(values.dtype) @ values
+
+
+@jit()
+def cap_scores(scores: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.tensor:
+    """Apply a softcap to scores that have yet to be multiplied by `scale`."""
+    if softcap is not None:
+        cap = softcap * 1.4426950408889634 / scale
+        scores = cap - 2.0 * cap / (1.0 + tl.exp(scores * (2.0 / cap)))  # cap * tanh(scores / cap)
+    return scores
+
+
+@jit()
+def add_sinks(state: tl.tuple, sinks: tl.tensor) -> tl.tuple:
+    """Fold in one more score for each query, which has no value."""
+    running_max, running_sum, acc = state
+    sinks = sinks.to(tl.float32) * 1.4426950408889634
+    new_max = tl.maximum(running_max, sinks)
+    rescale = tl.exp2(running_max - new_max)
+    return new_max, running_sum * rescale + tl.exp2(sinks - new_max), acc * rescale[:, None]
 
 
 @jit()
@@ -12,6 +60,7 @@ def online_softmax_loop(
     state: tl.tuple,
     queries: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,
     kv_source: tl.tuple,
     begin: tl.tensor,
     end: tl.tensor,
@@ -46,6 +95,7 @@ def online_softmax_loop(
             mask &= ((kv_index >= visibility[0]) & (kv_index < end))[:, None]
         keys = dequantize_8bit(tl.load(slot + key_offset + offsets, mask, 0), queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        scores = cap_scores(scores, scale, softcap)
         if visibility is not None:
             seen = (kv_index[None, :] >= visibility[1]) & (kv_index[None, :] < visibility[2])
             scores = tl.where(seen, scores, float("-inf"))

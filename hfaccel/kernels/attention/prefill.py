@@ -8,7 +8,11 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import tiles
-from hfaccel.kernels.attention.online_softmax import online_softmax_loop
+from hfaccel.kernels.attention.online_softmax import (
+    add_sinks,
+    attend_reference,
+    online_softmax_loop,
+)
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, kv_offsets
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, tl
@@ -19,23 +23,23 @@ def prefill_attention_reference(
 ) -> Tensor:
     kv, window_starts, outputs = metadata.reference, metadata.window_starts, []
     group_size = query.shape[1] // metadata.layout.num_kv_heads
+    sinks = None if params.sinks is None else params.sinks[:, None, None]
+    is_plain = window_starts is None and params.softcap is None and sinks is None
     for seq, (own, seq_len) in enumerate(zip(kv.queries, kv.final_seq_lens, strict=True)):
         first = 0 if window_starts is None else int(window_starts[own.start])
         keys, values = kv.read_kv(params.layer, seq)[..., first:seq_len, :]
-        mask = None
-        if window_starts is not None or seq_len > own.stop - own.start:
+        keys, values = (x.repeat_interleave(group_size, 1) for x in (keys, values))
+        queries = query[None, own].transpose(1, 2)
+        if is_plain and seq_len == own.stop - own.start:
+            output = F.scaled_dot_product_attention(
+                queries, keys, values, is_causal=True, scale=params.scale
+            )
+        else:
             kv_index = torch.arange(first, seq_len, device=query.device)
             mask = kv_index < metadata.seq_lens[own, None]
             if window_starts is not None:
                 mask &= kv_index >= window_starts[own, None]
-        output = F.scaled_dot_product_attention(
-            query[None, own].transpose(1, 2),
-            keys.repeat_interleave(group_size, 1),
-            values.repeat_interleave(group_size, 1),
-            mask,
-            is_causal=mask is None,
-            scale=params.scale,
-        )
+            output = attend_reference(queries, keys, values, mask, params, sinks)
         outputs.append(output[0].transpose(0, 1).flatten(1))
     return torch.cat(outputs)
 
@@ -61,6 +65,8 @@ def prefill_attention(
         num_seqs,
         params.layer,
         params.scale * LOG2_E,
+        params.softcap,
+        params.sinks,
         *metadata.layout.scales_of(params.layer),
         NUM_HEADS=num_heads,
         NUM_KV_HEADS=metadata.layout.num_kv_heads,
@@ -89,6 +95,8 @@ def _prefill_attention(
     num_seqs: tl.tensor,
     layer: tl.tensor,
     scale: tl.tensor,
+    softcap: tl.tensor,
+    sinks: tl.tensor,
     key_scale: tl.tensor,
     value_scale: tl.tensor,
     NUM_HEADS: tl.constexpr,
@@ -132,12 +140,15 @@ def _prefill_attention(
         tl.zeros((TILE_Q,), tl.float32),
         tl.zeros((TILE_Q, HEAD_DIM_PADDED), tl.float32),
     )
+    if sinks is not None:
+        state = add_sinks(state, tl.load(sinks + head))
     if window_starts is None:
         begin = first_seq_len // TILE_KV * TILE_KV
         state = online_softmax_loop(
             state,
             queries,
             scale,
+            softcap,
             kv_source,
             0,
             begin,
@@ -159,6 +170,7 @@ def _prefill_attention(
         state,
         queries,
         scale,
+        softcap,
         kv_source,
         begin,
         end,

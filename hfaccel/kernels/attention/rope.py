@@ -1,9 +1,15 @@
-"""Rotary embedding of queries and keys, and the write of keys and values to their blocks.
+"""Norms and rotary embedding of queries and keys, and the write of keys and values to blocks.
 
-`cos_sin` is [tokens, 2, head_dim]: each token's cosines, then its sines.
+Queries, keys and values are [tokens, heads, head_dim], and may be slices of wider tensors. A layer
+that reads another's KV has neither keys nor values.
+
+`cos_sin` is [tokens, 2, pairs]: each token's cosines, then its sines. RoPE turns the first
+2 * pairs channels of a head, or none if `cos_sin` is None.
 """
 
 from __future__ import annotations
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,73 +22,77 @@ from hfaccel.kernels.attention.paged_kv import (
     slot_pointer,
     write_kv,
 )
-from hfaccel.kernels.operands import AttentionParams
-from hfaccel.kernels.rms_norm import rms_norm_reference
+from hfaccel.kernels.operands import AttentionParams, RMSNorm
+from hfaccel.kernels.rms_norm import load_norm_weight, norm_arguments, rms_norm_reference
 from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
 
 
 def rope_and_write_kv_reference(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cos_sin: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    cos_sin: Tensor | None,
     params: AttentionParams,
     metadata: AttentionMetadata,
-) -> tuple[Tensor, Tensor]:
-    head_dim, num_kv_heads = metadata.layout.head_dim, metadata.layout.num_kv_heads
-    if params.query_norm and params.key_norm:
-        query = rms_norm_reference(query.unflatten(1, (-1, head_dim)), params.query_norm)
-        key = rms_norm_reference(key.unflatten(1, (-1, head_dim)), params.key_norm)
-    x = torch.cat([query, key], 1).view(len(value), -1, head_dim)
-    if params.interleaved_rope:
-        partners = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-    else:
-        low, high = x.chunk(2, -1)
-        partners = torch.cat([-high, low], -1)
-    cos, sin = cos_sin.chunk(2, 1)
-    query, key = (x * cos + partners * sin).to(value.dtype).tensor_split([-num_kv_heads], 1)
-    metadata.reference.write_kv(params.layer, key, value.view_as(key))
+) -> tuple[Tensor, Tensor | None]:
+    def normed(x: Tensor, norm: RMSNorm | None) -> Tensor:
+        if norm is None:
+            return x
+        return rms_norm_reference(x.flatten(1) if params.norms_span_heads else x, norm).view_as(x)
+
+    x, dtype = normed(query, params.query_norm), query.dtype
+    if key is None or value is None:
+        return _rotate_reference(x, cos_sin, params.interleaved_rope).to(dtype), None
+    x = torch.cat([x, normed(key, params.key_norm)], 1)
+    rotated = _rotate_reference(x, cos_sin, params.interleaved_rope).to(dtype)
+    query, key = rotated.split([query.shape[1], key.shape[1]], 1)
+    metadata.reference.write_kv(params.layer, key, normed(value, params.value_norm))
     return query, key
+
+
+def _rotate_reference(x: Tensor, cos_sin: Tensor | None, interleaved: bool) -> Tensor:
+    if cos_sin is None:
+        return x
+    (cos, sin), pairs = cos_sin.chunk(2, 1), cos_sin.shape[2]
+    if interleaved:
+        first, second, rest = (
+            x[..., : 2 * pairs : 2],
+            x[..., 1 : 2 * pairs : 2],
+            x[..., 2 * pairs :],
+        )
+    else:
+        first, second, rest = x.split([pairs, pairs, x.shape[2] - 2 * pairs], 2)
+    turned = [first * cos - second * sin, second * cos + first * sin]
+    if interleaved:
+        turned = [torch.stack(turned, 3).flatten(2)]
+    return torch.cat([*turned, rest], 2)
 
 
 def rope_and_write_kv(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cos_sin: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    cos_sin: Tensor | None,
     params: AttentionParams,
     metadata: AttentionMetadata,
-) -> tuple[Tensor, Tensor]:
-    """Rotate queries and keys, and write keys and values to the cache.
-
-    Takes [tokens, heads * head_dim]. Returns queries and keys, [tokens, heads, head_dim].
-    """
-    _, num_kv_heads, head_dim, _, device, *_ = metadata.layout
-    num_tokens, num_heads = len(query), query.shape[1] // head_dim
-    rotated_query = query.new_empty(num_tokens, num_heads, head_dim)
-    rotated_key = key.new_empty(num_tokens, num_kv_heads, head_dim)
-    use_pdl = runtime.gpu_properties(device).supports_pdl
+) -> tuple[Tensor, Tensor | None]:
+    """Return the normed and rotated queries and keys, and write keys and values to the cache."""
+    rotated_query = query.new_empty(query.shape)
+    rotated_key = None if key is None else key.new_empty(key.shape)
+    (num_tokens, num_heads, head_dim), layout = query.shape, metadata.layout
+    use_pdl = runtime.gpu_properties(layout.device).supports_pdl
     _rope_and_write_kv[(num_tokens,)](
-        query,
-        key,
-        value,
-        cos_sin,
-        *head_norms(params),
-        rotated_query,
-        rotated_key,
-        metadata.block_size,
-        metadata.block_table,
-        metadata.block_table_starts,
-        metadata.seq_lens,
-        params.layer,
-        *metadata.layout.scales_of(params.layer),
-        QUERY_STRIDE=query.stride(0),
-        KV_STRIDE=key.stride(0),
-        NUM_HEADS=num_heads,
-        NUM_KV_HEADS=num_kv_heads,
-        HEAD_DIM=head_dim,
+        **head_arguments(query, key, value, cos_sin, params),
+        rotated_query=rotated_query,
+        rotated_key=rotated_key,
+        block_size=metadata.block_size,
+        block_table=metadata.block_table,
+        block_table_starts=metadata.block_table_starts,
+        seq_lens=metadata.seq_lens,
+        layer=params.layer,
+        kv_scales=layout.scales_of(params.layer),
+        NUM_KV_HEADS=layout.num_kv_heads,
         HEAD_DIM_PADDED=next_power_of_two(head_dim),
-        INTERLEAVED_ROPE=params.interleaved_rope,
         TILE_HEADS=min(next_power_of_two(num_heads), 8),
         BLOCK_SIZE=BLOCK_SIZE,
         USE_PDL=use_pdl,
@@ -92,38 +102,103 @@ def rope_and_write_kv(
     return rotated_query, rotated_key
 
 
-def head_norms(params: AttentionParams) -> tuple[Tensor | None, float, Tensor | None, float]:
-    """Return the per-head norms as kernel arguments."""
-    return (*(params.query_norm or (None, 0.0)), *(params.key_norm or (None, 0.0)))
+def head_arguments(
+    query: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
+    cos_sin: Tensor | None,
+    params: AttentionParams,
+) -> dict[str, Any]:
+    """Return the arguments that both kernels pass on to `load_heads`."""
+    _, num_heads, head_dim = query.shape
+    return {
+        "query": query,
+        "key": key,
+        "value": value,
+        "cos_sin": cos_sin,
+        "query_norm": norm_arguments(params.query_norm),
+        "key_norm": norm_arguments(params.key_norm),
+        "value_norm": norm_arguments(params.value_norm),
+        "QUERY_STRIDES": query.stride()[:2],
+        "KEY_STRIDES": (0, 0) if key is None else key.stride()[:2],
+        "VALUE_STRIDES": (0, 0) if value is None else value.stride()[:2],
+        "NUM_HEADS": num_heads,
+        "HEAD_DIM": head_dim,
+        "NORMS_SPAN_HEADS": params.norms_span_heads,
+        "ROPE": (
+            (0, 0, 0, False)
+            if cos_sin is None
+            else (cos_sin.shape[2], *cos_sin.stride()[:2], params.interleaved_rope)
+        ),
+    }
 
 
 @jit()
-def load_rotated(
-    starts: tl.tensor,
+def load_heads(
+    x: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
     head_mask: tl.tensor,
+    norm: tl.tuple,
     cos_sin: tl.tensor,
-    norm_weight: tl.tensor,
-    eps: tl.tensor,
+    STRIDES: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HEAD_DIM_PADDED: tl.constexpr,
-    INTERLEAVED_ROPE: tl.constexpr,
+    NORMS_SPAN_HEADS: tl.constexpr,
+    ROPE: tl.constexpr,
 ) -> tl.tensor:
-    """Load the heads at `starts` [heads, 1], normalise and rotate in fp32, and round once."""
+    """Load a token's heads, `head` [heads, 1]; normalise and rotate in fp32, and round once.
+
+    ROPE holds the number of pairs, the two strides of `cos_sin`, and whether pairs interleave.
+    """
+    row, dim = x + token * STRIDES[0], tl.arange(0, HEAD_DIM_PADDED)[None, :]
+    starts, dim_mask = row + head * STRIDES[1], dim < HEAD_DIM
+    heads = tl.load(starts + dim, head_mask & dim_mask, 0.0).to(tl.float32)
+    if norm[1] is not None:
+        if NORMS_SPAN_HEADS:
+            first_weight, weight_mask = head * HEAD_DIM, head_mask & dim_mask
+            mean_square = _mean_square(row, STRIDES[1], NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED)
+        else:
+            first_weight, weight_mask = 0, dim_mask
+            mean_square = tl.sum(heads * heads, 1)[:, None] / HEAD_DIM
+        scale = tl.rsqrt(mean_square + norm[1])
+        heads *= scale * load_norm_weight(norm, first_weight + dim, weight_mask)
+
+    if cos_sin is not None:
+        PAIRS: tl.constexpr = ROPE[0]
+        if ROPE[3]:
+            pair, partner, is_first = dim // 2, dim ^ 1, dim % 2 == 0
+        else:
+            pair, partner, is_first = dim % PAIRS, (dim + PAIRS) % (2 * PAIRS), dim < PAIRS
+        turns = dim < 2 * PAIRS
+        others = tl.load(starts + partner, head_mask & turns, 0.0).to(tl.float32)
+        if norm[1] is not None:
+            others *= scale * load_norm_weight(norm, first_weight + partner, weight_mask & turns)
+        cos_sin += token * ROPE[1] + pair
+        cos = tl.load(cos_sin, turns, 1.0).to(tl.float32)
+        sin = tl.load(cos_sin + ROPE[2], turns, 0.0).to(tl.float32)
+        heads = heads * cos + others * tl.where(is_first, -sin, sin)
+    return heads.to(x.dtype.element_ty)
+
+
+@jit()
+def _mean_square(
+    row: tl.tensor,
+    HEAD_STRIDE: tl.constexpr,
+    NUM_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr,
+) -> tl.tensor:
+    """Average the squares of all of one token's heads."""
     dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
-    partner = dim ^ 1 if INTERLEAVED_ROPE else (dim + HEAD_DIM // 2) % HEAD_DIM
-    dim_mask = dim < HEAD_DIM
-    x = tl.load(starts + dim, head_mask & dim_mask, 0.0).to(tl.float32)
-    other = tl.load(starts + partner, head_mask & dim_mask, 0.0).to(tl.float32)
-    if norm_weight is not None:
-        scale = tl.rsqrt(tl.sum(x * x, 1) / HEAD_DIM + eps)[:, None]
-        x *= scale * tl.load(norm_weight + dim, dim_mask, 0.0).to(tl.float32)
-        other *= scale * tl.load(norm_weight + partner, dim_mask, 0.0).to(tl.float32)
-    cos = tl.load(cos_sin + dim, dim_mask, 0.0).to(tl.float32)
-    sin = tl.load(cos_sin + HEAD_DIM + dim, dim_mask, 0.0).to(tl.float32)
-    rotated = x * cos
-    is_first_of_pair = dim % 2 == 0 if INTERLEAVED_ROPE else dim < HEAD_DIM // 2
-    rotated += other * tl.where(is_first_of_pair, -sin, sin)
-    return rotated.to(starts.dtype.element_ty)
+    squares = tl.zeros((8, HEAD_DIM_PADDED), tl.float32)
+    for first in tl.static_range(0, NUM_HEADS, 8):
+        head = first + tl.arange(0, 8)[:, None]
+        mask = (head < NUM_HEADS) & (dim < HEAD_DIM)
+        values = tl.load(row + head * HEAD_STRIDE + dim, mask, 0.0).to(tl.float32)
+        squares += values * values
+    return tl.sum(squares) / (NUM_HEADS * HEAD_DIM)
 
 
 @jit("layer")
@@ -132,10 +207,9 @@ def _rope_and_write_kv(
     key: tl.tensor,
     value: tl.tensor,
     cos_sin: tl.tensor,
-    query_norm_weight: tl.tensor,
-    query_eps: tl.tensor,
-    key_norm_weight: tl.tensor,
-    key_eps: tl.tensor,
+    query_norm: tl.tuple,
+    key_norm: tl.tuple,
+    value_norm: tl.tuple,
     rotated_query: tl.tensor,
     rotated_key: tl.tensor,
     block_size: tl.tensor,
@@ -143,15 +217,16 @@ def _rope_and_write_kv(
     block_table_starts: tl.tensor,
     seq_lens: tl.tensor,
     layer: tl.tensor,
-    key_scale: tl.tensor,
-    value_scale: tl.tensor,
-    QUERY_STRIDE: tl.constexpr,
-    KV_STRIDE: tl.constexpr,
+    kv_scales: tl.tuple,
+    QUERY_STRIDES: tl.constexpr,
+    KEY_STRIDES: tl.constexpr,
+    VALUE_STRIDES: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HEAD_DIM_PADDED: tl.constexpr,
-    INTERLEAVED_ROPE: tl.constexpr,
+    NORMS_SPAN_HEADS: tl.constexpr,
+    ROPE: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -161,45 +236,35 @@ def _rope_and_write_kv(
     seq_len = tl.load(seq_lens + token)
     if seq_len == 0:
         return
-    cos_sin += token * 2 * HEAD_DIM
     dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
     dim_mask = dim < HEAD_DIM
 
     for first in range(0, NUM_HEADS, TILE_HEADS):
         head = first + tl.arange(0, TILE_HEADS)[:, None]
-        starts = query + token * QUERY_STRIDE + head * HEAD_DIM
-        x = load_rotated(
-            starts,
-            head < NUM_HEADS,
-            cos_sin,
-            query_norm_weight,
-            query_eps,
-            HEAD_DIM,
-            HEAD_DIM_PADDED,
-            INTERLEAVED_ROPE,
-        )
+        x = load_heads(
+            query, token, head, head < NUM_HEADS, query_norm, cos_sin,
+            QUERY_STRIDES, NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
+        )  # fmt: skip
         pointers = rotated_query + (token * NUM_HEADS + head) * HEAD_DIM + dim
         tl.store(pointers, x, (head < NUM_HEADS) & dim_mask)
 
-    block_table += tl.load(block_table_starts + token)
-    KV_DTYPE: tl.constexpr = key.dtype.element_ty if key_scale is None else tl.uint8
-    slot = slot_pointer(block_table, seq_len - 1, KV_DTYPE, HEAD_DIM, BLOCK_SIZE) + dim
-    for first in range(0, NUM_KV_HEADS, TILE_HEADS):
-        head = first + tl.arange(0, TILE_HEADS)[:, None]
-        mask = (head < NUM_KV_HEADS) & dim_mask
-        offset = token * KV_STRIDE + head * HEAD_DIM
-        x = load_rotated(
-            key + offset,
-            head < NUM_KV_HEADS,
-            cos_sin,
-            key_norm_weight,
-            key_eps,
-            HEAD_DIM,
-            HEAD_DIM_PADDED,
-            INTERLEAVED_ROPE,
-        )
-        tl.store(rotated_key + (token * NUM_KV_HEADS + head) * HEAD_DIM + dim, x, mask)
-        key_offset, value_offset = kv_offsets(block_size, layer, head, NUM_KV_HEADS, HEAD_DIM)
-        write_kv(slot + key_offset, x, key_scale, mask)
-        x = tl.load(value + offset + dim, mask)
-        write_kv(slot + value_offset, x, value_scale, mask)
+    if key is not None:
+        block_table += tl.load(block_table_starts + token)
+        KV_DTYPE: tl.constexpr = key.dtype.element_ty if kv_scales[0] is None else tl.uint8
+        slot = slot_pointer(block_table, seq_len - 1, KV_DTYPE, HEAD_DIM, BLOCK_SIZE) + dim
+        for first in range(0, NUM_KV_HEADS, TILE_HEADS):
+            head = first + tl.arange(0, TILE_HEADS)[:, None]
+            head_mask = head < NUM_KV_HEADS
+            mask = head_mask & dim_mask
+            key_offset, value_offset = kv_offsets(block_size, layer, head, NUM_KV_HEADS, HEAD_DIM)
+            x = load_heads(
+                key, token, head, head_mask, key_norm, cos_sin,
+                KEY_STRIDES, NUM_KV_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
+            )  # fmt: skip
+            tl.store(rotated_key + (token * NUM_KV_HEADS + head) * HEAD_DIM + dim, x, mask)
+            write_kv(slot + key_offset, x, kv_scales[0], mask)
+            x = load_heads(
+                value, token, head, head_mask, value_norm, None,
+                VALUE_STRIDES, NUM_KV_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
+            )  # fmt: skip
+            write_kv(slot + value_offset, x, kv_scales[1], mask)

@@ -25,7 +25,9 @@ def decode_tile(
     """Choose a tile. `programs` is rows times KV heads; `head_bytes` is one key, dequantized."""
     keys = min(64, max(16384 // head_bytes, 16))
     num_splits = min(max(2 * gpu.num_sms // programs, 1), 64)
-    if head_bytes > 256 or group_size > 16:  # These need the registers.
+    if head_bytes > 1024:  # There is no room for a second tile.
+        num_warps, num_stages = 8, 1
+    elif head_bytes > 256 or group_size > 16:  # These need the registers.
         num_warps, num_stages = 8, 2
     elif fp8:
         return DecodeTile(32, 2, 5, min(max(4 * gpu.num_sms // programs, 1), 64))
@@ -38,6 +40,8 @@ def decode_tile(
 
 
 def prefill_tile(head_dim: int, itemsize: int, gpu: GPUProperties) -> PrefillTile:
+    if head_dim > 256:
+        return PrefillTile(16 if itemsize == 4 else 32, 16, 8, 1)
     if itemsize == 4:
         return PrefillTile(32, 32 if head_dim <= 128 else 16, 4, 1)
     if head_dim > 128:

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from hfaccel.kernels.eight_bit import dequantize_8bit
 from hfaccel.kernels.gemm.deepspeed_fp import load_deepspeed_fp
+from hfaccel.kernels.rms_norm import load_norm_weight
 from hfaccel.kernels.runtime import jit, pdl_wait, tl
 
 
@@ -52,8 +53,7 @@ def gemv_main_loop(
     weight_rows: tl.tensor,
     up_rows: tl.tensor,
     n_mask: tl.tensor,
-    norm_weight: tl.tensor,
-    eps: tl.tensor,
+    norm: tl.tuple,
     K: tl.constexpr,
     GATED: tl.constexpr,
     TILE_K: tl.constexpr,
@@ -61,7 +61,10 @@ def gemv_main_loop(
     BITS: tl.constexpr = 0,
     GROUP_SIZE: tl.constexpr = 0,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Multiply one row by the tile's weights, by multiply-add in fp32. Returns [TILE_N, 1]."""
+    """Multiply one row by the tile's weights, by multiply-add in fp32. Returns [TILE_N, 1].
+
+    `norm` is None, or the `norm_arguments` of an RMSNorm that comes first.
+    """
     # A thread gets as many inputs as weights, or they would be reshuffled to match.
     k_offsets = tl.max_contiguous(tl.arange(0, TILE_K), min(TILE_K, 4 if BITS else 8))[None, :]
     weights = _load_weights(weight_rows, n_mask, 0, k_offsets, K, BITS, GROUP_SIZE)
@@ -76,9 +79,9 @@ def gemv_main_loop(
     for start in tl.static_range(0, K, TILE_K):
         k_indices = start + k_offsets
         x_tile = tl.load(x + k_indices, k_indices < K, 0.0).to(tl.float32)
-        if norm_weight is not None:
+        if norm is not None:
             squares += x_tile * x_tile
-            x_tile *= tl.load(norm_weight + k_indices, k_indices < K, 0.0).to(tl.float32)
+            x_tile *= load_norm_weight(norm, k_indices, k_indices < K)
         acc += _multiply(weights, x_tile)
         if GATED:
             up_acc += _multiply(up_weights, x_tile)
@@ -93,7 +96,7 @@ def gemv_main_loop(
                 )
 
     # The norm's divisor is one number, so it can be applied after the product.
-    scale = 1.0 if norm_weight is None else tl.rsqrt(tl.sum(squares) / K + eps)
+    scale = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / K + norm[1])
     return tl.sum(acc, 1)[:, None] * scale, tl.sum(up_acc, 1)[:, None] * scale
 
 

@@ -1,7 +1,7 @@
 """GEMV and skinny GEMM: linear layers on so few rows that reading the weights is the whole cost.
 
-One launch reads up to three weight matrices in place. It can fuse the RMSNorm before them, and the
-bias, LoRA update, SwiGLU or residual add after them.
+One launch reads several weight matrices in place. It can fuse the RMSNorm before them, and the
+bias, LoRA update, gated activation or residual add after them.
 """
 
 from __future__ import annotations
@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
+from hfaccel.kernels.activation import Activation, activate_and_mul
 from hfaccel.kernels.gemm.main_loop import gemm_main_loop, gemv_main_loop
 from hfaccel.kernels.gemm.tiles import MAX_SKINNY_ROWS, GemmTile, gemv_tile
 from hfaccel.kernels.gemm.weights import OpaqueModule, Weight, dequantize_reference, storage_of
 from hfaccel.kernels.operands import Linear, RMSNorm
+from hfaccel.kernels.rms_norm import norm_arguments
 from hfaccel.kernels.runtime import ceil_div, jit, pdl_wait, prefetch, tl
-from hfaccel.kernels.swiglu import silu_and_mul
 
 _HAS_MKL = torch.backends.mkl.is_available()
 
@@ -29,15 +30,19 @@ def linear_reference(
     dequantize: Callable[[Weight, torch.dtype], Tensor] = dequantize_reference,
 ) -> Tensor:
     """Apply a linear layer and its LoRA adapters with torch's GEMM."""
-    weight, bias, dtype, adapters, _ = linear
+    weight, bias, dtype, adapters, _, scale = linear
     if isinstance(weight, OpaqueModule):
         result = weight.function(x)
     else:
-        result = _torch_gemm(x, dequantize(weight, dtype), None if bias is None else bias.to(dtype))
-    for a, b, scale in adapters:
+        bias = None if bias is None else bias.to(dtype)
+        result = _torch_gemm(
+            x if x.dtype == dtype else x.to(dtype), dequantize(weight, dtype), bias
+        )
+    for a, b, lora_scale in adapters:
         # As in PEFT, the sum is made in the adapter's precision.
-        result = result + F.linear(F.linear(x.to(a.dtype), a), b) * scale
-    return result.to(dtype) if adapters else result
+        result = result + F.linear(F.linear(x.to(a.dtype), a), b) * lora_scale
+    result = result.to(dtype) if adapters else result
+    return result if scale == 1 else result.mul_(scale)
 
 
 def _torch_gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -60,19 +65,20 @@ def skinny_gemm(
     tile: GemmTile,
     *,
     norm: RMSNorm | None = None,
-    swiglu: bool = False,
+    activation: Activation | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
     """Multiply `x` [rows, in_features] by each linear, which has at most one adapter.
 
     The weights are all plain or all 8-bit. Returns [tile.split_k, rows, out_features], to be summed
-    over the first dimension. The linears' outputs lie side by side, unless `swiglu` combines them.
-    `norm` needs a tile of one row; `swiglu` and `add_to` need a `split_k` of 1.
+    over the first dimension. The linears' outputs lie side by side, unless they are a gate and an
+    up projection that `activation` combines. `norm` needs a tile of one row; `activation` and
+    `add_to` need a `split_k` of 1. Only a lone linear may have a scale.
     """
     num_rows, in_features = x.shape
     gpu = runtime.gpu_properties(x.device)
     sizes = tuple(linear.out_features for linear in linears)
-    written = sizes[:1] if swiglu else sizes
+    written = sizes[:1] if activation else sizes
     if add_to is None:
         dtype = linears[0].dtype if tile.split_k == 1 else torch.float32
         result = x.new_empty((tile.split_k, num_rows, sum(written)), dtype=dtype)
@@ -97,8 +103,8 @@ def skinny_gemm(
         lora_hidden,
         tuple(adapter.b if adapter else None for adapter in adapters),
         tuple(float(adapter.scale) if adapter else 0.0 for adapter in adapters),
-        norm.weight if norm else None,
-        norm.eps if norm else 0.0,
+        norm_arguments(norm) if norm else None,
+        None if linears[0].scale == 1 else float(linears[0].scale),
         result,
         num_rows,
         SIZES=sizes,
@@ -107,7 +113,7 @@ def skinny_gemm(
         K=in_features,
         N=sum(written),
         MASK_N=any(size % tile.n for size in sizes),
-        SWIGLU=swiglu,
+        ACTIVATION=activation,
         ADD=add_to is not None,
         TILE_M=tile.m,
         TILE_N=tile.n,
@@ -131,8 +137,8 @@ def _skinny_gemm(
     lora_hidden: tl.tensor,
     lora_b: tl.tuple,
     lora_scales: tl.tuple,
-    norm_weight: tl.tensor,
-    eps: tl.tensor,
+    norm: tl.tuple,
+    scale: tl.tensor,
     result: tl.tensor,
     num_rows: tl.tensor,
     SIZES: tl.constexpr,
@@ -141,7 +147,7 @@ def _skinny_gemm(
     K: tl.constexpr,
     N: tl.constexpr,
     MASK_N: tl.constexpr,
-    SWIGLU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ADD: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
@@ -149,10 +155,11 @@ def _skinny_gemm(
     SPLIT_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    GATED: tl.constexpr = ACTIVATION is not None
     # Find the matrix (`part`) that this program's outputs belong to.
     tile, part, weight = tl.program_id(0), tl.program_id(0) * 0, weights[0]
     size, first_column, weight_scale = part + SIZES[0], part, weight_scales[0]
-    if not SWIGLU:
+    if not GATED:
         for index in tl.static_range(1, len(weights)):
             tiles = tl.cdiv(size, TILE_N)
             if (part == index - 1) & (tile >= tiles):
@@ -168,7 +175,7 @@ def _skinny_gemm(
     if weight_scales[0] is not None:  # Loaded here, while the kernel before is still running.
         channel_scales = tl.load(weight_scale + n_offsets, n_mask, 0.0)[:, None]
         up_channel_scales = (
-            tl.load(weight_scales[1] + n_offsets, n_mask, 0.0)[:, None] if SWIGLU else 1.0
+            tl.load(weight_scales[1] + n_offsets, n_mask, 0.0)[:, None] if GATED else 1.0
         )
 
     starts = n_offsets.to(tl.int64)[:, None] * K
@@ -176,7 +183,7 @@ def _skinny_gemm(
     if TILE_M == 1:
         vector = x + tl.program_id(1) * K
         acc, up_acc = gemv_main_loop(
-            vector, weight_rows, up_rows, n_mask, norm_weight, eps, K, SWIGLU, TILE_K, USE_PDL
+            vector, weight_rows, up_rows, n_mask, norm, K, GATED, TILE_K, USE_PDL
         )
     else:
         k_per_split: tl.constexpr = (K + TILE_K * SPLIT_K - 1) // (TILE_K * SPLIT_K) * TILE_K
@@ -186,7 +193,7 @@ def _skinny_gemm(
             ahead = tl.minimum(begin + tl.arange(0, 4) * line, K - 1)[None, :]
             lines = tl.minimum(n_offsets, size - 1).to(tl.int64)[:, None] * K + ahead
             prefetch(weight + lines)
-            if SWIGLU:
+            if GATED:
                 prefetch(weights[1] + lines)
         pdl_wait(USE_PDL, EAGER=False)
         matrix = x + m_offsets[:, None] * K
@@ -199,7 +206,7 @@ def _skinny_gemm(
             begin,
             begin + k_per_split,
             K,
-            SWIGLU,
+            GATED,
             TILE_K,
         )
 
@@ -210,7 +217,7 @@ def _skinny_gemm(
     for index in tl.static_range(len(weights)):
         if biases[index] is not None or lora_b[index] is not None:
             wanted = n_mask & (tl.program_id(2) == 0)
-            if not SWIGLU:
+            if not GATED:
                 wanted &= part == index
             extra = tl.zeros_like(acc)
             if biases[index] is not None:
@@ -222,13 +229,15 @@ def _skinny_gemm(
                 )
                 extra += lora_scales[index] * update
                 first_rank += RANKS[index]
-            if SWIGLU and index == 1:
+            if GATED and index == 1:
                 up_acc += extra
             else:
                 acc += extra
 
-    if SWIGLU:
-        acc = silu_and_mul(acc, up_acc)
+    if GATED:
+        acc = activate_and_mul(acc, up_acc, ACTIVATION)
+    if scale is not None:
+        acc *= scale
     result_row = (tl.program_id(2) * num_rows + m_offsets).to(tl.int64)
     pointers = result + result_row[None, :] * N + (first_column + n_offsets)[:, None]
     mask = n_mask[:, None] & m_mask[None, :]

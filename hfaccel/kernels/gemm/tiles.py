@@ -19,7 +19,7 @@ class GemmProblem(NamedTuple):
     in_features: int
     weight_dtype: torch.dtype
     dtype: torch.dtype  # What they are multiplied in.
-    swiglu: bool
+    gated: bool  # A program reads a gate's rows and an up projection's.
     allow_split_k: bool
 
 
@@ -36,17 +36,17 @@ class GemmTile(NamedTuple):
 
 def gemm_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile | None:
     """Choose the tile for so many rows, or None where torch's GEMM is faster."""
-    out_features, in_features, weight_dtype, dtype, swiglu, _ = problem
+    out_features, in_features, weight_dtype, dtype, gated, _ = problem
     max_rows = MAX_SKINNY_ROWS_8BIT if weight_dtype.itemsize == 1 else MAX_SKINNY_ROWS
     if dtype == torch.float32:  # Exact fp32 has no tensor cores, so arithmetic becomes the cost.
         max_rows = 16
     if rows == 1:
-        return gemv_tile(out_features, in_features, weight_dtype.itemsize, swiglu, gpu)
+        return gemv_tile(out_features, in_features, weight_dtype.itemsize, gated, gpu)
     return _skinny_tile(rows, problem, gpu) if rows <= max_rows else None
 
 
 def gemv_tile(
-    out_features: int, in_features: int, itemsize: int, swiglu: bool, gpu: GPUProperties
+    out_features: int, in_features: int, itemsize: int, gated: bool, gpu: GPUProperties
 ) -> GemmTile:
     """Choose the tile for one row. `itemsize` is the bytes per weight."""
     if out_features < 4 * gpu.num_sms:  # LoRA's A matrix: few programs, so wide ones.
@@ -54,7 +54,7 @@ def gemv_tile(
     tile_n, tile_k = 2, 1024
     if itemsize == 1:
         tile_n, tile_k = (2, 2048) if out_features > in_features else (4, 1024)
-    elif swiglu:
+    elif gated:
         tile_n, tile_k = (2, 2048) if in_features >= 4096 else (1, 1024)
     elif in_features >= out_features >= 12 * gpu.num_sms:
         # Few enough programs that all hold their first weights before the input is ready.
@@ -64,22 +64,22 @@ def gemv_tile(
 
 
 def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
-    out_features, in_features, weight_dtype, dtype, swiglu, allow_split_k = problem
+    out_features, in_features, weight_dtype, dtype, gated, allow_split_k = problem
     itemsize = max(weight_dtype.itemsize, dtype.itemsize)  # Shared memory holds the wider.
     tile_n = 64 if allow_split_k or out_features >= 16 * gpu.num_sms else 32
-    tile_k, num_stages = 256 // itemsize, 3 if swiglu or out_features > 128 * gpu.num_sms else 5
+    tile_k, num_stages = 256 // itemsize, 3 if gated or out_features > 128 * gpu.num_sms else 5
     programs = gpu.num_sms
     if weight_dtype.itemsize == 1 and dtype != torch.float32:
         # Dequantizing stalls a program, so there have to be more of them.
-        tile_n, tile_k, num_stages = (32, 128, 5) if swiglu else (64, 256, 3)
+        tile_n, tile_k, num_stages = (32, 128, 5) if gated else (64, 256, 3)
         programs = 2 * programs // ceil_div(rows, 128)
         if rows > MAX_SKINNY_ROWS:  # Each tile of rows dequantizes anew, so tiles are tall.
-            tile_n, tile_k, num_stages = (64, 64, 4) if swiglu else (64, 128, 3)
+            tile_n, tile_k, num_stages = (64, 64, 4) if gated else (64, 128, 3)
     rows = min(max(next_power_of_two(rows), 16), 128)
     tile_k, split_k = min(tile_k, max(next_power_of_two(in_features), 16)), 1
     if allow_split_k:
         wanted = programs // ceil_div(out_features, tile_n)
         split_k = max(min(wanted, in_features // (4 * tile_k), 4), 1)
-    stage_bytes = (tile_n * (1 + swiglu) + rows) * tile_k * itemsize
+    stage_bytes = (tile_n * (1 + gated) + rows) * tile_k * itemsize
     num_stages = min(num_stages, gpu.shared_memory // stage_bytes)
     return GemmTile(rows, tile_n, tile_k, 4, num_stages, split_k)

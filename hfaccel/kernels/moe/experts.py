@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
+from hfaccel.kernels.activation import silu_and_mul
 from hfaccel.kernels.gemm.main_loop import gemm_main_loop, gemv_main_loop
 from hfaccel.kernels.gemm.weights import storage_of
 from hfaccel.kernels.moe import tiles
@@ -21,7 +22,6 @@ from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.moe.routing import Routing, group_by_expert
 from hfaccel.kernels.moe.sorted_pairs import SortedPairs
 from hfaccel.kernels.runtime import ceil_div, jit, next_power_of_two, pdl_wait, tl
-from hfaccel.kernels.swiglu import silu_and_mul
 
 GROUP_M = 16  # Row tiles that go through an expert's weights together, sharing them in L2.
 
@@ -178,7 +178,6 @@ def _grouped_gemm(
             up_rows,
             n_mask,
             None,
-            0.0,
             K,
             IS_GATE_UP,
             TILE_K,

@@ -1,5 +1,7 @@
 """RoPE, the cache write and both attention kernels against their references."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 import torch
@@ -17,38 +19,64 @@ from tests.helpers.pairs import DEVICE
 
 pytestmark = pytest.mark.pairwise
 
-each_shape = pytest.mark.parametrize(
-    ("num_heads", "num_kv_heads", "head_dim", "window", "norms"),
-    [
-        (4, 1, 128, None, False),
-        (10, 2, 64, 70, True),
-        (3, 3, 100, None, True),
-        (2, 1, 256, 5, False),
-        (18, 1, 6, None, False),
-    ],
-    ids=["4:1", "5:1-window-norms", "head100-norms-adjacent", "head256-window", "18:1-head6"],
-)
+
+class Shape(NamedTuple):
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int | None = None
+    norms: str | None = None
+    rope_dim: int | None = None  # None for the whole head.
+    interleaved: bool = False
+    softcap: float | None = None
+    sinks: bool = False
+
+
+SHAPES = {
+    "4:1": Shape(4, 1, 128),
+    "5:1-window-norms": Shape(10, 2, 64, 70, "per head"),
+    "head100-norms-interleaved": Shape(3, 3, 100, None, "per head", interleaved=True),
+    "head256-window-softcap": Shape(2, 1, 256, 5, softcap=2.0),
+    "18:1-head6-sinks": Shape(18, 1, 6, sinks=True),
+    "partial-zero-centered": Shape(4, 2, 32, None, "zero-centered", rope_dim=12),
+    "partial-interleaved-sinks": Shape(4, 2, 24, 70, rope_dim=8, interleaved=True, sinks=True),
+    "norms-across-heads-no-rope": Shape(10, 5, 12, None, "across heads", rope_dim=0),
+    "head512-value-norm": Shape(2, 1, 512, None, "values too"),
+}
+each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 
 
 class Case:
     """Random tokens for sequences of the given lengths, attended to in several passes."""
 
-    def __init__(self, lengths, dtype, num_heads, num_kv_heads, head_dim, window, norms):
+    def __init__(self, lengths, dtype, shape):
+        num_heads, num_kv_heads, head_dim, window, norms, rope_dim = shape[:6]
         self.lengths, device = lengths, torch.empty(0, device=DEVICE).device
         self.group = CacheGroup(CacheSpec(num_kv_heads, head_dim, dtype, device, window), (0, 1))
-        grid = (len(lengths), max(lengths))
-        angles = random(*grid, head_dim // 2, dtype=torch.float32, scale=3).repeat(1, 1, 2)
+        grid, counts = (len(lengths), max(lengths)), (num_heads, num_kv_heads, num_kv_heads)
+        pairs = (head_dim if rope_dim is None else rope_dim) // 2
+        angles = random(*grid, pairs, dtype=torch.float32, scale=3)
         self.tokens = (
-            *(
-                random(*grid, n * head_dim, dtype=dtype)
-                for n in (num_heads, num_kv_heads, num_kv_heads)
-            ),
-            torch.stack([angles.cos(), angles.sin()], 2).to(dtype),
+            *(random(*grid, count, head_dim, dtype=dtype) for count in counts),
+            torch.stack([angles.cos(), angles.sin()], 2).to(dtype) if pairs else None,
         )
-        norms = [
-            RMSNorm(1 + random(head_dim, dtype=dtype, scale=0.2), 0.01) for _ in range(2 * norms)
-        ]
-        self.params = AttentionParams(1, head_dim**-0.5, *norms, interleaved_rope=head_dim == 100)
+
+        def norm(count):
+            size = count * head_dim if norms == "across heads" else head_dim
+            weight = random(size, dtype=dtype, scale=0.2) + (norms != "zero-centered")
+            return RMSNorm(weight, 0.01, norms == "zero-centered") if norms else None
+
+        self.params = AttentionParams(
+            1,
+            head_dim**-0.5,
+            norm(num_heads),
+            norm(num_kv_heads),
+            RMSNorm(None, 0.01) if norms == "values too" else None,
+            norms_span_heads=norms == "across heads",
+            interleaved_rope=shape.interleaved,
+            softcap=shape.softcap,
+            sinks=random(num_heads, dtype=dtype, scale=3) if shape.sinks else None,
+        )
 
     def passes(self, backend, new, exact=False):
         """Store all but each sequence's last `new` tokens; return the operands for those."""
@@ -67,7 +95,11 @@ class Case:
             rows = np.repeat(np.arange(len(ends)), np.subtract(ends, begins))
             indices = np.concatenate([*map(np.arange, begins, ends)])
             metadata = metadata_for(self.tables, begins, ends)
-            return *(x[rows, indices] for x in tokens), params, metadata
+            return (
+                *(None if x is None else as_slice(x[rows, indices]) for x in tokens),
+                params,
+                metadata,
+            )
 
         context_lens = [max(length - new, 0) for length in self.lengths]
         if any(context_lens):
@@ -93,6 +125,11 @@ class Case:
         return pool.read(1, pool.locate(*np.array(places).T)).movedim(0, 1)
 
 
+def as_slice(x):
+    """Return the same values inside a wider tensor, as a gated query or a joined projection has."""
+    return torch.cat([x, x * torch.nan], -1)[..., : x.shape[-1]]
+
+
 def rotated_attention(name):
     def attend(backend, *operands):
         query, _ = backend.rope_and_write_kv(*operands)
@@ -103,8 +140,8 @@ def rotated_attention(name):
 
 @each_dtype
 @each_shape
-def test_rope_and_cache_write(dtype, num_heads, num_kv_heads, head_dim, window, norms):
-    case = Case([66, 1, 3], dtype, num_heads, num_kv_heads, head_dim, window, norms)
+def test_rope_and_cache_write(dtype, shape):
+    case = Case([66, 1, 3], dtype, shape)
 
     def everything(backend, *operands):
         results = (*backend.rope_and_write_kv(*operands), case.stored())
@@ -116,8 +153,8 @@ def test_rope_and_cache_write(dtype, num_heads, num_kv_heads, head_dim, window, 
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("lengths", [[330], [1, 64, 65, 2]], ids=["split", "ragged"])
-def test_decode_attention(dtype, num_heads, num_kv_heads, head_dim, window, norms, lengths):
-    case = Case(lengths, dtype, num_heads, num_kv_heads, head_dim, window, norms)
+def test_decode_attention(dtype, shape, lengths):
+    case = Case(lengths, dtype, shape)
 
     def twice(backend, *operands):  # The first launch has to leave its counters reusable.
         backend.decode_attention(*operands)
@@ -129,28 +166,29 @@ def test_decode_attention(dtype, num_heads, num_kv_heads, head_dim, window, norm
 
 @each_dtype
 @each_shape
-def test_verify_attention(dtype, num_heads, num_kv_heads, head_dim, window, norms):
-    case = Case([130, 9], dtype, num_heads, num_kv_heads, head_dim, window, norms)
+def test_verify_attention(dtype, shape):
+    case = Case([130, 9], dtype, shape)
     case.compare(4, rotated_attention("verify_attention"))
 
 
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("new", [150, 70], ids=["whole", "after-history"])
-def test_prefill_attention(dtype, num_heads, num_kv_heads, head_dim, window, norms, new):
-    case = Case([3, 150, 1, 33], dtype, num_heads, num_kv_heads, head_dim, window, norms)
+def test_prefill_attention(dtype, shape, new):
+    case = Case([3, 150, 1, 33], dtype, shape)
     case.compare(new, rotated_attention("prefill_attention"))
 
 
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("name", ["decode_attention", "verify_attention", "prefill_attention"])
-def test_fp8_blocks(dtype, num_heads, num_kv_heads, head_dim, window, norms, name):
-    case = Case([150, 5], dtype, num_heads, num_kv_heads, head_dim, window, False)
+def test_fp8_blocks(dtype, shape, name):
+    case = Case([150, 5], dtype, shape._replace(norms=None))
     case.group = case.group._replace(scales=((1.0, 1.0), (0.25, 2**-8)))  # Some values saturate.
-    # Quarter turns are exact, so every precision rounds the same keys to FP8.
-    cosines = (case.tokens[3][:, :, 0] > 0).to(dtype)
-    case.tokens = (*case.tokens[:3], torch.stack([cosines, 1 - cosines], 2))
+    if case.tokens[3] is not None:
+        # Quarter turns are exact, so every precision rounds the same keys to FP8.
+        cosines = (case.tokens[3][:, :, 0] > 0).to(dtype)
+        case.tokens = (*case.tokens[:3], torch.stack([cosines, 1 - cosines], 2))
     if name == "decode_attention":
         case.compare(1, lambda backend, *operands: backend.decode_attention(*operands))
     else:
@@ -160,8 +198,8 @@ def test_fp8_blocks(dtype, num_heads, num_kv_heads, head_dim, window, norms, nam
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("name", ["decode_attention", "verify_attention", "prefill_attention"])
-def test_small_blocks(dtype, num_heads, num_kv_heads, head_dim, window, norms, name):
-    case = Case([7, 4], dtype, num_heads, num_kv_heads, head_dim, window, norms)
+def test_small_blocks(dtype, shape, name):
+    case = Case([7, 4], dtype, shape)
     if name == "decode_attention":
         case.compare(1, lambda backend, *operands: backend.decode_attention(*operands))
     else:
@@ -169,15 +207,28 @@ def test_small_blocks(dtype, num_heads, num_kv_heads, head_dim, window, norms, n
     assert case.tables[0].pool.block_size == 12
 
 
+@each_dtype
+@pytest.mark.parametrize("name", ["decode_attention", "prefill_attention"])
+def test_a_layer_that_reads_anothers_kv(dtype, name):
+    case = Case([70, 4], dtype, Shape(4, 2, 32, 20, "values too"))
+
+    def attend(backend, query, key, value, *others):
+        backend.rope_and_write_kv(query, key, value, *others)
+        if name == "decode_attention":
+            return backend.decode_attention(-query, None, None, *others)
+        return rotated_attention(name)(backend, -query, None, None, *others)
+
+    case.compare(1 if name == "decode_attention" else 30, attend)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 70])
 def test_bundled_flash_attention(window):
-    case = Case([3, 150, 1, 33], torch.bfloat16, 8, 2, 64, window, False)
+    case = Case([3, 150, 1, 33], torch.bfloat16, Shape(8, 2, 64, window))
 
     def attend(backend, *operands):
         query, key = backend.rope_and_write_kv(*operands)
-        value = operands[2].view_as(key)
-        return flash_attention(bundled_varlen, query, key, value, *operands[-2:])
+        return flash_attention(bundled_varlen, query, key, operands[2], *operands[-2:])
 
     case.compare(150, attend, rotated_attention("prefill_attention"))
 
@@ -186,5 +237,5 @@ def test_bundled_flash_attention(window):
 @pytest.mark.large
 @pytest.mark.parametrize("lengths", [[20_000], [700, 64, 3000] * 11], ids=["long", "many"])
 def test_decode_attention_at_real_sizes(lengths):
-    case = Case(lengths, torch.bfloat16, 32, 8, 128, None, False)
+    case = Case(lengths, torch.bfloat16, Shape(32, 8, 128))
     case.compare(1, lambda backend, *operands: backend.decode_attention(*operands))

@@ -1,14 +1,14 @@
-"""The norm, SwiGLU and few-row kernels against their references."""
+"""The norm, activation and few-row kernels against their references."""
 
 import pytest
 import torch
 
 from hfaccel.kernels import layer_ops as projection
+from hfaccel.kernels.activation import act_and_mul, act_and_mul_reference
 from hfaccel.kernels.backend import TORCH, TRITON
 from hfaccel.kernels.operands import Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
-from hfaccel.kernels.rms_norm import add_rms_norm, add_rms_norm_reference
-from hfaccel.kernels.swiglu import swiglu, swiglu_reference
+from hfaccel.kernels.residual_norm import add_rms_norm, add_rms_norm_reference
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random, scaled
 
 pytestmark = pytest.mark.pairwise
@@ -26,8 +26,8 @@ def random_linear(outputs, inputs, dtype, bias=False, rank=0):
     return Linear(weight, random(outputs, dtype=dtype) if bias else None, dtype, adapters)
 
 
-def random_norm(width, dtype):
-    return RMSNorm(1 + random(width, dtype=dtype, scale=0.2), 0.01)
+def random_norm(width, dtype, zero_centered=False):
+    return RMSNorm(random(width, dtype=dtype, scale=0.2) + (not zero_centered), 0.01, zero_centered)
 
 
 @pytest.fixture
@@ -53,17 +53,23 @@ def compare(monkeypatch):
 
 @each_dtype
 @pytest.mark.parametrize(("tokens", "width", "terms"), [(1, 64, 0), (5, 577, 1), (3, 4096, 3)])
-def test_add_rms_norm(dtype, tokens, width, terms):
-    total, norm = random(tokens, width, dtype=dtype), random_norm(width, dtype)
-    pending = random(terms, tokens, width, dtype=dtype) if terms else None
+@pytest.mark.parametrize("form", ["plain", "sandwich", "post-norm", "weightless"])
+def test_add_rms_norm(dtype, tokens, width, terms, form):
+    total, norm = random(tokens, width, dtype=dtype), random_norm(width, dtype, form == "sandwich")
+    pending = tuple(
+        random(count, tokens, width, dtype=dtype) for count in (terms, terms // 2) if count
+    )
+    post_norm = norm if form in ("sandwich", "post-norm") else None
+    multiplier = random(1, dtype=dtype) if form == "sandwich" else None
+    norm = {"post-norm": None, "weightless": RMSNorm(None, 0.01)}.get(form, norm)
 
-    def run(operation, total, pending, norm):
-        residual = Residual(total.clone(), pending)
+    def run(operation, total, pending, post_norm, multiplier, norm):
+        residual = Residual(total.clone(), list(pending), post_norm, multiplier)
         normed = operation(residual, norm, total.dtype)
-        assert residual.pending is None
+        assert residual.is_current and residual.post_norm is None
         return torch.cat([normed, residual.hidden_states])
 
-    operands = (total, pending, norm)
+    operands = (total, pending, post_norm, multiplier, norm)
     assert_as_accurate(
         run(add_rms_norm, *operands),
         run(add_rms_norm_reference, *operands),
@@ -72,21 +78,28 @@ def test_add_rms_norm(dtype, tokens, width, terms):
 
 
 @each_dtype
-@pytest.mark.parametrize("shape", [(1, 112), (3, 4099)], ids=str)
-def test_swiglu(dtype, shape):
+@pytest.mark.parametrize("shape", [(1, 112), (3, 4099), (3, 5, 24)], ids=str)
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "sigmoid"])
+@pytest.mark.parametrize("layout", ["apart", "joined", "one-gate"])
+def test_act_and_mul(dtype, shape, activation, layout):
     gate, up = random(*shape, dtype=dtype, scale=4), random(*shape, dtype=dtype)
-    gate[0, :2] = torch.tensor([-200.0, 200.0])
-    exact = swiglu_reference(*in_fp32((gate, up)))
-    assert_as_accurate(swiglu(gate.clone(), up), swiglu_reference(gate.clone(), up), exact)
+    gate.view(-1)[1:3] = torch.tensor([-200.0, 200.0])
+    if layout == "joined":
+        gate, up = torch.cat([gate, up], -1).chunk(2, -1)
+    elif layout == "one-gate":
+        gate = gate[..., :1].contiguous()
+    exact = act_and_mul_reference(*in_fp32((gate, up)), activation)
+    reference = act_and_mul_reference(gate, up, activation)
+    assert_as_accurate(act_and_mul(gate, up, activation), reference, exact)
 
 
 @each_dtype
 @each_height
 @each_extra
-def test_norm_and_three_projections(compare, dtype, rows, extras):
+def test_norm_and_four_projections(compare, dtype, rows, extras):
     linears = tuple(
         random_linear(outputs, 200, dtype, bias=extras and bias, rank=extras * rank)
-        for outputs, bias, rank in [(70, True, 4), (21, False, 0), (21, True, 19)]
+        for outputs, bias, rank in [(70, True, 4), (21, False, 0), (21, True, 19), (2, False, 0)]
     )
     compare(
         lambda ops, x, *rest: torch.cat(list(ops.norm_linears(Residual(x), *rest)), 1),
@@ -99,12 +112,13 @@ def test_norm_and_three_projections(compare, dtype, rows, extras):
 @each_dtype
 @each_height
 @each_extra
-def test_norm_gate_up_and_swiglu(compare, dtype, rows, extras):
+@pytest.mark.parametrize(("activation", "count"), [("silu", 2), ("gelu_tanh", 2), ("silu", 1)])
+def test_norm_gate_up_and_activation(compare, dtype, rows, extras, activation, count):
     compare(
-        lambda ops, x, *rest: ops.norm_swiglu(Residual(x), *rest),
+        lambda ops, x, *rest: ops.norm_glu(Residual(x), *rest, activation),
         random(rows, 256, dtype=dtype),
-        random_norm(256, dtype),
-        *(random_linear(96, 256, dtype, bias=extras, rank=8 * extras) for _ in range(2)),
+        random_norm(256, dtype, zero_centered=activation == "gelu_tanh"),
+        tuple(random_linear(96, 256, dtype, bias=extras, rank=8 * extras) for _ in range(count)),
     )
 
 
@@ -112,10 +126,12 @@ def test_norm_gate_up_and_swiglu(compare, dtype, rows, extras):
 @each_height
 @each_extra
 @pytest.mark.parametrize("inputs", [72, 2500], ids=["short", "split"])
-def test_projection_added_to_the_stream(compare, dtype, rows, extras, inputs):
+@pytest.mark.parametrize("form", ["plain", "scaled", "post-norm"])
+def test_projection_added_to_the_stream(compare, dtype, rows, extras, inputs, form):
     def add(ops, total, x, linear, norm):
         residual = Residual(total)
-        ops.add_linear(residual, x, linear)
+        linear = linear._replace(scale=0.3 if form == "scaled" else 1.0)
+        ops.add_linear(residual, x, linear, norm if form == "post-norm" else None)
         ops.norm(residual, norm, total.dtype)
         return residual.hidden_states
 
@@ -141,7 +157,7 @@ def test_scaled_weights(compare, dtype, rows, form):
         residual = Residual(x)
         results = [
             *ops.norm_linears(residual, norm, qkv),
-            ops.norm_swiglu(residual, norm, gate, up),
+            ops.norm_glu(residual, norm, (gate, up), "silu"),
         ]
         ops.add_linear(residual, wide, down)
         return torch.cat([*results, residual.materialize()], 1)
