@@ -8,7 +8,7 @@ from accelerate.utils import convert_file_size_to_int
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.errors import Unsupported, warn
-from hfaccel.executors.fused.families import family_of, has_family
+from hfaccel.executors.fused.families import decoder_of, family_of, family_of_class, has_family
 from hfaccel.inspection import USER_CLASS
 from hfaccel.patches.compat.versions import warn_if_untested
 from hfaccel.patches.compat.wrappers import unwrap_model
@@ -78,7 +78,7 @@ def quantize(model: Model, format: str) -> Model:
     """
     inner = unwrap_model(model)
     family_of(inner)
-    quantize_model(inner, format)
+    quantize_model(inner, decoder_of(inner), format)
     release(inner)
     return model
 
@@ -119,7 +119,7 @@ def _swaps(model: Any, executor: str | None) -> dict[Any, Any]:
         if is_image_model and executor != "generic":
             return {model: image_model_members}
     swaps = dict.fromkeys([model, *generating_models(model)], model_members)
-    return swaps | {x.model: base_model_members for x in swaps if has_family(x)}
+    return swaps | {x.model: base_model_members for x in swaps if family_of_class(type(x))}
 
 
 def _byte_count(size: int | str) -> int:

@@ -191,8 +191,10 @@ def _inner_functions(value: Any) -> list[Any]:
         return []
     inner = [value.__wrapped__] if "__wrapped__" in getattr(value, "__dict__", ()) else []
     if isinstance(value, FunctionType) and value.__closure__:
-        enclosed = inspect.getclosurevars(value).nonlocals.values()
-        inner += [x for x in enclosed if isinstance(x, FunctionType | GeneralInterface)]
+        enclosed = dict(inspect.getclosurevars(value).nonlocals)
+        if home_of(value) == "transformers.integrations.hub_kernels":
+            enclosed.pop("implementation", None)  # An installed package's version of the function.
+        inner += [x for x in enclosed.values() if isinstance(x, FunctionType | GeneralInterface)]
     return inner
 
 

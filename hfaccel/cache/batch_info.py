@@ -9,8 +9,10 @@ import numpy as np
 from torch import Tensor
 
 from hfaccel.cache.block_table import BlockTable
-from hfaccel.cache.spec import CacheGroup
+from hfaccel.cache.recurrent_state import StateTable
+from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata, VarlenMetadata
+from hfaccel.kernels.delta_rule.state import StateMetadata
 
 
 class Phase(enum.Enum):
@@ -23,8 +25,9 @@ class BatchInfo(NamedTuple):
     """One forward pass. Its tokens are packed in one dimension, sequence after sequence."""
 
     phase: Phase
-    cos_sin: Tensor  # [tokens, 2, head_dim] RoPE's cosines and sines at the tokens' positions.
+    cos_sin: Tensor  # [tokens, 2, pairs] RoPE's cosines and sines at the tokens' positions.
     attention: Sequence[AttentionMetadata]  # Per cache group.
+    states: Sequence[StateMetadata] = ()  # Per group of recurrent layers.
 
 
 def pack_metadata(
@@ -61,6 +64,7 @@ def view_metadata(
     num_seqs: int,
     storage: Tensor | None = None,
     varlen: VarlenMetadata | None = None,
+    num_kv_tokens: int = 0,
 ) -> AttentionMetadata:
     """View the device's copy of one step from `pack_metadata`."""
     section = _section_size(num_padded)
@@ -75,6 +79,44 @@ def view_metadata(
         cu_seqlens_q=cu_seqlens_q[: num_seqs + 1],
         storage=storage,
         varlen=varlen,
+        num_kv_tokens=num_kv_tokens,
+    )
+
+
+def pack_states(
+    tables: Sequence[StateTable],
+    begins: Sequence[int],
+    query_lens: np.ndarray,
+    num_steps: int,
+    num_padded: int,
+) -> np.ndarray:
+    """Lay out one group's `StateMetadata`: [steps, size], for up to `num_padded` sequences."""
+    section, count = _section_size(num_padded), len(tables)
+    # Steps alternate between two blocks, so three lengths name them all.
+    blocks = [
+        [table.block_at(begin + step * query_len) for step in range(min(num_steps, 2) + 1)]
+        for table, begin, query_len in zip(tables, begins, query_lens.tolist(), strict=True)
+    ]
+    turns = [0, *(1 + step % 2 for step in range(num_steps))]
+    addresses = np.append(tables[0].pool.addresses, 0)[blocks].T[turns]  # `NO_BLOCK` gives 0.
+    buffers = np.zeros((num_steps, 3 * section), np.int64)
+    buffers[:, :count], buffers[:, section : section + count] = addresses[:-1], addresses[1:]
+    buffers[:, 2 * section + 1 : 2 * section + 1 + count] = query_lens.cumsum()
+    return buffers
+
+
+def view_states(
+    buffer: Tensor, group: StateGroup, num_padded: int, storage: Tensor | None = None
+) -> StateMetadata:
+    """View the device's copy of one step from `pack_states`."""
+    section = _section_size(num_padded)
+    sources, targets, cu_seqlens_q = buffer[: 3 * section].view(3, section)
+    return StateMetadata(
+        group.layout,
+        sources[:num_padded],
+        targets[:num_padded],
+        cu_seqlens_q[: num_padded + 1],
+        storage,
     )
 
 

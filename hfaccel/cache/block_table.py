@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hfaccel.cache.block_pool import NO_BLOCK, BlockPool
+from hfaccel.cache.block_pool import BlockPool
+from hfaccel.cache.slab_pool import NO_BLOCK
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.runtime import ceil_div
 

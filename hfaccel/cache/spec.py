@@ -1,10 +1,11 @@
 """What each layer keeps in the cache, and the groups of layers that keep the same."""
 
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 
 from hfaccel.kernels.attention.paged_kv import BlockLayout
+from hfaccel.kernels.delta_rule.state import StateLayout
 
 
 class CacheSpec(NamedTuple):
@@ -34,21 +35,51 @@ class CacheGroup(NamedTuple):
         return BlockLayout(len(self.layers), *spec[:4], self.scales, spec.latent_dim)
 
 
-class CacheGrouper:
+class StateSpec(NamedTuple):
+    """One recurrent layer's state, whose size does not depend on the sequence's length."""
+
+    num_key_heads: int
+    num_value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int
+    device: torch.device
+    single_slab: bool = False  # See `CacheSpec`.
+
+
+class StateGroup(NamedTuple):
+    """Recurrent layers with equal specs. They share a pool of state blocks."""
+
+    spec: StateSpec
+    layers: tuple[int, ...]
+
+    @property
+    def layout(self) -> StateLayout:
+        return StateLayout(len(self.layers), *self.spec[:6])
+
+
+Spec = TypeVar("Spec", CacheSpec, StateSpec)
+
+
+class Grouper(Generic[Spec]):
     """Sorts layers into groups as they are added."""
 
     def __init__(self) -> None:
-        self._layers: dict[CacheSpec, list[int]] = {}
+        self._layers: dict[Spec, list[int]] = {}
 
-    def add(self, layer: int, spec: CacheSpec) -> tuple[int, int]:
+    def add(self, layer: int, spec: Spec) -> tuple[int, int]:
         """Return the index of the layer's group, and the layer's index in that group."""
         layers = self._layers.setdefault(spec, [])
         layers.append(layer)
         return list(self._layers).index(spec), len(layers) - 1
 
-    def groups(self) -> tuple[CacheGroup, ...]:
-        return tuple(CacheGroup(spec, tuple(layers)) for spec, layers in self._layers.items())
+    def groups(self) -> list[tuple[Spec, tuple[int, ...]]]:
+        return [(spec, tuple(layers)) for spec, layers in self._layers.items()]
 
 
 def specs_by_layer(groups: tuple[CacheGroup, ...]) -> dict[int, CacheSpec]:
+    return {layer: group.spec for group in groups for layer in group.layers}
+
+
+def state_specs_by_layer(groups: tuple[StateGroup, ...]) -> dict[int, StateSpec]:
     return {layer: group.spec for group in groups for layer in group.layers}

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hfaccel.cache.batch_info import BatchInfo, Phase, view_metadata
+from hfaccel.cache.batch_info import BatchInfo, Phase, view_metadata, view_states
 from hfaccel.engine import graph_capture
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.runtime import ceil_div, launching_on, next_power_of_two
@@ -38,7 +38,7 @@ class StepInputs(NamedTuple):
     num_padded: int
     tokens: Tensor  # Packed ids or embeddings.
     cos_sin: Tensor
-    metadata: list[Tensor]  # Per cache group. See `pack_metadata`.
+    metadata: list[Tensor]  # Per cache group, then per state group. See `batch_info`.
 
 
 class StepGraph:
@@ -52,16 +52,18 @@ class StepGraph:
         streams: dict[torch.device, torch.cuda.Stream],
     ) -> None:
         size = inputs.num_padded
-        self.embeds = inputs.cos_sin.new_zeros(size, executor.hidden_size, dtype=executor.dtype)
+        self.embeds = inputs.cos_sin.new_zeros(size, executor.embedding_size, dtype=executor.dtype)
         self.cos_sin = inputs.cos_sin.new_zeros(size, *inputs.cos_sin.shape[1:])
         # With room for the block tables to grow.
         self.metadata = [x.new_zeros(max(4 * len(x), 512 * size, 16384)) for x in inputs.metadata]
         attention = [
             view_metadata(buffer, group, size, size)
-            for buffer, group in zip(self.metadata, executor.cache_groups, strict=True)
+            for buffer, group in zip(self.metadata, executor.cache_groups, strict=False)
         ]
+        state_buffers = zip(self.metadata[len(attention) :], executor.state_groups, strict=True)
+        states = [view_states(buffer, group, size) for buffer, group in state_buffers]
         self.has_head = executor.head_is_capturable and size <= MAX_CAPTURED_LOGIT_ROWS
-        batch_info = BatchInfo(inputs.phase, self.cos_sin, attention)
+        batch_info = BatchInfo(inputs.phase, self.cos_sin, attention, states)
         self._kept_alive = (batch_info, executor.graph_inputs)
 
         # Every token is a padding row as yet, so the warm-up stores nothing.
@@ -83,8 +85,7 @@ class StepGraph:
             buffer[: given.shape[0]] = given
         self.cos_sin[:count] = inputs.cos_sin
         if inputs.tokens.ndim == 1:
-            assert executor.embedding_table is not None
-            torch.index_select(executor.embedding_table, 0, inputs.tokens, out=self.embeds[:count])
+            executor.look_up(inputs.tokens, out=self.embeds[:count])
         else:
             self.embeds[:count] = inputs.tokens
         self.graph.replay()

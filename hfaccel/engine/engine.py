@@ -78,7 +78,7 @@ class Engine:
                 outputs.append((places[index[wanted]], hidden_states))
                 scheduler.advance(Step(batch, 0))
                 if is_first:  # An earlier past has to survive, in case a later chunk fails.
-                    scheduler.evict_outside_windows()
+                    scheduler.evict_unreadable()
 
         if self.prefix_cache and ids is not None:
             labels = labels_of(ids, prompts.positions)

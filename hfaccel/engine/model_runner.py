@@ -5,12 +5,20 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from hfaccel.cache.batch_info import BatchInfo, Phase, pack_metadata, view_metadata
+from hfaccel.cache.batch_info import (
+    BatchInfo,
+    Phase,
+    pack_metadata,
+    pack_states,
+    view_metadata,
+    view_states,
+)
 from hfaccel.engine import graph_capture
 from hfaccel.engine.cuda_graphs import GraphCache, StepInputs, padded_size
 from hfaccel.engine.scheduler import ScheduledBatch, Step
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import VarlenMetadata
+from hfaccel.kernels.delta_rule.state import StateMetadata
 from hfaccel.kernels.runtime import upload
 
 
@@ -19,8 +27,8 @@ class _PreparedSteps(NamedTuple):
 
     phase: Phase
     num_padded: int  # Tokens per step, with a graph's padding rows.
-    metadata: list[Tensor]  # Per cache group, [steps, size]. See `pack_metadata`.
-    cos_sin: Tensor  # [steps, tokens, 2, head_dim]
+    metadata: list[Tensor]  # Per cache group, then per state group: [steps, size].
+    cos_sin: Tensor  # [steps, tokens, 2, pairs]
 
 
 class ModelRunner:
@@ -44,14 +52,16 @@ class ModelRunner:
         """Run packed ids or embeddings, which it may overwrite. Returns final hidden states."""
         executor = self.executor
         seq_lens, attention = _seq_lens(batch), []
+        num_kv_tokens = sum(sequence.seq_len for sequence in batch.sequences) + len(inputs)
         for index, group in enumerate(executor.cache_groups):
             buffer = self._upload_metadata(batch, index, seq_lens, len(inputs))[0]
             storage = batch.sequences[0].block_tables[index].pool.storage
             varlen = _varlen_metadata(batch, group.spec.sliding_window)
-            attention.append(
-                view_metadata(buffer, group, len(inputs), len(batch.rows), storage, varlen)
-            )
-        batch_info = BatchInfo(Phase.PREFILL, executor.cos_sin(positions, max_position), attention)
+            sizes = len(inputs), len(batch.rows)
+            attention.append(view_metadata(buffer, group, *sizes, storage, varlen, num_kv_tokens))
+        buffers = [steps[0] for steps in _upload_states(batch, len(batch.rows))]
+        cos_sin = executor.cos_sin(positions, max_position)
+        batch_info = BatchInfo(Phase.PREFILL, cos_sin, attention, _view_states(batch, buffers))
         embeds = executor.embed(inputs[None])[0] if inputs.ndim == 1 else inputs
         # The executor needs some output, even from a chunk that ends no sequence.
         wanted = output_tokens if len(output_tokens) else np.zeros(1, np.int64)
@@ -72,7 +82,7 @@ class ModelRunner:
         buffers = [steps[step.number] for steps in metadata]
 
         inputs = inputs.to(executor.device)
-        if inputs.ndim == 2 and not (self.uses_graphs and executor.embedding_table is not None):
+        if inputs.ndim == 2 and not (self.uses_graphs and executor.embedding_is_lookup):
             inputs = executor.embed(inputs)
         inputs = inputs.flatten(0, 1)
         if self.uses_graphs:
@@ -83,9 +93,10 @@ class ModelRunner:
             tables = step.batch.sequences[0].block_tables
             attention = [
                 view_metadata(buffer, table.pool.group, num_padded, shape[0], table.pool.storage)
-                for buffer, table in zip(buffers, tables, strict=True)
+                for buffer, table in zip(buffers, tables, strict=False)
             ]
-            batch_info = BatchInfo(phase, cos_sin[step.number], attention)
+            states = _view_states(step.batch, buffers[len(tables) :])
+            batch_info = BatchInfo(phase, cos_sin[step.number], attention, states)
             output, is_logits = executor.forward(inputs.clone(), batch_info), False
         output = output.view(*shape, -1)
         return output if is_logits else executor.compute_logits(output)
@@ -105,6 +116,7 @@ class ModelRunner:
             self._upload_metadata(batch, group, seq_lens, num_padded)
             for group in range(len(executor.cache_groups))
         ]
+        metadata += _upload_states(batch, num_padded)
         return _PreparedSteps(phase, num_padded, metadata, cos_sin)
 
     def _upload_metadata(
@@ -121,6 +133,22 @@ def joined_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Concatenate arange(start, start + count) for each pair."""
     ends = counts.cumsum()
     return (starts - ends + counts).repeat(counts) + np.arange(ends[-1])
+
+
+def _upload_states(batch: ScheduledBatch, num_padded: int) -> list[Tensor]:
+    uploaded = []
+    for tables in zip(*(sequence.states for sequence in batch.sequences), strict=True):
+        begins = [sequence.seq_len for sequence in batch.sequences]
+        packed = pack_states(tables, begins, batch.query_lens, batch.num_steps, num_padded)
+        uploaded.append(upload(packed, tables[0].pool.layout.device))
+    return uploaded
+
+
+def _view_states(batch: ScheduledBatch, buffers: list[Tensor]) -> list[StateMetadata]:
+    return [
+        view_states(buffer, table.pool.group, len(batch.rows), table.pool.storage)
+        for buffer, table in zip(buffers, batch.sequences[0].states, strict=True)
+    ]
 
 
 def _seq_lens(batch: ScheduledBatch) -> np.ndarray:

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.cache.block_pool import NO_BLOCK, BlockPool
+from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
+from hfaccel.cache.slab_pool import NO_BLOCK
 from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE

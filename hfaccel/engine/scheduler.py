@@ -7,6 +7,7 @@ import numpy as np
 
 from hfaccel.cache.block_table import allocate_slots
 from hfaccel.cache.kv_cache import KVCache
+from hfaccel.cache.recurrent_state import allocate_states
 from hfaccel.engine.prefix_cache import PrefixCache
 from hfaccel.engine.sequence import Sequence, Status
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
@@ -62,7 +63,7 @@ class Scheduler:
         """Return the running sequences' next step. At most `max_steps` will follow alike."""
         if self._next_step is not None:
             return self._next_step
-        evicted = self.evict_outside_windows()
+        evicted = self.evict_unreadable()
         num_steps = self._num_steps(max_steps) if max_steps > 1 else 1
         batch = self._reserve(self.running, np.full(len(self.running), query_len), num_steps)
         if evicted:
@@ -93,8 +94,12 @@ class Scheduler:
             stays[rows] = False
             self.running, self._next_step = self.running[stays[self.running]], None
 
-    def evict_outside_windows(self) -> bool:
-        """Free the blocks that sliding layers will never read again. Returns whether any were."""
+    def evict_unreadable(self) -> bool:
+        """Free old recurrent state and blocks behind windows. Returns whether any blocks were."""
+        if self.kv_cache.state_pools:
+            for row in self.running.tolist():
+                for state in self.sequences[row].states:
+                    state.keep_only(self.sequences[row].seq_len)
         evicted = False
         for group, window in self.kv_cache.eviction_windows.items():
             for row in self.running.tolist():
@@ -136,4 +141,6 @@ class Scheduler:
         ends = (query_lens * num_steps + begins).tolist()
         for tables in zip(*(sequence.block_tables for sequence in sequences), strict=True):
             allocate_slots(tables, begins, ends)
+        for states in zip(*(sequence.states for sequence in sequences), strict=True):
+            allocate_states(states, begins, query_lens.tolist(), num_steps)
         return ScheduledBatch(rows, sequences, query_lens, num_steps)

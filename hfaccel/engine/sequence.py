@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.prefix_tree import LABEL_BYTES
+from hfaccel.cache.recurrent_state import StateTable
 
 
 class Status(enum.Enum):
@@ -22,6 +23,7 @@ class Sequence:
     """One row's tokens, without padding. Nothing here assumes that rows advance together."""
 
     block_tables: list[BlockTable]  # One per cache group.
+    states: list[StateTable] = field(default_factory=list)  # One per group of recurrent layers.
     seq_len: int = 0  # The tokens whose keys and values are in the cache.
     next_position: int = 0  # The position id of the next token.
     status: Status = Status.RUNNING
@@ -35,10 +37,14 @@ class Sequence:
         """Return a copy that shares this sequence's blocks."""
         copy = Sequence(**vars(self))
         copy.block_tables = [table.fork() for table in self.block_tables]
+        copy.states = [table.fork(self.seq_len) for table in self.states]
         return copy
 
     def truncate(self, seq_len: int) -> None:
-        """Keep at most `seq_len` tokens, and free any blocks that were reserved beyond them."""
+        """Keep at most `seq_len` tokens, and free any blocks that were reserved beyond them.
+
+        Recurrent state can go back only to 0, or to where the latest passes began.
+        """
         self.seq_len = seq_len = min(self.seq_len, seq_len)
         self.num_stored = min(self.num_stored, seq_len)
         self.labels = self.labels[: seq_len * LABEL_BYTES]
@@ -46,6 +52,8 @@ class Sequence:
             self.gaps = tuple(gap for gap in self.gaps if gap[0] < seq_len)
         for table in self.block_tables:
             table.truncate(seq_len)
+        for state in self.states:
+            state.keep_only(seq_len)
 
     def window_starts(self, tokens: np.ndarray, window: int) -> np.ndarray:
         """Return the first token that each of `tokens` sees through a sliding window."""

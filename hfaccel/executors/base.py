@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.cache.batch_info import BatchInfo
-from hfaccel.cache.spec import CacheGroup
+from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.guards import Guard
 
@@ -26,14 +26,16 @@ class Executor(ABC):
     compute_dtype: torch.dtype  # Under autocast, it differs.
     vocab_size: int
     hidden_size: int
+    embedding_size: int  # Above `hidden_size` if a token also has an input for each layer.
     cache_groups: tuple[CacheGroup, ...]
+    state_groups: tuple[StateGroup, ...]  # Recurrent layers. They cannot verify a draft.
     ranks: Ranks
 
     # Every address and constant that a CUDA graph of `forward` would build in. None if it cannot
     # be captured.
     graph_key: Hashable | None
     graph_inputs: list[Tensor]  # Tensors that the executor made, and a graph has to keep alive.
-    embedding_table: Tensor | None  # Set if `embed` is a plain lookup.
+    embedding_is_lookup: bool  # Embedding calls no module.
     head_is_capturable: bool
 
     # For noticing changes during a call.
@@ -71,7 +73,11 @@ class Executor(ABC):
 
     @abstractmethod
     def embed(self, input_ids: Tensor) -> Tensor:
-        """Turn ids [rows, tokens] into embeddings [rows, tokens, hidden_size]."""
+        """Turn ids [rows, tokens] into embeddings [rows, tokens, embedding_size]."""
+
+    @abstractmethod
+    def look_up(self, input_ids: Tensor, out: Tensor | None = None) -> Tensor:
+        """Embed packed ids. `out` may be given only if `embedding_is_lookup`."""
 
     @abstractmethod
     def cos_sin(self, positions: np.ndarray, max_position: int) -> Tensor:

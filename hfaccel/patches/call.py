@@ -12,13 +12,16 @@ from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProc
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.families import has_family
+from hfaccel.patches.cache_eligibility import check_cache
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.eligibility import check_cache, check_call, check_mask, check_without_cache
+from hfaccel.patches.eligibility import check_call, check_mask, check_without_cache
 from hfaccel.patches.examination import Examined, examine
 from hfaccel.patches.generic.call import GenericCall, prepare_generic, run_generic
 from hfaccel.patches.loops import Call, Loop, choose_loop, run_loop
+from hfaccel.patches.multimodal import needs_own_prefill, takes_three_positions
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.restart import may_restart
 from hfaccel.patches.state import PatchState
 from hfaccel.patches.supplied_cache import filled_on_demand
 
@@ -117,13 +120,18 @@ def _prepare_fused(
     cache, mask = kwargs.get(CACHE_KEYWORD), kwargs.get("attention_mask")
     has_callbacks = call.has_user_callbacks(kwargs.get("streamer"))
     max_length = call.max_length
-    columns, loop, loop_guard = (0, 0), Loop.STOCK, None
+    columns, loop, loop_guard, has_media = (0, 0), Loop.STOCK, None, False
 
     def check(examined: Examined) -> tuple[Any, ...]:
-        nonlocal columns, loop, loop_guard
+        nonlocal columns, loop, loop_guard, has_media
         executor, assisted = examined.executor, mode == "_assisted_decoding"
         columns = check_call(model, executor, call.input_ids, config, kwargs, assisted, max_length)
         loop, loop_guard = choose_loop(mode, call, kwargs, examined.outer)
+        if may_restart(model, columns[0], columns[1]):  # In a step that only stock's loop makes.
+            loop = Loop.STOCK
+        has_media = needs_own_prefill(model, call.input_ids, kwargs, executor.vocab_size)
+        if has_media and not config.use_cache:
+            raise Unsupported("use_cache=False reads the images anew; set use_cache=True")
         if not config.use_cache:
             unwatched = loop is not Loop.DECODE and (has_callbacks or loop_guard is None)
             check_without_cache(executor, has_unwatched_code=unwatched)
@@ -136,6 +144,7 @@ def _prepare_fused(
     dense = cache.dense if type(cache) is PagedCache else cache
     examined = examine(state, model, ranks, dense, check, inputs)
     forward = PaddedForward(model, state, examined, *columns)
+    forward.uses_own_prefill = has_media
     if any(ranks.gather(has_callbacks or loop_guard is None or examined.executor.runs_user_code)):
         forward.start_watching(loop_guard)
     return forward, loop
@@ -177,13 +186,14 @@ def _page_guidance(processors: list[Any], forward: PaddedForward) -> list[PagedC
         ids, mask = context["input_ids"], context["attention_mask"]
         fresh = processor.model is model and context["first_pass"] and context["use_cache"]
         # accelerate's wrapper also upcasts the logits, which this processor would notice.
-        if not fresh or forward.outer.autocast:
+        # Without positions, multimodal RoPE would use those that the model kept from the prompt.
+        if not fresh or forward.outer.autocast or takes_three_positions(model):
             continue
         cache = PagedCache(DynamicCache(config=model.config))
         columns = 1 if ids is None else ids.shape[-1]
         max_columns = columns + forward.max_columns - forward.prompt_columns
         try:
-            check_mask(mask, executor, model.config)
+            check_mask(mask, executor, model.config.get_text_config())
             check_cache(cache, executor, None, max_columns)
         except Unsupported:
             continue

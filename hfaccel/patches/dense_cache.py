@@ -1,13 +1,17 @@
-"""Copies between blocks and transformers' own caches: [rows, num_kv_heads, columns, head_dim]."""
+"""Copies between blocks and transformers' own caches: [rows, num_kv_heads, columns, head_dim].
+
+Latent attention keeps its latent in the place of keys, and its RoPE key in that of values.
+"""
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import Cache
+from transformers.cache_utils import LinearAttentionLayer
 
-from hfaccel.cache.block_pool import NO_BLOCK
 from hfaccel.cache.block_table import BlockTable, allocate_slots
-from hfaccel.cache.spec import specs_by_layer
+from hfaccel.cache.slab_pool import NO_BLOCK
+from hfaccel.cache.spec import specs_by_layer, state_specs_by_layer
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.runtime import upload
 from hfaccel.patches.padded_batch import PaddedBatch
@@ -38,8 +42,11 @@ def copy_from_dense(dense: Cache, mask: np.ndarray, batch: PaddedBatch) -> None:
             row, column = upload(np.stack([rows, columns]), pool.layout.device)
             for index, layer in enumerate(layers):
                 if firsts[index] == first:
-                    pool.write(index, 0, slots, layer.keys[row, :, column])
-                    pool.write(index, 1, slots, layer.values[row, :, column])
+                    sides = [layer.keys[row, :, column], layer.values[row, :, column]]
+                    sides = [torch.cat(sides, -1)] if pool.layout.latent_dim else sides
+                    for side, states in enumerate(sides):
+                        pool.write(index, side, slots, states)
+    _copy_states_from_dense(dense, batch)
 
 
 def extend_dense(dense: Cache, batch: PaddedBatch, first: int, dtype: torch.dtype) -> None:
@@ -49,28 +56,58 @@ def extend_dense(dense: Cache, batch: PaddedBatch, first: int, dtype: torch.dtyp
         return
     tokens = (batch.tokens_before(first)[:, None] + mask.cumsum(1) - 1) * mask
 
-    def append(number: int, states: Tensor) -> None:
+    def append(number: int, states: Tensor, latent_dim: int | None) -> None:
         # An earlier attempt may have run out of memory after some of the layers.
-        keys, values = states[:, :, int(dense.get_seq_length(number)) - first :].transpose(2, 3)
+        sides = states[:, :, int(dense.get_seq_length(number)) - first :].transpose(2, 3)
+        keys, values = sides[0].tensor_split([latent_dim], -1) if latent_dim else sides
         dense.update(keys, values, number)
 
     for group, pool in enumerate(batch.kv_cache.pools):
         layout, tables = pool.layout, [x.block_tables[group] for x in batch.sequences]
         stacked = _stacked(tables, int(tokens.max()) // BLOCK_SIZE + 1)
         blocks = np.where(mask, np.take_along_axis(stacked, tokens // BLOCK_SIZE, 1), NO_BLOCK)
-        shape = (2, *mask.shape, layout.num_kv_heads, layout.head_dim)
+        shape = (layout.num_sides, *mask.shape, layout.num_kv_heads, layout.head_dim)
         absent = upload(blocks == NO_BLOCK, layout.device)[:, :, None, None]
         slots = pool.locate(blocks, tokens % BLOCK_SIZE) if pool.capacity else None
         for index, number in enumerate(pool.group.layers):
             states = absent.new_zeros(shape) if slots is None else pool.read(index, slots)
-            append(number, states.masked_fill_(absent, 0).to(dtype))
+            append(number, states.masked_fill_(absent, 0).to(dtype), layout.latent_dim)
+    _copy_states_to_dense(dense, batch, dtype)
 
     # Layers on other ranks of a pipeline get one number per column, so that lengths agree.
     stand_in = torch.zeros(len(mask), 1, mask.shape[1], 1, dtype=dtype, device=layout.device)
-    own_layers = specs_by_layer(batch.kv_cache.groups)
-    for number in range(len(dense.layers)):
-        if number not in own_layers:
+    cache = batch.kv_cache
+    own_layers = {*specs_by_layer(cache.groups), *state_specs_by_layer(cache.state_groups)}
+    for number, layer in enumerate(dense.layers):
+        if number not in own_layers and not is_dummy(layer):
             dense.update(stand_in, stand_in, number)
+
+
+def is_dummy(layer: object) -> bool:
+    """Whether it holds the place of a layer that reads another's KV. Older releases have none."""
+    return type(layer).__name__ == "DummyLayer"
+
+
+def _copy_states_from_dense(dense: Cache, batch: PaddedBatch) -> None:
+    for group, pool in enumerate(batch.kv_cache.state_pools):
+        blocks = pool.allocate(len(batch))
+        for index, number in enumerate(pool.group.layers):
+            layer = dense.layers[number]
+            pool.write(index, layer.conv_states[0], layer.recurrent_states[0])
+        for sequence, block in zip(batch.sequences, blocks, strict=True):
+            sequence.states[group].blocks[sequence.seq_len] = block
+
+
+def _copy_states_to_dense(dense: Cache, batch: PaddedBatch, dtype: torch.dtype) -> None:
+    for group, pool in enumerate(batch.kv_cache.state_pools):
+        blocks = np.array([x.states[group].block_at(x.seq_len) for x in batch.sequences])
+        for index, number in enumerate(pool.group.layers):
+            layer: LinearAttentionLayer = dense.layers[number]
+            conv, recurrent = pool.read(index, blocks)
+            layer.update_conv_state(conv.to(dtype), conv_kernel_size=conv.shape[-1])
+            layer.update_recurrent_state(recurrent.contiguous())
+            if hasattr(layer, "cumulative_length_linear"):
+                layer.cumulative_length_linear.fill_(batch.num_columns)
 
 
 def _stacked(tables: list[BlockTable], min_blocks: int = 1) -> np.ndarray:

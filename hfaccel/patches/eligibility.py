@@ -5,13 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, StaticCache, cache_utils
+from transformers import DynamicCache, StaticCache
 
-from hfaccel.cache.spec import CacheSpec, specs_by_layer
 from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
+from hfaccel.patches.cache_eligibility import check_cache
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.multimodal import media_arguments, rope_positions, takes_three_positions
+from hfaccel.patches.restart import may_restart
 
 _UNDERSTOOD = {
     CACHE_KEYWORD,
@@ -29,8 +30,6 @@ _UNDERSTOOD = {
     "use_cache",
 }
 _ID_DTYPES = (torch.int32, torch.int64)
-_DYNAMIC_LAYERS = (cache_utils.DynamicLayer, cache_utils.DynamicSlidingWindowLayer)
-_STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 
 
 def check_call(
@@ -46,7 +45,7 @@ def check_call(
 
     Returns the prompt's columns, cached or not, and the most that there will be after it.
     """
-    _check_names(kwargs)
+    _check_names(model, kwargs)
     for name in ("output_attentions", "output_hidden_states", "use_mtp", "speculation_type"):
         if getattr(config, name, None):
             raise Unsupported(f"`{name}` was given")
@@ -73,9 +72,16 @@ def check_call(
         raise Unsupported("the inputs, the attention mask and the cache disagree in length")
     if config.prefill_chunk_size and (past or inputs is embeds):
         raise Unsupported("`prefill_chunk_size` is combined with a filled cache or embeddings")
-    _check_positions(positions, rows, columns - past, None)
-    check_mask(mask, executor, model.config)
-    if not config.use_cache or "flash" in (model.config._attn_implementation or ""):
+    _check_positions(model, positions, rows, columns - past, None)
+    text_config = model.config.get_text_config()
+    check_mask(mask, executor, text_config, past)
+    if executor.state_groups:
+        _check_recurrent(config, mask, assisted)
+    is_own_cache = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False)
+    is_plain = is_own_cache and embeds is None and not (assisted or config.is_assistant)
+    if config.use_cache and not is_plain and may_restart(model, past, max_columns):
+        raise Unsupported("the model replaces its cache on passing its original context length")
+    if not config.use_cache or "flash" in (text_config._attn_implementation or ""):
         check_not_packed(positions, mask)
     return columns, max_columns
 
@@ -96,7 +102,7 @@ def check_forward(
     """Check one forward pass's arguments, after a wrapper or a callback has had its say."""
     if args:
         raise Unsupported("a wrapper passes positional arguments to the model")
-    _check_names({name: value for name, value in kwargs.items() if name != "input_ids"})
+    _check_names(model, {name: value for name, value in kwargs.items() if name != "input_ids"})
     inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), executor)
     (rows, query_len), cache = inputs.shape[:2], kwargs[CACHE_KEYWORD]
     mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
@@ -105,9 +111,9 @@ def check_forward(
     ):
         raise Unsupported("a wrapper or a callback changes the shape of the batch, mask or cache")
     if positions is not None:
-        _check_positions(positions, rows, query_len, query_len)
+        _check_positions(model, positions, rows, query_len, query_len)
     if is_beneath_wrappers or not executor.tokens_are_independent:
-        check_mask(mask, executor, model.config)
+        check_mask(mask, executor, model.config.get_text_config(), cache.get_seq_length())
 
 
 def ends_in_tokens(mask: Tensor | None) -> bool:
@@ -115,16 +121,25 @@ def ends_in_tokens(mask: Tensor | None) -> bool:
     return mask is None or bool(mask[:, -1].all())
 
 
-def _check_names(kwargs: dict) -> None:
+def _check_recurrent(config: Any, mask: Tensor | None, assisted: bool) -> None:
+    if assisted or config.is_assistant:
+        raise Unsupported("assisted decoding rolls back, and recurrent layers keep no past states")
+    if config.prefill_chunk_size and mask is not None and not mask.all():
+        raise Unsupported("`prefill_chunk_size` is combined with padding and recurrent layers")
+
+
+def _check_names(model: Any, kwargs: dict) -> None:
     for name, value in kwargs.items():
         is_off = value is None or (value is False and name.startswith("output_"))
-        if name not in _UNDERSTOOD and not is_off:
+        if name not in _UNDERSTOOD and not is_off and name not in media_arguments(model):
             raise Unsupported(f"`{name}` was given")
 
 
 def _check_inputs(ids: Tensor | None, embeds: Tensor | None, executor: Executor) -> Tensor:
     """Check the ids or the embeddings, and return whichever the model reads."""
     if embeds is not None:
+        if executor.embedding_size != executor.hidden_size:
+            raise Unsupported("`inputs_embeds` was given, and each layer needs the tokens' ids")
         if embeds.numel() and (*embeds.shape[2:], embeds.dtype) == (
             executor.hidden_size,
             executor.dtype,
@@ -135,7 +150,13 @@ def _check_inputs(ids: Tensor | None, embeds: Tensor | None, executor: Executor)
     raise Unsupported("the inputs have an unexpected shape or dtype")
 
 
-def _check_positions(positions: Tensor | None, rows: int, least: int, most: int | None) -> None:
+def _check_positions(
+    model: Any, positions: Tensor | None, rows: int, least: int, most: int | None
+) -> None:
+    if positions is not None and positions.ndim == 3 and takes_three_positions(model):
+        if len(positions) not in (1, 3, 4) or rope_positions(positions[..., -1:]) is None:
+            raise Unsupported("the prompt does not end in text")
+        positions = positions[-1]
     if positions is None or positions.dtype not in _ID_DTYPES or positions.ndim != 2:
         raise Unsupported("`position_ids` are not a matrix of integers")
     if len(positions) not in (1, rows) or not least <= positions.shape[1] <= (most or math.inf):
@@ -144,11 +165,13 @@ def _check_positions(positions: Tensor | None, rows: int, least: int, most: int 
 
 def check_not_packed(positions: Any, mask: Tensor | None) -> None:
     """Decline positions in which stock would see several sequences, packed into one row."""
+    positions = positions[0] if positions.ndim == 3 else positions
     if (mask is None or mask.all()) and (positions.diff() != 1).any():
         raise Unsupported("`position_ids` jump, which without a cache or padding marks packed rows")
 
 
-def check_mask(mask: Tensor | None, executor: Executor, config: Any) -> None:
+def check_mask(mask: Tensor | None, executor: Executor, config: Any, past: int = 0) -> None:
+    """Check a mask whose first `past` columns are in the cache."""
     if mask is None:
         return
     mask, attention = mask.cpu().bool(), config._attn_implementation or ""
@@ -159,56 +182,9 @@ def check_mask(mask: Tensor | None, executor: Executor, config: Any) -> None:
             "the batch is padded, and a module is not known to treat each token alone;"
             " generate prompts of one length together"
         )
-    if executor.has_sliding_window and "flash" in attention and (mask[:, :-1] > mask[:, 1:]).any():
+    has_holes = (mask[:, :-1] > mask[:, 1:]).any()
+    if executor.has_sliding_window and "flash" in attention and has_holes:
         raise Unsupported("FlashAttention's sliding window meets holes in the attention mask")
-
-
-def check_cache(cache: Any, executor: Executor, rows: int | None, max_columns: int) -> int:
-    """Check that the cache suits the model and the call. Returns how many columns it holds."""
-    past, batch = int(cache.get_seq_length()), None
-    if type(cache) is PagedCache:
-        cache, batch = cache.dense, cache.batch
-    static = type(cache) is StaticCache
-    kinds = _STATIC_LAYERS if static else _DYNAMIC_LAYERS
-    if (not static and type(cache) is not DynamicCache) or any(
-        type(layer) not in kinds for layer in cache.layers
-    ):
-        raise Unsupported(f"the cache is a {type(cache).__name__} with layers of its own kind")
-    if cache.offloading:
-        raise Unsupported("the cache is offloaded")
-
-    # A rank of a pipeline has only some of the layers.
-    specs = specs_by_layer(executor.cache_groups)
-    count, end = len(cache.layers), max(specs) + 1
-    fits = count == end or (count > end and executor.ranks.pipeline is not None)
-    fits |= not (count or (past and batch is None))
-    if batch is not None:
-        paged_specs = specs_by_layer(batch.kv_cache.groups)
-        fits &= rows in (None, len(batch)) and _head_shapes(paged_specs) == _head_shapes(specs)
-    for number, layer in enumerate(cache.layers):
-        if (spec := specs.get(number)) is None:
-            continue
-        if static and not (layer.is_sliding and layer.max_cache_len == spec.sliding_window):
-            fits &= layer.max_cache_len >= max_columns - 1
-        elif layer.is_sliding:
-            window = layer.get_max_length()
-            # A window that the model ignores, left over in its config, still makes the cache slide.
-            if spec.sliding_window is None and window < max_columns:
-                raise Unsupported(
-                    f"the cache slides after {window} tokens, unlike the model's attention;"
-                    " set config.sliding_window = None"
-                )
-            fits &= spec.sliding_window in (None, window)
-        if batch is None and (past or layer.is_initialized and layer.keys.ndim == 4):
-            keys = layer.keys
-            shape = (rows or len(keys), spec.num_kv_heads, spec.head_dim)
-            fits = fits and int(layer.get_seq_length()) == past
-            fits = fits and (keys.dtype, keys.device) == (executor.dtype, spec.device)
-            fits = fits and (*keys.shape[:2], keys.shape[3]) == shape
-    if not fits:
-        raise Unsupported("the cache does not fit this model, batch or length")
-    return past
-
-
-def _head_shapes(specs: dict[int, CacheSpec]) -> dict[int, tuple[Any, ...]]:
-    return {layer: (x.num_kv_heads, x.head_dim, x.device) for layer, x in specs.items()}
+    # On stock, a masked column still decays the state and moves the convolution.
+    if executor.state_groups and (has_holes or past) and not mask[:, past:].all():
+        raise Unsupported("recurrent layers meet holes in the attention mask; pad on the left")

@@ -6,21 +6,31 @@ transformers counts *columns*, padding included. A row's sequence has only its r
 import numpy as np
 
 from hfaccel.cache.kv_cache import KVCache
-from hfaccel.cache.spec import CacheGroup
+from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.engine.sequence import Sequence
+from hfaccel.executors.base import Executor
 
 
 class PaddedBatch:
     """A sequence per row. Tokens count only once `append` has given them their columns."""
 
-    def __init__(self, groups: tuple[CacheGroup, ...], num_rows: int) -> None:
-        self.kv_cache = KVCache(groups)
-        self.sequences = [Sequence(self.kv_cache.new_block_tables()) for _ in range(num_rows)]
+    def __init__(
+        self, groups: tuple[CacheGroup, ...], state_groups: tuple[StateGroup, ...], num_rows: int
+    ) -> None:
+        self.kv_cache = cache = KVCache(groups, state_groups)
+        self.sequences = [
+            Sequence(cache.new_block_tables(), cache.new_state_tables()) for _ in range(num_rows)
+        ]
         self.num_columns = 0
         self._mask = np.zeros((num_rows, 0), bool)  # Any later columns have no padding.
 
     def __len__(self) -> int:
         return len(self.sequences)
+
+    def suits(self, executor: Executor) -> bool:
+        """Whether its blocks are laid out as the executor's."""
+        cache = self.kv_cache
+        return (cache.groups, cache.state_groups) == (executor.cache_groups, executor.state_groups)
 
     @property
     def mask(self) -> np.ndarray:

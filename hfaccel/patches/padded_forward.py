@@ -1,21 +1,25 @@
 """Stands in for the model's forward during one generate() call, on stock's padded inputs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers import DynamicCache
 
 from hfaccel.engine.engine import Prompts
 from hfaccel.engine.sequence import Status
 from hfaccel.errors import Unsupported
 from hfaccel.guards import Guard
 from hfaccel.kernels.runtime import upload
+from hfaccel.patches.cache_eligibility import check_cache
 from hfaccel.patches.compat.outer_call import OuterCall, autocast_on
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.eligibility import check_cache, check_forward
+from hfaccel.patches.eligibility import check_forward
 from hfaccel.patches.examination import Examined, examine
 from hfaccel.patches.model_watch import ModelWatch
+from hfaccel.patches.multimodal import rope_positions
 from hfaccel.patches.padded_batch import PaddedBatch
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.report import Report
@@ -39,6 +43,7 @@ class PaddedForward:
         self.prompt_columns, self.max_columns = prompt_columns, max_columns
         self.examined, self.engine = examined, state.new_engine(examined.executor)
         self.watch: ModelWatch | None = None  # Set if the user's code runs between passes.
+        self.uses_own_prefill = False  # The prompt has images; see `own_prefill`.
         self.prefill_tokens = 0
         self.fallback_reason: str | None = None  # Why stock had to take over during the call.
         self._left_as: tuple[Any, ...] = ()  # The batch's state after the latest pass.
@@ -52,7 +57,7 @@ class PaddedForward:
         if self.fallback_reason:
             return Report(False, self.fallback_reason)
         backend, replayed = self.engine.executor.backend, self.engine.runner.has_replayed
-        return Report(True, None, backend, replayed, self.prefill_tokens, "fused")
+        return Report(True, None, backend, replayed, self.prefill_tokens, "fused", self._notes())
 
     def start_watching(self, loop_guard: Guard | None = None) -> None:
         guards = [*self.examined.guards, *([loop_guard] if loop_guard else [])]
@@ -68,7 +73,7 @@ class PaddedForward:
         """Whether a graph might now read freed memory. Quick, since the GPU may be waiting."""
         assert self.watch is not None
         executor = self.engine.executor
-        if executor.embedding_table is None or not executor.head_is_capturable:
+        if not (executor.embedding_is_lookup and executor.head_is_capturable):
             return self.is_stale(cache, False)  # Those modules are called, with any new hook.
         return self._cache_has_changed(cache) or self.watch.weights_have_moved()
 
@@ -133,17 +138,15 @@ class PaddedForward:
         assert inputs is not None
         (num_rows, query_len), past = inputs.shape[:2], cache.get_seq_length()
         num_kept = min(max(logits_to_keep, 1), query_len)
-        mask = np.ones((num_rows, past + query_len), bool)
-        if attention_mask is not None:
-            mask &= attention_mask.cpu().bool().numpy()
+        mask = _host_mask(attention_mask, num_rows, past + query_len)
         positions = np.zeros((num_rows, query_len), np.int64)
         positions += (
-            past + np.arange(query_len) if position_ids is None else position_ids.cpu().numpy()
+            past + np.arange(query_len) if position_ids is None else _host_positions(position_ids)
         )
         if inputs_embeds is None and past < self.prompt_columns:
             self.engine.check_ids(inputs.cpu().numpy())
 
-        batch = cache.open(executor.cache_groups, mask[:, :past], executor.dtype)
+        batch = cache.open(executor, mask[:, :past])
         if past and self._left_as and batch is not self.batch:  # Its tokens' ids are unknown.
             self.engine.close()
         self.batch = batch
@@ -152,6 +155,7 @@ class PaddedForward:
         mask = mask[:, past:]
         # Two columns: an assistant model catching up with an accepted draft.
         is_draft = query_len <= max(num_kept, 2) and mask.size <= MAX_VERIFY_TOKENS
+        is_draft &= not executor.state_groups
         if past and (query_len == 1 or is_draft) and mask.all():
             logits = self.engine.extend(batch.kv_cache, batch.sequences, inputs, positions)
             batch.append(mask)
@@ -159,9 +163,25 @@ class PaddedForward:
             logits = logits[:, -num_kept:]
         else:
             logits = self._prefill(batch, inputs, mask, positions, num_kept)
-        for sequence, position in zip(batch.sequences, positions[:, -1].tolist(), strict=True):
-            sequence.next_position = position + 1
-        self._left_as = (batch.sequences, batch.num_columns)
+        self._end_pass(positions)
+        return logits
+
+    def own_prefill(
+        self, call_model: Callable[..., Any], cache: PagedCache, kwargs: dict[str, Any]
+    ) -> Tensor:
+        """Run some of the prompt through the model's own forward, and page it once it is whole."""
+        dense, executor = cache.unpage(), self.engine.executor
+        past = cache.get_seq_length()
+        logits = call_model(**kwargs, **{CACHE_KEYWORD: dense}).logits
+        mask = _host_mask(kwargs.get("attention_mask"), len(logits), cache.get_seq_length())
+        self._count_prefill_tokens(mask[:, past:], past)
+        if mask.shape[1] >= self.prompt_columns:
+            self.batch = cache.open(executor, mask)
+            if executor.has_sliding_window:
+                self.batch.mark_gaps(mask)
+            self._end_pass(_host_positions(kwargs["position_ids"][..., -1:]))
+            if type(dense) is DynamicCache and not getattr(dense, "_is_user_defined", False):
+                cache.empty_dense(self.model.config)
         return logits
 
     def extend(self, ids: np.ndarray) -> Tensor:
@@ -172,6 +192,23 @@ class PaddedForward:
         logits = engine.extend(batch.kv_cache, batch.sequences, inputs, host_ids=ids[:, None])
         self.count_column()
         return logits[:, 0]
+
+    def _end_pass(self, positions: np.ndarray) -> None:
+        sequences = self.batch.sequences
+        last = np.broadcast_to(positions[:, -1], len(sequences))
+        for sequence, position in zip(sequences, last.tolist(), strict=True):
+            sequence.next_position = position + 1
+        self._left_as = (sequences, self.batch.num_columns)
+
+    def _notes(self) -> tuple[str, ...]:
+        executor, state, notes = self.engine.executor, self.state, []
+        if state.prefix_tree and executor.state_groups:
+            notes.append("prefix_cache was not used: recurrent layers keep no state for a prefix")
+        elif state.prefix_tree and self.uses_own_prefill:
+            notes.append("prefix_cache was not used: the prompt has more than text")
+        if state.fp8_kv and not executor.cache_groups[0].scales:
+            notes.append('kv_cache="fp8" was not used: latent attention keeps its own precision')
+        return tuple(notes)
 
     def _cache_has_changed(self, cache: PagedCache) -> bool:
         batch = self.batch
@@ -191,10 +228,7 @@ class PaddedForward:
             raise Unsupported("the model was unpatched during the call")
 
         def check(examined: Examined) -> None:
-            if (
-                cache.batch is not None
-                and cache.batch.kv_cache.groups != examined.executor.cache_groups
-            ):
+            if cache.batch is not None and not cache.batch.suits(examined.executor):
                 cache.unpage()
             num_rows = len(self.batch) if self._left_as else None
             check_cache(cache, examined.executor, num_rows, self.max_columns)
@@ -259,7 +293,7 @@ class PaddedForward:
         batch.select(originals)
         batch.append(mask)
         scheduler = engine.scheduler(batch.kv_cache, batch.sequences)
-        scheduler.evict_outside_windows()
+        scheduler.evict_unreadable()
         scheduler.shrink_sliding_pools()
 
         hidden_states = self._padded(packed, kept)
@@ -288,6 +322,19 @@ class PaddedForward:
         if past < self.prompt_columns:
             in_prompt = mask[:, : self.prompt_columns - past].sum(1)
             self.prefill_tokens += int(np.maximum(in_prompt - num_cached, 0).sum())
+
+
+def _host_mask(attention_mask: Tensor | None, num_rows: int, num_columns: int) -> np.ndarray:
+    mask = np.ones((num_rows, num_columns), bool)
+    if attention_mask is not None:
+        mask &= attention_mask.cpu().bool().numpy()
+    return mask
+
+
+def _host_positions(position_ids: Tensor) -> np.ndarray:
+    positions = rope_positions(position_ids.cpu())
+    assert positions is not None
+    return positions.numpy()
 
 
 def _first_equal_rows(batch: PaddedBatch, *arrays: np.ndarray) -> np.ndarray:

@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
-from hfaccel.cache.spec import CacheGroup
+from hfaccel.executors.base import Executor
 from hfaccel.patches.dense_cache import copy_from_dense, extend_dense
 from hfaccel.patches.padded_batch import PaddedBatch
 
@@ -28,7 +28,6 @@ class PagedCache(DynamicCache):
 
     offloading = False
     is_compileable = False
-    is_croppable = True
 
     def __init__(self, dense: Cache) -> None:
         self.dense = dense
@@ -41,26 +40,21 @@ class PagedCache(DynamicCache):
         self._dense_rows: np.ndarray | None = None  # A reordering that it has yet to see.
         self._trimmed_at = 0  # When sliding layers last dropped their recorded past.
 
-    def open(
-        self, groups: tuple[CacheGroup, ...], mask: np.ndarray, dense_dtype: torch.dtype
-    ) -> PaddedBatch:
+    def open(self, executor: Executor, mask: np.ndarray) -> PaddedBatch:
         """Return the batch of the cached columns that `mask` [rows, columns] keeps."""
         batch = self.batch
-        if (
-            batch is not None
-            and batch.kv_cache.groups == groups
-            and np.array_equal(batch.mask, mask)
-        ):
+        if batch is not None and batch.suits(executor) and np.array_equal(batch.mask, mask):
             batch.roll_back()
         else:
             self.unpage()
-            batch = PaddedBatch(groups, len(mask))
+            batch = PaddedBatch(executor.cache_groups, executor.state_groups, len(mask))
             try:
                 copy_from_dense(self.dense, mask, batch)
             except BaseException:
                 batch.kv_cache.close()
                 raise
-            self._dense_dtype, self._dense_columns, self._trimmed_at = dense_dtype, mask.shape[1], 0
+            self._dense_dtype, self._dense_columns = executor.dtype, mask.shape[1]
+            self._trimmed_at = 0
             self.batch = batch
         self._limit_eviction(batch)
         return batch
@@ -76,6 +70,11 @@ class PagedCache(DynamicCache):
             self.batch.kv_cache.close()
         self.batch = None
 
+    def empty_dense(self, config: Any) -> None:
+        """Free what `dense`, a `DynamicCache` of this config, holds. Any blocks have it all."""
+        if not self._is_recording:
+            self.dense.layers, self._dense_columns = DynamicCache(config=config).layers, 0
+
     # transformers' interface
 
     @property
@@ -89,6 +88,10 @@ class PagedCache(DynamicCache):
     @property
     def is_sliding(self) -> list[bool]:
         return self.dense.is_sliding
+
+    @property
+    def is_croppable(self) -> bool:
+        return self.dense.is_croppable
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         if self.batch is None:
@@ -119,6 +122,8 @@ class PagedCache(DynamicCache):
         self._trimmed_at = batch.num_columns
 
     def activate_past_recording(self, **options: Any) -> None:
+        if self.batch is not None and self.batch.kv_cache.state_groups:
+            self.unpage()  # Blocks keep no earlier states.
         if not self._is_recording:
             self._trimmed_at = self.get_seq_length()
         self.dense.activate_past_recording(**options)
@@ -152,6 +157,8 @@ class PagedCache(DynamicCache):
 
     def _can_crop_blocks(self, num_columns: int, change: int) -> bool:
         if change > 0 or num_columns + change < self._dense_columns:
+            return False
+        if self.batch is not None and self.batch.kv_cache.state_groups:
             return False
         return self._is_recording or not any(
             layer.is_sliding and num_columns >= layer.get_max_length()

@@ -16,6 +16,7 @@ from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals
 from hfaccel.patches.image_request import generate_codes
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.restart import restart_members
 from hfaccel.patches.state import PATCH_STATES
 
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
@@ -46,7 +47,12 @@ def model_members(user_class: Any) -> dict[str, Any]:
         ):
             return user_class.__call__(self, *args, **kwargs)
         cache = kwargs.pop(CACHE_KEYWORD)
-        logits = forward(cache, *args, **kwargs)
+        if forward.uses_own_prefill and cache.get_seq_length() < forward.prompt_columns:
+            logits = forward.own_prefill(
+                functools.partial(user_class.__call__, self), cache, kwargs
+            )
+        else:
+            logits = forward(cache, *args, **kwargs)
         return CausalLMOutputWithPast(logits=logits, **{CACHE_KEYWORD: cache})
 
     @functools.wraps(user_class.generate)
@@ -57,7 +63,7 @@ def model_members(user_class: Any) -> dict[str, Any]:
     methods = {
         name: _decoding_method(user_class, name) for name in names if hasattr(user_class, name)
     }
-    return {"__call__": __call__, "generate": generate, **methods}
+    return {"__call__": __call__, "generate": generate, **methods, **restart_members(user_class)}
 
 
 def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:

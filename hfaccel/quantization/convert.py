@@ -14,13 +14,15 @@ from hfaccel.quantization.dtensor import is_dtensor, local, split_group
 FORMATS = (*scaled.FORMATS, *deepspeed.FORMATS)
 _PROJECTIONS = {
     *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
+    *("qkv_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"),
+    *("in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj"),
     *("gate_up_proj", "w1", "w2", "w3", "wqkv", "wo"),
 }
 
 
 @torch.no_grad()
-def quantize_model(model: Any, name: str) -> None:
-    """Quantise the model's projections. Everything is checked before the first weight changes."""
+def quantize_model(model: Any, decoder: nn.Module, name: str) -> None:
+    """Quantise the decoder's projections. Everything is checked before the first weight changes."""
     if name not in FORMATS:
         raise ValueError(f"{name!r} is not a weight format; choose from {', '.join(FORMATS)}")
     weights = dict(model.named_parameters())
@@ -28,10 +30,13 @@ def quantize_model(model: Any, name: str) -> None:
         raise ValueError("the model is already quantised")
     if any(hasattr(module, "mp_group") for module in model.modules()):
         raise ValueError("a model that DeepSpeed has sharded cannot be quantised")
+    if any(getattr(module, "is_transposed", False) for module in decoder.modules()):
+        raise ValueError("the experts are stored transposed, which none of these formats covers")
     if name in deepspeed.FORMATS:
         deepspeed.check_unsharded(model)
     # Largest first: each leaves room for the next, so a lack of memory shows before any change.
-    sizes = {key: weight.numel() for key, weight in weights.items() if _is_projection(key)}
+    own = set(map(id, decoder.parameters()))  # Not a vision tower's.
+    sizes = {key: x.numel() for key, x in weights.items() if id(x) in own and _is_projection(key)}
     keys = sorted(sizes, key=lambda key: -sizes[key])
     for key in keys:
         _check_weight(model, key)

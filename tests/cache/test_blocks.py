@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from hfaccel.cache.block_pool import NO_BLOCK, BlockPool
+from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable, allocate_slots
-from hfaccel.cache.spec import CacheGroup, CacheGrouper, CacheSpec
+from hfaccel.cache.slab_pool import NO_BLOCK
+from hfaccel.cache.spec import CacheGroup, CacheSpec, Grouper
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
 SPEC = CacheSpec(1, 1, torch.float32, torch.device("cpu"))
@@ -93,7 +94,7 @@ def test_blocks_grow_with_the_longest_sequence():
 
 def test_layers_with_equal_specs_share_a_group():
     grouper, sliding, wide = (
-        CacheGrouper(),
+        Grouper(),
         SPEC._replace(sliding_window=8),
         SPEC._replace(head_dim=2),
     )

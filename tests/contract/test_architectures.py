@@ -14,6 +14,11 @@ from tests.helpers.tiny_models import (
     vision_model,
 )
 
+FUSED = [
+    *("gemma2", "gemma3_text", "gemma4_text", "phi3", "gpt_oss", "deepseek_v3", "qwen2_moe"),
+    *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo2", "olmo3", "granite", "smollm3"),
+    *("glm4", "ministral"),
+]
 TEXT = [
     *("gemma3_text", "gemma4_text", "gpt_oss", "deepseek_v3", "qwen3_5_text", "gpt2", "bloom"),
     *(
@@ -61,6 +66,20 @@ def test_images_then_text_alone(kind):
     pair = pair_of(vision_model, kind)
     check(pair, **image_prompts(kind, 40, 24), **SAMPLED)
     check(pair, **text_prompts(9, 30), **SAMPLED)
+
+
+@pytest.mark.parametrize("kind", FUSED)
+def test_leading_text_families_are_fused(kind):
+    model = hfaccel.patch(text_model(kind))
+    generate(model, **text_prompts(9))
+    assert hfaccel.report(model).executor == "fused", hfaccel.report(model)
+
+
+@pytest.mark.parametrize("kind", VISION)
+def test_decoders_of_vision_models_are_fused(kind):
+    model = hfaccel.patch(vision_model(kind))
+    generate(model, **image_prompts(kind, 24))
+    assert hfaccel.report(model).executor == "fused", hfaccel.report(model)
 
 
 @pytest.mark.survey

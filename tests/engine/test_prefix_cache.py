@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import hfaccel
-from hfaccel.cache.block_pool import NO_BLOCK
 from hfaccel.cache.prefix_tree import PrefixTree
+from hfaccel.cache.slab_pool import NO_BLOCK
 from hfaccel.patches.padded_batch import PaddedBatch
 from hfaccel.patches.state import PATCH_STATES
 from tests.helpers.fixtures import with_and_without_graphs

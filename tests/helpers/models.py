@@ -10,7 +10,37 @@ from hfaccel.engine import graph_capture
 from tests.helpers.pairs import DEVICE, assert_accelerated, prompts
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 48}
-# Sizes at which routing and skips change the answer.
+_MIXED_WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 24}
+_GEMMA = _MIXED_WINDOWS | {"head_dim": 16, "tie_word_embeddings": False}
+_SHARED_EXPERT = {
+    "num_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 48,
+    "shared_expert_intermediate_size": 32,
+}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 8,
+}
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 12,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+}
+# Settings with which what is special about a family changes the answer.
 TINY = {
     "mixtral": _EXPERTS | {"head_dim": 16},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 48},
@@ -22,6 +52,40 @@ TINY = {
         "bskcn_3": [1, 3],
         "bskcn_4": [3],
     },
+    "ministral": _MIXED_WINDOWS | {"head_dim": 16},
+    "qwen2_moe": _SHARED_EXPERT,
+    "qwen3_next": _HYBRID | _SHARED_EXPERT,
+    "qwen3_5": _HYBRID,
+    "qwen3_5_moe": _HYBRID | _SHARED_EXPERT,
+    "gemma2": _GEMMA
+    | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 8.0},
+    "gemma3": _GEMMA | {"query_pre_attn_scalar": 20},
+    "gemma4": _GEMMA
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": 2 * _MIXED_WINDOWS["layer_types"],
+        "num_kv_shared_layers": 2,
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "attention_k_eq_v": True,
+        "vocab_size_per_layer_input": 104,
+        "hidden_size_per_layer_input": 8,
+        "final_logit_softcapping": 8.0,
+    },
+    "phi3": {"partial_rotary_factor": 0.75},
+    "glm4": {"head_dim": 16},
+    "olmo2": {},
+    "olmo3": _MIXED_WINDOWS,
+    "granite": {
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.6,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 0.8,
+    },
+    "smollm3": {"no_rope_layers": [1, 0], "tie_word_embeddings": False},
+    "gpt_oss": _EXPERTS | _MIXED_WINDOWS | {"head_dim": 16, "swiglu_limit": 2.0},
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
+    "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24},
 }
 ON_GPU = DEVICE.type == "cuda"
 RETURNED = {"return_dict_in_generate": True}

@@ -36,6 +36,23 @@ FAMILIES = {
     "qwen3_moe": transformers.Qwen3MoeForCausalLM,
     "arctic": ArcticForCausalLM,
     "solar": SolarForCausalLM,
+    "ministral": transformers.MinistralForCausalLM,
+    "qwen2_moe": transformers.Qwen2MoeForCausalLM,
+    "qwen3_next": transformers.Qwen3NextForCausalLM,
+    "qwen3_5": transformers.Qwen3_5ForCausalLM,
+    "qwen3_5_moe": transformers.Qwen3_5MoeForCausalLM,
+    "gemma2": transformers.Gemma2ForCausalLM,
+    "gemma3": transformers.Gemma3ForCausalLM,
+    "gemma4": transformers.Gemma4ForCausalLM,
+    "phi3": transformers.Phi3ForCausalLM,
+    "glm4": transformers.Glm4ForCausalLM,
+    "olmo2": transformers.Olmo2ForCausalLM,
+    "olmo3": transformers.Olmo3ForCausalLM,
+    "granite": transformers.GraniteForCausalLM,
+    "smollm3": transformers.SmolLM3ForCausalLM,
+    "gpt_oss": transformers.GptOssForCausalLM,
+    "deepseek_v2": transformers.DeepseekV2ForCausalLM,
+    "deepseek_v3": transformers.DeepseekV3ForCausalLM,
 }
 
 # Newer transformers renamed `past_key_values` to `cache` and accepts both.
@@ -75,11 +92,12 @@ def build_model(family="llama", seed=0, **overrides):
     # all-zero biases, which would hide most mistakes.
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
-        for name, parameter in model.named_parameters():
+        buffers = (x for x in model.named_buffers() if x[0].endswith(("bias", "layer_scalar")))
+        for name, parameter in (*model.named_parameters(), *buffers):
             noise = torch.randn(parameter.shape, generator=generator)
-            if "norm" in name:
-                parameter.copy_(1 + 0.2 * noise)
-            elif name.endswith("bias"):
+            if "norm" in name or "scalar" in name:
+                parameter.copy_(parameter + 0.2 * noise)
+            elif name.endswith("bias") or parameter.ndim == 1:
                 parameter.copy_(0.2 * noise)
             else:
                 gain = 0.7 if "o_proj" in name else 1.6

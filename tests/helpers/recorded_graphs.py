@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from hfaccel.cache.block_pool import BlockPool
+from hfaccel.cache.slab_pool import SlabPool
 from hfaccel.engine import graph_capture
 from hfaccel.kernels import backend, layer_ops, runtime
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
@@ -159,7 +159,7 @@ class AddressSpace:
             *inputs, params, metadata = operands
             num_padded, count = len(metadata.seq_lens), int(metadata.seq_lens.count_nonzero())
             if not count:  # A warm-up. Only the shapes matter.
-                return _garbage_like_result(reference, inputs, metadata.layout.head_dim)
+                return _garbage_like_result(reference, inputs, params, metadata)
             starts, seq_lens = metadata.block_table_starts[:count], metadata.seq_lens[:count]
             table = metadata.block_table[: (starts + (seq_lens - 1) // BLOCK_SIZE).max() + 1]
             addresses, numbers = table.unique(return_inverse=True)
@@ -175,7 +175,7 @@ class AddressSpace:
                 cu_seqlens_q=metadata.cu_seqlens_q if reads_cu_seqlens else torch.arange(count + 1),
                 storage=storage,
             )
-            result = reference(*(x[:count] for x in inputs), params, gathered)
+            result = reference(*_first_rows(inputs, count), params, gathered)
             torch._foreach_copy_(blocks, list(storage))
             if isinstance(result, Tensor):
                 return _with_garbage_rows(result, num_padded)
@@ -183,37 +183,70 @@ class AddressSpace:
 
         return as_one_launch(kernel)
 
+    def following_states(self, reference, is_decode):
+        """Make the delta rule's reference behave as its kernel does."""
+
+        def kernel(inputs, params, metadata):
+            num_padded, count = len(inputs.z), int(metadata.targets.count_nonzero())
+            if not count:
+                return inputs.z.new_full((num_padded, inputs.z[0].numel()), torch.nan)
+            named = torch.stack([metadata.sources[:count], metadata.targets[:count]])
+            assert len({*named[1].tolist()} - {*named[0].tolist()}) == count
+            addresses, shape = named[named != 0].unique(), metadata.layout.block_shape()
+            blocks = [self.block_at(address, shape) for address in addresses.tolist()]
+            storage = torch.stack(blocks)
+            moved = storage.data_ptr() + torch.searchsorted(addresses, named) * storage[0].nbytes
+            bounds = torch.arange(count + 1) if is_decode else metadata.cu_seqlens_q
+            gathered = type(metadata)(metadata.layout, *(moved * (named != 0)), bounds, storage)
+            result = reference(type(inputs)(*_first_rows(inputs, bounds[-1])), params, gathered)
+            torch._foreach_copy_(blocks, list(storage))
+            return _with_garbage_rows(result, num_padded)
+
+        return as_one_launch(kernel)
+
+
+def _first_rows(tensors, count):
+    return [None if tensor is None else tensor[:count] for tensor in tensors]
+
 
 def _with_garbage_rows(tensor, num_rows):
+    if tensor is None:
+        return None
     garbage = tensor.new_full((num_rows - len(tensor), *tensor.shape[1:]), torch.nan)
     return torch.cat([tensor, garbage])
 
 
-def _garbage_like_result(reference, inputs, head_dim):
-    def garbage(x, *shape):
-        return x.new_full((len(x), *shape), torch.nan)
-
+def _garbage_like_result(reference, inputs, params, metadata):
+    query = inputs[0]
     if reference.__name__.startswith("rope"):
-        return tuple(garbage(x, x.shape[1] // head_dim, head_dim) for x in inputs[:2])
-    return garbage(inputs[0], inputs[0][0].numel())
+        return tuple(None if x is None else x.new_full(x.shape, torch.nan) for x in inputs[:2])
+    size = query[0].numel()
+    if reference.__name__.startswith("latent"):
+        size = params.dims(metadata.layout).num_heads * params.value_dim
+    return query.new_full((len(query), size), torch.nan)
 
 
 def install(monkeypatch):
     """Make hfaccel capture and replay graphs on the CPU, and run ahead as it does on a GPU."""
-    memory, init, references = AddressSpace(), BlockPool.__init__, backend.TORCH
+    memory, init, references = AddressSpace(), SlabPool.__init__, backend.TORCH
 
-    def tracking_init(pool, group):
-        init(pool, group)
+    def tracking_init(pool, *arguments):
+        init(pool, *arguments)
         memory.add(pool)
 
+    latent_attention = references.decode_latent_attention
     kernels = references._replace(
         follows_addresses=True,
         rope_and_write_kv=memory.following_addresses(references.rope_and_write_kv),
         prefill_attention=memory.following_addresses(references.prefill_attention, True),
         verify_attention=memory.following_addresses(references.verify_attention),
         decode_attention=memory.following_addresses(references.decode_attention),
+        prefill_latent_attention=memory.following_addresses(latent_attention, True),
+        decode_latent_attention=memory.following_addresses(latent_attention),
+        prefill_delta_rule=memory.following_states(references.prefill_delta_rule, False),
+        decode_delta_rule=memory.following_states(references.decode_delta_rule, True),
     )
-    monkeypatch.setattr(BlockPool, "__init__", tracking_init)
+    monkeypatch.setattr(SlabPool, "__init__", tracking_init)
     monkeypatch.setattr(backend, "TORCH", kernels)
     experts = as_one_launch(layer_ops.apply_experts_reference)
     monkeypatch.setattr(layer_ops, "apply_experts_reference", experts)

@@ -1,15 +1,26 @@
-"""The fused decoder: model, layer, attention and MLP, on packed tokens."""
+"""The fused decoder, on packed tokens. A layer is a token mixer and a feed-forward."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase
+from hfaccel.executors.fused.layers import (
+    MLP,
+    Attention,
+    DeltaRule,
+    LatentAttention,
+    Layer,
+    LayerInputGate,
+    Mixer,
+    MoE,
+)
 from hfaccel.executors.fused.skips import NUM_SLOTS, apply_skips
-from hfaccel.executors.fused.spec import MLP, Attention, Layer, ModelSpec
-from hfaccel.kernels.attention.flash import flash_attention
+from hfaccel.executors.fused.spec import ModelSpec
+from hfaccel.kernels.attention.flash import flash_attention, flash_can_serve
 from hfaccel.kernels.backend import Backend
 from hfaccel.kernels.layer_ops import LayerOps
+from hfaccel.kernels.operands import RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.runtime import launching_on
 
@@ -26,6 +37,7 @@ def forward(
     # The last layer needs the other tokens only for their keys and values.
     selects_early = spec.norm is not None and spec.tokens_are_independent
     slots = range(NUM_SLOTS if last_layer.skips else 0)
+    embeds, layer_inputs = _inputs(spec, embeds, batch_info.phase)
     residual, saved = Residual(embeds), dict[int, Tensor]()
     if pipeline and not pipeline.is_first:
         hidden_states, *earlier = pipeline.receive(1 + len(slots), embeds)
@@ -34,7 +46,7 @@ def forward(
     for stage in spec.stages:
         residual, cos_sin = residual.to(stage.device), batch_info.cos_sin.to(stage.device)
         decoder = StageDecoder(
-            spec, stage.backend, batch_info._replace(cos_sin=cos_sin), is_warm_up
+            spec, stage.backend, batch_info._replace(cos_sin=cos_sin), layer_inputs, is_warm_up
         )
         with launching_on(stage.device):
             for layer in stage.layers:
@@ -54,24 +66,37 @@ def forward(
         return decoder.ops.norm(residual, spec.norm, spec.compute_dtype)
 
 
+def _inputs(spec: ModelSpec, embeds: Tensor, phase: Phase) -> tuple[Tensor, Tensor | None]:
+    """Return the first residual, and the layers' own inputs if they have any."""
+    if spec.layer_inputs is None:
+        return embeds if spec.input_scale == 1 else embeds.mul_(spec.input_scale), None
+    first, second = embeds[:, : spec.hidden_size].contiguous(), embeds[:, spec.hidden_size :]
+    with launching_on(first.device):
+        return first, spec.layer_inputs.compute(_ops(spec.stages[0].backend, phase), first, second)
+
+
+def _ops(backend: Backend, phase: Phase) -> LayerOps:
+    return backend.prefill_ops if phase is Phase.PREFILL else backend.decode_ops
+
+
 class StageDecoder(NamedTuple):
     """Runs the layers that are on one device."""
 
     spec: ModelSpec
     backend: Backend
     batch_info: BatchInfo
+    layer_inputs: Tensor | None
     is_warm_up: bool
 
     @property
     def ops(self) -> LayerOps:
-        is_prefill = self.batch_info.phase is Phase.PREFILL
-        return self.backend.prefill_ops if is_prefill else self.backend.decode_ops
+        return _ops(self.backend, self.batch_info.phase)
 
     def layer(self, layer: Layer, residual: Residual, output_tokens: Tensor | None) -> Residual:
         mlp, moe, dtype = layer.mlp, layer.moe, self.spec.compute_dtype
         # Beside a dense MLP, the experts read the residual from before attention.
         moe_input = self.ops.norm(residual, moe.norm, dtype) if mlp and moe else None
-        self.attention(layer.attention, residual)
+        self.mixer(layer.mixer, residual)
         residual.reduce(self.is_warm_up)
         if output_tokens is not None:
             output_tokens = output_tokens.to(residual.hidden_states.device)
@@ -82,28 +107,92 @@ class StageDecoder(NamedTuple):
         if moe:
             if moe_input is None:
                 moe_input = self.ops.norm(residual, moe.norm, dtype)
-            seq_lens = self.batch_info.attention[layer.attention.cache_group].seq_lens
-            self.ops.add_experts(residual, moe_input, moe.experts, seq_lens)
+            self.moe(moe, moe_input, residual)
         residual.reduce(self.is_warm_up)
+        if layer.input_gate:
+            self.add_layer_input(layer.input_gate, residual, output_tokens)
+        residual.multiplier = layer.multiplier
         return residual
 
-    def attention(self, attention: Attention, residual: Residual) -> None:
-        backend, (phase, cos_sin, by_group) = self.backend, self.batch_info
+    # Token mixers
+
+    def mixer(self, mixer: Mixer, residual: Residual) -> None:
+        core = mixer.core
+        if isinstance(core, Attention):
+            mixed = self.attention(core, mixer.norm, residual)
+        elif isinstance(core, LatentAttention):
+            mixed = self.latent_attention(core, mixer.norm, residual)
+        else:
+            mixed = self.delta_rule(core, mixer.norm, residual)
+        self.ops.add_linear(residual, mixed, mixer.output, mixer.post_norm)
+
+    def attention(self, attention: Attention, norm: RMSNorm | None, residual: Residual) -> Tensor:
+        backend, (phase, all_cos_sin, by_group, _) = self.backend, self.batch_info
         params, metadata = attention.params, by_group[attention.cache_group]
-        query, key, value = self.ops.norm_linears(residual, attention.norm, attention.qkv)
+        cos_sin = None if attention.rope is None else all_cos_sin[:, :, attention.rope]
+        projected = self.ops.norm_linears(residual, norm, attention.inputs)
+        query, key, value, gate = attention.heads(projected)
         if phase is Phase.DECODE:
             output = backend.decode_attention(query, key, value, cos_sin, params, metadata)
         else:
             query, key = backend.rope_and_write_kv(query, key, value, cos_sin, params, metadata)
-            varlen = self.spec.varlen_functions[attention.cache_group]
+            varlen = self.spec.varlen_functions[attention.cache_group] if metadata.varlen else None
             if phase is Phase.VERIFY:
                 output = backend.verify_attention(query, params, metadata)
-            elif varlen and metadata.varlen:
-                output = flash_attention(varlen, query, key, value.view_as(key), params, metadata)
+            elif varlen and key is not None and value is not None and flash_can_serve(params):
+                output = flash_attention(varlen, query, key, value, params, metadata)
             else:
                 output = backend.prefill_attention(query, params, metadata)
-        self.ops.add_linear(residual, output, attention.output)
+        if gate is None:
+            return output
+        return self.ops.act_and_mul(gate, output.view_as(gate), "sigmoid")
+
+    def latent_attention(
+        self, attention: LatentAttention, norm: RMSNorm | None, residual: Residual
+    ) -> Tensor:
+        ops, backend, (phase, cos_sin, by_group, _) = self.ops, self.backend, self.batch_info
+        # Made first, because the attention kernels may fetch it before the projections have ended.
+        params = attention.params._replace(up_projection=ops.merged_weight(attention.kv_expansion))
+        query, compressed_kv = ops.norm_linears(residual, norm, attention.inputs)
+        if attention.query_expansion:
+            query_norm, linear = attention.query_expansion
+            (query,) = ops.norm_linears(Residual(query.contiguous()), query_norm, [linear])
+        is_prefill = phase is Phase.PREFILL
+        attend = backend.prefill_latent_attention if is_prefill else backend.decode_latent_attention
+        metadata = by_group[attention.cache_group]
+        return attend(query, compressed_kv, cos_sin[:, :, attention.rope], params, metadata)
+
+    def delta_rule(self, rule: DeltaRule, norm: RMSNorm | None, residual: Residual) -> Tensor:
+        backend, is_decode = self.backend, self.batch_info.phase is Phase.DECODE
+        inputs = rule.split(self.ops.norm_linears(residual, norm, rule.inputs))
+        apply = backend.decode_delta_rule if is_decode else backend.prefill_delta_rule
+        return apply(inputs, rule.params, self.batch_info.states[rule.state_group])
+
+    # Feed-forwards
 
     def mlp(self, mlp: MLP, residual: Residual) -> None:
-        intermediate = self.ops.norm_swiglu(residual, mlp.norm, mlp.gate, mlp.up)
-        self.ops.add_linear(residual, intermediate, mlp.down)
+        intermediate = self.ops.norm_glu(residual, mlp.norm, mlp.gate_up, mlp.activation)
+        self.ops.add_linear(residual, intermediate, mlp.down, mlp.post_norm)
+
+    def moe(self, moe: MoE, x: Tensor, residual: Residual) -> None:
+        ops, shared, seq_lens = self.ops, moe.shared, self.batch_info.attention[0].seq_lens
+        # Only a graph has padding rows, and it is on one device.
+        ops.add_experts(residual, x, moe.experts, seq_lens if seq_lens.device == x.device else None)
+        if shared is None:
+            return
+        intermediate = ops.norm_glu(Residual(x), None, shared.gate_up, shared.activation)
+        if moe.shared_gate is None:
+            return ops.add_linear(residual, intermediate, shared.down)
+        gate, output = ops.linear(x, moe.shared_gate), ops.linear(intermediate, shared.down)
+        residual.add(ops.act_and_mul(gate, output, "sigmoid")[None], shared.down.all_reduce)
+
+    def add_layer_input(
+        self, part: LayerInputGate, residual: Residual, output_tokens: Tensor | None
+    ) -> None:
+        assert self.layer_inputs is not None
+        own = self.layer_inputs[:, part.channels].to(residual.hidden_states.device)
+        own = own if output_tokens is None else own[output_tokens]
+        (gate,) = self.ops.norm_linears(residual, None, [part.gate])
+        gated = self.ops.act_and_mul(gate, own, part.activation)
+        self.ops.add_linear(residual, gated, part.output, part.post_norm)
+        residual.reduce(self.is_warm_up)

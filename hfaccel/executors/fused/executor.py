@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo
 from hfaccel.executors.base import Executor
 from hfaccel.executors.fused import decoder
+from hfaccel.executors.fused.embedding import Embedding
 from hfaccel.executors.fused.rotary import Rotary
 from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.kernels.backend import TRITON, backend_for
@@ -30,14 +30,22 @@ class FusedExecutor(Executor):
         self.device = spec.stages[0].device
         self.dtype, self.compute_dtype = spec.dtype, spec.compute_dtype
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
-        self.cache_groups, self.ranks = spec.cache_groups, spec.ranks
-        self._rotary = Rotary(spec.modules.rotary, spec.dtype, self.device)
+        layer_inputs_size = spec.layer_inputs.total_size if spec.layer_inputs else 0
+        self.embedding_size, self.ranks = spec.hidden_size + layer_inputs_size, spec.ranks
+        self.cache_groups, self.state_groups = spec.cache_groups, spec.state_groups
+        self._rotary = Rotary(spec.rotary, spec.dtype, self.device)
 
         is_capturable = spec.is_capturable and backends[0].follows_addresses
-        self.graph_key = (spec.graph_key, spec.cache_groups) if is_capturable else None
+        self.graph_key = (
+            (spec.graph_key, spec.cache_groups, spec.state_groups) if is_capturable else None
+        )
         all_experts = (layer.moe.experts for layer in spec.layers if layer.moe)
         self.graph_inputs = [x.addresses for x in all_experts if isinstance(x, Experts)]
-        self.embedding_table = spec.embedding if isinstance(spec.embedding, Tensor) else None
+        self._embeddings = [
+            spec.embedding,
+            *([spec.layer_inputs.embedding] if spec.layer_inputs else []),
+        ]
+        self.embedding_is_lookup = all(isinstance(x, Embedding) for x in self._embeddings)
         head = spec.head
         self.head_is_capturable = head is not None and not isinstance(head.weight, OpaqueModule)
 
@@ -53,19 +61,26 @@ class FusedExecutor(Executor):
             spec.kv_weights is not None
             and spec.tokens_are_independent
             and not self.rope_depends_on_length
+            and not spec.state_groups
         )
 
     def clone(self) -> "FusedExecutor":
         return FusedExecutor(self.spec, self._stops_before_head)
 
     def embed(self, input_ids: Tensor) -> Tensor:
-        embedding = self.spec.embedding
-        if embedding is None:
-            embeds = self._call_as_stock(self.spec.modules.embedding, input_ids)
+        if self.embedding_is_observed:
+            embeds = self._call_as_stock(self.spec.modules.embedding, self._text_ids(input_ids))
             return embeds.to(self.device, self.dtype)
-        if isinstance(embedding, OpaqueModule):
-            return embedding.function(input_ids.flatten()).unflatten(0, input_ids.shape)
-        return F.embedding(input_ids, embedding)
+        return self.look_up(input_ids.flatten()).unflatten(0, input_ids.shape)
+
+    def look_up(self, input_ids: Tensor, out: Tensor | None = None) -> Tensor:
+        ids, parts = self._text_ids(input_ids), []
+        for embedding in self._embeddings:
+            if isinstance(embedding, Embedding):
+                parts.append(embedding.look_up(ids, out if len(self._embeddings) == 1 else None))
+            elif embedding is not None:
+                parts.append(embedding.function(ids))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 1, out=out)
 
     def cos_sin(self, positions: np.ndarray, max_position: int) -> Tensor:
         return self._rotary.cos_sin(positions, max_position)
@@ -96,6 +111,8 @@ class FusedExecutor(Executor):
             with self._without_autocast(), launching_on(hidden_states.device):
                 logits = ops.linear(hidden_states.flatten(0, 1), spec.head)
             logits = logits.unflatten(0, hidden_states.shape[:2])
+        if spec.logit_softcap is not None:
+            logits = (logits / spec.logit_softcap).tanh_().mul_(spec.logit_softcap)
         return logits if spec.logit_scale == 1 else logits * spec.logit_scale
 
     def kv_checksum(self) -> bytes:
@@ -106,11 +123,17 @@ class FusedExecutor(Executor):
         for device, tensors in by_device.items():
             with launching_on(device):
                 checksums.append(backend_for(device).checksums(tensors))
-        constants = (spec.graph_key, spec.cache_groups, getattr(rotary, "attention_scaling", 1))
+        scalings = [x for name, x in vars(rotary).items() if name.endswith("attention_scaling")]
+        constants = (spec.graph_key, spec.cache_groups, scalings)
         digest = hashlib.sha256(repr(constants).encode())
         for chunks in checksums:
             digest.update(chunks.cpu().numpy().tobytes())
         return digest.digest()
+
+    def _text_ids(self, ids: Tensor) -> Tensor:
+        for placeholder, other in self.spec.placeholders:
+            ids = ids.masked_fill(ids == placeholder, other)
+        return ids
 
     def _call_as_stock(self, module: Any, x: Tensor) -> Tensor:
         """Call one of the user's modules, under the autocast that stock would have."""

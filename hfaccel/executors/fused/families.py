@@ -1,80 +1,219 @@
 """What each supported family does differently. There is one decoder for them all."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
 from hfaccel.errors import Unsupported
+from hfaccel.executors.fused import settings
+from hfaccel.executors.fused.family import Family, NormNames, Wrapper
+from hfaccel.executors.fused.settings import config_window, layer_window
 from hfaccel.inspection import unpatched
-from hfaccel.models.solar.modeling import Skips
+from hfaccel.kernels.moe.operands import RoutingRule
 
 
-class Family(NamedTuple):
-    name: str  # The prefix of its classes.
-    home: str  # Their module.
-    task: str = "ForCausalLM"
-    borrowed: Mapping[str, "Family"] = {}  # Parts that are another family's classes.
-    sliding_window: Callable[[Any], int | None] = lambda attention: None
-    qk_norm: bool = False  # `q_norm` and `k_norm` come before RoPE.
-    feed_forward: str = "mlp"  # The layer's attribute.
-    mlp_linears: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")
-    renormalizes: Callable[[Any], bool] = lambda block: True  # The chosen experts' weights.
-    skips: Callable[[Any], Skips | None] = lambda layer: None
-    logit_scale: Callable[[Any], float] = lambda config: 1.0
-
-    def defines(self, cls: type, part: str) -> bool:
-        """Whether `cls` is the family's own class for this part, such as "MLP"."""
-        owner, cls = self.borrowed.get(part, self), unpatched(cls)
-        return cls.__name__ == owner.name + part and cls.__module__ == owner.home
+def _home(folder: str) -> str:
+    return f"transformers.models.{folder}.modeling_{folder}"
 
 
 def _stock(name: str, folder: str, **differences: Any) -> Family:
-    return Family(name, f"transformers.models.{folder}.modeling_{folder}", **differences)
+    return Family(name, _home(folder), **differences)
 
 
-def _config_window(attention: Any) -> int | None:
-    return attention.config.sliding_window
-
-
-def _layer_window(attention: Any) -> int | None:
-    """Return a layer's window. Masks take it from the config, and FlashAttention from the layer."""
-    config = attention.config
-    slides = config.layer_types[attention.layer_idx] == "sliding_attention"
-    if attention.sliding_window != (config.sliding_window if slides else None):
-        raise Unsupported("the config's sliding window is not the layer's; load the model again")
-    return attention.sliding_window
-
+# What several families have in common.
+_JOINED_MLP = dict(mlp_linears=("gate_up_proj", "down_proj"), activation="activation_fn")
+_GEMMA = dict(
+    scaled_embedding=True,
+    logit_softcap=settings.final_softcap,
+    norms=NormNames(
+        "input_layernorm",
+        "post_attention_layernorm",
+        "pre_feedforward_layernorm",
+        "post_feedforward_layernorm",
+    ),
+    sliding_window=layer_window,
+)
+_OLMO = dict(
+    norms=NormNames(None, "post_attention_layernorm", None, "post_feedforward_layernorm"),
+    qk_norm="across heads",
+)
+_DEEPSEEK = dict(latent_attention=True, fp32_router=True, shared_expert="shared_experts")
+_QWEN_SHARED_EXPERT = dict(shared_expert="shared_expert", shared_expert_gate="shared_expert_gate")
+_QWEN_HYBRID = dict(
+    zero_centered_norms=True, partial_rope=True, qk_norm="per head", gated_attention=True
+)
+_QWEN3_5 = _QWEN_HYBRID | dict(
+    multimodal_rope=True, delta_rule_inputs=("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a")
+)
+_QWEN_VL = dict(task=None, runs_every_layer=True, multimodal_rope=True)
 
 _LLAMA = _stock("Llama", "llama")
-_MISTRAL = _stock("Mistral", "mistral", sliding_window=_config_window)
+_MISTRAL = _stock("Mistral", "mistral", sliding_window=config_window)
 FAMILIES = (
     _LLAMA,
     _MISTRAL,
-    _stock("Mixtral", "mixtral", sliding_window=_config_window),
-    _stock("Qwen2", "qwen2", sliding_window=_layer_window),
-    _stock("Qwen3", "qwen3", sliding_window=_layer_window, qk_norm=True),
+    _stock("Ministral", "ministral", sliding_window=layer_window),
+    _stock("Mixtral", "mixtral", sliding_window=config_window),
+    _stock("Qwen2", "qwen2", sliding_window=layer_window),
+    _stock(
+        "Qwen2Moe",
+        "qwen2_moe",
+        **_QWEN_SHARED_EXPERT,
+        sliding_window=settings.mask_window,
+        routing=settings.qwen_routing,
+    ),
+    _stock("Qwen3", "qwen3", sliding_window=layer_window, qk_norm="per head"),
     _stock(
         "Qwen3Moe",
         "qwen3_moe",
-        sliding_window=_config_window,
-        qk_norm=True,
-        renormalizes=lambda block: block.gate.norm_topk_prob,
+        sliding_window=config_window,
+        qk_norm="per head",
+        routing=settings.qwen_routing,
+    ),
+    _stock(
+        "Qwen3Next",
+        "qwen3_next",
+        **_QWEN_HYBRID | _QWEN_SHARED_EXPERT,
+        delta_rule_inputs=("in_proj_qkvz", "in_proj_ba"),
+        routing=settings.qwen_routing,
+    ),
+    _stock(
+        "Qwen3_5",
+        "qwen3_5",
+        **_QWEN3_5,
+        classes={"Model": "Qwen3_5TextModel", "RotaryEmbedding": "Qwen3_5TextRotaryEmbedding"},
+    ),
+    _stock(
+        "Qwen3_5Moe",
+        "qwen3_5_moe",
+        **_QWEN3_5 | _QWEN_SHARED_EXPERT,
+        classes={
+            "Model": "Qwen3_5MoeTextModel",
+            "RotaryEmbedding": "Qwen3_5MoeTextRotaryEmbedding",
+        },
+    ),
+    _stock(
+        "Qwen2VL",
+        "qwen2_vl",
+        **_QWEN_VL,
+        classes={"Model": "Qwen2VLTextModel", "MLP": "Qwen2MLP"},
+        sliding_window=layer_window,
+    ),
+    _stock(
+        "Qwen2_5_VL",
+        "qwen2_5_vl",
+        **_QWEN_VL,
+        classes={"Model": "Qwen2_5_VLTextModel", "MLP": "Qwen2MLP"},
+        sliding_window=layer_window,
+    ),
+    _stock("Qwen3VLText", "qwen3_vl", **_QWEN_VL, qk_norm="per head"),
+    _stock("Qwen3VLMoeText", "qwen3_vl_moe", **_QWEN_VL, qk_norm="per head"),
+    _stock(
+        "Gemma2",
+        "gemma2",
+        **_GEMMA,
+        classes={"ScaledWordEmbedding": "Gemma2TextScaledWordEmbedding"},
+        zero_centered_norms=True,
+        softcap=settings.attention_softcap,
+    ),
+    _stock(
+        "Gemma3",
+        "gemma3",
+        **_GEMMA,
+        classes={
+            "Model": "Gemma3TextModel",
+            "ScaledWordEmbedding": "Gemma3TextScaledWordEmbedding",
+        },
+        zero_centered_norms=True,
+        qk_norm="per head",
+    ),
+    _stock(
+        "Gemma4Text",
+        "gemma4",
+        **_GEMMA,
+        classes={"ForCausalLM": "Gemma4ForCausalLM", "RMSNorm": "Gemma4RMSNorm"},
+        layer_inputs=True,
+        uncovered=("enable_moe_block",),
+        qk_norm="per head",
+        value_norm=True,
+        shared_kv=True,
+    ),
+    _stock(
+        "Phi3",
+        "phi3",
+        **_JOINED_MLP,
+        restart_column=lambda config: getattr(config, "original_max_position_embeddings", None),
+        dropouts=("resid_attn_dropout", "resid_mlp_dropout"),
+        partial_rope=True,
+        sliding_window=config_window,
+        joined_qkv=True,
+    ),
+    _stock(
+        "Glm4",
+        "glm4",
+        **_JOINED_MLP,
+        norms=NormNames(after_mixer="post_self_attn_layernorm", after_mlp="post_mlp_layernorm"),
+        partial_rope=True,
+        interleaved_rope=lambda attention: True,
+    ),
+    _stock("Olmo2", "olmo2", **_OLMO),
+    _stock("Olmo3", "olmo3", **_OLMO, sliding_window=layer_window),
+    _stock(
+        "Granite",
+        "granite",
+        input_scale=lambda base_model: base_model.embedding_multiplier,
+        logit_scale=lambda config: 1 / config.logits_scaling,
+        residual_scale=lambda layer: layer.residual_multiplier,
+    ),
+    _stock(
+        "SmolLM3",
+        "smollm3",
+        uses_rope=lambda attention: attention.use_rope,
+        sliding_window=layer_window,
+    ),
+    _stock(
+        "GptOss",
+        "gpt_oss",
+        classes={"SparseMoeBlock": "GptOssMLP"},
+        runs_every_layer=True,
+        rotary_form="pairs",
+        sliding_window=layer_window,
+        sinks=True,
+        router="router",
+        routing=lambda block: RoutingRule(block.router.top_k, True),
+        clamped_experts=True,
+    ),
+    _stock(
+        "DeepseekV2",
+        "deepseek_v2",
+        **_DEEPSEEK,
+        classes={"SparseMoeBlock": "DeepseekV2Moe", "TopKRouter": "DeepseekV2TopkRouter"},
+        rotary_form="complex",
+        interleaved_rope=lambda attention: True,
+        routing=settings.deepseek_v2_routing,
+    ),
+    _stock(
+        "DeepseekV3",
+        "deepseek_v3",
+        **_DEEPSEEK,
+        classes={"SparseMoeBlock": "DeepseekV3MoE", "TopKRouter": "DeepseekV3TopkRouter"},
+        interleaved_rope=lambda attention: attention.config.rope_interleave,
+        routing=settings.deepseek_v3_routing,
     ),
     Family(
         "Arctic",
         "hfaccel.models.arctic.modeling",
         borrowed={"Attention": _MISTRAL, "RMSNorm": _LLAMA, "RotaryEmbedding": _LLAMA},
-        sliding_window=_config_window,
+        sliding_window=config_window,
         feed_forward="block_sparse_moe",
         mlp_linears=("w1", "w3", "w2"),
-        renormalizes=lambda block: block.top_k > 1,
+        routing=lambda block: RoutingRule(block.top_k, block.top_k > 1),
     ),
     Family(
         "Solar",
         "hfaccel.models.solar.modeling",
         borrowed=dict.fromkeys(("Attention", "MLP", "RMSNorm", "RotaryEmbedding"), _LLAMA),
-        sliding_window=_config_window,
+        sliding_window=config_window,
         skips=lambda layer: layer.self_attn.config.skips(layer.self_attn.layer_idx, layer.training),
         logit_scale=lambda config: config.logit_scale,
     ),
@@ -83,19 +222,58 @@ FAMILIES = (
         "hfaccel.models.llamagen.modeling",
         task="ForImageGeneration",
         borrowed={"RMSNorm": _LLAMA},
+        rotary_form="interleaved",
         mlp_linears=("w1", "w3", "w2"),
     ),
 )
+WRAPPERS = (
+    Wrapper("Llava", _home("llava")),
+    Wrapper("Mistral3", _home("mistral3")),
+    Wrapper("Idefics3", _home("idefics3"), decoder="text_model"),
+    Wrapper("SmolVLM", _home("smolvlm"), decoder="text_model"),
+    Wrapper("Gemma3", _home("gemma3")),
+    Wrapper(
+        "Gemma4", _home("gemma4"), applies_softcap=True, placeholders=settings.gemma4_placeholders
+    ),
+    Wrapper("Qwen2VL", _home("qwen2_vl")),
+    Wrapper("Qwen2_5_VL", _home("qwen2_5_vl")),
+    Wrapper("Qwen3VL", _home("qwen3_vl")),
+    Wrapper("Qwen3VLMoe", _home("qwen3_vl_moe")),
+    Wrapper("Qwen3_5", _home("qwen3_5")),
+    Wrapper("Qwen3_5Moe", _home("qwen3_5_moe")),
+)
+# By module and class name.
+_FAMILY_OF_TASK = {(x.home, x.class_name(x.task)): x for x in FAMILIES if x.task}
+_WRAPPER_OF_TASK = {(x.home, x.name + "ForConditionalGeneration"): x for x in WRAPPERS}
 
 
 def family_of(model: nn.Module) -> tuple[Family, Any]:
-    """Return the model's family, and that family's class which it is or derives from."""
-    for cls in type(model).__mro__:
-        for family in FAMILIES:
-            if unpatched(cls) is cls and family.defines(cls, family.task):
-                return family, cls
-    supported = ", ".join(family.name + family.task for family in FAMILIES)
-    raise Unsupported(f"{type(model).__name__} is not a supported architecture ({supported})")
+    """Return the family of the model's decoder, and the stock class that the model derives from."""
+    cls = _stock_class(type(model))
+    if family := family_of_class(type(model)):
+        return family, cls
+    if wrapper_of(model) is None:
+        raise Unsupported(f"there is no fused decoder for {type(model).__name__}")
+    decoder = type(decoder_of(model))
+    for family in FAMILIES:
+        if family.defines(decoder, "Model"):
+            return family, cls
+    raise Unsupported(f"there is no fused decoder for {decoder.__name__}")
+
+
+def family_of_class(cls: type) -> Family | None:
+    """Return the family of a class that is no vision-language model."""
+    return _FAMILY_OF_TASK.get(_key(_stock_class(cls)))
+
+
+def wrapper_of(model: nn.Module) -> Wrapper | None:
+    return _WRAPPER_OF_TASK.get(_key(_stock_class(type(model))))
+
+
+def decoder_of(model: Any) -> Any:
+    """Return the module that has the embedding and the layers."""
+    wrapper = wrapper_of(model)
+    return getattr(model.model, wrapper.decoder, None) if wrapper else model.base_model
 
 
 def has_family(model: nn.Module) -> bool:
@@ -104,3 +282,16 @@ def has_family(model: nn.Module) -> bool:
     except Unsupported:
         return False
     return True
+
+
+def _stock_class(cls: type) -> type:
+    """Return the listed class that `cls` is or derives from, or else `cls`."""
+    for base in cls.__mro__:
+        is_listed = _key(base) in _FAMILY_OF_TASK or _key(base) in _WRAPPER_OF_TASK
+        if is_listed and unpatched(base) is base:
+            return base
+    return cls
+
+
+def _key(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__name__

@@ -1,6 +1,6 @@
 """RoPE's cosines and sines, from the model's own rotary module so that every kind matches."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -13,23 +13,54 @@ MAX_STEPS_AHEAD = 128
 MAX_TOKENS_AHEAD = 8192
 
 
+# What a rotary module returns: cosines and sines with each pair's value in both halves, twice in
+# a row, or once; or one complex number per pair.
+RotaryForm = Literal["halves", "interleaved", "pairs", "complex"]
+
+
+class RotarySpec(NamedTuple):
+    module: Any
+    form: RotaryForm
+    # Those that it is asked for, or one None. Their pairs lie side by side in `cos_sin`.
+    layer_types: tuple[str | None, ...]
+    is_multimodal: bool  # It takes three positions per token, which are equal for text.
+
+    @property
+    def depends_on_length(self) -> bool:
+        """Whether its frequencies change with the highest position that it is given."""
+        rope_type = self.module.rope_type
+        kinds = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
+        return any("dynamic" in kind or kind == "longrope" for kind in kinds)
+
+    def cos_sin(self, like: Tensor, position_ids: Tensor) -> Tensor:
+        """Turn [tokens] into [tokens, 2, pairs]."""
+        position_ids = position_ids.expand(3, 1, -1) if self.is_multimodal else position_ids[None]
+        parts = []
+        for layer_type in self.layer_types:
+            result = self.module(like, position_ids, *([layer_type] if layer_type else []))
+            cos, sin = (result.real, result.imag) if self.form == "complex" else result
+            if self.form == "halves":
+                cos, sin = cos[..., : cos.shape[2] // 2], sin[..., : sin.shape[2] // 2]
+            elif self.form == "interleaved":
+                cos, sin = cos[..., ::2], sin[..., ::2]
+            parts.append(torch.stack([cos[0], sin[0]], 1))
+        return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+
+
 class Rotary:
-    def __init__(self, module: Any, dtype: torch.dtype, device: torch.device) -> None:
-        self.module = module
-        # Its frequencies change with the highest position that it is given.
-        self.depends_on_length = "dynamic" in module.rope_type or module.rope_type == "longrope"
+    def __init__(self, spec: RotarySpec, dtype: torch.dtype, device: torch.device) -> None:
+        self.spec, self.depends_on_length = spec, spec.depends_on_length
         self._like = torch.empty(0, dtype=dtype, device=device)
-        self._ahead = self._like  # [steps, rows, 2, head_dim]
+        self._ahead = self._like  # [steps, rows, 2, pairs]
         self._ahead_from = np.zeros(0, np.int64)
 
     def cos_sin(self, positions: np.ndarray, max_position: int) -> Tensor:
-        """Return [tokens, 2, head_dim]. See `Executor.cos_sin`."""
-        position_ids = upload(np.append(positions, max_position)[None], self._like.device)
-        cos, sin = self.module(self._like, position_ids)
-        return torch.stack([cos[0, :-1], sin[0, :-1]], 1).to(self._like.device)
+        """Return [tokens, 2, pairs]. See `Executor.cos_sin`."""
+        position_ids = upload(np.append(positions, max_position), self._like.device)
+        return self.spec.cos_sin(self._like, position_ids)[:-1].to(self._like.device)
 
     def decode_cos_sin(self, positions: np.ndarray, num_steps: int) -> Tensor:
-        """Return [num_steps, rows, 2, head_dim], from `positions` on."""
+        """Return [num_steps, rows, 2, pairs], from `positions` on."""
         if self.depends_on_length:
             return self.cos_sin(positions, int(positions.max()))[None]
         if len(positions) == len(self._ahead_from):

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hfaccel.cache.spec import CacheGroup
+from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.distributed.pipeline import Pipeline
 from hfaccel.distributed.ranks import Ranks
+from hfaccel.executors.fused.embedding import Embedding, LayerInputs
+from hfaccel.executors.fused.layers import Layer, norms_fit
+from hfaccel.executors.fused.rotary import RotarySpec
 from hfaccel.guards import Guard
 from hfaccel.kernels.attention.flash import VarlenFunction
 from hfaccel.kernels.backend import Backend
-from hfaccel.kernels.gemm.weights import OpaqueModule, Weight
-from hfaccel.kernels.moe.operands import Experts
-from hfaccel.kernels.operands import AttentionParams, Linear, RMSNorm
-from hfaccel.models.solar.modeling import Skips
+from hfaccel.kernels.gemm.weights import OpaqueModule
+from hfaccel.kernels.operands import Linear, RMSNorm
 
 
 @dataclass
@@ -23,51 +24,6 @@ class BatchShape:
     """The rows of the pass that is running, for modules that have to get stock's shape."""
 
     num_rows: int = 1
-
-
-class Attention(NamedTuple):
-    norm: RMSNorm
-    qkv: tuple[Linear, ...]
-    params: AttentionParams
-    cache_group: int
-    output: Linear
-
-    def fits(self, hidden_size: int) -> bool:
-        query, key, value = (linear.weight.shape for linear in self.qkv)
-        grouped = key == value and query[0] % key[0] == 0
-        inputs_fit = query[1] == key[1] == hidden_size
-        return grouped and inputs_fit and self.output.weight.shape == query[::-1]
-
-
-class MLP(NamedTuple):
-    norm: RMSNorm
-    gate: Linear
-    up: Linear
-    down: Linear
-
-    def fits(self, hidden_size: int) -> bool:
-        return _is_mlp(self.gate.weight, self.up.weight, self.down.weight, hidden_size)
-
-
-class MoE(NamedTuple):
-    norm: RMSNorm
-    experts: Experts | OpaqueModule
-
-    def fits(self, hidden_size: int) -> bool:
-        if isinstance(self.experts, OpaqueModule):
-            return True
-        gate, up, down = (matrices[0] for matrices in self.experts.matrices)
-        router_fits = self.experts.router.weight.shape[1] == hidden_size
-        return router_fits and _is_mlp(gate, up, down, hidden_size)
-
-
-class Layer(NamedTuple):
-    """One decoder layer. If it has both an MLP and experts, the experts read the layer's input."""
-
-    skips: Skips | None
-    attention: Attention
-    mlp: MLP | None
-    moe: MoE | None
 
 
 class Stage(NamedTuple):
@@ -92,20 +48,27 @@ class ModelSpec(NamedTuple):
     """This process's part of a model."""
 
     modules: TopModules
-    embedding: Tensor | OpaqueModule | None  # None if it is observed; see `Executor`.
+    embedding: Embedding | OpaqueModule | None  # None if it is observed; see `Executor`.
+    # Each (id, other): the id stands for an image or a sound, and gets the other's embedding.
+    placeholders: tuple[tuple[int, int], ...]
+    input_scale: float  # Of the embeddings, also those that the caller gives.
+    layer_inputs: LayerInputs | None
+    rotary: RotarySpec
     stages: tuple[Stage, ...]
     norm: RMSNorm | None  # None before a pipeline's last rank.
     head: Linear | None  # None if it is observed.
     logit_scale: float
+    logit_softcap: float | None
     vocab_size: int
     hidden_size: int
     dtype: torch.dtype  # Of the weights and the residual.
     compute_dtype: torch.dtype  # Of GEMMs and KV. Under autocast it differs.
     cache_groups: tuple[CacheGroup, ...]
+    state_groups: tuple[StateGroup, ...]
     varlen_functions: tuple[VarlenFunction | None, ...]  # Per group, if FlashAttention prefills.
     ranks: Ranks
     pipeline: Pipeline | None
-    graph_key: tuple[Any, ...]  # With the cache groups, all that a graph would build in.
+    graph_key: tuple[Any, ...]  # With the groups, all that a graph would build in.
     is_capturable: bool  # A decode step's layers can be replayed from a graph.
     tokens_are_independent: bool
     batch_shape: BatchShape
@@ -119,16 +82,10 @@ class ModelSpec(NamedTuple):
         return [layer for stage in self.stages for layer in stage.layers]
 
     def shapes_agree(self) -> bool:
-        size, inv_freq = self.hidden_size, getattr(self.modules.rotary, "inv_freq", None)
-        tables = (self.embedding, self.head.weight if self.head else None)
-        parts = (part for layer in self.layers for part in layer[1:] if part)
+        size, weights = self.hidden_size, (self.embedding, self.head.weight if self.head else None)
         return (
-            (inv_freq is None or 2 * len(inv_freq) == self.cache_groups[0].spec.head_dim)
-            and (self.norm is None or len(self.norm.weight) == size)
-            and all(table is None or table.shape[1] == size for table in tables)
-            and all(part.norm.weight.shape[0] == size and part.fits(size) for part in parts)
+            norms_fit(size, self.norm)
+            and all(weight is None or weight.shape[1] == size for weight in weights)
+            and (self.layer_inputs is None or self.layer_inputs.fits(size))
+            and all(layer.fits(size) for layer in self.layers)
         )
-
-
-def _is_mlp(gate: Weight, up: Weight, down: Weight, hidden_size: int) -> bool:
-    return gate.shape == up.shape == down.shape[::-1] and gate.shape[1] == hidden_size

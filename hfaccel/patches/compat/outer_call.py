@@ -11,7 +11,7 @@ import torch
 
 from hfaccel.distributed.device_map import device_of
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.families import family_of
+from hfaccel.executors.fused.families import family_of, wrapper_of
 from hfaccel.guards import is_foreign
 from hfaccel.inspection import (
     USER_CLASS,
@@ -44,11 +44,18 @@ def check_global_hooks() -> None:
 
 
 def read_outer_call(model: Any) -> OuterCall:
+    outer = _read_outer_call(model)
+    if wrapper_of(model) and not outer.skipped:
+        raise Unsupported("the model has a hook, or a wrapper around its forward")
+    return outer
+
+
+def _read_outer_call(model: Any) -> OuterCall:
     check_global_hooks()
     _, stock = family_of(model)
     if type(model).forward is not stock.forward or is_foreign(stock.forward):
         raise Unsupported("the model's class has its own forward")
-    if not hasattr(model.model, USER_CLASS):
+    if not (wrapper_of(model) or hasattr(model.model, USER_CLASS)):
         raise Unsupported("the base model was exchanged after patching; patch again")
     if not all(map(only_moves_tensors, accelerate_hooks(model))):
         raise Unsupported("an accelerate hook moves the whole model when it is called")

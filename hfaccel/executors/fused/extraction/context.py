@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hfaccel.cache.spec import CacheGrouper
+from hfaccel.cache.spec import CacheSpec, Grouper, StateSpec
 from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.families import Family
+from hfaccel.executors.fused.family import Family
+from hfaccel.executors.fused.layers import Attention
 from hfaccel.executors.fused.spec import BatchShape
 from hfaccel.guards import is_foreign
 from hfaccel.inspection import call_alteration
@@ -32,19 +33,23 @@ class Context:
     """The state of one extraction. `ModelSpec` explains the facts that it collects."""
 
     def __init__(
-        self, model: Any, family: Family, ranks: Ranks, autocast: torch.dtype | None
+        self, decoder: Any, family: Family, ranks: Ranks, autocast: torch.dtype | None
     ) -> None:
         self.family, self.ranks = family, ranks
-        self.config = model.base_model.config  # A script may have given the outer model another.
-        self.dtype = next(x.dtype for x in model.parameters() if x.is_floating_point())
+        self.config = decoder.config  # A script may have given the outer model another.
+        self.dtype = next(x.dtype for x in decoder.parameters() if x.is_floating_point())
         self.compute_dtype = autocast or self.dtype
-        self.device = device_of(model)  # Where the module that is being extracted has to run.
+        self.device = device_of(decoder)  # Where the module that is being extracted has to run.
 
         self.graph_key: list[Any] = [self.device, self.compute_dtype]
         self.weights: list[Tensor] = []
         self.weights_are_known = self.is_capturable = self.tokens_are_independent = True
         self.num_opaque_modules = 0
-        self.cache_grouper = CacheGrouper()
+        self.cache_grouper, self.state_grouper = Grouper[CacheSpec](), Grouper[StateSpec]()
+        self.rotary: Any = None  # The module.
+        self.rope_pairs: dict[str | None, slice] = {}  # By layer type; see `RotarySpec`.
+        # By layer type, the attention whose KV later layers read.
+        self.kv_sources: dict[str, Attention] = {}
         self.batch_shape = BatchShape()
         # Those whose forwards the decoder stands in for, in the order that they were met.
         self.classes: dict[type, None] = {nn.Linear: None, nn.Embedding: None}
@@ -63,7 +68,7 @@ class Context:
     def children(self, module: Any, part: str) -> dict[str, Any]:
         """Check that the decoder may stand in for `module`, and return its submodules."""
         if not self.is_stock(module, part):
-            raise Unsupported(f"{self.family.name}{part} has been replaced")
+            raise Unsupported(f"{self.family.class_name(part)} has been replaced")
         self.stand_in_for(module)
         return _Children(module._modules)
 

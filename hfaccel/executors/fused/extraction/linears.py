@@ -16,6 +16,7 @@ from hfaccel.executors.fused.extraction.tensors import (
 )
 from hfaccel.inspection import call_alteration, instance_forward
 from hfaccel.kernels.backend import TRITON, backend_for
+from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear, Lora
 from hfaccel.quantization.dtensor import local
 
@@ -52,6 +53,22 @@ def extract_linear(context: Context, module: Any) -> Linear:
     check_fit(bias is None or bias.shape == weight.shape[:1])
     bias = None if bias is None else extract_tensor(context, bias)
     return Linear(weight, bias, context.compute_dtype, (), all_reduce)
+
+
+def halves_of(linear: Linear) -> tuple[Linear, Linear] | None:
+    """View a linear as two that each have half of its outputs, unless it is opaque."""
+    weight, bias, half = linear.weight, linear.bias, linear.out_features // 2
+    if isinstance(weight, OpaqueModule):
+        return None
+    first, second = (
+        linear._replace(
+            weight=weight[rows],
+            bias=None if bias is None else bias[rows],
+            adapters=tuple(adapter._replace(b=adapter.b[rows]) for adapter in linear.adapters),
+        )
+        for rows in (slice(half), slice(half, None))
+    )
+    return first, second
 
 
 def opaque_linear(context: Context, module: Any, shape: tuple[int, ...]) -> Linear:

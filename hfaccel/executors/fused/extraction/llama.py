@@ -2,14 +2,37 @@
 
 from typing import Any
 
-from hfaccel.executors.fused.extraction.context import Context
-from hfaccel.executors.fused.extraction.moe import extract_experts
-from hfaccel.executors.fused.extraction.parts import extract_attention, extract_mlp, extract_norm
-from hfaccel.executors.fused.spec import Layer, MoE, TopModules
+from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.extraction.attention import extract_attention
+from hfaccel.executors.fused.extraction.context import Context, check_fit
+from hfaccel.executors.fused.extraction.delta_rule import extract_delta_rule
+from hfaccel.executors.fused.extraction.latent_attention import extract_latent_attention
+from hfaccel.executors.fused.extraction.linears import extract_linear
+from hfaccel.executors.fused.extraction.moe import extract_moe
+from hfaccel.executors.fused.extraction.parts import (
+    check_no_dropout,
+    extract_activation,
+    extract_mlp,
+    extract_norm,
+    optional_norm,
+)
+from hfaccel.executors.fused.extraction.tensors import extract_small_tensor
+from hfaccel.executors.fused.families import decoder_of
+from hfaccel.executors.fused.layers import (
+    MLP,
+    Attention,
+    DeltaRule,
+    LatentAttention,
+    Layer,
+    LayerInputGate,
+    Mixer,
+    MoE,
+)
+from hfaccel.executors.fused.spec import TopModules
 
 
 def top_modules(context: Context, model: Any) -> TopModules:
-    base = context.children(model.model, "Model")
+    base = context.children(decoder_of(model), "Model")
     return TopModules(
         base["embed_tokens"], base["layers"], base["norm"], model.lm_head, base["rotary_emb"]
     )
@@ -17,16 +40,74 @@ def top_modules(context: Context, model: Any) -> TopModules:
 
 def extract_layer(context: Context, module: Any, layer_idx: int) -> Layer:
     parts, family = context.children(module, "DecoderLayer"), context.family
-    norm, block = parts["post_attention_layernorm"], parts[family.feed_forward]
-    mlp, moe = None, None
-    if family.defines(type(block), "SparseMoeBlock"):
-        moe = MoE(extract_norm(context, norm), extract_experts(context, block))
-        if "residual_mlp" in parts:
-            mlp = extract_mlp(context, parts["residual_layernorm"], parts["residual_mlp"])
-    elif family.defines(type(block), "DenseBlock"):
-        mlp = extract_mlp(context, norm, context.children(block, "DenseBlock")["mlp"])
+    for name in family.uncovered:
+        if getattr(module, name):
+            raise Unsupported(f"`{name}` is set")
+    for name in family.dropouts:
+        check_no_dropout(context, parts[name])
+    mlp, moe = _extract_feed_forward(context, parts)
+    mixer = _extract_mixer(context, module, parts, layer_idx)
+    scale, skips = family.residual_scale(module), family.skips(module)
+    context.graph_key += (scale, skips)
+    if mlp and scale != 1:
+        mixer = mixer._replace(output=mixer.output._replace(scale=scale))
+        mlp = mlp._replace(down=mlp.down._replace(scale=scale))
+    if not family.layer_inputs:
+        return Layer(mixer, mlp, moe, skips=skips)
+    multiplier = extract_small_tensor(context, module.layer_scalar)
+    check_fit(multiplier.numel() == 1)
+    return Layer(
+        mixer, mlp, moe, _extract_input_gate(context, module, parts, layer_idx), multiplier
+    )
+
+
+def _extract_mixer(context: Context, layer: Any, parts: dict[str, Any], layer_idx: int) -> Mixer:
+    core: Attention | LatentAttention | DeltaRule
+    family = context.family
+    if family.delta_rule_inputs and _layer_type(context, layer, layer_idx) == "linear_attention":
+        module = parts["linear_attn"]
+        core, output = extract_delta_rule(context, module, layer_idx), module.out_proj
     else:
-        mlp = extract_mlp(context, norm, block)
-    attention = extract_attention(context, parts["input_layernorm"], parts["self_attn"], layer_idx)
-    context.graph_key.append(skips := family.skips(module))
-    return Layer(skips, attention, mlp, moe)
+        module = parts["self_attn"]
+        extract = extract_latent_attention if family.latent_attention else extract_attention
+        core, output = extract(context, module, layer_idx), module.o_proj
+    norm, post_norm = (optional_norm(context, parts, name) for name in family.norms[:2])
+    return Mixer(norm, core, extract_linear(context, output), post_norm)
+
+
+def _layer_type(context: Context, layer: Any, layer_idx: int) -> str:
+    kind = context.config.layer_types[layer_idx]
+    if layer.block_type != kind or kind not in ("linear_attention", "full_attention"):
+        raise Unsupported(f"a layer is not of its type in the config, {kind!r}")
+    return kind
+
+
+def _extract_feed_forward(context: Context, parts: dict[str, Any]) -> tuple[MLP | None, MoE | None]:
+    family = context.family
+    norm, post_norm = (optional_norm(context, parts, name) for name in family.norms[2:])
+    block = parts[family.feed_forward]
+    if family.defines(type(block), "SparseMoeBlock"):
+        moe = extract_moe(context, block, norm)
+        if "residual_mlp" not in parts:
+            return None, moe
+        norm = extract_norm(context, parts["residual_layernorm"])
+        return extract_mlp(context, parts["residual_mlp"], norm), moe
+    if family.defines(type(block), "DenseBlock"):
+        block = context.children(block, "DenseBlock")["mlp"]
+    return extract_mlp(context, block, norm, post_norm), None
+
+
+def _extract_input_gate(
+    context: Context, layer: Any, parts: dict[str, Any], layer_idx: int
+) -> LayerInputGate | None:
+    if not layer.hidden_size_per_layer_input:
+        return None
+    gate = extract_linear(context, parts["per_layer_input_gate"])
+    size = gate.out_features
+    return LayerInputGate(
+        gate,
+        extract_activation(context, layer.act_fn),
+        extract_linear(context, parts["per_layer_projection"]),
+        extract_norm(context, parts["post_per_layer_input_norm"]),
+        slice(layer_idx * size, (layer_idx + 1) * size),
+    )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hfaccel.cache.spec import CacheGroup
+from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.pipeline import Pipeline, is_on_another_rank
 from hfaccel.distributed.ranks import Ranks
@@ -16,13 +16,20 @@ from hfaccel.distributed.tensor_parallel import is_deepspeed
 from hfaccel.errors import BadSplit, Unsupported
 from hfaccel.executors.fused.extraction import llama, llamagen
 from hfaccel.executors.fused.extraction.context import Context, check_fit
+from hfaccel.executors.fused.extraction.embedding import (
+    count_tokens,
+    extract_embedding,
+    extract_layer_inputs,
+)
 from hfaccel.executors.fused.extraction.linears import extract_linear, opaque_linear
-from hfaccel.executors.fused.extraction.opaque import extract_opaque
 from hfaccel.executors.fused.extraction.parts import extract_norm
-from hfaccel.executors.fused.extraction.tensors import DTYPES, extract_matrix
-from hfaccel.executors.fused.families import family_of
-from hfaccel.executors.fused.spec import Layer, ModelSpec, Stage
-from hfaccel.guards import Guard, guard_for
+from hfaccel.executors.fused.extraction.tensors import DTYPES
+from hfaccel.executors.fused.families import decoder_of, family_of, wrapper_of
+from hfaccel.executors.fused.family import Wrapper
+from hfaccel.executors.fused.layers import Layer
+from hfaccel.executors.fused.rotary import RotarySpec
+from hfaccel.executors.fused.spec import ModelSpec, Stage
+from hfaccel.guards import Guard, guard_for, is_foreign
 from hfaccel.inspection import MODULE_METHODS, call_alteration, instance_forward
 from hfaccel.kernels.attention import flash
 from hfaccel.kernels.backend import TRITON, backend_for
@@ -38,21 +45,27 @@ def extract_model(
     model: Any, ranks: Ranks, autocast: torch.dtype | None, with_head: bool
 ) -> ModelSpec:
     """Describe the model for the decoder. Raises Unsupported for what that would not reproduce."""
-    family, _ = family_of(model)
-    context = Context(model, family, ranks, autocast)
+    (family, _), wrapper, decoder = family_of(model), wrapper_of(model), decoder_of(model)
+    context = Context(decoder, family, ranks, autocast)
     _check_config(context)
+    if wrapper:
+        _check_wrapper(context, model, wrapper)
     naming = llamagen if family.task == "ForImageGeneration" else llama
     modules, config = naming.top_modules(context, model), context.config
     context.children(modules.rotary, "RotaryEmbedding")
-    layers = list(modules.layers)[: config.num_hidden_layers]
-    stages = extract_stages(context, layers, naming.extract_layer)
+    context.rotary = modules.rotary
+    count = None if family.runs_every_layer else config.num_hidden_layers
+    stages = extract_stages(context, list(modules.layers)[:count], naming.extract_layer)
+    layers = [layer for stage in stages for layer in stage.layers]
     norm = None if is_on_another_rank(modules.norm) else extract_norm(context, modules.norm)
-    hidden_size = len(stages[0].layers[0].attention.norm.weight)
-    shape = (_vocab_size(context, modules.embedding), hidden_size)
+    shape = (count_tokens(context, modules.embedding), layers[0].mixer.output.out_features)
 
+    context.device = stages[0].device
+    placeholders = wrapper.placeholders(model.config) if wrapper else ()
     with context.outside_graphs():
-        context.device = stages[0].device
-        embedding = _extract_embedding(context, modules.embedding, shape)
+        embedding = extract_embedding(context, modules.embedding, shape)
+    layer_inputs = extract_layer_inputs(context, decoder, embedding, layers)
+    with context.outside_graphs():
         # The head has no say in keys and values.
         knows_kv = context.weights_are_known and embedding is not None
         kv_weights = tuple(context.weights) if knows_kv else None
@@ -62,25 +75,39 @@ def extract_model(
     if pipeline:
         if embedding is None or not with_head or (pipeline.is_last and head is None):
             raise Unsupported("a pipelined model, its embedding or its head has a hook")
+        if context.state_grouper.groups():
+            raise Unsupported("a pipelined model has recurrent layers")
         head = _broadcast_head(pipeline, head, shape, context.compute_dtype)
 
-    groups, logit_scale = context.cache_grouper.groups(), family.logit_scale(model.config)
+    groups = tuple(CacheGroup(*group) for group in context.cache_grouper.groups())
+    if not (groups and context.rope_pairs):
+        raise Unsupported("no layer has attention with RoPE")
+    input_scale = family.input_scale(decoder)
+    logit_scale, softcap = _logit_settings(context, model, wrapper)
     spec = ModelSpec(
         modules=modules,
         embedding=embedding,
+        placeholders=placeholders,
+        input_scale=input_scale,
+        layer_inputs=layer_inputs,
+        rotary=RotarySpec(
+            modules.rotary, family.rotary_form, tuple(context.rope_pairs), family.multimodal_rope
+        ),
         stages=stages,
         norm=norm,
         head=head,
         logit_scale=logit_scale,
+        logit_softcap=softcap,
         vocab_size=shape[0],
-        hidden_size=hidden_size,
+        hidden_size=shape[1],
         dtype=context.dtype,
         compute_dtype=context.compute_dtype,
         cache_groups=groups,
+        state_groups=tuple(StateGroup(*group) for group in context.state_grouper.groups()),
         varlen_functions=tuple(_varlen_function(config, group) for group in groups),
         ranks=ranks,
         pipeline=pipeline,
-        graph_key=(*context.graph_key, logit_scale),
+        graph_key=(*context.graph_key, placeholders, input_scale, logit_scale, softcap),
         is_capturable=context.is_capturable and len(stages) == 1 and pipeline is None,
         tokens_are_independent=context.tokens_are_independent,
         num_opaque_modules=context.num_opaque_modules,
@@ -89,8 +116,6 @@ def extract_model(
         guard=_guard_skipped_code(context),
         tensors=tuple(context.weights),
     )
-    if len({(group.spec.num_kv_heads, group.spec.head_dim) for group in groups}) > 1:
-        raise Unsupported("the layers differ in their KV heads")
     check_fit(spec.shapes_agree())
     return spec
 
@@ -129,11 +154,35 @@ def _check_config(context: Context) -> None:
     implementation = config._attn_implementation or "eager"
     if implementation not in _ATTENTIONS and not _HUB_FLASH.fullmatch(implementation):
         raise Unsupported(f"the attention implementation is {implementation!r}")
-    if getattr(config, "is_causal", True) is False:
+    looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    if looks_ahead or getattr(config, "is_causal", True) is False:
         raise Unsupported("the model's attention is not causal")
 
 
+def _check_wrapper(context: Context, model: Any, wrapper: Wrapper) -> None:
+    """Check the module between a vision-language model and its decoder."""
+    base, cls = model.model, type(model.model)
+    if not wrapper.defines(cls, "Model") or is_foreign(cls.forward):
+        raise Unsupported(f"{wrapper.name}Model has been replaced")
+    context.stand_in_for(base)
+    for config in (model.config.get_text_config(), base.config.get_text_config()):
+        if config is not context.config and vars(config) != vars(context.config):
+            raise Unsupported("the decoder has a config of its own")
+
+
+def _logit_settings(
+    context: Context, model: Any, wrapper: Wrapper | None
+) -> tuple[float, float | None]:
+    """Return the logits' scale and softcap. They are applied by the class that has the head."""
+    family = context.family
+    if wrapper is None:
+        return family.logit_scale(model.config), family.logit_softcap(model.config)
+    return 1.0, family.logit_softcap(context.config) if wrapper.applies_softcap else None
+
+
 def _varlen_function(config: Any, group: CacheGroup) -> flash.VarlenFunction | None:
+    if group.spec.latent_dim:
+        return None
     if config._attn_implementation in flash.PACKAGES:
         varlen = flash.package_varlen(config._attn_implementation)
         # As stock does, for a quantised model that PEFT has upcast for training.
@@ -142,28 +191,6 @@ def _varlen_function(config: Any, group: CacheGroup) -> flash.VarlenFunction | N
     if backend_for(group.spec.device) is TRITON and flash.bundled_is_faster(group.layout):
         return flash.bundled_varlen
     return None
-
-
-def _vocab_size(context: Context, embedding: Any) -> int:
-    if is_on_another_rank(embedding):
-        return context.config.vocab_size
-    if not isinstance(getattr(embedding, "weight", None), Tensor):
-        raise Unsupported(f"the embedding is a {type(embedding).__name__}, with no table")
-    return len(embedding.weight)
-
-
-def _extract_embedding(
-    context: Context, module: Any, shape: tuple[int, int]
-) -> Tensor | OpaqueModule | None:
-    if is_on_another_rank(module):  # A pipeline's later ranks need only the count of tokens.
-        dtype = context.dtype
-        return OpaqueModule(lambda ids: ids.new_zeros(len(ids), shape[1], dtype=dtype), shape)
-    if type(module) is not nn.Embedding or module.max_norm or call_alteration(module, True):
-        return None
-    table = None if instance_forward(module) else extract_matrix(context, module.weight)
-    if isinstance(table, Tensor):
-        return table
-    return extract_opaque(context, module, shape, is_embedding=True)
 
 
 def _extract_head(context: Context, module: Any, shape: tuple[int, int]) -> Linear | None:

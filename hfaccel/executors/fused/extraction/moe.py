@@ -3,15 +3,21 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from hfaccel.distributed.tensor_parallel import shard_of
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.extraction.context import Context
+from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.linears import extract_all_reduce, extract_linear
 from hfaccel.executors.fused.extraction.opaque import check_callable, extract_opaque
-from hfaccel.executors.fused.extraction.parts import check_silu, mlp_modules
-from hfaccel.executors.fused.extraction.tensors import extract_matrix
+from hfaccel.executors.fused.extraction.parts import extract_activation, extract_mlp, mlp_modules
+from hfaccel.executors.fused.extraction.tensors import (
+    extract_matrix,
+    extract_small_tensor,
+    extract_tensor,
+)
+from hfaccel.executors.fused.layers import MoE
 from hfaccel.inspection import instance_forward
 from hfaccel.kernels.gemm.weights import (
     ChannelScaledWeight,
@@ -20,8 +26,8 @@ from hfaccel.kernels.gemm.weights import (
     Weight,
     storage_of,
 )
-from hfaccel.kernels.moe.operands import Experts, RoutingRule
-from hfaccel.kernels.operands import AllReduce, Linear
+from hfaccel.kernels.moe.operands import ClampedGating, Experts, RoutingRule, clamped_experts
+from hfaccel.kernels.operands import AllReduce, Linear, RMSNorm
 from hfaccel.kernels.runtime import upload
 from hfaccel.quantization.deepspeed import DeepSpeedFPExperts, DeepSpeedFPLinear
 
@@ -32,31 +38,95 @@ class _ExpertWeights(NamedTuple):
     all_reduce: AllReduce | None
 
 
-def extract_experts(context: Context, block: Any) -> Experts | OpaqueModule:
+def extract_moe(context: Context, block: Any, norm: RMSNorm | None) -> MoE:
     """Extract a sparse block. If the kernels cannot read it, the whole block is opaque."""
-    parts = context.children(block, "SparseMoeBlock")
+    parts, family = context.children(block, "SparseMoeBlock"), context.family
     if block.training and getattr(block, "jitter_noise", 0):
         raise Unsupported("router jitter is active; call model.eval()")
-    gate, experts, router, weights = parts["gate"], parts["experts"], None, None
-    if isinstance(experts, nn.ModuleList):
-        router, top_k = extract_linear(context, gate), block.top_k
-        weights = _separate_experts(context, [mlp_modules(context, x) for x in experts])
-    elif context.is_stock(gate, "TopKRouter") and instance_forward(gate) is None:
-        context.stand_in_for(gate)
-        weight, top_k = extract_matrix(context, gate.weight), gate.top_k
-        router = None if weight is None else Linear(weight, None, context.compute_dtype)
-        if isinstance(experts, DeepSpeedFPExperts) or context.is_stock(experts, "Experts"):
-            check_silu(context, experts.act_fn)
-            weights = _stacked_experts(context, experts)
+    router, experts = _extract_router(context, parts[family.router], parts["experts"]), None
     # Stock gives a router other shapes than it gives a projection.
-    if router is None or weights is None or isinstance(router.weight, OpaqueModule):
-        return extract_opaque(context, block, ())
-    matrices, addresses, all_reduce = weights
-    if not top_k <= router.out_features == addresses.shape[1]:
+    if router and not isinstance(router.weight, OpaqueModule):
+        rule = _checked_rule(context, family.routing(block), router.out_features)
+        extract = _clamped_experts if family.clamped_experts else _gated_experts
+        experts = extract(context, parts["experts"], router, rule)
+    if experts is None:
+        return MoE(norm, extract_opaque(context, block, ()))
+    if experts.router.out_features != experts.addresses.shape[1]:
+        raise Unsupported("the router does not fit the experts")
+
+    shared = shared_gate = None
+    if family.shared_expert:
+        shared = extract_mlp(context, parts[family.shared_expert], None)
+        check_fit(shared.down.weight.shape[1] > 0)
+    if family.shared_expert_gate:
+        shared_gate = extract_linear(context, parts[family.shared_expert_gate])
+    return MoE(norm, experts, shared, shared_gate)
+
+
+def _extract_router(context: Context, module: Any, experts: Any) -> Linear | None:
+    if isinstance(experts, nn.ModuleList):
+        return extract_linear(context, module)
+    if not context.is_stock(module, "TopKRouter") or instance_forward(module) is not None:
+        return None
+    context.stand_in_for(module)
+    family, dtype = context.family, context.compute_dtype
+    if family.fp32_router:
+        weight = extract_small_tensor(context, module.weight)
+        return Linear(weight, None, torch.float32 if dtype == context.dtype else dtype)
+    if (matrix := extract_matrix(context, module.weight)) is None:
+        return None
+    bias = extract_tensor(context, module.bias) if family.clamped_experts else None
+    check_fit(bias is None or bias.shape == matrix.shape[:1])
+    return Linear(matrix, bias, dtype)
+
+
+def _checked_rule(context: Context, rule: RoutingRule, num_experts: int) -> RoutingRule:
+    if not 0 < rule.top_groups <= rule.num_groups or num_experts % rule.num_groups:
+        raise Unsupported("n_group or topk_group does not fit the experts")
+    group_size = num_experts // rule.num_groups
+    if not 0 < rule.top_k <= rule.top_groups * group_size or (rule.sigmoid and group_size < 2):
         raise Unsupported("num_experts_per_tok or the router does not fit the experts")
-    context.graph_key += (top_k, renormalize := context.family.renormalizes(block))
+    context.graph_key.append(rule._replace(choice_bias=None))
+    if rule.choice_bias is None:
+        return rule
+    check_fit(rule.choice_bias.shape == (num_experts,))
+    return rule._replace(choice_bias=extract_small_tensor(context, rule.choice_bias))
+
+
+def _gated_experts(
+    context: Context, module: Any, router: Linear, rule: RoutingRule
+) -> Experts | None:
+    weights = None
+    if isinstance(module, nn.ModuleList):
+        modules, activations = zip(*(mlp_modules(context, x) for x in module), strict=True)
+        weights = _separate_experts(context, list(modules)) if {*activations} == {"silu"} else None
+    elif isinstance(module, DeepSpeedFPExperts) or context.is_stock(module, "Experts"):
+        is_silu = extract_activation(context, module.act_fn) == "silu"
+        weights = _stacked_experts(context, module) if is_silu else None
+    if weights is None:
+        return None
+    matrices, addresses, all_reduce = weights
     aligned, table = not (addresses[:3] % 16).any(), upload(addresses, context.device)
-    return Experts(router, matrices, table, aligned, RoutingRule(top_k, renormalize), all_reduce)
+    return Experts(router, matrices, table, aligned, rule, all_reduce)
+
+
+def _clamped_experts(
+    context: Context, module: Any, router: Linear, rule: RoutingRule
+) -> Experts | None:
+    if not context.is_stock(module, "Experts") or instance_forward(module) is not None:
+        return None
+    if not all(getattr(module, flag, True) for flag in ("has_bias", "has_gate", "is_transposed")):
+        return None
+    context.stand_in_for(module)
+    names = ("gate_up_proj", "down_proj", "gate_up_proj_bias", "down_proj_bias")
+    tensors = [extract_matrix(context, getattr(module, name)) for name in names]
+    plain = [tensor for tensor in tensors if isinstance(tensor, Tensor)]
+    if len(plain) < len(names):
+        return None
+    gate_up, down, gate_up_bias, down_bias = plain
+    check_fit(gate_up_bias.shape == gate_up.shape[::2] and down_bias.shape == down.shape[::2])
+    context.graph_key.append(gating := ClampedGating(module.alpha, module.limit))
+    return clamped_experts(router, gate_up, down, (gate_up_bias, down_bias), gating, rule)
 
 
 def _separate_experts(context: Context, modules: list[list[Any]]) -> _ExpertWeights | None:

@@ -38,9 +38,9 @@ def extract_opaque(
     def function(x: Tensor) -> Tensor:
         with torch.autocast(x.device.type, dtype, is_autocast, cache_enabled=False):
             if is_independent:
-                return module(x[None])[0].to(x.device, output_dtype).contiguous()
+                return _first(module(x[None]))[0].to(x.device, output_dtype).contiguous()
             # Stock's shape. The decoder overwrites the output, which the module may have kept.
-            output = module(x.unflatten(0, (batch_shape.num_rows, -1))).flatten(0, 1)
+            output = _first(module(x.unflatten(0, (batch_shape.num_rows, -1)))).flatten(0, 1)
             return output.to(x.device, output_dtype, copy=True).contiguous()
 
     return OpaqueModule(function, shape)
@@ -78,6 +78,11 @@ def state_of(module: Any) -> list[Any] | None:
     if any(isinstance(leaf, Tensor) and not _is_in_memory(leaf) for leaf in state):
         return None
     return [*state, getattr(module, "compute_dtype", None)]
+
+
+def _first(output: Any) -> Tensor:
+    """Drop the router's scores, which some sparse blocks return too."""
+    return output[0] if isinstance(output, tuple) else output
 
 
 def _is_in_memory(tensor: Tensor) -> bool:

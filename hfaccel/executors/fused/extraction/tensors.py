@@ -43,6 +43,11 @@ def extract_small_weight(context: Context, module: Any, any_dtype: bool = False)
     return extract_tensor(context, weight, any_dtype)
 
 
+def extract_small_tensor(context: Context, tensor: Tensor) -> Tensor:
+    """Return a parameter or buffer that kernels read in any precision, such as a head's decay."""
+    return extract_tensor(context, local(tensor), any_dtype=True)
+
+
 def extract_tensor(context: Context, tensor: Tensor, any_dtype: bool = False) -> Tensor:
     if type(tensor) not in _PLAIN:
         raise Unsupported(f"a weight is a {type(tensor).__name__}")

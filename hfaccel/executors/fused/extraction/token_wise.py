@@ -34,7 +34,7 @@ def _is_token_wise(context: Context, module: Any) -> bool:
     cls, package = type(module), package_of(type(module))
     if is_foreign(cls.forward) and not home_of(cls.forward).startswith(f"{package}."):
         return False
-    if cls in (nn.Linear, nn.Embedding):
+    if cls in (nn.Linear, nn.Embedding) or context.family.defines(cls, "ScaledWordEmbedding"):
         return _quantizes_by_token(local(module.weight))
     if package == "bitsandbytes":
         if cls.__name__ == "Linear8bitLt":  # It chooses its outliers over the whole batch.

@@ -1,0 +1,61 @@
+"""Vision-language models: their own forward prefills a prompt with images, and hfaccel decodes."""
+
+import functools
+import inspect
+from typing import Any
+
+from torch import Tensor
+
+from hfaccel.executors.fused.families import family_of, wrapper_of
+from hfaccel.patches.compat.versions import CACHE_KEYWORD
+
+_TEXT_ARGUMENTS = {
+    *("self", "kwargs", "input_ids", "inputs_embeds", "attention_mask", "position_ids"),
+    *(CACHE_KEYWORD, "past_key_values", "use_cache", "logits_to_keep", "return_dict", "labels"),
+    *("output_attentions", "output_hidden_states"),
+}
+# The first is passed to every step, and the second replaces a part of the decoder.
+_NOT_ONLY_FOR_PREFILL = {"image_hidden_states", "per_layer_inputs"}
+
+
+def media_arguments(model: Any) -> frozenset[str]:
+    """Name the arguments of the model's forward that describe a prompt's images and sounds."""
+    return _media_arguments(family_of(model)[1]) if wrapper_of(model) else frozenset()
+
+
+def takes_three_positions(model: Any) -> bool:
+    """Whether `position_ids` may be [axes, rows, columns], as multimodal RoPE has them."""
+    return family_of(model)[0].multimodal_rope
+
+
+def rope_positions(position_ids: Tensor) -> Tensor | None:
+    """Return [rows, columns], or None if the axes differ, as they do in an image.
+
+    Of four axes, the first counts the text's tokens, and RoPE does not read it.
+    """
+    if position_ids.ndim == 2:
+        return position_ids
+    axes = position_ids[-3:]
+    return axes[0] if (axes == axes[0]).all() else None
+
+
+def needs_own_prefill(
+    model: Any, input_ids: Tensor, kwargs: dict[str, Any], vocab_size: int
+) -> bool:
+    """Whether the prompt has more than text, so that only the model's own forward can read it."""
+    if wrapper_of(model) is None:
+        return False
+    for name in media_arguments(model) & kwargs.keys():
+        value = kwargs[name]
+        if name.endswith("token_type_ids") and isinstance(value, Tensor):
+            value = value if value.any() else None
+        if value is not None and not (isinstance(value, dict) and not value):
+            return True
+    # An image's token may lie beyond the vocabulary.
+    return bool((input_ids >= vocab_size).any()) or rope_positions(kwargs["position_ids"]) is None
+
+
+@functools.cache
+def _media_arguments(cls: Any) -> frozenset[str]:
+    names = inspect.signature(cls.forward).parameters
+    return frozenset(names) - _TEXT_ARGUMENTS - _NOT_ONLY_FOR_PREFILL
