@@ -7,16 +7,17 @@ import torch
 import transformers
 
 from hfaccel.cache.block_pool import BlockPool
-from hfaccel.cache.block_table import BlockTable
+from hfaccel.cache.block_table import BlockTable, allocate_slots
 from hfaccel.cache.spec import CacheGroup, CacheSpec
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
-from hfaccel.kernels.latent_attention.operands import LatentParams
+from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
 from hfaccel.kernels.latent_attention.reference import latent_attention_reference
 from hfaccel.kernels.operands import RMSNorm
 from tests.helpers.attention import metadata_for
 from tests.helpers.kernels import random
 from tests.helpers.pairs import DEVICE
 
+REAL = LatentDims(num_heads=16, latent=512, rope=64, nope=128, value=128)
 # interleaved_rope and splits_pairs.
 ROPE_STYLES = {"v2": (True, False), "v3": (True, True), "v3-halves": (False, False)}
 
@@ -48,7 +49,7 @@ class Sequences:
         begins, self.lengths = self.lengths, ends
         rows = np.repeat(np.arange(len(ends)), np.subtract(ends, begins))
         columns = np.concatenate([*map(np.arange, begins, ends)])
-        query, compressed_kv, cos_sin = (x[rows, columns] for x in self.tokens)
+        query, compressed_kv, cos_sin = (x[rows, columns % x.shape[1]] for x in self.tokens)
         # Views of wider tensors, as the decoder's are.
         query, compressed_kv = torch.cat([query, compressed_kv], 1).split(
             [query.shape[1], compressed_kv.shape[1]], 1
@@ -62,14 +63,46 @@ class Sequences:
     def extend(self, ends):
         return self.attend(*self.operands(ends))
 
+    def fill(self, lengths, entries):
+        """Begin the sequences with these entries, given sequence after sequence."""
+        allocate_slots(self.tables, self.lengths, lengths)
+        self.lengths, blocks = lengths, self._blocks(lengths)
+        for block, part in zip(blocks, entries.split([*map(len, blocks)]), strict=True):
+            block.copy_(part)
+
     def entries(self):
-        """Return what the cache holds, sequence after sequence."""
-        blocks = [
-            self.pool.view(block, min(length - index * BLOCK_SIZE, BLOCK_SIZE))
-            for table, length in zip(self.tables, self.lengths, strict=True)
+        return torch.cat(self._blocks(self.lengths))
+
+    def _blocks(self, lengths):
+        layer = self.params.layer
+        return [
+            self.pool.view(block, min(length - index * BLOCK_SIZE, BLOCK_SIZE))[layer, 0, 0]
+            for table, length in zip(self.tables, lengths, strict=True)
             for index, block in enumerate(table.blocks)
         ]
-        return torch.cat(blocks, 3)[self.params.layer, 0, 0]
+
+
+def random_operands(dims, style, lengths, dtype):
+    """Return tokens for `Sequences`, and their layer."""
+
+    def tokens(size):  # `Sequences` repeats them, so long sequences take little memory.
+        return random(len(lengths), min(max(lengths), 1024 // len(lengths)), size, dtype=dtype)
+
+    angles = 3 * tokens(dims.rope // 2).float()
+    cos_sin = torch.stack([angles.cos(), angles.sin()], 2)
+    num_outputs = dims.num_heads * (dims.nope + dims.value)
+    params = LatentParams(
+        1,
+        (dims.nope + dims.rope) ** -0.5,
+        RMSNorm(1 + random(dims.latent, dtype=dtype, scale=0.2), 0.01),
+        random(num_outputs, dims.latent, dtype=dtype, scale=dims.latent**-0.5),
+        dims.nope,
+        dims.value,
+        *ROPE_STYLES[style],
+    )
+    query = tokens(dims.num_heads * (dims.nope + dims.rope))
+    compressed_kv = tokens(dims.latent + dims.rope)
+    return (query, compressed_kv, cos_sin if style == "v2" else cos_sin.to(dtype)), params
 
 
 def stock_model(dims, style):

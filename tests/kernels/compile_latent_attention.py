@@ -1,0 +1,65 @@
+"""Compiles latent attention for a card that is not there, and prints what each kernel needs.
+
+python -m tests.kernels.compile_latent_attention 86 [--all]
+"""
+
+import dataclasses
+import json
+import sys
+
+import torch
+
+from hfaccel.cache.block_pool import BlockPool
+from hfaccel.cache.block_table import BlockTable
+from hfaccel.cache.spec import CacheGroup, CacheSpec
+from hfaccel.kernels.latent_attention.decode import decode_latent_attention
+from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
+from hfaccel.kernels.latent_attention.prefill import prefill_latent_attention
+from hfaccel.kernels.operands import RMSNorm
+from tests.helpers.attention import metadata_for
+from tests.kernels.compile_offline import CARDS, compile_instead_of_launching
+
+LITE = LatentDims(num_heads=16, latent=512, rope=64, nope=128, value=128)
+
+
+def launch(attend, dims, dtype, num_tokens, weight_dtype=None):
+    entry_dim, weight_dtype = dims.latent + dims.rope, weight_dtype or dtype
+    spec = CacheSpec(1, entry_dim, dtype, torch.device("cpu"), latent_dim=dims.latent)
+    metadata = metadata_for([BlockTable(BlockPool(CacheGroup(spec, (0,))))], [0], [num_tokens])
+    norm = RMSNorm(torch.empty(dims.latent, dtype=weight_dtype), 1e-6)
+    weight = torch.zeros(dims.num_heads * (dims.nope + dims.value), dims.latent, dtype=weight_dtype)
+    attend(
+        torch.empty(num_tokens, dims.num_heads * (dims.nope + dims.rope), dtype=dtype),
+        torch.empty(num_tokens, entry_dim, dtype=dtype),
+        torch.empty(num_tokens, 2, dims.rope // 2),
+        LatentParams(0, 0.1, norm, weight, dims.nope, dims.value, True, False),
+        dataclasses.replace(metadata, num_kv_tokens=num_tokens),
+    )
+
+
+def launch_each_kernel():
+    launch(decode_latent_attention, LITE, torch.bfloat16, 32)
+    launch(prefill_latent_attention, LITE, torch.bfloat16, 1)
+
+
+def launch_every_variant():
+    for num_tokens in (1, 8, 256):
+        launch(decode_latent_attention, LITE, torch.bfloat16, num_tokens)
+    launch(decode_latent_attention, LITE, torch.bfloat16, 32, weight_dtype=torch.float32)
+    largest = LITE._replace(num_heads=128, nope=256, value=256)
+    for dims in (largest, LatentDims(3, 41, 6, 10, 12)):
+        for dtype in (torch.float16, torch.float32):
+            launch(decode_latent_attention, dims, dtype, 1)
+            launch(decode_latent_attention, dims, dtype, 64)
+            launch(prefill_latent_attention, dims, dtype, 1)
+    launch(prefill_latent_attention, LITE, torch.float32, 1)
+
+
+if __name__ == "__main__":
+    capability, kernels = int(sys.argv[1]), []
+    compile_instead_of_launching(capability, kernels)
+    launch_each_kernel()
+    if "--all" in sys.argv:
+        launch_every_variant()
+    needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
+    print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))
