@@ -15,6 +15,7 @@ from hfaccel.cache.spec import CacheGroup, CacheSpec
 from hfaccel.kernels.latent_attention.decode import decode_latent_attention
 from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
 from hfaccel.kernels.latent_attention.prefill import prefill_latent_attention
+from hfaccel.kernels.latent_attention.tiles import LARGEST_DIMS
 from hfaccel.kernels.operands import RMSNorm
 from tests.helpers.attention import metadata_for
 from tests.kernels.compile_offline import CARDS, compile_instead_of_launching
@@ -46,12 +47,12 @@ def launch_every_variant():
     for num_tokens in (1, 8, 256):
         launch(decode_latent_attention, LITE, torch.bfloat16, num_tokens)
     launch(decode_latent_attention, LITE, torch.bfloat16, 32, weight_dtype=torch.float32)
-    largest = LITE._replace(num_heads=128, nope=256, value=256)
-    for dims in (largest, LatentDims(3, 41, 6, 10, 12)):
+    for dims in (LARGEST_DIMS, LatentDims(3, 41, 6, 10, 12)):
         for dtype in (torch.float16, torch.float32):
             launch(decode_latent_attention, dims, dtype, 1)
             launch(decode_latent_attention, dims, dtype, 64)
             launch(prefill_latent_attention, dims, dtype, 1)
+    launch(decode_latent_attention, LITE, torch.float32, 1)
     launch(prefill_latent_attention, LITE, torch.float32, 1)
 
 

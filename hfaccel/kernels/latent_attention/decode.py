@@ -21,7 +21,7 @@ from hfaccel.kernels.latent_attention.rope import (
     rope_arguments,
 )
 from hfaccel.kernels.latent_attention.tiles import padded
-from hfaccel.kernels.runtime import LOG2_E, ceil_div, jit, pdl_wait, prefetch, tl
+from hfaccel.kernels.runtime import LOG2_E, ceil_div, jit, pdl_wait, tl
 
 
 def decode_latent_attention(
@@ -36,7 +36,7 @@ def decode_latent_attention(
     num_tokens, num_heads, use_pdl = len(query), dims.num_heads, gpu.supports_pdl
     absorb = tiles.absorb_tile(num_tokens, dims, query.itemsize)
     attend = tiles.attend_tile(num_tokens, dims, query.itemsize, gpu)
-    project = tiles.project_tile(num_tokens, attend.num_splits, dims, query.itemsize)
+    project = tiles.project_tile(num_tokens, dims, query.itemsize)
     options = {"USE_PDL": use_pdl, "launch_pdl": use_pdl, "enable_fp_fusion": True}
 
     absorbed_query = query.new_empty(num_tokens, num_heads, dims.latent)
@@ -51,7 +51,6 @@ def decode_latent_attention(
         VALUE_DIM=dims.value,
         TILE_TOKENS=absorb.tokens,
         TILE_LATENT=absorb.latent,
-        EAGER=absorb.eager,
         num_stages=1,
         **options,
     )
@@ -78,9 +77,6 @@ def decode_latent_attention(
         TILE_HEADS=attend.heads,
         TILE_KV=attend.kv,
         BLOCK_SIZE=BLOCK_SIZE,
-        TRANSPOSED=attend.transposed,
-        EAGER=attend.eager,
-        AHEAD=attend.ahead,
         num_warps=attend.num_warps,
         num_stages=attend.num_stages,
         **options,
@@ -105,8 +101,6 @@ def decode_latent_attention(
         TILE_TOKENS=project.tokens,
         TILE_SPLITS=project.splits,
         TILE_VALUE=project.value,
-        EAGER=project.eager,
-        num_warps=project.num_warps,
         num_stages=1,
         **options,
     )
@@ -148,7 +142,6 @@ def _absorb_queries(
     TILE_LATENT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
-    EAGER: tl.constexpr,
 ) -> None:
     """The first programs serve a token each, and the others a tile of one head's key weights."""
     if tl.program_id(0) < num_tokens:
@@ -179,7 +172,6 @@ def _absorb_queries(
             STORES_INTERLEAVED,
             BLOCK_SIZE,
             USE_PDL,
-            EAGER,
         )
         return
 
@@ -190,7 +182,7 @@ def _absorb_queries(
     up_projection += (head * (NOPE_DIM + VALUE_DIM) + dim[:, None]) * LATENT_DIM + channel
     weights = tl.load(up_projection, (dim[:, None] < NOPE_DIM) & (channel < LATENT_DIM), 0.0)
     weights = weights.to(query.dtype.element_ty)
-    pdl_wait(USE_PDL, EAGER)
+    pdl_wait(USE_PDL)
 
     for start in range(0, num_tokens, TILE_TOKENS):
         token = (start + tl.arange(0, TILE_TOKENS)[:, None]).to(tl.int64)
@@ -230,10 +222,8 @@ def _attend_to_entries(
     TILE_KV: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    EAGER: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
+    """Store one split's average of the latents, and its log-sum-exp, for a tile of heads."""
     DTYPE: tl.constexpr = absorbed_query.dtype.element_ty
     ENTRY_DIM: tl.constexpr = LATENT_DIM + ROPE_DIM
     HEAD_TILES: tl.constexpr = (NUM_HEADS + TILE_HEADS - 1) // TILE_HEADS
@@ -245,14 +235,8 @@ def _attend_to_entries(
     split_len = _split_len(seq_len, tl.num_programs(1), TILE_KV)
     begin = split * split_len
     end = tl.minimum(begin + split_len, seq_len)
-    if USE_PDL:
-        LINE: tl.constexpr = 1024 // DTYPE.primitive_bitwidth
-        for start in range(begin, tl.minimum(begin + AHEAD * TILE_KV, end), TILE_KV):
-            first = slot_pointer(block_table, start, DTYPE, ENTRY_DIM, BLOCK_SIZE) + offset
-            size = tl.minimum(end - start, TILE_KV) * ENTRY_DIM
-            lines = tl.arange(0, 2 * TILE_KV * LATENT_DIM_PADDED // LINE) * LINE
-            prefetch(first + tl.minimum(lines, size - 1))
-    pdl_wait(USE_PDL, EAGER)
+    slot = slot_pointer(block_table, tl.where(begin < end, begin, 0), DTYPE, ENTRY_DIM, BLOCK_SIZE)
+    pdl_wait(USE_PDL)
     if begin >= end:
         return
 
@@ -264,42 +248,25 @@ def _attend_to_entries(
     query_rope = tl.load(rotated_query + row * ROPE_DIM + dim, head_mask & rope_mask, 0.0)
     running_max = tl.full((TILE_HEADS,), -1e30, tl.float32)
     running_sum = tl.zeros((TILE_HEADS,), tl.float32)
-    if TRANSPOSED:
-        acc = tl.zeros((LATENT_DIM_PADDED, TILE_HEADS), tl.float32)
-    else:
-        acc = tl.zeros((TILE_HEADS, LATENT_DIM_PADDED), tl.float32)
-    tile_offsets = tl.arange(0, TILE_KV)[:, None]
-    slot = slot_pointer(block_table, begin, DTYPE, ENTRY_DIM, BLOCK_SIZE)
+    acc = tl.zeros((TILE_HEADS, LATENT_DIM_PADDED), tl.float32)
+    tile_offsets = tl.arange(0, TILE_KV)
     for start in range(begin, end, TILE_KV):
-        entries = tl.multiple_of(slot, 16) + offset + tile_offsets * ENTRY_DIM
-        seen = start + tile_offsets < end
-        latents = tl.load(entries + channel, seen & latent_mask, 0.0)
-        key_rope = tl.load(entries + LATENT_DIM + dim, seen & rope_mask, 0.0)
+        entries = tl.multiple_of(slot, 16) + offset + tile_offsets[:, None] * ENTRY_DIM
+        seen = start + tile_offsets < end  # Other slots may hold NaN, or lie beyond a small block.
+        latents = tl.load(entries + channel, seen[:, None] & latent_mask, 0.0)
+        key_rope = tl.load(entries + LATENT_DIM + dim, seen[:, None] & rope_mask, 0.0)
+        # Following the block table one tile ahead leaves all the pipeline's stages to the entries.
         following = tl.where(start + TILE_KV < end, start + TILE_KV, start)
         slot = slot_pointer(block_table, following, DTYPE, ENTRY_DIM, BLOCK_SIZE)
-        if TRANSPOSED:
-            scores = tl.dot(key_rope, tl.trans(query_rope), input_precision="ieee")
-            scores = tl.dot(latents, tl.trans(queries), scores, input_precision="ieee")
-            scores = tl.where(seen, scores * scale, float("-inf"))
-            new_max = tl.maximum(running_max, tl.max(scores, 0))
-            weights, rescale = tl.exp2(scores - new_max[None, :]), tl.exp2(running_max - new_max)
-            acc *= rescale[None, :]
-            acc = tl.dot(tl.trans(latents), weights.to(DTYPE), acc, input_precision="ieee")
-            running_max, running_sum = new_max, running_sum * rescale + tl.sum(weights, 0)
-        else:
-            scores = tl.dot(query_rope, tl.trans(key_rope), input_precision="ieee")
-            scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee")
-            scores = tl.where(
-                start + tl.arange(0, TILE_KV)[None, :] < end, scores * scale, float("-inf")
-            )
-            new_max = tl.maximum(running_max, tl.max(scores, 1))
-            weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
-            acc *= rescale[:, None]
-            acc = tl.dot(weights.to(DTYPE), latents, acc, input_precision="ieee")
-            running_max, running_sum = new_max, running_sum * rescale + tl.sum(weights, 1)
+        scores = tl.dot(query_rope, tl.trans(key_rope), input_precision="ieee")
+        scores = tl.dot(queries, tl.trans(latents), scores, input_precision="ieee")
+        scores = tl.where(seen[None, :], scores * scale, float("-inf"))
+        new_max = tl.maximum(running_max, tl.max(scores, 1))
+        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
+        acc *= rescale[:, None]
+        acc = tl.dot(weights.to(DTYPE), latents, acc, input_precision="ieee")
+        running_max, running_sum = new_max, running_sum * rescale + tl.sum(weights, 1)
 
-    if TRANSPOSED:
-        acc = tl.trans(acc)
     mine = row * tl.num_programs(1) + split
     tl.store(split_lse + mine, (running_max + tl.log2(running_sum))[:, None], head_mask)
     output = acc * (1 / running_sum)[:, None]
@@ -325,9 +292,11 @@ def _project_and_merge(
     TILE_SPLITS: tl.constexpr,
     TILE_VALUE: tl.constexpr,
     USE_PDL: tl.constexpr,
-    EAGER: tl.constexpr,
 ) -> None:
-    """Projecting first lets the splits fill a dot's rows, and spares a rounding after the merge."""
+    """Apply a tile of one head's value weights to the splits' outputs, and average the results.
+
+    In this order the splits fill a dot's rows, and the merged latent is never rounded.
+    """
     ROWS: tl.constexpr = TILE_TOKENS * TILE_SPLITS
     dim = tl.program_id(0) * TILE_VALUE + tl.arange(0, TILE_VALUE)[:, None]
     first_token, head = tl.program_id(1).to(tl.int64) * TILE_TOKENS, tl.program_id(2)
@@ -340,7 +309,7 @@ def _project_and_merge(
     seq_len = tl.load(seq_lens + row_token, row_token < num_tokens, 0).to(tl.int32)
     num_splits = tl.cdiv(seq_len, _split_len(seq_len, max_splits, tile_kv))
     most_splits = tl.max(num_splits)
-    pdl_wait(USE_PDL, EAGER)
+    pdl_wait(USE_PDL, EAGER=False)
 
     running_max = tl.full((TILE_TOKENS,), -1e30, tl.float32)
     running_sum = tl.zeros((TILE_TOKENS,), tl.float32)

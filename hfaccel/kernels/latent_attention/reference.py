@@ -24,25 +24,32 @@ def latent_attention_reference(
     rotated = _rotate(torch.cat([query_rope, key_rope], 1), cos_sin, params)
     query_rope, key_rope = rotated.tensor_split([-1], 1)
     latent = rms_norm_reference(latent, params.norm).to(dtype)
-    kv.write_kv(params.layer, torch.cat([latent, key_rope], 2))
+    new_entries = torch.cat([latent, key_rope], 2)
+    kv.write_kv(params.layer, new_entries)
 
     params = params._replace(up_projection=params.up_projection.to(dtype))
     if len(kv.queries) == len(query):
         entries = kv.read_kv(params.layer)[0, :, :, : max(kv.final_seq_lens)]
         return _attend_absorbed(query_nope, query_rope, entries, kv.decode_mask, params, dims)
 
+    if sum(kv.final_seq_lens) == len(query):  # No context, so one product expands every sequence.
+        expanded = (torch.cat([query_nope, query_rope], 2), *_expand(new_entries, params, dims))
+        return torch.cat(
+            [_attend_expanded(*(x[own] for x in expanded), None, params) for own in kv.queries]
+        )
+
     outputs = []
     for seq, (own, seq_len) in enumerate(zip(kv.queries, kv.final_seq_lens, strict=True)):
         entries = kv.read_kv(params.layer, seq)[0, :, :, :seq_len]
-        num_queries, mask = own.stop - own.start, None
-        if num_queries < seq_len:
-            mask = torch.arange(seq_len, device=query.device) < metadata.seq_lens[own, None]
-        operands = (query_nope[own], query_rope[own], entries)
-        if mask is not None and _absorbing_costs_less(num_queries, seq_len, dims):
+        mask = torch.arange(seq_len, device=query.device) < metadata.seq_lens[own, None]
+        if _absorbing_costs_less(len(mask), seq_len, dims):
             mask = mask.repeat_interleave(dims.num_heads, 0)
-            outputs.append(_attend_absorbed(*operands, mask, params, dims))
+            output = _attend_absorbed(query_nope[own], query_rope[own], entries, mask, params, dims)
         else:
-            outputs.append(_attend_expanded(*operands, mask, params, dims))
+            queries = torch.cat([query_nope[own], query_rope[own]], 2)
+            keys, values = _expand(entries[0, 0, :, None], params, dims)
+            output = _attend_expanded(queries, keys, values, mask, params)
+        outputs.append(output)
     return torch.cat(outputs)
 
 
@@ -85,26 +92,22 @@ def _attend_absorbed(
     return torch.bmm(latents.transpose(0, 1), value_weights.mT).transpose(0, 1).flatten(1)
 
 
-def _attend_expanded(
-    query_nope: Tensor,
-    query_rope: Tensor,
-    entries: Tensor,
-    mask: Tensor | None,
-    params: LatentParams,
-    dims: LatentDims,
-) -> Tensor:
-    """Attend to one sequence's [1, 1, keys, channels], causally if there is no mask."""
-    latents, key_rope = entries[0, 0].tensor_split([dims.latent], 1)
-    expanded = F.linear(latents, params.up_projection).unflatten(1, (dims.num_heads, -1))
+def _expand(entries: Tensor, params: LatentParams, dims: LatentDims) -> tuple[Tensor, Tensor]:
+    """Turn [tokens, 1, channels] into keys and values, [tokens, heads, channels]."""
+    latents, key_rope = entries.tensor_split([dims.latent], 2)
+    expanded = F.linear(latents[:, 0], params.up_projection).unflatten(1, (dims.num_heads, -1))
     key_nope, values = expanded.tensor_split([dims.nope], 2)
-    keys = torch.cat([key_nope, key_rope[:, None].expand(-1, dims.num_heads, -1)], 2)
+    keys = torch.cat([key_nope, key_rope.expand(-1, dims.num_heads, -1)], 2)
     # torch's fast attention needs values of the keys' size.
-    values = F.pad(values, (0, max(dims.nope + dims.rope - dims.value, 0)))
-    queries = torch.cat([query_nope, query_rope], 2)
+    return keys, F.pad(values, (0, max(dims.nope + dims.rope - dims.value, 0)))
+
+
+def _attend_expanded(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, params: LatentParams
+) -> Tensor:
+    """Attend within one sequence, causally if there is no mask."""
+    queries, keys, values = (x.transpose(0, 1)[None] for x in (queries, keys, values))
     output = F.scaled_dot_product_attention(
-        *(x.transpose(0, 1)[None] for x in (queries, keys, values)),
-        mask,
-        is_causal=mask is None,
-        scale=params.scale,
+        queries, keys, values, mask, is_causal=mask is None, scale=params.scale
     )
-    return output[0, :, :, : dims.value].transpose(0, 1).flatten(1)
+    return output[0, :, :, : params.value_dim].transpose(0, 1).flatten(1)

@@ -97,9 +97,11 @@ def rope_and_write_entry(
     STORES_INTERLEAVED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
-    EAGER: tl.constexpr = True,
 ) -> None:
-    """Program i serves token i, in fp32. `rotated_query` is [tokens, heads, rope_dim]."""
+    """Write one token's entry and its part of `rotated_query`, [tokens, heads, rope_dim].
+
+    Program i serves token i. It computes in fp32, and rounds once.
+    """
     ENTRY_DIM: tl.constexpr = LATENT_DIM + ROPE_DIM
     token = tl.program_id(0).to(tl.int64)
     seq_len = tl.load(seq_lens + token).to(tl.int32)
@@ -110,7 +112,7 @@ def rope_and_write_entry(
     slot += layer_offset(block_size, layer, ENTRY_DIM)
     channel = tl.arange(0, LATENT_DIM_PADDED)
     weights = tl.load(norm_weight + channel, channel < LATENT_DIM, 0.0).to(tl.float32)
-    pdl_wait(USE_PDL, EAGER)
+    pdl_wait(USE_PDL)
 
     # All loads come before the first store, so that they are in flight together.
     head, pair = (

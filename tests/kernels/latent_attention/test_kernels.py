@@ -11,6 +11,7 @@ from hfaccel.kernels.latent_attention.decode import decode_latent_attention
 from hfaccel.kernels.latent_attention.operands import LatentDims
 from hfaccel.kernels.latent_attention.prefill import prefill_latent_attention
 from hfaccel.kernels.latent_attention.reference import latent_attention_reference
+from hfaccel.kernels.latent_attention.tiles import kernels_fit
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random
 from tests.kernels.latent_attention.cases import (
     REAL,
@@ -72,8 +73,8 @@ def test_decode(dtype, dims, style, context_lens, lengths):
 
 @each_dtype
 def test_decode_of_many_rows(dtype):
-    lengths = [1 + 2 * row for row in range(35)]
-    operands = random_operands(LatentDims(2, 20, 4, 6, 6), "v2", lengths, dtype)
+    lengths = [1 + 3 * row for row in range(27)]
+    operands = random_operands(LatentDims(5, 20, 4, 6, 6), "v2", lengths, dtype)
     compare(decode_latent_attention, *operands, [length - 1 for length in lengths], lengths)
 
 
@@ -112,6 +113,11 @@ def test_nan_stays_in_its_sequence(attend):
     for actual, clean, others in zip(outputs(), expected, ([0, 3, 4], [0, 2]), strict=True):
         assert actual[1].isnan().all()
         torch.testing.assert_close(actual[others], clean[others])
+
+
+def test_sizes_beyond_the_tiles_are_refused():
+    assert kernels_fit(REAL._replace(num_heads=128))
+    assert not kernels_fit(REAL._replace(latent=1024))
 
 
 def test_padding_rows_are_harmless():
@@ -155,6 +161,22 @@ def test_padding_rows_are_harmless():
 def test_real_sizes(dims, dtype, attend, new, context_lens):
     lengths = [length + new for length in context_lens]
     compare(attend, *random_operands(dims, "v3", lengths, dtype), context_lens, lengths)
+
+
+@pytest.mark.gpu
+def test_a_graph_follows_lengths_and_weights():
+    tokens, params = random_operands(REAL, "v2", [300, 40], torch.bfloat16)
+    sequences = Sequences(decode_latent_attention, tokens, params, [300, 40])
+    sequences.fill([299, 39], random(338, REAL.latent + REAL.rope, dtype=torch.bfloat16))
+    operands, graph = sequences.operands([300, 40]), torch.cuda.CUDAGraph()
+    before = decode_latent_attention(*operands)
+    with torch.cuda.graph(graph):
+        replayed = decode_latent_attention(*operands)
+    operands[-1].seq_lens.floor_divide_(3)
+    params.up_projection.mul_(2)
+    graph.replay()
+    assert torch.equal(replayed, decode_latent_attention(*operands))
+    assert not torch.equal(replayed, before)
 
 
 @pytest.mark.gpu

@@ -21,6 +21,7 @@ def packed(x, begins, ends):
 )
 def test_matches_stock(dims, style):
     model = stock_model(dims, style)
+    model.set_attn_implementation("eager")  # On a GPU, SDPA fails on stock's unaligned values.
     embeds = random(3, 140, model.config.hidden_size, dtype=torch.float32)
     tokens, params, output, entries = run_stock(model, embeds, style)
     # Prefill, decode, a few tokens after a context, and many.
