@@ -40,10 +40,11 @@ def launch(attend, dims, dtype, num_tokens, weight_dtype=None):
 
 def launch_each_kernel():
     launch(decode_latent_attention, LITE, torch.bfloat16, 32)
-    launch(prefill_latent_attention, LITE, torch.bfloat16, 1)
+    launch(prefill_latent_attention, LatentDims(2, 16, 16, 16, 16), torch.bfloat16, 1)
 
 
 def launch_every_variant():
+    launch(prefill_latent_attention, LITE, torch.bfloat16, 1)
     for num_tokens in (1, 8, 256):
         launch(decode_latent_attention, LITE, torch.bfloat16, num_tokens)
     launch(decode_latent_attention, LITE, torch.bfloat16, 32, weight_dtype=torch.float32)

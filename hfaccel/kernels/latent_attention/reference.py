@@ -32,13 +32,14 @@ def latent_attention_reference(
         entries = kv.read_kv(params.layer)[0, :, :, : max(kv.final_seq_lens)]
         return _attend_absorbed(query_nope, query_rope, entries, kv.decode_mask, params, dims)
 
-    if sum(kv.final_seq_lens) == len(query):  # No context, so one product expands every sequence.
-        expanded = (torch.cat([query_nope, query_rope], 2), *_expand(new_entries, params, dims))
-        return torch.cat(
-            [_attend_expanded(*(x[own] for x in expanded), None, params) for own in kv.queries]
-        )
-
     outputs = []
+    if sum(kv.final_seq_lens) == len(query):  # No context, so one product expands every sequence.
+        queries = torch.cat([query_nope, query_rope], 2)
+        keys, values = _expand(new_entries, params, dims)
+        for own in kv.queries:
+            outputs.append(_attend_expanded(queries[own], keys[own], values[own], None, params))
+        return torch.cat(outputs)
+
     for seq, (own, seq_len) in enumerate(zip(kv.queries, kv.final_seq_lens, strict=True)):
         entries = kv.read_kv(params.layer, seq)[0, :, :, :seq_len]
         mask = torch.arange(seq_len, device=query.device) < metadata.seq_lens[own, None]

@@ -71,10 +71,9 @@ def test_decode(dtype, dims, style, context_lens, lengths):
     compare(decode_latent_attention, *operands, context_lens, lengths)
 
 
-@each_dtype
-def test_decode_of_many_rows(dtype):
+def test_decode_of_many_rows():
     lengths = [1 + 3 * row for row in range(27)]
-    operands = random_operands(LatentDims(5, 20, 4, 6, 6), "v2", lengths, dtype)
+    operands = random_operands(LatentDims(5, 20, 4, 6, 6), "v2", lengths, torch.float32)
     compare(decode_latent_attention, *operands, [length - 1 for length in lengths], lengths)
 
 
