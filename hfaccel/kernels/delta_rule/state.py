@@ -132,3 +132,16 @@ def layer_pointer(address: tl.tensor, layer: tl.tensor, LAYER_SIZE: tl.constexpr
     """Point at a layer's state in the block at `address`."""
     block = tl.multiple_of(address.to(tl.pointer_type(tl.float32)), 16)
     return block + layer.to(tl.int64) * LAYER_SIZE
+
+
+@jit()
+def first_channels(
+    key_head: tl.tensor,
+    value_head: tl.tensor,
+    NUM_KEY_HEADS: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Return where a head's query, key and value begin among the convolution's channels."""
+    keys: tl.constexpr = NUM_KEY_HEADS * KEY_DIM
+    return key_head * KEY_DIM, keys + key_head * KEY_DIM, 2 * keys + value_head * VALUE_DIM

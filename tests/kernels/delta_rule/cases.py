@@ -5,8 +5,22 @@ import math
 
 import torch
 
-from hfaccel.kernels.delta_rule.operands import DeltaRuleInputs
+from hfaccel.kernels.delta_rule.operands import DeltaRuleInputs, DeltaRuleParams
 from hfaccel.kernels.delta_rule.state import StateMetadata
+
+
+def random_params(layout, dtype):
+    """Parameters for the second layer. As in Qwen3.5's checkpoints, two of them stay in fp32."""
+    conv_weight = torch.randn(layout.num_channels, 1, layout.conv_size).to(dtype) / 2
+    a_log = torch.empty(layout.num_value_heads).uniform_(-5, 0)
+    dt_bias = torch.randn(layout.num_value_heads).to(dtype)
+    weights = conv_weight, a_log, dt_bias, 1 + torch.randn(layout.value_dim) / 5
+    return DeltaRuleParams(1, *(weight.to(layout.device) for weight in weights), 1e-4)
+
+
+def random_projections(layout, num_tokens, dtype):
+    width = layout.num_key_heads * sum(map(math.prod, widths(layout)))
+    return torch.randn(num_tokens, width, device=layout.device).to(dtype)
 
 
 def widths(layout):

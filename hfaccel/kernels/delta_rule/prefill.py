@@ -1,0 +1,165 @@
+"""The gated delta rule for packed sequences, a chunk of tokens at a time.
+
+After `prepare_chunks`, a program scans one sequence's chunks for one value head. It keeps the state
+transposed in its registers, [value_dim, key_dim], so that each product takes its left operand from
+the one before, and its right operand straight from memory.
+"""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from hfaccel.kernels import runtime
+from hfaccel.kernels.delta_rule import tiles
+from hfaccel.kernels.delta_rule.chunks import prepare_chunks
+from hfaccel.kernels.delta_rule.gated_norm import gated_rms_norm, gated_rms_norm_in_place
+from hfaccel.kernels.delta_rule.operands import DeltaRuleInputs, DeltaRuleParams
+from hfaccel.kernels.delta_rule.state import StateMetadata, layer_pointer
+from hfaccel.kernels.runtime import ceil_div, jit, tl
+
+
+def prefill_delta_rule(
+    inputs: DeltaRuleInputs, params: DeltaRuleParams, metadata: StateMetadata
+) -> Tensor:
+    """Run packed sequences of any lengths; return [tokens, value heads * value_dim]."""
+    layout, num_tokens = metadata.layout, len(inputs.query)
+    key_dim_padded, value_dim_padded = tiles.padded(layout.key_dim), tiles.padded(layout.value_dim)
+    gpu = runtime.gpu_properties(layout.device)
+    tile = tiles.prefill_tile(key_dim_padded, value_dim_padded, inputs.query.itemsize, gpu)
+    chunks = prepare_chunks(inputs, params, metadata, tile)
+    num_splits = ceil_div(layout.value_dim, tile.values)
+    _scan_chunks[(len(metadata.sources) * layout.num_value_heads, num_splits)](
+        *chunks,
+        inputs.z,
+        params.norm_weight,
+        metadata.sources,
+        metadata.targets,
+        metadata.cu_seqlens_q,
+        num_tokens,
+        params.layer,
+        params.eps,
+        Z_STRIDES=inputs.z.stride(),
+        NUM_KEY_HEADS=layout.num_key_heads,
+        GROUP_SIZE=layout.num_value_heads // layout.num_key_heads,
+        VALUE_DIM=layout.value_dim,
+        KEY_DIM=layout.key_dim,
+        KEY_DIM_PADDED=key_dim_padded,
+        RECURRENT_OFFSET=layout.recurrent_offset,
+        LAYER_SIZE=layout.block_shape()[1],
+        CHUNK=tile.chunk,
+        TILE_V=tile.values,
+        num_warps=tile.scan_warps,
+        num_stages=tile.scan_stages,
+        enable_fp_fusion=True,
+    )
+    if num_splits > 1:
+        gated_rms_norm_in_place(chunks.value, inputs.z, params)
+    return chunks.value
+
+
+@jit("num_tokens", "layer")
+def _scan_chunks(
+    query_key: tl.tensor,
+    value: tl.tensor,
+    scores: tl.tensor,
+    transform: tl.tensor,
+    decays: tl.tensor,
+    peaks: tl.tensor,
+    z: tl.tensor,
+    norm_weight: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    cu_seqlens_q: tl.tensor,
+    num_tokens: tl.tensor,
+    layer: tl.tensor,
+    eps: tl.tensor,
+    Z_STRIDES: tl.constexpr,
+    NUM_KEY_HEADS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    KEY_DIM_PADDED: tl.constexpr,
+    RECURRENT_OFFSET: tl.constexpr,
+    LAYER_SIZE: tl.constexpr,
+    CHUNK: tl.constexpr,
+    TILE_V: tl.constexpr,
+) -> None:
+    """Write the outputs over `value`, and the recurrent state to the target."""
+    DTYPE: tl.constexpr = query_key.dtype.element_ty
+    NUM_HEADS: tl.constexpr = NUM_KEY_HEADS * GROUP_SIZE
+    seq, head = tl.program_id(0) // NUM_HEADS, tl.program_id(0) % NUM_HEADS
+    source_address, target_address = tl.load(sources + seq), tl.load(targets + seq)
+    if target_address == 0:
+        return
+
+    token, key_dim = tl.arange(0, CHUNK), tl.arange(0, KEY_DIM_PADDED)
+    value_dim = tl.program_id(1) * TILE_V + tl.arange(0, TILE_V)
+    key_mask, value_mask = key_dim < KEY_DIM, value_dim < VALUE_DIM
+    state_offsets = RECURRENT_OFFSET + (head * KEY_DIM + key_dim) * VALUE_DIM + value_dim[:, None]
+    state_mask = value_mask[:, None] & key_mask
+    source = layer_pointer(source_address, layer, LAYER_SIZE)
+    state = tl.load(source + state_offsets, state_mask & (source_address != 0), 0.0)
+    weight = tl.load(norm_weight + value_dim, value_mask, 0.0)
+    seq_start, seq_end = tl.load(cu_seqlens_q + seq), tl.load(cu_seqlens_q + seq + 1)
+    scale = _scale_for_fp16(state, peaks + head * num_tokens, seq_start, seq_end, KEY_DIM)
+    state *= scale
+
+    row, key_head, member = token[:, None], head // GROUP_SIZE, head % GROUP_SIZE
+    query_key += key_head * (2 * KEY_DIM)
+    value += head * VALUE_DIM
+    z += key_head * Z_STRIDES[1] + member * Z_STRIDES[2]
+    decays += head * num_tokens
+    key_offsets = row * (NUM_KEY_HEADS * 2 * KEY_DIM) + key_dim
+    value_offsets = row * (NUM_HEADS * VALUE_DIM) + value_dim
+    matrix_offsets = row * (NUM_HEADS * CHUNK) + token
+    z_offsets = row * Z_STRIDES[0] + value_dim
+    length = (seq_end - seq_start).to(tl.int32)
+    for position in range(0, length, CHUNK):
+        first, count = seq_start + position, tl.minimum(length - position, CHUNK)
+        is_token = row < count
+        queries = query_key + first * (NUM_KEY_HEADS * 2 * KEY_DIM)
+        values = value + first * (NUM_HEADS * VALUE_DIM)
+        first_row = (first * NUM_HEADS + head) * CHUNK
+        q = tl.load(queries + key_offsets, is_token & key_mask, 0.0)
+        k = tl.load(queries + KEY_DIM + key_offsets, is_token & key_mask, 0.0)
+        v = tl.load(values + value_offsets, is_token & value_mask, 0.0)
+        chunk_transform = tl.load(transform + first_row + matrix_offsets, is_token, 0.0)
+        chunk_scores = tl.load(scores + first_row + matrix_offsets, is_token, 0.0)
+        from_start = tl.load(decays + first + token, token < count, 0.0)
+        to_end = tl.load(decays + NUM_HEADS * num_tokens + first + token, token < count, 0.0)
+        chunk_decay = tl.load(decays + first + count - 1)
+        if TILE_V >= VALUE_DIM:
+            gate = tl.load(z + first * Z_STRIDES[0] + z_offsets, is_token & value_mask, 0.0)
+
+        # From here on, tokens are columns.
+        rounded_state = state.to(DTYPE)
+        recalled = tl.dot(rounded_state, k.T, input_precision="ieee") * from_start
+        error = (v.T.to(tl.float32) * scale - recalled).to(DTYPE)
+        output = tl.dot(rounded_state, q.T, input_precision="ieee") * from_start
+        delta = tl.dot(error, chunk_transform.T, input_precision="ieee")
+        output = tl.dot(delta.to(DTYPE), chunk_scores.T, output, input_precision="ieee")
+        state = tl.dot((delta * to_end).to(DTYPE), k, state * chunk_decay, input_precision="ieee")
+
+        output = output.T * (KEY_DIM**-0.5 / scale)
+        if TILE_V >= VALUE_DIM:
+            output = gated_rms_norm(output, gate, weight, eps, VALUE_DIM)
+        tl.store(values + value_offsets, output, is_token & value_mask)
+    target = layer_pointer(target_address, layer, LAYER_SIZE)
+    tl.store(target + state_offsets, state * (1.0 / scale), state_mask)
+
+
+@jit()
+def _scale_for_fp16(
+    state: tl.tensor, peaks: tl.tensor, start: tl.tensor, end: tl.tensor, KEY_DIM: tl.constexpr
+) -> tl.tensor:
+    """Choose a factor for the state and the values that keeps the whole scan in fp16's range.
+
+    The recurrence is linear in them, and a token lengthens a channel's state by at most its value.
+    """
+    TILE: tl.constexpr = 1024
+    growth = tl.zeros((TILE,), tl.float32)
+    for first in range(start, end, TILE):
+        token = first + tl.arange(0, TILE)
+        growth += tl.load(peaks + token, token < end, 0.0)
+    bound = tl.max(tl.max(tl.abs(state), 1)) * KEY_DIM**0.5 + tl.sum(growth)
+    return 16384.0 / tl.maximum(bound, 1e-20)

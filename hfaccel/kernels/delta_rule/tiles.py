@@ -1,0 +1,39 @@
+"""Tile sizes for the gated delta rule, measured on an H200 and reduced to fit smaller cards."""
+
+from typing import NamedTuple
+
+from hfaccel.kernels.runtime import GPUProperties, next_power_of_two
+
+
+class DecodeTile(NamedTuple):
+    values: int  # The channels of a value head that one program serves.
+    num_warps: int
+
+
+class PrefillTile(NamedTuple):
+    chunk: int  # Tokens.
+    prepare_warps: int
+    values: int  # The channels of a value head that one program scans.
+    scan_warps: int
+    scan_stages: int
+
+
+def padded(head_dim: int) -> int:
+    """Return the width of the tile that holds a head in a dot."""
+    return max(next_power_of_two(head_dim), 16)
+
+
+def decode_tile(key_dim: int, value_dim: int) -> DecodeTile:
+    """Choose a tile. The head sizes are powers of two."""
+    values = min(value_dim, 128 * 128 // key_dim)
+    # A thread for each channel. With more, Triton repeats the convolution wherever a key is used.
+    return DecodeTile(values, max(key_dim // 32, values // 32, 1))
+
+
+def prefill_tile(key_dim: int, value_dim: int, itemsize: int, gpu: GPUProperties) -> PrefillTile:
+    """Choose a tile. The head sizes are padded."""
+    if itemsize == 4:  # Exact products do not use tensor cores, and take many registers.
+        return PrefillTile(16, 4, min(value_dim, 32 if key_dim <= 128 else 16), 4, 1)
+    if key_dim > 128 or value_dim > 128:
+        return PrefillTile(32, 8, min(value_dim, 64), 4, 1)
+    return PrefillTile(32, 4, value_dim, 8 if value_dim == 128 else 4, 3)

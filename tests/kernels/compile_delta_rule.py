@@ -1,0 +1,44 @@
+"""Compiles the gated delta rule's kernels for a card that is not there, like `compile_offline`.
+
+python -m tests.kernels.compile_delta_rule 86 [--all]
+"""
+
+import json
+import sys
+
+import torch
+
+from hfaccel.kernels.delta_rule.decode import decode_delta_rule
+from hfaccel.kernels.delta_rule.prefill import prefill_delta_rule
+from hfaccel.kernels.delta_rule.state import StateLayout
+from tests.kernels.compile_offline import CARDS, compile_instead_of_launching
+from tests.kernels.delta_rule.cases import (
+    metadata_for,
+    random_params,
+    random_projections,
+    side_by_side,
+)
+
+
+def launch(dtype, key_dim, value_dim):
+    layout = StateLayout(2, 16, 32, key_dim, value_dim, 4, torch.device("cpu"))
+    inputs = side_by_side(random_projections(layout, 1, dtype), layout)
+    metadata = metadata_for(layout, None, [None], [None], [1])
+    for kernel in (decode_delta_rule, prefill_delta_rule):
+        kernel(inputs, random_params(layout, dtype), metadata)
+
+
+def launch_every_variant():
+    for dtype in (torch.bfloat16, torch.float16, torch.float32):
+        for head_dims in ((128, 128), (256, 256), (6, 37)):
+            launch(dtype, *head_dims)
+
+
+if __name__ == "__main__":
+    capability, kernels = int(sys.argv[1]), []
+    compile_instead_of_launching(capability, kernels)
+    launch(torch.bfloat16, 128, 128)
+    if "--all" in sys.argv:
+        launch_every_variant()
+    needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
+    print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))
