@@ -5,7 +5,8 @@ before the chunk. A token's delta depends on the earlier ones, which makes a tri
 
     (I + beta * tril(k k' * decay, -1)) delta = beta * (v - from_start * (k S))
 
-`Chunks.transform` solves it, so the scan over the chunks is left with matrix products.
+Here ' transposes, and from_start[i] is the product of the decays up to token i.
+`Chunks.transform` solves the system, so the scan over the chunks is left with matrix products.
 """
 
 from __future__ import annotations
@@ -88,6 +89,7 @@ def prepare_chunks(
         LOG2_CHUNK=tile.chunk.bit_length() - 1,
         num_warps=tile.prepare_warps,
         num_stages=1,
+        maxnreg=tile.prepare_registers,
         enable_fp_fusion=True,
     )
     return chunks
@@ -156,10 +158,8 @@ def _prepare_chunks(
     conv = (conv_weight, source, source_address != 0, target, num_before, num_left)
     token = tl.arange(0, CHUNK)
     row, column, is_token = token[:, None], token[None, :], token < num_left
-    key_dim, value_dim = (
-        tl.arange(0, KEY_DIM_PADDED)[None, :],
-        tl.arange(0, VALUE_DIM_PADDED)[None, :],
-    )
+    key_dim = tl.arange(0, KEY_DIM_PADDED)[None, :]
+    value_dim = tl.arange(0, VALUE_DIM_PADDED)[None, :]
     key_mask, value_mask = key_dim < KEY_DIM, value_dim < VALUE_DIM
     q_channel, k_channel, v_channel = first_channels(
         key_head, key_head * GROUP_SIZE, NUM_KEY_HEADS, KEY_DIM, VALUE_DIM
@@ -217,8 +217,8 @@ def _prepare_chunks(
     query_dots = tl.dot(q, k.T, input_precision="ieee")
     key_dots = tl.dot(k, k.T, input_precision="ieee")
 
-    b += first * B_STRIDES[0] + key_head * B_STRIDES[1] + token * B_STRIDES[0]
-    a += first * A_STRIDES[0] + key_head * A_STRIDES[1] + token * A_STRIDES[0]
+    b += (first + token) * B_STRIDES[0] + key_head * B_STRIDES[1]
+    a += (first + token) * A_STRIDES[0] + key_head * A_STRIDES[1]
     for member in range(GROUP_SIZE):
         head = key_head * GROUP_SIZE + member
         beta, g = gates(
@@ -261,7 +261,7 @@ def _convolve(
     row = tl.arange(0, CHUNK)[:, None]
     mask = (row < num_left) & channel_mask
     acc = tl.zeros((CHUNK, channel.shape[1]), tl.float32)
-    # Each weight is loaded before its input, or Triton would move the inputs to the weight's layout.
+    # Weights are loaded before their inputs, or Triton would move the inputs to their layout.
     if has_source & (num_before < CONV_SIZE - 1):
         for tap in range(CONV_SIZE - 1):
             weight = tl.load(conv_weight + channel * CONV_SIZE + tap, channel_mask, 0.0)
@@ -293,8 +293,8 @@ def _invert_unit_lower(
 ) -> tl.tensor:
     """Invert I + tril(matrix, -1), doubling the inverted blocks on the diagonal at each step.
 
-    [[A, 0], [C, B]] has the inverse [[A', 0], [-B' C A', B']], where ' inverts. Unlike the powers
-    of a Neumann series, no term grows when keys repeat.
+    If X inverts A and Y inverts B, then [[X, 0], [-Y C X, Y]] inverts [[A, 0], [C, B]]. Unlike
+    the powers of a Neumann series, no term grows when keys repeat.
     """
     row, column = tl.arange(0, 1 << LOG2_SIZE)[:, None], tl.arange(0, 1 << LOG2_SIZE)[None, :]
     # Its highest bit is the size of the blocks that an entry below the diagonal joins.

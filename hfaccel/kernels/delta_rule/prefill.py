@@ -1,15 +1,14 @@
 """The gated delta rule for packed sequences, a chunk of tokens at a time.
 
-After `prepare_chunks`, a program scans one sequence's chunks for one value head. It keeps the state
-transposed in its registers, [value_dim, key_dim], so that each product takes its left operand from
-the one before, and its right operand straight from memory.
+After `prepare_chunks`, a program scans one sequence's chunks for some channels of one value head.
+It keeps their state transposed in its registers, [channels, key_dim], so that each product takes
+its left operand from the one before, and its right operand straight from memory.
 """
 
 from __future__ import annotations
 
 from torch import Tensor
 
-from hfaccel.kernels import runtime
 from hfaccel.kernels.delta_rule import tiles
 from hfaccel.kernels.delta_rule.chunks import prepare_chunks
 from hfaccel.kernels.delta_rule.gated_norm import gated_rms_norm, gated_rms_norm_in_place
@@ -24,8 +23,7 @@ def prefill_delta_rule(
     """Run packed sequences of any lengths; return [tokens, value heads * value_dim]."""
     layout, num_tokens = metadata.layout, len(inputs.query)
     key_dim_padded, value_dim_padded = tiles.padded(layout.key_dim), tiles.padded(layout.value_dim)
-    gpu = runtime.gpu_properties(layout.device)
-    tile = tiles.prefill_tile(key_dim_padded, value_dim_padded, inputs.query.itemsize, gpu)
+    tile = tiles.prefill_tile(key_dim_padded, value_dim_padded, inputs.query.itemsize)
     chunks = prepare_chunks(inputs, params, metadata, tile)
     num_splits = ceil_div(layout.value_dim, tile.values)
     _scan_chunks[(len(metadata.sources) * layout.num_value_heads, num_splits)](
@@ -50,6 +48,7 @@ def prefill_delta_rule(
         TILE_V=tile.values,
         num_warps=tile.scan_warps,
         num_stages=tile.scan_stages,
+        maxnreg=255,  # Without a figure, ptxas keeps only 32 for the largest heads in fp32.
         enable_fp_fusion=True,
     )
     if num_splits > 1:

@@ -1,8 +1,8 @@
-"""Tile sizes for the gated delta rule, measured on an H200 and reduced to fit smaller cards."""
+"""Tile sizes for the gated delta rule, measured on an H200 with heads of 128 in bf16."""
 
 from typing import NamedTuple
 
-from hfaccel.kernels.runtime import GPUProperties, next_power_of_two
+from hfaccel.kernels.runtime import next_power_of_two
 
 
 class DecodeTile(NamedTuple):
@@ -13,6 +13,7 @@ class DecodeTile(NamedTuple):
 class PrefillTile(NamedTuple):
     chunk: int  # Tokens.
     prepare_warps: int
+    prepare_registers: int  # Per thread. At 168, three programs of 4 warps share an SM.
     values: int  # The channels of a value head that one program scans.
     scan_warps: int
     scan_stages: int
@@ -30,10 +31,11 @@ def decode_tile(key_dim: int, value_dim: int) -> DecodeTile:
     return DecodeTile(values, max(key_dim // 32, values // 32, 1))
 
 
-def prefill_tile(key_dim: int, value_dim: int, itemsize: int, gpu: GPUProperties) -> PrefillTile:
+def prefill_tile(key_dim: int, value_dim: int, itemsize: int) -> PrefillTile:
     """Choose a tile. The head sizes are padded."""
     if itemsize == 4:  # Exact products do not use tensor cores, and take many registers.
-        return PrefillTile(16, 4, min(value_dim, 32 if key_dim <= 128 else 16), 4, 1)
+        return PrefillTile(16, 4, 255, min(value_dim, 32), 4 if key_dim <= 128 else 8, 1)
     if key_dim > 128 or value_dim > 128:
-        return PrefillTile(32, 8, min(value_dim, 64), 4, 1)
-    return PrefillTile(32, 4, value_dim, 8 if value_dim == 128 else 4, 3)
+        return PrefillTile(32, 8, 255, min(value_dim, 64), 4, 1)
+    # Scanning a head of 128 in halves gains more than the norm's own launch costs.
+    return PrefillTile(32, 4, 168, min(value_dim, 64), 4, 2)

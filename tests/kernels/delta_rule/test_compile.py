@@ -11,7 +11,7 @@ from tests.helpers.processes import ROOT
 
 pytest.importorskip("triton")
 
-KERNELS = {"_decode_delta_rule", "_prepare_chunks", "_scan_chunks"}
+KERNELS = {"_decode_delta_rule", "_gated_rms_norm", "_prepare_chunks", "_scan_chunks"}
 
 
 @pytest.mark.parametrize(
@@ -29,6 +29,5 @@ def test_kernels_compile_and_fit(capability, request):
     )
     assert run.returncode == 0, run.stderr
     result = json.loads(run.stdout.splitlines()[-1])
-    expected = KERNELS | {"_gated_rms_norm"} if options else KERNELS
-    assert {name for name, _ in result["kernels"]} == expected
+    assert {name for name, _ in result["kernels"]} == KERNELS
     assert [kernel for kernel in result["kernels"] if kernel[1] > result["limit"]] == []

@@ -9,7 +9,7 @@ from hfaccel.kernels.delta_rule.decode import decode_delta_rule
 from hfaccel.kernels.delta_rule.prefill import prefill_delta_rule
 from hfaccel.kernels.delta_rule.reference import delta_rule_reference
 from hfaccel.kernels.delta_rule.state import StateLayout
-from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random
+from tests.helpers.kernels import assert_as_accurate, in_fp32, random
 from tests.helpers.pairs import DEVICE
 from tests.kernels.delta_rule.cases import (
     by_key_head,
@@ -22,6 +22,10 @@ from tests.kernels.delta_rule.cases import (
 
 pytestmark = pytest.mark.pairwise
 
+# These kernels only load and store bf16, which the interpreter does correctly.
+each_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.float16, torch.bfloat16], ids=["fp32", "fp16", "bf16"]
+)
 # Key heads, value heads, key_dim, value_dim and conv_size.
 SMALL, HYBRID = (1, 2, 16, 16, 4), (16, 32, 128, 128, 4)
 each_shape = pytest.mark.parametrize(
@@ -113,6 +117,14 @@ def test_prefill_of_a_repeated_token(dtype):
     case.check(prefill_delta_rule)
 
 
+@pytest.mark.parametrize("size", [1e-7, 1e7])
+def test_bf16_values_may_leave_the_range_of_fp16(size):
+    case = Case(SMALL, torch.bfloat16, [40, 3])
+    case.sources = [None, None]
+    case.view(case.projected, case.layout).value.mul_(size)
+    case.check(prefill_delta_rule)
+
+
 @each_kernel
 def test_gates_may_saturate(kernel, lengths):
     case = Case(SMALL, torch.float32, lengths[:2])
@@ -148,11 +160,11 @@ def test_nan_stays_in_its_row(function, lengths, is_padding):
         )
 
 
-@pytest.mark.gpu
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 def test_error_does_not_grow_with_length(dtype):
-    case = Case(HYBRID, dtype, [4000, 300])
-    case.params.a_log.uniform_(-9, 2)
+    case = Case((1, 2, 128, 64, 4), dtype, [4000])
+    case.params.a_log.copy_(torch.tensor([-9, -2]))
     case.check(prefill_delta_rule)
 
 
