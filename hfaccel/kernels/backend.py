@@ -9,7 +9,11 @@ from torch import Tensor
 from hfaccel.kernels import checksum, runtime
 from hfaccel.kernels.attention import decode, prefill, rope
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata
+from hfaccel.kernels.delta_rule.decode import decode_delta_rule
+from hfaccel.kernels.delta_rule.prefill import prefill_delta_rule
 from hfaccel.kernels.delta_rule.reference import delta_rule_reference
+from hfaccel.kernels.latent_attention.decode import decode_latent_attention
+from hfaccel.kernels.latent_attention.prefill import prefill_latent_attention
 from hfaccel.kernels.latent_attention.reference import latent_attention_reference
 from hfaccel.kernels.layer_ops import LayerOps
 from hfaccel.kernels.operands import AttentionParams
@@ -59,10 +63,10 @@ TRITON = Backend(
     prefill.prefill_attention,
     decode.verify_attention,
     decode.decode_attention,
-    latent_attention_reference,
-    latent_attention_reference,
-    delta_rule_reference,
-    delta_rule_reference,
+    prefill_latent_attention,
+    decode_latent_attention,
+    prefill_delta_rule,
+    decode_delta_rule,
     sampler.next_tokens,
     checksum.checksums,
 )

@@ -31,7 +31,7 @@ _DEEPSEEK = {
     "kv_lora_rank": 32,
     "qk_rope_head_dim": 8,
     "qk_nope_head_dim": 16,
-    "v_head_dim": 12,
+    "v_head_dim": 24,
     "first_k_dense_replace": 1,
     "n_routed_experts": 8,
     "num_experts_per_tok": 3,

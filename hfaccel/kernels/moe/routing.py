@@ -1,4 +1,4 @@
-"""Softmax and top-k over a router's logits, and the grouping of the choices by expert."""
+"""The choice of each token's experts, and of their weights, from a router's logits."""
 
 from __future__ import annotations
 
@@ -46,20 +46,26 @@ def _outside_top_groups(choice: Tensor, rule: RoutingRule) -> Tensor:
 
 def route(logits: Tensor, rule: RoutingRule, seq_lens: Tensor | None = None) -> Routing:
     """Choose each token's experts. `seq_lens` [tokens] is 0 for padding rows."""
-    (num_tokens, num_experts), (top_k, renormalize) = logits.shape, rule[:2]
+    num_tokens, num_experts = logits.shape
     routing = Routing(
-        *(logits.new_empty(num_tokens, top_k, dtype=t) for t in (torch.int32, torch.float))
+        *(logits.new_empty(num_tokens, rule.top_k, dtype=t) for t in (torch.int32, torch.float))
     )
+    num_groups = rule.num_groups if rule.top_groups < rule.num_groups else 1
     use_pdl = runtime.gpu_properties(logits.device).supports_pdl
     _route[(num_tokens,)](
         logits,
+        rule.choice_bias,
         seq_lens,
         *routing,
-        NUM_EXPERTS=num_experts,
-        NUM_EXPERTS_PADDED=next_power_of_two(num_experts),
-        TOP_K=top_k,
-        TOP_K_PADDED=next_power_of_two(top_k),
-        RENORMALIZE=renormalize,
+        float(rule.scale),
+        NUM_GROUPS=num_groups,
+        NUM_GROUPS_PADDED=next_power_of_two(num_groups),
+        GROUP_SIZE=num_experts // num_groups,
+        GROUP_SIZE_PADDED=next_power_of_two(num_experts // num_groups),
+        TOP_GROUPS=rule.top_groups,
+        TOP_K=rule.top_k,
+        SIGMOID=rule.sigmoid,
+        RENORMALIZE=rule.renormalize,
         USE_PDL=use_pdl,
         num_warps=1,
         launch_pdl=use_pdl,
@@ -68,81 +74,75 @@ def route(logits: Tensor, rule: RoutingRule, seq_lens: Tensor | None = None) -> 
     return routing
 
 
-def group_by_expert(topk_ids: Tensor, num_experts: int) -> tuple[Tensor, Tensor]:
-    """Return the pairs sorted by expert, and how many each expert has."""
-    sorted_pairs = topk_ids.new_empty(topk_ids.numel())
-    pairs_per_expert = topk_ids.new_empty(num_experts)
-    use_pdl = runtime.gpu_properties(topk_ids.device).supports_pdl
-    _group_by_expert[(num_experts,)](
-        topk_ids,
-        sorted_pairs,
-        pairs_per_expert,
-        len(sorted_pairs),
-        TILE=1024,
-        USE_PDL=use_pdl,
-        launch_pdl=use_pdl,
-        enable_fp_fusion=True,
-    )
-    return sorted_pairs, pairs_per_expert
-
-
 @jit()
 def _route(
     logits: tl.tensor,
+    choice_bias: tl.tensor,
     seq_lens: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
-    NUM_EXPERTS: tl.constexpr,
-    NUM_EXPERTS_PADDED: tl.constexpr,
+    scale: tl.tensor,
+    NUM_GROUPS: tl.constexpr,
+    NUM_GROUPS_PADDED: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUP_SIZE_PADDED: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
     TOP_K: tl.constexpr,
-    TOP_K_PADDED: tl.constexpr,
+    SIGMOID: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0)
-    expert, rank = tl.arange(0, NUM_EXPERTS_PADDED), tl.arange(0, TOP_K_PADDED)
+    num_experts: tl.constexpr = NUM_GROUPS * GROUP_SIZE
+    token, slot = tl.program_id(0), tl.arange(0, NUM_GROUPS_PADDED * GROUP_SIZE_PADDED)
+    group, member = slot // GROUP_SIZE_PADDED, slot % GROUP_SIZE_PADDED
+    expert, exists = group * GROUP_SIZE + member, (group < NUM_GROUPS) & (member < GROUP_SIZE)
+    bias = 0.0 if choice_bias is None else tl.load(choice_bias + expert, exists, 0.0).to(tl.float32)
     pdl_wait(USE_PDL, EAGER=False)
-    scores = tl.load(logits + token * NUM_EXPERTS + expert, expert < NUM_EXPERTS, float("-inf"))
-    weights = tl.exp(scores.to(tl.float32) - tl.max(scores.to(tl.float32)))
-    denominator = tl.sum(weights)
-    # NaN still has to choose experts that exist; it lives on in `denominator`.
-    remaining = tl.where(expert < NUM_EXPERTS, tl.where(weights == weights, weights, 0.0), -1.0)
-    chosen_ids = tl.zeros((TOP_K_PADDED,), tl.int32)
-    chosen_weights = tl.zeros((TOP_K_PADDED,), tl.float32)
+
+    is_live = True if seq_lens is None else tl.load(seq_lens + token) > 0
+    row = logits + token.to(tl.int64) * num_experts
+    scores = tl.load(row + expert, exists, float("-inf")).to(tl.float32)
+    if SIGMOID:
+        scores = 1.0 / (1.0 + tl.exp(-scores))
+    else:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    # As in torch's `topk`, NaN is the best. It lives on in `scores`.
+    choice = scores + bias
+    choice = tl.where(exists, tl.where(choice == choice, choice, float("inf")), float("-inf"))
+    if NUM_GROUPS > 1:
+        groups = tl.reshape(choice, (NUM_GROUPS_PADDED, GROUP_SIZE_PADDED))
+        included = tl.reshape(_in_top_groups(groups, TOP_GROUPS, SIGMOID), slot.shape)
+        choice = tl.where(included, choice, float("-inf"))
+        if not SIGMOID:
+            scores = tl.where(included, scores, 0.0)
+
+    # Integers in the floats' order, because a warp finds their maximum in one instruction.
+    bits, taken = choice.to(tl.int32, bitcast=True), -0x7FFFFFFF
+    keys = tl.where(exists, tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), taken)
+    rank = tl.full(slot.shape, TOP_K, tl.int32)
     for index in tl.static_range(TOP_K):
-        best_weight = tl.max(remaining)
-        best = tl.min(tl.where(remaining == best_weight, expert, NUM_EXPERTS))
-        chosen_ids = tl.where(rank == index, best, chosen_ids)
-        chosen_weights = tl.where(rank == index, best_weight / denominator, chosen_weights)
-        remaining = tl.where(expert == best, -1.0, remaining)
+        is_best = slot == tl.min(tl.where(keys == tl.max(keys), slot, slot.shape[0]))
+        rank, keys = tl.where(is_best, index, rank), tl.where(is_best, taken, keys)
+
+    is_chosen = rank < TOP_K
     if RENORMALIZE:
-        chosen_weights /= tl.sum(chosen_weights)
-    if seq_lens is not None:
-        chosen_ids = tl.where(tl.load(seq_lens + token) > 0, chosen_ids, -1)
-    tl.store(topk_ids + token * TOP_K + rank, chosen_ids, rank < TOP_K)
-    tl.store(topk_weights + token * TOP_K + rank, chosen_weights, rank < TOP_K)
+        scores /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
+    tl.store(topk_ids + token * TOP_K + rank, tl.where(is_live, expert, -1), is_chosen)
+    tl.store(topk_weights + token * TOP_K + rank, scores * scale, is_chosen)
 
 
-@jit("num_pairs")
-def _group_by_expert(
-    topk_ids: tl.tensor,
-    sorted_pairs: tl.tensor,
-    pairs_per_expert: tl.tensor,
-    num_pairs: tl.tensor,
-    TILE: tl.constexpr,
-    USE_PDL: tl.constexpr,
-) -> None:
-    expert, offsets = tl.program_id(0), tl.arange(0, TILE)
-    pdl_wait(USE_PDL, EAGER=False)
-    earlier = tl.zeros((TILE,), tl.int32)
-    for start in range(0, num_pairs, TILE):
-        choice = tl.load(topk_ids + start + offsets, start + offsets < num_pairs, -1)
-        earlier += ((choice >= 0) & (choice < expert)).to(tl.int32)
-    begin = tl.sum(earlier)
-    end = begin
-    for start in range(0, num_pairs, TILE):
-        choice = tl.load(topk_ids + start + offsets, start + offsets < num_pairs, -1)
-        mine = (choice == expert).to(tl.int32)
-        tl.store(sorted_pairs + end + tl.cumsum(mine) - 1, start + offsets, mine == 1)
-        end += tl.sum(mine)
-    tl.store(pairs_per_expert + expert, end - begin)
+@jit()
+def _in_top_groups(
+    groups: tl.tensor, TOP_GROUPS: tl.constexpr, BEST_TWO: tl.constexpr
+) -> tl.tensor:
+    """Say which of these scores, [groups, experts in each], lie in the best groups."""
+    score = tl.max(groups, 1)
+    if BEST_TWO:
+        is_best = groups == score[:, None]
+        second = tl.max(tl.where(is_best, float("-inf"), groups), 1)
+        score += tl.where(tl.sum(is_best.to(tl.int32), 1) > 1, score, second)
+    group = tl.arange(0, groups.shape[0])
+    mine, other = score[:, None], score[None, :]
+    is_beaten = (other > mine) | ((other == mine) & (group[None, :] < group[:, None]))
+    return tl.broadcast_to((tl.sum(is_beaten.to(tl.int32), 1) < TOP_GROUPS)[:, None], groups.shape)

@@ -1,13 +1,16 @@
-"""Routing and the expert kernels against their references."""
+"""The expert kernels against their reference, and that against transformers."""
 
 import pytest
 import torch
+from transformers import Qwen2MoeConfig
+from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeExperts
 
 from hfaccel.kernels.gemm.deepspeed_fp import encode
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, storage_of
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.operands import Experts, RoutingRule
 from hfaccel.kernels.moe.routing import Routing, route, route_reference
+from hfaccel.kernels.moe.row_tiles import group_by_expert
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random, scaled
 from tests.helpers.pairs import DEVICE
 
@@ -30,21 +33,37 @@ def grouped(bits, size):
     return lambda x: DeepSpeedFPWeight(encode(x.view(len(x), -1, size), bits), bits, x.shape[2])
 
 
-@each_dtype
-@pytest.mark.parametrize(("count", "top_k"), [(8, 1), (5, 5), (128, 8)])
-@pytest.mark.parametrize("renormalize", [False, True])
-def test_route(dtype, count, top_k, renormalize):
-    logits = (torch.rand(6, count).argsort() / 16).to(DEVICE, dtype)  # No ties.
+@pytest.mark.parametrize("tokens", [1, 30])
+@pytest.mark.parametrize("form", ["joined", "stacked", "separate"])
+@pytest.mark.parametrize(("inner", "width"), [(24, 40), (9, 35)], ids=["aligned", "odd"])
+def test_reference_matches_stock(tokens, form, inner, width):
+    config = Qwen2MoeConfig(num_experts=12, moe_intermediate_size=inner, hidden_size=width)
+    config._experts_implementation = "eager"
+    module = Qwen2MoeExperts(config).requires_grad_(False).to(DEVICE)
+    for parameter in module.parameters():
+        parameter.normal_(std=0.2)
+    matrices = (*module.gate_up_proj.chunk(2, 1), module.down_proj)
+    if form != "joined":
+        matrices = tuple(map(torch.clone if form == "stacked" else list, matrices))
+    rule, x = RoutingRule(3, False), random(tokens, width, dtype=torch.float32)
+    routes = route_reference(random(tokens, 12, dtype=torch.float32), rule)
     torch.testing.assert_close(
-        *(choose(logits, RoutingRule(top_k, renormalize)) for choose in (route, route_reference))
+        apply_experts_reference(x, Experts(None, matrices, None, False, rule), routes)[0],
+        module(x, routes.topk_ids.long(), routes.topk_weights),
     )
 
 
-def test_nan_chooses_real_experts_and_filler_none():
-    logits = torch.full((2, 5), torch.nan, device=DEVICE)
-    routes = route(logits, RoutingRule(2, True), torch.tensor([3, 0], device=DEVICE))
-    assert routes.topk_ids.tolist() == [[0, 1], [-1, -1]]
-    assert routes.topk_weights[0].isnan().all()
+@pytest.mark.parametrize(
+    ("num_pairs", "count", "tile_m"), [(3, 9, 16), (64, 2, 16), (700, 7, 32), (5000, 2, 16)]
+)
+@pytest.mark.parametrize("few_pairs", [False, True])
+def test_row_tiles_hold_each_pair_once_under_its_expert(num_pairs, count, tile_m, few_pairs):
+    ids = torch.randint(-1, count, (num_pairs,), dtype=torch.int32).to(DEVICE)
+    row_tiles = (x.tolist() for x in group_by_expert(ids, count, tile_m, few_pairs))
+    used = [tile for tile in zip(*row_tiles, strict=True) if tile[0] >= 0]
+    found = sorted((pair, expert) for expert, size, pairs in used for pair in pairs[:size])
+    assert found == [(pair, expert) for pair, expert in enumerate(ids.tolist()) if expert >= 0]
+    assert len(used) == (ids[ids >= 0].bincount() / tile_m).ceil().sum()
 
 
 @each_dtype
@@ -105,3 +124,28 @@ def test_filler_does_not_disturb_real_tokens():
     expected = apply_experts_reference(x[:3], experts, Routing(*(part[:3] for part in routes)))
     x[3] = torch.nan
     torch.testing.assert_close(apply_experts(x, experts, routes, True).sum(0)[:3], expected[0])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "skinny"), [(1, True), (32, True), (700, False)])
+def test_replayed_layers_follow_their_own_routing(tokens, skinny):
+    """Down reads the routing before it waits, from memory that the layer before has used too."""
+    experts, rule = random_experts(8, 1408, 2048, torch.bfloat16), RoutingRule(3, True)
+    x, logits = random(tokens, 2048, dtype=torch.bfloat16), random(6, tokens, 8, dtype=torch.float)
+
+    def layers():
+        return [apply_experts(x, experts, route(layer, rule), skinny) for layer in logits]
+
+    layers()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = layers()
+    for _ in range(3):
+        logits.normal_()
+        graph.replay()
+        for result, layer in zip(results, logits, strict=True):
+            routes = route_reference(layer, rule)
+            assert_as_accurate(
+                result.sum(0, keepdim=True),
+                apply_experts_reference(x, experts, routes),
+                apply_experts_reference(*in_fp32((x, experts, routes))),
+            )

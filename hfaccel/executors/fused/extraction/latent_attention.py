@@ -11,22 +11,15 @@ from hfaccel.executors.fused.extraction.linears import extract_linear
 from hfaccel.executors.fused.extraction.parts import extract_norm
 from hfaccel.executors.fused.layers import LatentAttention, norms_fit
 from hfaccel.kernels.gemm.weights import OpaqueModule
-from hfaccel.kernels.latent_attention.operands import LatentParams
-
-MAX_SIZES = {
-    "kv_lora_rank": 512,
-    "qk_rope_head_dim": 64,
-    "qk_nope_head_dim": 128,
-    "v_head_dim": 128,
-}
+from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
+from hfaccel.kernels.latent_attention.tiles import LARGEST_DIMS, kernels_fit
 
 
 def extract_latent_attention(context: Context, module: Any, layer_idx: int) -> LatentAttention:
     parts, family = attention_parts(context, module, layer_idx), context.family
-    for name, limit in MAX_SIZES.items():
-        if not 0 < getattr(module, name) <= limit:
-            raise Unsupported(f"`{name}`, {getattr(module, name)}, is not from 1 to {limit}")
-    latent_dim, rope_dim, nope_dim, value_dim = (getattr(module, name) for name in MAX_SIZES)
+    latent_dim, rope_dim = module.kv_lora_rank, module.qk_rope_head_dim
+    nope_dim, value_dim = module.qk_nope_head_dim, module.v_head_dim
+    check_fit(min(latent_dim, rope_dim, nope_dim, value_dim) > 0)
 
     query_expansion = None
     if module.q_lora_rank is None:
@@ -47,6 +40,8 @@ def extract_latent_attention(context: Context, module: Any, layer_idx: int) -> L
     check_fit(expansion.weight.shape == (num_heads * (nope_dim + value_dim), latent_dim))
     check_fit(compression.out_features == latent_dim + rope_dim and norms_fit(latent_dim, norm))
     check_fit(module.num_key_value_groups == 1)
+    if not kernels_fit(dims := LatentDims(num_heads, latent_dim, rope_dim, nope_dim, value_dim)):
+        raise Unsupported(f"latent attention has {dims}, and the most is {LARGEST_DIMS}")
 
     spec = kv_spec(context, 1, latent_dim + rope_dim, None)._replace(latent_dim=latent_dim)
     group, index = context.cache_grouper.add(layer_idx, spec)

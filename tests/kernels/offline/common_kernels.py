@@ -1,18 +1,8 @@
-"""Compiles every kernel for a card that is not there, and prints what each one needs.
+"""Launches the kernels that most models use."""
 
-    python -m tests.kernels.compile_offline 86 [--all]
-
-The product's own launchers choose the tiles; only the launch itself is left out.
-"""
-
-import json
-import sys
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
-import triton
-from triton.backends.compiler import GPUTarget
 
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
@@ -20,7 +10,6 @@ from hfaccel.cache.spec import CacheGroup, CacheSpec
 from hfaccel.executors.generic.fusion import fuse
 from hfaccel.executors.generic.operations import Program
 from hfaccel.executors.generic.recorder import Recorder
-from hfaccel.kernels import runtime
 from hfaccel.kernels.attention.masked import masked_attention
 from hfaccel.kernels.backend import TRITON
 from hfaccel.kernels.gemm.grouped import grouped_gemm
@@ -31,10 +20,24 @@ from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 from tests.helpers.attention import metadata_for
 
-CARDS = {
-    80: runtime.GPUProperties(8, 108, 163 * 1024),
-    86: runtime.GPUProperties(8, 82, 99 * 1024),
-    90: runtime.GPUProperties(9, 132, 227 * 1024),
+KERNELS = {
+    "_act_and_mul",
+    "_add_rms_norm",
+    "_attend_to_split",
+    "_checksums",
+    "_choose_token",
+    "_decode_attention",
+    "_dequantize",
+    "_generated",
+    "_group_by_expert",
+    "_grouped_gemm",
+    "_merge_masked_splits",
+    "_multiply_by_expert",
+    "_prefill_attention",
+    "_rope_and_write_kv",
+    "_route",
+    "_skinny_gemm",
+    "_summarize_groups",
 }
 
 
@@ -127,21 +130,6 @@ def launch_generated():
     )
 
 
-def compile_instead_of_launching(capability, compiled):
-    driver = mock.Mock()
-    driver.get_current_device.return_value = 0
-    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
-    triton.runtime.driver.set_active(driver)
-    runtime.gpu_properties = lambda device: CARDS[capability]
-    run = triton.JITFunction.run
-
-    def compile_only(self, *args, grid, warmup, **kwargs):
-        assert "enable_fp_fusion" in kwargs, self  # Its default differs between releases.
-        compiled.append(run(self, *args, grid=grid, warmup=True, **kwargs))
-
-    triton.JITFunction.run = compile_only
-
-
 def launch_each_kernel():
     for rows in (1, 64):
         launch_projections(torch.bfloat16, rows, rank=0)
@@ -190,13 +178,3 @@ def launch_every_variant():
     launch_projections(torch.float16, 200, rank=16, form=torch.uint8)
     launch_attention(torch.bfloat16, 128, windowed=False, scales=((1.0, 1.0),))
     launch_attention(torch.float16, 256, windowed=True, scales=((1.0, 1.0),))
-
-
-if __name__ == "__main__":
-    capability, kernels = int(sys.argv[1]), []
-    compile_instead_of_launching(capability, kernels)
-    launch_each_kernel()
-    if "--all" in sys.argv:
-        launch_every_variant()
-    needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
-    print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))

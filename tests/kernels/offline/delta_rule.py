@@ -1,23 +1,19 @@
-"""Compiles the gated delta rule's kernels for a card that is not there, like `compile_offline`.
+"""Launches the gated delta rule's kernels."""
 
-python -m tests.kernels.compile_delta_rule 86 [--all]
-"""
-
-import json
-import sys
 
 import torch
 
 from hfaccel.kernels.delta_rule.decode import decode_delta_rule
 from hfaccel.kernels.delta_rule.prefill import prefill_delta_rule
 from hfaccel.kernels.delta_rule.state import StateLayout
-from tests.kernels.compile_offline import CARDS, compile_instead_of_launching
 from tests.kernels.delta_rule.cases import (
     metadata_for,
     random_params,
     random_projections,
     side_by_side,
 )
+
+KERNELS = {"_decode_delta_rule", "_gated_rms_norm", "_prepare_chunks", "_scan_chunks"}
 
 
 def launch(dtype, key_dim, value_dim):
@@ -28,17 +24,11 @@ def launch(dtype, key_dim, value_dim):
         kernel(inputs, random_params(layout, dtype), metadata)
 
 
+def launch_each_kernel():
+    launch(torch.bfloat16, 128, 128)
+
+
 def launch_every_variant():
     for dtype in (torch.bfloat16, torch.float16, torch.float32):
         for head_dims in ((128, 128), (256, 256), (6, 37)):
             launch(dtype, *head_dims)
-
-
-if __name__ == "__main__":
-    capability, kernels = int(sys.argv[1]), []
-    compile_instead_of_launching(capability, kernels)
-    launch(torch.bfloat16, 128, 128)
-    if "--all" in sys.argv:
-        launch_every_variant()
-    needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
-    print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))

@@ -1,11 +1,6 @@
-"""Compiles latent attention for a card that is not there, and prints what each kernel needs.
-
-python -m tests.kernels.compile_latent_attention 86 [--all]
-"""
+"""Launches latent attention's kernels."""
 
 import dataclasses
-import json
-import sys
 
 import torch
 
@@ -18,9 +13,17 @@ from hfaccel.kernels.latent_attention.prefill import prefill_latent_attention
 from hfaccel.kernels.latent_attention.tiles import LARGEST_DIMS
 from hfaccel.kernels.operands import RMSNorm
 from tests.helpers.attention import metadata_for
-from tests.kernels.compile_offline import CARDS, compile_instead_of_launching
 
 LITE = LatentDims(num_heads=16, latent=512, rope=64, nope=128, value=128)
+
+KERNELS = {
+    "_absorb_queries",
+    "_attend_to_entries",
+    "_attend_to_expanded",
+    "_gather_entries",
+    "_project_and_merge",
+    "rope_and_write_entry",
+}
 
 
 def launch(attend, dims, dtype, num_tokens, weight_dtype=None):
@@ -55,13 +58,3 @@ def launch_every_variant():
             launch(prefill_latent_attention, dims, dtype, 1)
     launch(decode_latent_attention, LITE, torch.float32, 1)
     launch(prefill_latent_attention, LITE, torch.float32, 1)
-
-
-if __name__ == "__main__":
-    capability, kernels = int(sys.argv[1]), []
-    compile_instead_of_launching(capability, kernels)
-    launch_each_kernel()
-    if "--all" in sys.argv:
-        launch_every_variant()
-    needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
-    print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))

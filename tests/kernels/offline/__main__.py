@@ -1,0 +1,48 @@
+"""Compiles kernels for a card that is not there, and prints what each one needs.
+
+    python -m tests.kernels.offline common_kernels 86 [--all]
+
+The product's own launchers choose the tiles; only the launch itself is left out.
+"""
+
+import importlib
+import json
+import sys
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from hfaccel.kernels import runtime
+
+CARDS = {
+    80: runtime.GPUProperties(8, 108, 163 * 1024),
+    86: runtime.GPUProperties(8, 82, 99 * 1024),
+    90: runtime.GPUProperties(9, 132, 227 * 1024),
+}
+
+
+def compile_instead_of_launching(capability, compiled):
+    driver = mock.Mock()
+    driver.get_current_device.return_value = 0
+    driver.get_current_target.return_value = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(driver)
+    runtime.gpu_properties = lambda device: CARDS[capability]
+    run = triton.JITFunction.run
+
+    def compile_only(self, *args, grid, warmup, **kwargs):
+        assert "enable_fp_fusion" in kwargs, self  # Its default differs between releases.
+        compiled.append(run(self, *args, grid=grid, warmup=True, **kwargs))
+
+    triton.JITFunction.run = compile_only
+
+
+if __name__ == "__main__":
+    part = importlib.import_module(f"tests.kernels.offline.{sys.argv[1]}")
+    capability, kernels = int(sys.argv[2]), []
+    compile_instead_of_launching(capability, kernels)
+    part.launch_each_kernel()
+    if "--all" in sys.argv:
+        part.launch_every_variant()
+    needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
+    print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))
