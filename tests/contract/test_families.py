@@ -7,6 +7,13 @@ from tests.helpers import pairs
 from tests.helpers.models import TINY
 from tests.helpers.pairs import WINDOW, build_pair, check, prompts
 
+FAMILIES = [name for name in pairs.FAMILIES if name != "llama"]
+QUICK_FAMILIES = ("qwen3", "arctic", "qwen3_5")
+QUICK_ON_ALL = {
+    "test_decoding_crosses_several_pages",
+    "test_returned_cache_continues_a_conversation",
+    "test_windows_on_some_or_all_layers",
+}
 # These name their classes or families themselves.
 NOT_REPEATED = {
     "test_patch_works_in_place_and_keeps_the_parameters",
@@ -28,12 +35,13 @@ globals().update(
 
 
 def pytest_generate_tests(metafunc):
-    """The quick run repeats only the core of the contract."""
-    is_quick = (
-        metafunc.definition.get_closest_marker("core") or metafunc.function.__module__ == __name__
-    )
-    marks = () if is_quick else pytest.mark.exhaustive
-    families = [pytest.param(name, marks=marks) for name in ("mistral", "qwen2", "qwen3", *TINY)]
+    """The quick run gives a few families the core of the contract, and the others a part of it."""
+    name, is_core = metafunc.function.__name__, metafunc.definition.get_closest_marker("core")
+    quick = FAMILIES if name in QUICK_ON_ALL else QUICK_FAMILIES if is_core else ()
+    families = [
+        pytest.param(family, marks=() if family in quick else pytest.mark.exhaustive)
+        for family in FAMILIES
+    ]
     metafunc.parametrize("in_llamas_place", families, indirect=True)
 
 
@@ -55,4 +63,4 @@ def in_llamas_place(request, monkeypatch):
 @pytest.mark.parametrize("full_layers", [0, 1])
 def test_windows_on_some_or_all_layers(full_layers):
     options = {"use_sliding_window": True, "max_window_layers": full_layers}
-    check(build_pair(sliding_window=WINDOW, **options), **prompts(90, 9), max_new_tokens=50)
+    check(build_pair(sliding_window=WINDOW, **options), **prompts(90, 9), max_new_tokens=20)

@@ -19,6 +19,7 @@ from tests.helpers.pairs import (
 )
 
 pytest.importorskip("triton")
+QUICK_FAMILIES = ("gemma2", "qwen3_5")
 
 
 @pytest.fixture(autouse=True)
@@ -48,6 +49,21 @@ def test_sampled_copies_across_a_block_boundary():
 def test_experts_and_skips(family, lengths):
     narrow = {"hidden_size": 16, "intermediate_size": 16}
     check_on_triton(build_pair(family, **TINY[family] | narrow), **prompts(*lengths))
+
+
+@pytest.mark.parametrize("lengths", [(3,), (26, 2)], ids=["one-row", "two-rows"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(x, marks=() if x in QUICK_FAMILIES else pytest.mark.exhaustive)
+        for x in TINY
+        if x not in ("arctic", "solar")
+    ],
+)
+def test_each_familys_parts(family, lengths):
+    check_on_triton(
+        build_pair(family, **TINY[family] | {"intermediate_size": 32}), **prompts(*lengths)
+    )
 
 
 @needs_torchao

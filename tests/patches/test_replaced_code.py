@@ -47,11 +47,8 @@ CALLS = {
     "lookup": ("mistral", WINDOW, {"prompt_lookup_num_tokens": 3}),
     "static": ("mistral", WINDOW, {"cache_implementation": "static", "disable_compile": True}),
     "no-cache": ("qwen2", {}, {"use_cache": False}),
-    "mixtral": ("mixtral", {}, {}),
     "qwen3_moe": ("qwen3_moe", {"experts_implementation": "eager"}, {}),
-    "arctic": ("arctic", {}, {}),
-    "solar": ("solar", {}, {}),
-}
+} | {family: (family, {}, {}) for family in TINY if family != "qwen3_moe"}
 TRACED = ("transformers.", "peft.", "hfaccel.models.", "torch.nn.")
 # These only build or read Python containers, such as a slice of the layers.
 BOOKKEEPING = (

@@ -1,6 +1,5 @@
 """Launches the kernels that most models use."""
 
-
 import torch
 import torch.nn.functional as F
 

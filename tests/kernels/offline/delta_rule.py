@@ -1,6 +1,5 @@
 """Launches the gated delta rule's kernels."""
 
-
 import torch
 
 from hfaccel.kernels.delta_rule.decode import decode_delta_rule

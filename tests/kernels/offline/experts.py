@@ -1,6 +1,5 @@
 """Launches the expert kernels as gpt-oss and DeepSeek do."""
 
-
 import torch
 
 from hfaccel.kernels.moe.experts import apply_experts
