@@ -14,7 +14,7 @@ MODULE_METHODS = (
     *("forward", "__call__", "_wrapped_call_impl", "_call_impl", "__getattr__"),
     *("_apply_gate", "_check_forward_args", "_cast_input_dtype"),
     *("_norm", "expand_kv", "fix_query_key_value_ordering", "_maybe_slice_kv_shared_inputs"),
-    *("get_per_layer_inputs", "project_per_layer_inputs"),
+    *("get_per_layer_inputs", "project_per_layer_inputs", "recomposition_frequencies"),
     *("get_input_embeddings", "get_placeholder_mask"),
     *("active_adapter", "active_adapters", "disable_adapters", "merged"),
 )

@@ -39,12 +39,17 @@ def draw_pair(draw):
         "head_dim": draw.choice([16, 40]),
         "tie_word_embeddings": draw.random() < 0.2,
     }
-    if family != "llama" and draw.random() < 0.5:
+    if "kv_lora_rank" in settings:  # Every head has its own keys, of a size that is set already.
+        settings["num_key_value_heads"] *= group
+        del settings["head_dim"]
+    has_windows = family.startswith(("mi", "qwen2", "arctic", "solar", "phi3"))
+    has_windows |= family in ("qwen3", "qwen3_moe") or "sliding_window" in settings
+    if has_windows and draw.random() < 0.5:
         settings["sliding_window"] = draw.choice([3, 16, 70])
         if family.startswith("qwen"):
             settings |= {"use_sliding_window": True, "max_window_layers": draw.randint(0, 1)}
     pair = build_pair(family, **settings)
-    if draw.random() < 0.2 and find_spec("torchao"):
+    if draw.random() < 0.2 and find_spec("torchao") and family != "gpt_oss":
         name = draw.choice(["fp8", "int8"])
         pair = Pair(*(hfaccel.quantize(model, name) for model in pair))
     hfaccel.patch(pair.fast, prefix_cache=draw.choice([None, None, 40_000, "4MiB"]))
@@ -102,6 +107,10 @@ def test_patched_is_stock(seed, monkeypatch, request):
         options["prompt_lookup_num_tokens"] = 4
 
     kind, planned = draw_changes(draw, mode)
+
+    is_recurrent = "linear_attention" in (getattr(pair.stock.config, "layer_types", None) or ())
+    if is_recurrent:  # Stock refuses drafts.
+        options.pop("prompt_lookup_num_tokens", None)
 
     def scenario(model):
         actions = {step: partial(change, model) for step, change in planned.items()}

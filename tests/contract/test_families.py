@@ -1,11 +1,13 @@
 """The contract again, with each other family in Llama's place."""
 
 import pytest
+import torch
+import transformers
 
 from tests.contract import test_dropin
 from tests.helpers import pairs
 from tests.helpers.models import TINY
-from tests.helpers.pairs import WINDOW, build_pair, check, prompts
+from tests.helpers.pairs import BOS, WINDOW, build_pair, check, check_scenario, generate, prompts
 
 FAMILIES = [name for name in pairs.FAMILIES if name != "llama"]
 QUICK_FAMILIES = ("qwen3", "arctic", "qwen3_5")
@@ -14,13 +16,19 @@ QUICK_ON_ALL = {
     "test_returned_cache_continues_a_conversation",
     "test_windows_on_some_or_all_layers",
 }
-# These name their classes or families themselves.
+# These name their classes or families themselves, or have a version below.
 NOT_REPEATED = {
     "test_patch_works_in_place_and_keeps_the_parameters",
     "test_sliding_window",
+    "test_models_are_sensitive_enough_to_show_mistakes",
 }
+_RECURRENT = ["qwen3_next", "qwen3_5", "qwen3_5_moe"]
 INAPPLICABLE = {
-    "test_hook_on_an_inner_module_fires_and_takes_effect": ["arctic"],
+    # Stock fails these too: they assume Llama's modules, cache layers or config fields.
+    "test_hook_on_an_inner_module_fires_and_takes_effect": ["arctic", "gpt_oss"],
+    "test_user_supplied_dynamic_cache_is_filled_in_place": _RECURRENT,
+    "test_rope_variants": ["gemma4", "phi3"],
+    "test_config_variants": ["deepseek_v3"],
     # These models are hfaccel's code even when they are not patched.
     "test_other_models_of_the_same_class_are_unaffected": ["arctic", "solar"],
     "test_patching_twice_is_the_same_as_once": ["arctic", "solar"],
@@ -64,3 +72,27 @@ def in_llamas_place(request, monkeypatch):
 def test_windows_on_some_or_all_layers(full_layers):
     options = {"use_sliding_window": True, "max_window_layers": full_layers}
     check(build_pair(sliding_window=WINDOW, **options), **prompts(90, 9), max_new_tokens=20)
+
+
+def test_logits_are_sensitive_enough_to_show_mistakes():
+    model, inputs = pairs.build_model(), prompts(12, 5)
+
+    def change_with(row, **changes):
+        before, after = (model(**x).logits[row, -1] for x in (inputs, inputs | changes))
+        return (after - before).abs().max()
+
+    other_first_token = inputs["input_ids"].clone()
+    other_first_token[0, 0] = BOS
+    stretched = 2 * torch.arange(12, device=pairs.DEVICE).repeat(2, 1)
+    least = 10 * pairs.TOLERANCE["atol"]
+    assert change_with(0, input_ids=other_first_token) > least
+    assert change_with(0, position_ids=stretched) > least
+    assert change_with(1, attention_mask=torch.ones_like(inputs["attention_mask"])) > least
+
+
+def test_a_supplied_cache_gets_every_kind_of_state(pair):
+    def scenario(model):
+        cache = transformers.DynamicCache(config=model.config)
+        return generate(model, **prompts(9, 9), past_key_values=cache), cache
+
+    check_scenario(pair, scenario)

@@ -31,6 +31,7 @@ from tests.helpers.models import ON_GPU, RETURNED, TINY
 from tests.helpers.pairs import (
     DEVICE,
     Pair,
+    assert_accelerated,
     assert_same,
     assert_same_states,
     build_model,
@@ -177,6 +178,18 @@ def tensor():
         styles = {name: "unit_rowwise" if name == "o" else "unit_colwise" for name in "qkvo"}
         plan = {f"model.layers.*.self_attn.{name}_proj": style for name, style in styles.items()}
         check_tokens(Pair(stock, hfaccel.patch(load_split(stock, tp_plan=plan, tp_size=2))))
+
+
+def tensor_on_other_families():
+    """Every family for which transformers has a plan."""
+    for family in TINY:
+        stock = whole(family, **{"num_global_key_value_heads": 2} if family == "gemma4" else {})
+        if family in FAMILIES or not stock.config.base_model_tp_plan:
+            continue
+        model = hfaccel.patch(load_split(stock, tp_plan="auto", tp_size=2), executor="fused")
+        for inputs in (prompts(70, 4, 9), prompts(5)):
+            assert_same(generate(model, **inputs), generate(stock, **inputs))
+            assert_accelerated(model)
 
 
 def pipeline():

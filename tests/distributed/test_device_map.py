@@ -20,7 +20,10 @@ from tests.helpers.pairs import (
     prompts,
 )
 
-FAMILIES = ["llama", "mistral", "qwen3", "mixtral", "arctic", "solar"]
+FAMILIES = [
+    *("llama", "mistral", "qwen3", "mixtral", "arctic", "solar"),
+    *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("phi3", "olmo2", "deepseek_v3")),
+]
 MAIN = 0 if ON_GPU else "cpu"
 
 
@@ -47,7 +50,7 @@ def test_offloaded_layers(family, away, tmp_path):
     places = device_map(MAIN, MAIN, away, away, MAIN, away)
     model = type(stock).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "x")
     check_modes(Pair(stock, hfaccel.patch(model)))
-    assert model.model.layers[1].self_attn.q_proj.weight.is_meta
+    assert model.model.layers[1].self_attn.o_proj.weight.is_meta
     assert hfaccel.report(model).backend == ("triton" if ON_GPU else "torch")
 
 

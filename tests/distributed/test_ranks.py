@@ -22,6 +22,7 @@ def test_torchs_modes_in_one_launch(tmp_path):
     "mode",
     [
         *(pytest.param(mode, marks=cpu_only) for mode in ("data", "autotp", "zero3")),
+        "tensor_on_other_families",
         pytest.param("captured", marks=pytest.mark.gpu),
     ],
 )

@@ -11,8 +11,12 @@ def layer_of(model, index=-1):
     return model.get_decoder().layers[index]
 
 
+def norm_of(layer):
+    return getattr(layer, "input_layernorm", layer.post_attention_layernorm)
+
+
 def scale_in_place(model):
-    layer_of(model).input_layernorm.weight.data.mul_(-1.5)
+    norm_of(layer_of(model)).weight.data.mul_(-1.5)
 
 
 def scale_by_foreach(model):
@@ -25,7 +29,7 @@ def rebind_data(model):
 
 
 def rebind_parameter(model):
-    norm = layer_of(model, 0).input_layernorm
+    norm = norm_of(layer_of(model, 0))
     norm.weight = torch.nn.Parameter(-norm.weight.data)
 
 
@@ -34,7 +38,8 @@ def change_a_setting(model):
 
 
 def stretch_rope(model):
-    model.get_decoder().rotary_emb.inv_freq.data.mul_(0.3)
+    for buffer in model.get_decoder().rotary_emb.buffers():
+        buffer.data.mul_(0.3)
 
 
 def hook_the_head(model):
@@ -42,11 +47,11 @@ def hook_the_head(model):
 
 
 def hook_a_layer(model):
-    layer_of(model).input_layernorm.register_forward_hook(lambda module, args, output: output + 1)
+    norm_of(layer_of(model)).register_forward_hook(lambda module, args, output: output + 1)
 
 
 def replace_a_forward(model):
-    layer_of(model, 0).self_attn.o_proj.forward = lambda x: x.new_zeros(
+    layer_of(model).self_attn.o_proj.forward = lambda x: x.new_zeros(
         *x.shape[:-1], model.config.hidden_size
     )
 

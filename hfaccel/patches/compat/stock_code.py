@@ -8,7 +8,7 @@ from typing import Any
 
 import transformers
 from torch import nn
-from transformers import PreTrainedConfig, cache_utils
+from transformers import PreTrainedConfig, activations, cache_utils
 from transformers.generation import utils as generation
 
 from hfaccel.errors import Unsupported
@@ -28,10 +28,13 @@ _CACHE_METHODS = (
     *("update", "lazy_initialization", "get_seq_length", "get_mask_sizes", "get_query_offset"),
     *("get_max_length", "reorder_cache", "crop", "__len__"),
     *("is_compileable", "is_croppable", "is_dummy", "is_linear", "is_sliding"),
+    *("get_conv_state", "get_recurrent_state", "get_recurrent_states_to_keep", "increase_count"),
+    *("update_conv_state", "update_recurrent_state", "is_recording_past"),
 )
 _CACHE_CLASSES = (
     *(transformers.DynamicCache, cache_utils.DynamicSlidingWindowLayer),
     *(transformers.StaticCache, cache_utils.StaticSlidingWindowLayer),
+    cache_utils.LinearAttentionLayer,
 )
 _OUTPUT_METHODS = (
     "__post_init__",
@@ -91,6 +94,7 @@ def check_forward_code(model: Any, cache: Any) -> Guard:
             (type(model), (*MODULE_METHODS, *_STEP_METHODS, *_MODEL_PROPERTIES)),
             *((cls, _CACHE_METHODS) for cls in _CACHE_CLASSES),
             (transformers.utils.ModelOutput, _OUTPUT_METHODS),
+            (type(activations.ACT2FN), ("__getitem__",)),
             (type(model.config), _CONFIG_METHODS),
         )
     )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from transformers.activations import ACT2FN, SiLUActivation
 
 from hfaccel.cache.spec import StateSpec
 from hfaccel.errors import Unsupported
@@ -24,7 +25,8 @@ def extract_delta_rule(context: Context, module: Any, layer_idx: int) -> DeltaRu
         raise Unsupported("the layers have been reordered")
     if type(conv) is not nn.Conv1d or conv.bias is not None:
         raise Unsupported("the convolution has a bias, or has been replaced")
-    if not {module.activation, norm.activation} <= {"silu", "swish"}:
+    activations = {type(ACT2FN[name]) for name in (module.activation, norm.activation) if name}
+    if not (module.activation and activations <= {nn.SiLU, SiLUActivation}):
         raise Unsupported("linear attention's activation is not SiLU")
     # Stock zeroes the inputs at padding, which then leaves the state alone only without a bias.
     projections = (part for name in names for part in parts[name].modules())
