@@ -4,6 +4,8 @@ import sys
 
 import torch
 
+from tests.helpers.ptx import run_inline_asm
+
 
 def repair_interpreter():
     from triton.runtime import interpreter
@@ -39,6 +41,8 @@ def repair_interpreter():
         patched_modules.add(function.__module__)
         return patch_language(function)
 
+    interpreter.InterpreterBuilder.create_inline_asm = run_inline_asm
+    interpreter.tl.tuple.__radd__ = lambda self, other: (*other, *self)  # As the compiler allows.
     interpreter._patch_lang_tensor = patch_with_index
     interpreter._patch_lang = patch_once_per_launch
     interpreter.InterpreterBuilder.create_fp_trunc = truncate_to_nearest

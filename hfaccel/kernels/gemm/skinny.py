@@ -13,8 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.activation import Activation, activate_and_mul
+from hfaccel.kernels.activation import Activation
+from hfaccel.kernels.gemm.epilogue import find_part, finish, pick, prepare_epilogue
 from hfaccel.kernels.gemm.main_loop import gemm_main_loop, gemv_main_loop
+from hfaccel.kernels.gemm.packed.reference import packed_reference
+from hfaccel.kernels.gemm.packed.weight import PackedWeight
 from hfaccel.kernels.gemm.tiles import MAX_SKINNY_ROWS, GemmTile, gemv_tile
 from hfaccel.kernels.gemm.weights import OpaqueModule, Weight, dequantize_reference, storage_of
 from hfaccel.kernels.operands import Linear, RMSNorm
@@ -28,11 +31,14 @@ def linear_reference(
     x: Tensor,
     linear: Linear,
     dequantize: Callable[[Weight, torch.dtype], Tensor] = dequantize_reference,
+    packed_linear: Callable[[Tensor, PackedWeight, Tensor | None], Tensor] = packed_reference,
 ) -> Tensor:
     """Apply a linear layer and its LoRA adapters with torch's GEMM."""
     weight, bias, dtype, adapters, _, scale = linear
     if isinstance(weight, OpaqueModule):
         result = weight.function(x)
+    elif isinstance(weight, PackedWeight):
+        result = packed_linear(x.to(weight.dtype or dtype), weight, bias).to(dtype)
     else:
         bias = None if bias is None else bias.to(dtype)
         result = _torch_gemm(
@@ -76,45 +82,21 @@ def skinny_gemm(
     `add_to` need a `split_k` of 1. Only a lone linear may have a scale.
     """
     num_rows, in_features = x.shape
-    gpu = runtime.gpu_properties(x.device)
-    sizes = tuple(linear.out_features for linear in linears)
-    written = sizes[:1] if activation else sizes
-    if add_to is None:
-        dtype = linears[0].dtype if tile.split_k == 1 else torch.float32
-        result = x.new_empty((tile.split_k, num_rows, sum(written)), dtype=dtype)
-    else:
-        result = add_to[None]
-
-    adapters = [linear.adapters[0] if linear.adapters else None for linear in linears]
-    lora_a = [Linear(adapter.a, None, torch.float32) for adapter in adapters if adapter]
-    lora_hidden = None
-    if lora_a:
-        ranks = sum(a.out_features for a in lora_a)
-        lora_tile = gemv_tile(ranks, in_features, 4, False, gpu)
-        lora_hidden = skinny_gemm(x, lora_a, lora_tile, norm=norm)
-
-    output_tiles = sum(ceil_div(size, tile.n) for size in written)
-    use_pdl, stored = gpu.supports_pdl, [storage_of(linear.weight) for linear in linears]
-    _skinny_gemm[(output_tiles, ceil_div(num_rows, tile.m), tile.split_k)](
+    epilogue, plan = prepare_epilogue(
+        x, linears, tile.split_k, lora_hidden(x, linears, norm), activation, add_to
+    )
+    use_pdl = runtime.gpu_properties(x.device).supports_pdl
+    stored = [storage_of(linear.weight) for linear in linears]
+    _skinny_gemm[(plan.output_tiles(tile.n), ceil_div(num_rows, tile.m), tile.split_k)](
         x,
         tuple(matrix.values for matrix in stored),
         tuple(matrix.scales for matrix in stored),
-        tuple(linear.bias for linear in linears),
-        lora_hidden,
-        tuple(adapter.b if adapter else None for adapter in adapters),
-        tuple(float(adapter.scale) if adapter else 0.0 for adapter in adapters),
-        norm_arguments(norm) if norm else None,
-        None if linears[0].scale == 1 else float(linears[0].scale),
-        result,
+        norm_arguments(norm),
+        epilogue,
         num_rows,
-        SIZES=sizes,
-        RANKS=tuple(len(adapter.a) if adapter else 0 for adapter in adapters),
-        ALL_RANKS=0 if lora_hidden is None else lora_hidden.shape[-1],
+        PLAN=plan,
         K=in_features,
-        N=sum(written),
-        MASK_N=any(size % tile.n for size in sizes),
-        ACTIVATION=activation,
-        ADD=add_to is not None,
+        MASK_N=any(size % tile.n for size in plan.sizes),
         TILE_M=tile.m,
         TILE_N=tile.n,
         TILE_K=tile.k,
@@ -125,7 +107,16 @@ def skinny_gemm(
         launch_pdl=use_pdl,
         enable_fp_fusion=True,
     )
-    return result
+    return epilogue[0]
+
+
+def lora_hidden(x: Tensor, linears: Sequence[Linear], norm: RMSNorm | None) -> Tensor | None:
+    """Multiply `x` by the A matrix of each linear's adapter. Returns [1, rows, all ranks]."""
+    lora_a = [Linear(each.adapters[0].a, None, torch.float32) for each in linears if each.adapters]
+    if not lora_a:
+        return None
+    ranks, gpu = sum(a.out_features for a in lora_a), runtime.gpu_properties(x.device)
+    return skinny_gemm(x, lora_a, gemv_tile(ranks, x.shape[1], 4, False, gpu), norm=norm)
 
 
 @jit("num_rows")
@@ -133,46 +124,28 @@ def _skinny_gemm(
     x: tl.tensor,
     weights: tl.tuple,
     weight_scales: tl.tuple,
-    biases: tl.tuple,
-    lora_hidden: tl.tensor,
-    lora_b: tl.tuple,
-    lora_scales: tl.tuple,
     norm: tl.tuple,
-    scale: tl.tensor,
-    result: tl.tensor,
+    epilogue: tl.tuple,
     num_rows: tl.tensor,
-    SIZES: tl.constexpr,
-    RANKS: tl.constexpr,
-    ALL_RANKS: tl.constexpr,
+    PLAN: tl.constexpr,
     K: tl.constexpr,
-    N: tl.constexpr,
     MASK_N: tl.constexpr,
-    ACTIVATION: tl.constexpr,
-    ADD: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
     SPLIT_K: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    GATED: tl.constexpr = ACTIVATION is not None
-    # Find the matrix (`part`) that this program's outputs belong to.
-    tile, part, weight = tl.program_id(0), tl.program_id(0) * 0, weights[0]
-    size, first_column, weight_scale = part + SIZES[0], part, weight_scales[0]
-    if not GATED:
-        for index in tl.static_range(1, len(weights)):
-            tiles = tl.cdiv(size, TILE_N)
-            if (part == index - 1) & (tile >= tiles):
-                tile, part, weight = tile - tiles, part + 1, weights[index]
-                size, first_column = size * 0 + SIZES[index], first_column + size
-                if weight_scales[0] is not None:
-                    weight_scale = weight_scales[index]
+    GATED: tl.constexpr = PLAN.activation is not None
+    part, tile, size, first_column = find_part(tl.program_id(0), PLAN, TILE_N)
+    weight = weights[0] if GATED else pick(weights, part)
     n_offsets = tile * TILE_N + tl.arange(0, TILE_N)
     n_mask = n_offsets < size if MASK_N else tl.full((TILE_N,), True, tl.int1)
     m_offsets = tl.program_id(1) * TILE_M + tl.arange(0, TILE_M)
     m_mask = m_offsets < num_rows
 
     if weight_scales[0] is not None:  # Loaded here, while the kernel before is still running.
+        weight_scale = weight_scales[0] if GATED else pick(weight_scales, part)
         channel_scales = tl.load(weight_scale + n_offsets, n_mask, 0.0)[:, None]
         up_channel_scales = (
             tl.load(weight_scales[1] + n_offsets, n_mask, 0.0)[:, None] if GATED else 1.0
@@ -213,58 +186,4 @@ def _skinny_gemm(
     if weight_scales[0] is not None:
         acc, up_acc = acc * channel_scales, up_acc * up_channel_scales
 
-    first_rank = 0
-    for index in tl.static_range(len(weights)):
-        if biases[index] is not None or lora_b[index] is not None:
-            wanted = n_mask & (tl.program_id(2) == 0)
-            if not GATED:
-                wanted &= part == index
-            extra = tl.zeros_like(acc)
-            if biases[index] is not None:
-                extra += tl.load(biases[index] + n_offsets, wanted, 0.0).to(tl.float32)[:, None]
-            if lora_b[index] is not None:
-                hidden = lora_hidden + m_offsets * ALL_RANKS + first_rank
-                update = _lora_update(
-                    hidden, m_mask, lora_b[index], n_offsets, wanted, RANKS[index]
-                )
-                extra += lora_scales[index] * update
-                first_rank += RANKS[index]
-            if GATED and index == 1:
-                up_acc += extra
-            else:
-                acc += extra
-
-    if GATED:
-        acc = activate_and_mul(acc, up_acc, ACTIVATION)
-    if scale is not None:
-        acc *= scale
-    result_row = (tl.program_id(2) * num_rows + m_offsets).to(tl.int64)
-    pointers = result + result_row[None, :] * N + (first_column + n_offsets)[:, None]
-    mask = n_mask[:, None] & m_mask[None, :]
-    if ADD:
-        acc += tl.load(pointers, mask).to(tl.float32)
-    tl.store(pointers, acc, mask)
-
-
-@jit()
-def _lora_update(
-    hidden: tl.tensor,
-    m_mask: tl.tensor,
-    b: tl.tensor,
-    n_offsets: tl.tensor,
-    wanted: tl.tensor,
-    RANK: tl.constexpr,
-) -> tl.tensor:
-    """Multiply LoRA's hidden values by its B matrix. Returns [TILE_N, TILE_M]."""
-    update = tl.zeros((n_offsets.shape[0], hidden.shape[0]), tl.float32)
-    for start in range(0, RANK, 16):
-        rank = start + tl.arange(0, 16)
-        rank_mask = (rank < RANK)[None, :]
-        pointers = b + n_offsets[:, None] * RANK + rank[None, :]
-        weights = tl.load(pointers, wanted[:, None] & rank_mask, 0.0).to(tl.float32)
-        values = tl.load(hidden[:, None] + rank[None, :], m_mask[:, None] & rank_mask, 0.0)
-        if hidden.shape[0] == 1:
-            update += tl.sum(weights * values, 1)[:, None]
-        else:
-            update = tl.dot(weights, tl.trans(values), update, input_precision="ieee")
-    return update
+    finish(acc, up_acc, epilogue, part, first_column, n_offsets, n_mask, m_offsets, num_rows, PLAN)

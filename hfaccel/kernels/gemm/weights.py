@@ -14,6 +14,9 @@ from torch import Tensor
 
 from hfaccel.kernels.eight_bit import dequantize_8bit, dequantize_8bit_reference
 from hfaccel.kernels.gemm.deepspeed_fp import decode_reference, group_size
+from hfaccel.kernels.gemm.packed import deepspeed
+from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
+from hfaccel.kernels.gemm.packed.weight import PackedWeight, Packing
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
 
@@ -70,7 +73,7 @@ class OpaqueModule:
     shape: tuple[int, ...]
 
 
-Weight = Tensor | ChannelScaledWeight | DeepSpeedFPWeight | OpaqueModule
+Weight = Tensor | ChannelScaledWeight | DeepSpeedFPWeight | PackedWeight | OpaqueModule
 
 
 class WeightStorage(NamedTuple):
@@ -96,17 +99,30 @@ def storage_of(weight: Weight) -> WeightStorage:
     return WeightStorage(weight.groups, None, weight.bits, weight.group_size)
 
 
+def as_packed(weight: Weight, dtype: torch.dtype) -> PackedWeight | None:
+    """Return an expert's weight as the packed kernels take it, if they multiply it in `dtype`."""
+    if isinstance(weight, DeepSpeedFPWeight) and dtype == torch.bfloat16:
+        packing, (out_features, in_features) = Packing(weight.bits, weight.group_size), weight.shape
+        packed = PackedWeight(deepspeed.FORMAT, packing, (out_features, in_features), (weight.groups,))
+        return packed if packed.fits_tiles else None
+    return weight if isinstance(weight, PackedWeight) else None
+
+
 def dequantize_reference(weight: Weight, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, ChannelScaledWeight):
         weight = dequantize_8bit_reference(weight.codes).mul_(weight.scales)
     elif isinstance(weight, DeepSpeedFPWeight):
         weight = decode_reference(weight.groups, weight.bits).view(weight.shape)
+    elif isinstance(weight, PackedWeight):
+        weight = weight.format.dequantize_reference(weight)
     assert isinstance(weight, Tensor)
     return weight if weight.dtype == dtype else weight.to(dtype)
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     """Return the weight as a plain tensor, for torch's GEMM."""
+    if isinstance(weight, PackedWeight):
+        return dequantize_packed(weight, dtype)
     if not isinstance(weight, ChannelScaledWeight):
         return dequantize_reference(weight, dtype)
     (out_features, in_features), result = weight.shape, torch.empty_like(weight.codes, dtype=dtype)

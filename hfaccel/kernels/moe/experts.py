@@ -12,9 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
+from hfaccel.kernels.gemm.packed.tiles import packed_expert_tile
+from hfaccel.kernels.gemm.packed.weight import PackedWeight
+from hfaccel.kernels.gemm.weights import as_packed
 from hfaccel.kernels.moe import tiles
 from hfaccel.kernels.moe.grouped_gemm import grouped_gemm
 from hfaccel.kernels.moe.operands import Experts
+from hfaccel.kernels.moe.packed_gemm import packed_grouped_gemm
 from hfaccel.kernels.moe.routing import Routing
 from hfaccel.kernels.moe.row_tiles import group_by_expert
 from hfaccel.kernels.moe.sorted_pairs import SortedPairs
@@ -54,6 +58,9 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     num_tokens, top_k = routing.topk_ids.shape
     num_experts, gpu = experts.addresses.shape[1], runtime.gpu_properties(x.device)
     gate, _, down = (role[0] for role in experts.matrices)
+    packed_gate, packed_down = as_packed(gate, x.dtype), as_packed(down, x.dtype)
+    if packed_gate and packed_down:
+        return _apply_packed_experts(x, experts, routing, skinny, (packed_gate, packed_down))
     transposed = experts.clamped is not None
     problems = (
         tiles.ExpertProblem(gate, x.dtype, transposed, gated=True),
@@ -72,4 +79,23 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     result = x.new_empty(top_k, *x.shape)
     grouped_gemm(x, intermediate, experts, routing, row_tiles, gate_up_tile, is_gate_up=True)
     grouped_gemm(intermediate, result, experts, routing, row_tiles, down_tile, is_gate_up=False)
+    return result
+
+
+def _apply_packed_experts(
+    x: Tensor,
+    experts: Experts,
+    routing: Routing,
+    skinny: bool,
+    weights: tuple[PackedWeight, PackedWeight],
+) -> Tensor:
+    (num_tokens, top_k), num_experts = routing.topk_ids.shape, experts.addresses.shape[1]
+    (gate, down), rows = weights, num_tokens * top_k / num_experts if skinny else None
+    gate_up_tile, down_tile = packed_expert_tile(rows, gate, True), packed_expert_tile(rows, down, False)
+    row_tiles = None
+    if num_tokens > 1 or not skinny:
+        row_tiles = group_by_expert(routing.topk_ids, num_experts, down_tile.m, skinny)
+    inner, result = x.new_empty(num_tokens * top_k, gate.shape[0]), x.new_empty(top_k, *x.shape)
+    packed_grouped_gemm(x, inner, experts, gate, routing, row_tiles, gate_up_tile, is_gate_up=True)
+    packed_grouped_gemm(inner, result, experts, down, routing, row_tiles, down_tile, is_gate_up=False)
     return result

@@ -192,7 +192,7 @@ def _grouped_gemm(
                     up_acc *= _scales_of(addresses + 4 * NUM_EXPERTS, n_offsets, n_mask)
 
             if IS_GATE_UP:
-                acc, target_row = _gating(acc, up_acc, clamped), pair
+                acc, target_row = gating(acc, up_acc, clamped), pair
             else:
                 if not waits_late:
                     routing_weights = tl.load(topk_weights + pair, m_mask, 0.0)
@@ -222,7 +222,7 @@ def _scales_of(address: tl.tensor, n_offsets: tl.tensor, n_mask: tl.tensor) -> t
 
 
 @jit()
-def _gating(gate: tl.tensor, up: tl.tensor, clamped: tl.tuple) -> tl.tensor:
+def gating(gate: tl.tensor, up: tl.tensor, clamped: tl.tuple) -> tl.tensor:
     if clamped is None:
         result = silu_and_mul(gate, up)
     else:

@@ -1,0 +1,158 @@
+"""What follows a product with a few rows: bias, LoRA update, gated activation and residual add.
+
+One launch serves several linears, its *parts*. Their outputs lie side by side, unless they are a
+gate and an up projection that an activation combines.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hfaccel.kernels.activation import Activation, activate_and_mul
+from hfaccel.kernels.operands import Linear
+from hfaccel.kernels.runtime import ceil_div, jit, tl
+
+
+class EpiloguePlan(NamedTuple):
+    """What an epilogue is compiled for."""
+
+    sizes: tuple[int, ...]  # Each part's outputs.
+    ranks: tuple[int, ...]  # Of each part's adapter, or 0.
+    all_ranks: int
+    num_columns: int  # Of the result.
+    activation: Activation | None
+    adds: bool
+
+    def output_tiles(self, tile_n: int) -> int:
+        return sum(ceil_div(size, tile_n) for size in self.sizes[: 1 if self.activation else None])
+
+
+def prepare_epilogue(
+    x: Tensor,
+    linears: Sequence[Linear],
+    split_k: int,
+    lora_hidden: Tensor | None,
+    activation: Activation | None,
+    add_to: Tensor | None,
+) -> tuple[tuple[Any, ...], EpiloguePlan]:
+    """Return the arguments of `finish`. The first is the result, [split_k, rows, columns]."""
+    sizes = tuple(linear.out_features for linear in linears)
+    num_columns = sizes[0] if activation else sum(sizes)
+    if add_to is None:
+        dtype = linears[0].dtype if split_k == 1 else torch.float32
+        result = x.new_empty((split_k, len(x), num_columns), dtype=dtype)
+    else:
+        result = add_to[None]
+    adapters = [linear.adapters[0] if linear.adapters else None for linear in linears]
+    ranks = tuple(len(adapter.a) if adapter else 0 for adapter in adapters)
+    arguments = (
+        result,
+        tuple(linear.bias for linear in linears),
+        lora_hidden,
+        tuple(adapter.b if adapter else None for adapter in adapters),
+        tuple(float(adapter.scale) if adapter else 0.0 for adapter in adapters),
+        None if linears[0].scale == 1 else float(linears[0].scale),
+    )
+    adds = add_to is not None
+    return arguments, EpiloguePlan(sizes, ranks, sum(ranks), num_columns, activation, adds)
+
+
+@jit()
+def find_part(tile: tl.tensor, PLAN: tl.constexpr, TILE_N: tl.constexpr) -> tl.tuple:
+    """Return a tile's part, its number in that part, and the part's size and first column."""
+    part = tile * 0
+    size, first_column = part + PLAN.sizes[0], part
+    if PLAN.activation is None:
+        for index in tl.static_range(1, len(PLAN.sizes)):
+            tiles = tl.cdiv(size, TILE_N)
+            if (part == index - 1) & (tile >= tiles):
+                tile, part = tile - tiles, part + 1
+                size, first_column = size * 0 + PLAN.sizes[index], first_column + size
+    return part, tile, size, first_column
+
+
+@jit()
+def pick(values: tl.tuple, part: tl.tensor) -> tl.tensor:
+    """Return the part's pointer, or its tuple of pointers."""
+    value = values[0]
+    for index in tl.static_range(1, len(values)):
+        if part == index:
+            value = values[index]
+    return value
+
+
+@jit()
+def finish(
+    acc: tl.tensor,
+    up_acc: tl.tensor,
+    epilogue: tl.tuple,
+    part: tl.tensor,
+    first_column: tl.tensor,
+    n_offsets: tl.tensor,
+    n_mask: tl.tensor,
+    m_offsets: tl.tensor,
+    num_rows: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    """Complete and store a [TILE_N, TILE_M] product. The grid's last axis splits the inputs."""
+    GATED: tl.constexpr = PLAN.activation is not None
+    result, m_mask = epilogue[0], m_offsets < num_rows
+    first_rank = 0
+    for index in tl.static_range(len(PLAN.sizes)):
+        if epilogue[1][index] is not None or epilogue[3][index] is not None:
+            wanted = n_mask & (tl.program_id(2) == 0)
+            if not GATED:
+                wanted &= part == index
+            extra = tl.zeros_like(acc)
+            if epilogue[1][index] is not None:
+                extra += tl.load(epilogue[1][index] + n_offsets, wanted, 0.0).to(tl.float32)[:, None]
+            if epilogue[3][index] is not None:
+                hidden = epilogue[2] + m_offsets * PLAN.all_ranks + first_rank
+                update = _lora_update(
+                    hidden, m_mask, epilogue[3][index], n_offsets, wanted, PLAN.ranks[index]
+                )
+                extra += epilogue[4][index] * update
+                first_rank += PLAN.ranks[index]
+            if GATED and index == 1:
+                up_acc += extra
+            else:
+                acc += extra
+
+    if GATED:
+        acc = activate_and_mul(acc, up_acc, tl.constexpr(PLAN.activation))
+    if epilogue[5] is not None:
+        acc *= epilogue[5]
+    result_row = (tl.program_id(2) * num_rows + m_offsets).to(tl.int64)
+    pointers = result + result_row[None, :] * PLAN.num_columns + (first_column + n_offsets)[:, None]
+    mask = n_mask[:, None] & m_mask[None, :]
+    if PLAN.adds:
+        acc += tl.load(pointers, mask).to(tl.float32)
+    tl.store(pointers, acc, mask)
+
+
+@jit()
+def _lora_update(
+    hidden: tl.tensor,
+    m_mask: tl.tensor,
+    b: tl.tensor,
+    n_offsets: tl.tensor,
+    wanted: tl.tensor,
+    RANK: tl.constexpr,
+) -> tl.tensor:
+    """Multiply LoRA's hidden values by its B matrix. Returns [TILE_N, TILE_M]."""
+    update = tl.zeros((n_offsets.shape[0], hidden.shape[0]), tl.float32)
+    for start in range(0, RANK, 16):
+        rank = start + tl.arange(0, 16)
+        rank_mask = (rank < RANK)[None, :]
+        pointers = b + n_offsets[:, None] * RANK + rank[None, :]
+        weights = tl.load(pointers, wanted[:, None] & rank_mask, 0.0).to(tl.float32)
+        values = tl.load(hidden[:, None] + rank[None, :], m_mask[:, None] & rank_mask, 0.0)
+        if hidden.shape[0] == 1:
+            update += tl.sum(weights * values, 1)[:, None]
+        else:
+            update = tl.dot(weights, tl.trans(values), update, input_precision="ieee")
+    return update

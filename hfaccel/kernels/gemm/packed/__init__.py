@@ -1,0 +1,1 @@
+"""Products with weights in other libraries' packed layouts, which are read in place."""

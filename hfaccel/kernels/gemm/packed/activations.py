@@ -1,0 +1,110 @@
+"""Quantises a linear layer's input, for the formats that do."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from hfaccel.kernels import runtime
+from hfaccel.kernels.eight_bit import dequantize_8bit, quantize_fp8
+from hfaccel.kernels.gemm.packed.weight import PackedWeight
+from hfaccel.kernels.operands import RMSNorm
+from hfaccel.kernels.rms_norm import load_norm_weight, norm_arguments
+from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
+
+
+def quantize_activations(
+    x: Tensor, weight: PackedWeight, norm: RMSNorm | None = None
+) -> tuple[Tensor, Tensor]:
+    """Return the codes of norm(x), as in `eight_bit`, and their [tokens, groups] fp32 scales."""
+    assert weight.activations
+    codes = torch.empty_like(x, dtype=weight.tensors[0].dtype)
+    num_groups = x.shape[1] // (weight.activations.group_size or x.shape[1])
+    scales = x.new_empty((len(x), num_groups), dtype=torch.float32)
+    _launch(x, weight, norm, codes, scales)
+    return codes, scales
+
+
+def round_activations(x: Tensor, weight: PackedWeight, norm: RMSNorm | None = None) -> Tensor:
+    """Return the values that `quantize_activations` stands for, in the type of `x`."""
+    result = torch.empty_like(x)
+    _launch(x, weight, norm, result, None)
+    return result
+
+
+def _launch(
+    x: Tensor, weight: PackedWeight, norm: RMSNorm | None, result: Tensor, scales: Tensor | None
+) -> None:
+    assert weight.activations
+    size, use_pdl = next_power_of_two(x.shape[1]), runtime.gpu_properties(x.device).supports_pdl
+    _quantize_activations[(len(x),)](
+        x,
+        norm_arguments(norm),
+        weight.input_scale,
+        result,
+        scales,
+        K=x.shape[1],
+        K_PADDED=size,
+        GROUP_SIZE=weight.activations.group_size or size,
+        SCHEME=weight.activations,
+        EPS=torch.finfo(x.dtype if weight.activations.rounds else torch.float32).eps,
+        USE_PDL=use_pdl,
+        num_warps=min(max(size // 256, 1), 16),
+        launch_pdl=use_pdl,
+        enable_fp_fusion=True,
+    )
+
+
+@jit()
+def _quantize_activations(
+    x: tl.tensor,
+    norm: tl.tuple,
+    input_scale: tl.tensor,
+    result: tl.tensor,
+    scales: tl.tensor,
+    K: tl.constexpr,
+    K_PADDED: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    SCHEME: tl.constexpr,
+    EPS: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    ROUNDED: tl.constexpr = DTYPE if SCHEME.rounds else tl.float32
+    token, group = tl.program_id(0).to(tl.int64), tl.arange(0, K_PADDED // GROUP_SIZE)[:, None]
+    k = group * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
+    if norm[1] is not None:
+        norm_weight = load_norm_weight(norm, k, k < K)
+    pdl_wait(USE_PDL, EAGER=scales is None)
+
+    values = tl.load(x + token * K + k, k < K, 0.0).to(tl.float32)
+    if norm[1] is not None:
+        values *= tl.rsqrt(tl.sum(values * values) / K + norm[1]) * norm_weight
+        values = values.to(DTYPE).to(tl.float32)
+    if input_scale is None:
+        largest = tl.max(tl.abs(values), 1, keep_dims=True)
+        scale = tl.div_rn(largest, 448.0 if SCHEME.kind == "fp8" else 127.5)
+        scale = scale.to(ROUNDED).to(tl.float32)
+        scale = tl.where(scale == 0, EPS, scale)
+    else:
+        scale = tl.load(input_scale + group * 0).to(tl.float32)
+
+    # One Newton step makes the quotient exact, at a fraction of what a division costs.
+    inverse = tl.div_rn(1.0, scale)
+    quotient = values * inverse
+    quotient = tl.fma(tl.fma(-quotient, scale, values), inverse, quotient)
+    quotient = quotient.to(ROUNDED).to(tl.float32)
+    if SCHEME.kind == "int8":  # Beside 1.5 * 2^23, fp32's spacing is 1.
+        biased = tl.minimum(tl.maximum(quotient, -128.0), 127.0) + 12582912.0
+        codes = biased.to(tl.int32, bitcast=True).to(tl.int8)
+    elif tl.target_info.cuda_capability_geq(8, 9):
+        codes = quotient.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        codes = quantize_fp8(quotient)
+
+    if scales is None:
+        tl.store(result + token * K + k, dequantize_8bit(codes, tl.float32) * scale, k < K)
+    else:
+        num_groups: tl.constexpr = (K + GROUP_SIZE - 1) // GROUP_SIZE
+        tl.store(result + token * K + k, codes, k < K)
+        tl.store(scales + token * num_groups + group, scale, group < num_groups)

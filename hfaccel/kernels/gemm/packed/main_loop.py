@@ -1,0 +1,213 @@
+"""Multiplies a few rows by packed weights, which go from memory to the tensor cores in registers.
+
+A warp takes 8 * ROWS outputs and 128 inputs at a time: lane 4 g + c has the g-th ROWS outputs and
+the c-th run of inputs. A sum may take its terms in any order, so each lane's own run serves as its
+share of the `mma` instructions' inputs. A program has WARPS_N warps side by side, and WARPS_K of
+those sets take turns along the inputs.
+"""
+
+from __future__ import annotations
+
+from hfaccel.kernels.gemm.packed.ptx import load_vector, mma, multiply, multiply_add, pair_of
+from hfaccel.kernels.runtime import jit, pdl_wait, tl
+
+
+@jit()
+def own_row(TILE: tl.constexpr) -> tl.tensor:
+    """Return which of each eight rows of the input this thread loads."""
+    return tl.arange(0, 32 * TILE.warps_n * TILE.warps_k) % 32 // 4
+
+
+@jit()
+def packed_main_loop(
+    source: tl.tensor,
+    rows: tl.tuple,
+    matrices: tl.tuple,
+    norm: tl.tuple,
+    n_start: tl.tensor,
+    k_begin: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    K_SPAN: tl.constexpr,
+    LOAD: tl.constexpr,
+    UNPACK: tl.constexpr,
+    PACKING: tl.constexpr,
+    TILE: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> tl.tuple:
+    """Return [TILE.n, 8 * len(rows)] for each matrix, summed over K_SPAN inputs from `k_begin`.
+
+    `rows` has each thread's `own_row` in `source`, for each eight rows. A matrix is its format's
+    tensors. `norm` is the `norm_arguments` of the RMSNorm before a single row, if any.
+    """
+    DTYPE: tl.constexpr = source.dtype.element_ty
+    ROWS: tl.constexpr = TILE.rows
+    DEPTH: tl.constexpr = TILE.depth
+    STEP: tl.constexpr = 128 * TILE.warps_k
+    IS_RAGGED: tl.constexpr = K % K_SPAN != 0 or K_SPAN % (STEP * DEPTH) != 0
+    thread = tl.arange(0, 32 * TILE.warps_n * TILE.warps_k)
+    n = n_start + thread % (32 * TILE.warps_n) // 4 * ROWS
+    k = k_begin + thread // (32 * TILE.warps_n) * 128 + thread % 4 * 32
+    k_end, starts = tl.minimum(k_begin + K_SPAN, K), ()
+    for index in tl.static_range(len(rows)):
+        starts += (source + rows[index].to(tl.int64) * K,)
+
+    # Each thread keeps `depth` loads in flight. Past the end it loads the last run again.
+    loaded = ()
+    for turn in tl.static_range(DEPTH):
+        ahead = tl.minimum(k + turn * STEP, k_end - 32)
+        loaded += (_load(matrices, n, ahead, N, K, ROWS, LOAD, PACKING),)
+    pdl_wait(USE_PDL, EAGER=TILE.eager)
+    x = _load_inputs(starts, norm, tl.minimum(k, k_end - 32))
+    inverse = 1.0 if norm[1] is None else _inverse_rms(source, norm[1], K)
+
+    zero, acc = tl.zeros(thread.shape, tl.float32), ()
+    for _ in tl.static_range(len(matrices) * ROWS // 2 * len(rows)):
+        acc += ((zero, zero, zero, zero),)
+    for _ in range(0, K_SPAN, STEP * DEPTH):
+        reloaded = ()
+        for turn in tl.static_range(DEPTH):
+            inputs = x if norm[1] is None else _normed(x, norm, inverse, DTYPE)
+            if IS_RAGGED:
+                inputs = _zero_unless(k < k_end, inputs)
+            acc = _multiply(loaded[turn], inputs, acc, matrices, n, N, ROWS, UNPACK, PACKING, DTYPE)
+            # Loads return in order, so the inputs go ahead of the slower weights.
+            x = _load_inputs(starts, norm, tl.minimum(k + STEP, k_end - 32))
+            ahead = tl.minimum(k + DEPTH * STEP, k_end - 32)
+            reloaded += (_load(matrices, n, ahead, N, K, ROWS, LOAD, PACKING),)
+            k += STEP
+        loaded = reloaded
+
+    results = ()
+    for index in tl.static_range(len(matrices)):
+        result = _gather_sums(acc, index, len(rows), ROWS, TILE.warps_n, TILE.warps_k)
+        if norm[1] is not None:  # Undo the divisor's rounding.
+            rounded = inverse.to(DTYPE).to(tl.float32)
+            result *= tl.where(rounded > 0, inverse / rounded, 1.0)
+        results += (result,)
+    return results
+
+
+@jit()
+def _load(
+    matrices: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    LOAD: tl.constexpr,
+    PACKING: tl.constexpr,
+) -> tl.tuple:
+    loaded = ()
+    for index in tl.static_range(len(matrices)):
+        loaded += (LOAD(matrices[index], n, k, N, K, ROWS, PACKING),)
+    return loaded
+
+
+@jit()
+def _load_inputs(rows: tl.tuple, norm: tl.tuple, k: tl.tensor) -> tl.tuple:
+    """Load a run's 16 pairs for each eight rows, and then those of the norm's weight."""
+    x = ()
+    for index in tl.static_range(len(rows)):
+        x += (load_vector(rows[index] + k, 16),)
+    if norm[0] is not None:
+        x += (load_vector(norm[0] + k, 16),)
+    return x
+
+
+@jit()
+def _inverse_rms(row: tl.tensor, eps: tl.tensor, K: tl.constexpr) -> tl.tensor:
+    squares = tl.zeros((2048,), tl.float32)
+    for start in tl.static_range(0, K, 2048):
+        k = start + tl.arange(0, 2048)
+        values = tl.load(row + k, k < K, 0.0).to(tl.float32)
+        squares += values * values
+    return tl.rsqrt(tl.sum(squares) / K + eps)
+
+
+@jit()
+def _normed(x: tl.tuple, norm: tl.tuple, inverse: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    factor, pairs = pair_of(inverse + tl.zeros(x[0][0].shape, tl.float32), DTYPE), ()
+    for index in tl.static_range(16):
+        pair = multiply(x[0][index], factor, DTYPE)
+        if norm[0] is not None:
+            if norm[2] is None:
+                pair = multiply(pair, x[1][index], DTYPE)
+            else:
+                pair = multiply_add(pair, x[1][index], pair, DTYPE)
+        pairs += (pair,)
+    return (pairs,)
+
+
+@jit()
+def _zero_unless(is_inside: tl.tensor, x: tl.tuple) -> tl.tuple:
+    masked = ()
+    for row in tl.static_range(len(x)):
+        pairs = ()
+        for index in tl.static_range(16):
+            pairs += (tl.where(is_inside, x[row][index], 0),)
+        masked += (pairs,)
+    return masked
+
+
+@jit()
+def _multiply(
+    loaded: tl.tuple,
+    x: tl.tuple,
+    acc: tl.tuple,
+    matrices: tl.tuple,
+    n: tl.tensor,
+    N: tl.tensor,
+    ROWS: tl.constexpr,
+    UNPACK: tl.constexpr,
+    PACKING: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tuple:
+    """Add one run's products to `acc`, which is ordered by matrix, two outputs and eight rows."""
+    for part in tl.static_range(4):
+        updated = ()
+        for index in tl.static_range(len(matrices)):
+            for row in tl.static_range(0, ROWS, 2):
+                a = UNPACK(loaded[index], matrices[index], n, N, row, part, PACKING, DTYPE)
+                b = UNPACK(loaded[index], matrices[index], n, N, row + 1, part, PACKING, DTYPE)
+                for tile in tl.static_range(len(x)):
+                    sums = acc[len(updated)]
+                    for half in tl.static_range(0, 4, 2):
+                        inputs = (x[tile][4 * part + half], x[tile][4 * part + half + 1])
+                        weights = (a[half], b[half], a[half + 1], b[half + 1])
+                        sums = mma(weights, inputs, sums, DTYPE)
+                    updated += (sums,)
+        acc = updated
+    return acc
+
+
+@jit()
+def _gather_sums(
+    acc: tl.tuple,
+    MATRIX: tl.constexpr,
+    TILES: tl.constexpr,
+    ROWS: tl.constexpr,
+    WARPS_N: tl.constexpr,
+    WARPS_K: tl.constexpr,
+) -> tl.tensor:
+    """Add up the warps' sums for one matrix, as an ordinary [outputs, rows] tensor."""
+    COUNT: tl.constexpr = ROWS // 2 * TILES
+    registers = ()
+    for index in tl.static_range(COUNT):
+        registers += acc[MATRIX * COUNT + index]
+    shape: tl.constexpr = (WARPS_K, 8 * WARPS_N, 4, ROWS // 2, TILES, 2, 2)
+    sums = tl.sum(tl.reshape(stack(registers), shape), 0)
+    return tl.reshape(tl.permute(sums, (0, 2, 4, 3, 1, 5)), (8 * WARPS_N * ROWS, 8 * TILES))
+
+
+@jit()
+def stack(registers: tl.tuple) -> tl.tensor:
+    """Join a power of two of registers, as [threads, 2, ..., 2]."""
+    for _ in tl.static_range(8):
+        if len(registers) > 1:
+            joined = ()
+            for index in tl.static_range(len(registers) // 2):
+                joined += (tl.join(registers[index], registers[index + len(registers) // 2]),)
+            registers = joined
+    return registers[0]

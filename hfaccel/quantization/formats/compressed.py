@@ -1,0 +1,180 @@
+"""compressed-tensors: 4-bit and 8-bit integers packed into words, and FP8 or int8 bytes.
+
+A packed weight's tensors are [outputs, words] codes, [outputs, groups] scales and, if it is
+asymmetric, [words, groups] zero points. Codes and zero points are stored with half their range
+added. A layer stays an `nn.Linear`, with a `forward` of its own that quantises the input.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hfaccel.guards import home_of
+from hfaccel.kernels.gemm.packed.codes import (
+    group_of,
+    integers,
+    load_run,
+    scaled,
+    shifted,
+    zero_point,
+)
+from hfaccel.kernels.gemm.packed.ptx import pair_of
+from hfaccel.kernels.gemm.packed.scaled_bytes import SCALE_DTYPES, load_scales, scaled_bytes
+from hfaccel.kernels.gemm.packed.weight import (
+    ActivationScheme,
+    PackedFormat,
+    PackedWeight,
+    Packing,
+    spread_reference,
+    unpack_reference,
+)
+from hfaccel.kernels.runtime import jit, tl
+
+_KNOWN_TENSORS = {
+    *("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point"),
+    *("bias", "input_scale"),
+}
+
+
+def is_quantized_forward(forward: Any) -> bool:
+    """Whether this is the `forward` that the library gives each of its layers."""
+    return home_of(forward) == "compressed_tensors.quantization.lifecycle.forward"
+
+
+def is_compressed(module: nn.Module) -> bool:
+    """Whether the module cannot run until the library has unpacked it."""
+    state = vars(module)
+    return state.get("quantization_status") == "compressed" and bool(
+        getattr(state.get("quantization_scheme"), "weights", None)
+    )
+
+
+def read(module: Any) -> PackedWeight | None:
+    tensors = module._parameters
+    if type(module) is not nn.Linear or not is_compressed(module) or module._buffers:
+        return None
+    scheme = module.quantization_scheme
+    is_enabled = vars(module).get("quantization_enabled", True)
+    # Offloading replaces the dictionary of parameters.
+    if type(tensors) is not dict or not _KNOWN_TENSORS.issuperset(tensors) or not is_enabled:
+        return None
+    block, inputs = _block_of(scheme.weights), scheme.input_activations
+    if block is None or scheme.output_activations or "weight_scale" not in tensors:
+        return None
+    if "weight_packed" in tensors:
+        return None if inputs else _read_words(module, scheme.weights, block)
+    codes, scales, input_scale = (tensors.get(x) for x in ("weight", "weight_scale", "input_scale"))
+    if "weight_zero_point" in tensors or scheme.weights.num_bits != 8 or codes.dtype == torch.uint8:
+        return None
+    if inputs is None:
+        return scaled_bytes(codes, scales, block)
+    activations = _activation_scheme(inputs)
+    if activations is None or (input_scale is None) != (inputs.dynamic is True):
+        return None
+    if input_scale is not None and input_scale.numel() != 1:
+        return None
+    return scaled_bytes(codes, scales, block, activations, input_scale)
+
+
+def scales_by_token(module: Any) -> bool:
+    """Whether the layer leaves activations alone, or scales each without regard to other tokens."""
+    scheme = module.quantization_scheme
+    both = filter(None, (scheme.input_activations, scheme.output_activations))
+    return not any(args.dynamic and args.strategy == "tensor" for args in both)
+
+
+def _block_of(args: Any) -> tuple[int, int] | None:
+    """Return the outputs and inputs that share a scale; 0 for all."""
+    if args.strategy == "block":
+        return args.block_structure[0], args.block_structure[1]
+    return {"tensor": (0, 0), "channel": (1, 0), "group": (1, args.group_size)}.get(args.strategy)
+
+
+def _activation_scheme(args: Any) -> ActivationScheme | None:
+    strategies = ("token", "group") if args.dynamic is True else ("tensor",)
+    if not args.symmetric or args.num_bits != 8 or args.strategy not in strategies:
+        return None
+    if getattr(args, "scale_dtype", None) is not None or args.dynamic not in (True, False):
+        return None
+    group_size = args.group_size if args.strategy == "group" else 0
+    if group_size not in (0, 32, 64, 128):
+        return None
+    return ActivationScheme("fp8" if args.type == "float" else "int8", group_size, rounds=True)
+
+
+def _read_words(module: Any, args: Any, block: tuple[int, int]) -> PackedWeight | None:
+    if args.type != "int" or args.num_bits not in (4, 8) or block[0] != 1:
+        return None
+    out_features, in_features, per_word = module.out_features, module.in_features, 32 // args.num_bits
+    group_size, held = block[1] or in_features, module._parameters
+    tensors = (held["weight_packed"], held["weight_scale"], held.get("weight_zero_point"))
+    tensors = tensors[: 2 if args.symmetric else 3]
+    groups = in_features / group_size
+    shapes = (
+        (out_features, in_features / per_word),
+        (out_features, groups),
+        (out_features / per_word, groups),
+    )
+    if any(x is None or x.shape != shape for x, shape in zip(tensors, shapes, strict=False)):
+        return None
+    if tensors[1].dtype not in SCALE_DTYPES or any(x.dtype != torch.int32 for x in tensors[::2]):
+        return None
+    packing = Packing(args.num_bits, group_size)
+    return PackedWeight(FORMAT, packing, (out_features, in_features), tensors)
+
+
+def _dequantize_reference(weight: PackedWeight) -> Tensor:
+    (codes, scales, *zeros), bits = weight.tensors, weight.packing.bits
+    zero: Any = 1 << bits - 1
+    if zeros:
+        zero = spread_reference(unpack_reference(zeros[0].T, bits).T, weight)
+    return (unpack_reference(codes, bits).to(scales.dtype) - zero) * spread_reference(scales, weight)
+
+
+@jit()
+def _load(
+    tensors: tl.tuple,
+    n: tl.tensor,
+    k: tl.tensor,
+    N: tl.tensor,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    PACKING: tl.constexpr,
+) -> tl.tuple:
+    per_word: tl.constexpr = 32 // PACKING.bits
+    loaded = ()
+    for row in tl.static_range(ROWS):
+        own = (
+            load_run(tensors[0], n + row, k, K, PACKING.bits),
+            load_scales(tensors, n + row, k, K, PACKING),
+        )
+        if len(tensors) == 3:
+            first = group_of(n + row // per_word * per_word, per_word) * (K // PACKING.group_size)
+            own += (tl.load(tensors[2] + first + group_of(k, PACKING.group_size)),)
+        loaded += (own,)
+    return loaded
+
+
+@jit()
+def _unpack(
+    loaded: tl.tuple,
+    tensors: tl.tuple,
+    n: tl.tensor,
+    N: tl.tensor,
+    ROW: tl.constexpr,
+    PART: tl.constexpr,
+    PACKING: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tuple:
+    BITS: tl.constexpr = PACKING.bits
+    zero = tl.full(n.shape, 1 << (BITS - 1), tl.int32)
+    if len(tensors) == 3:
+        zero = loaded[ROW][2] >> ((n + ROW) * BITS & 31)
+    pairs = shifted(integers(loaded[ROW][0], PART, BITS, DTYPE), zero_point(zero, BITS, DTYPE), DTYPE)
+    return scaled(pairs, pair_of(loaded[ROW][1], DTYPE), DTYPE)
+
+
+FORMAT = PackedFormat(_dequantize_reference, _load, _unpack)
