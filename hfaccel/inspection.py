@@ -83,10 +83,21 @@ def has_hooks(module: nn.Module) -> bool:
     return not all(map(_is_inert, hooks))
 
 
+def is_unpacking_hook(hook: Any) -> bool:
+    """Whether it is the hook with which compressed-tensors unpacks a model at its first call."""
+    name = getattr(hook, "__name__", "")
+    return name == "ct_decompress_hook" and package_of(hook) == "compressed_tensors"
+
+
 def _is_inert(hook: Any) -> bool:
-    """Whether a hook only collects outputs on request, or prepares for a backward pass."""
+    """Whether a hook only collects outputs on request, or prepares for a backward pass.
+
+    Unpacking changes no result either, and the executors let it happen where it is needed.
+    """
     name = getattr(hook, "__name__", "")
     if getattr(hook, "__module__", None) == "transformers.utils.output_capturing":
+        return True
+    if is_unpacking_hook(hook):
         return True
     if name == "tp_forward_pre_hook":
         return hook.__qualname__.startswith("ReplicatedWithGradAllReduce.")

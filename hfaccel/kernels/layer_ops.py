@@ -1,7 +1,8 @@
 """A layer's linears, fused with the norm before and the activation or residual add after."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,14 @@ from torch import Tensor
 from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import Activation, act_and_mul, act_and_mul_reference
 from hfaccel.kernels.gemm import tiles
+from hfaccel.kernels.gemm.packed.linear import (
+    Tile,
+    choose_tile,
+    packed_gemm,
+    packed_linear,
+    takes_norm,
+)
+from hfaccel.kernels.gemm.packed.weight import PackedWeight
 from hfaccel.kernels.gemm.skinny import linear_reference, skinny_gemm
 from hfaccel.kernels.gemm.weights import OpaqueModule, dequantize, dequantize_reference, storage_of
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
@@ -33,7 +42,7 @@ class LayerOps(NamedTuple):
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         if tile := self._tile(x, [linear], x.dtype):
-            return skinny_gemm(x, [linear], tile)[0]
+            return _gemm(x, [linear], tile)[0]
         return self._unfused(x, linear)
 
     def norm_linears(
@@ -73,9 +82,9 @@ class LayerOps(NamedTuple):
         if tile is None:
             residual.add(self._unfused(x, linear)[None], linear.all_reduce)
         elif tile.split_k == 1 and linear.all_reduce is None and post_norm is None:
-            skinny_gemm(x, [linear], tile, add_to=residual.hidden_states)
+            _gemm(x, [linear], tile, add_to=residual.hidden_states)
         else:
-            residual.add(skinny_gemm(x, [linear], tile), linear.all_reduce)
+            residual.add(_gemm(x, [linear], tile), linear.all_reduce)
 
     def add_experts(
         self,
@@ -89,7 +98,7 @@ class LayerOps(NamedTuple):
             return residual.add(experts.function(x)[None])
         # A router that computes in fp32 may have fp32 weights, which a half product would round.
         router, is_wider = experts.router, experts.router.dtype != x.dtype
-        needs_fp32 = is_wider and storage_of(router.weight).values.dtype == torch.float32
+        needs_fp32 = is_wider and getattr(router.weight, "dtype", None) == torch.float32
         router_args = (self.linear(x.float() if needs_fp32 else x, router), experts.rule)
         if self.triton:
             routing = route(*router_args, seq_lens if self.skinny else None)
@@ -108,21 +117,23 @@ class LayerOps(NamedTuple):
         return weight.to(linear.dtype)
 
     def _unfused(self, x: Tensor, linear: Linear) -> Tensor:
-        return linear_reference(x, linear, dequantize if self.triton else dequantize_reference)
+        if not self.triton:
+            return linear_reference(x, linear)
+        return linear_reference(x, linear, dequantize, partial(packed_linear, skinny=self.skinny))
 
     def _norm_skinny_gemm(
         self,
         residual: Residual,
         norm: RMSNorm | None,
         linears: Sequence[Linear],
-        tile: tiles.GemmTile,
+        tile: Tile,
         activation: Activation | None,
     ) -> Tensor:
-        if tile.m == 1 and residual.is_current:
-            x = residual.hidden_states
-            return skinny_gemm(x, linears, tile, norm=norm, activation=activation)[0]
+        x, is_packed = residual.hidden_states, isinstance(linears[0].weight, PackedWeight)
+        if residual.is_current and (takes_norm(x, linears, norm) if is_packed else tile.m == 1):
+            return _gemm(x, linears, tile, norm=norm, activation=activation)[0]
         x = self.norm(residual, norm, linears[0].dtype)
-        return skinny_gemm(x, linears, tile, activation=activation)[0]
+        return _gemm(x, linears, tile, activation=activation)[0]
 
     def _tile(
         self,
@@ -131,16 +142,25 @@ class LayerOps(NamedTuple):
         dtype: torch.dtype,
         gated: bool = False,
         allow_split_k: bool = False,
-    ) -> tiles.GemmTile | None:
+    ) -> Tile | None:
         """Choose the skinny GEMM's tile for a product in `dtype`, or None for torch's GEMM."""
+        adapters = {adapter.a.dtype for linear in linears for adapter in linear.adapters}
+        if len(adapters) > 1 or any(len(linear.adapters) > 1 for linear in linears):
+            return None
+        if self.triton and any(isinstance(linear.weight, PackedWeight) for linear in linears):
+            return choose_tile(x, linears, self.skinny, gated, allow_split_k)
         if not self.skinny or any(isinstance(linear.weight, OpaqueModule) for linear in linears):
             return None
         weight_dtype, *others = {storage_of(linear.weight).values.dtype for linear in linears}
-        adapters = {adapter.a.dtype for linear in linears for adapter in linear.adapters}
-        if others or len(adapters) > 1 or any(len(linear.adapters) > 1 for linear in linears):
+        if others:
             return None
         out_features = sum(linear.out_features for linear in (linears[:1] if gated else linears))
         problem = tiles.GemmProblem(
             out_features, x.shape[1], weight_dtype, dtype, gated, allow_split_k
         )
         return tiles.gemm_tile(len(x), problem, runtime.gpu_properties(x.device))
+
+
+def _gemm(x: Tensor, linears: Sequence[Linear], tile: Any, **fused: Any) -> Tensor:
+    gemm = packed_gemm if isinstance(linears[0].weight, PackedWeight) else skinny_gemm
+    return gemm(x, linears, tile, **fused)

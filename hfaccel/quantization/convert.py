@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.quantizers import AutoHfQuantizer
 
-from hfaccel.quantization import deepspeed, scaled
+from hfaccel.quantization import compress, deepspeed, mxfp4_experts, scaled
 from hfaccel.quantization.dtensor import is_dtensor, local, split_group
 
-FORMATS = (*scaled.FORMATS, *deepspeed.FORMATS)
+FORMATS = (*scaled.FORMATS, *compress.FORMATS, mxfp4_experts.FORMAT, *deepspeed.FORMATS)
 _PROJECTIONS = {
     *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
     *("qkv_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"),
@@ -30,8 +30,9 @@ def quantize_model(model: Any, decoder: nn.Module, name: str) -> None:
         raise ValueError("the model is already quantised")
     if any(hasattr(module, "mp_group") for module in model.modules()):
         raise ValueError("a model that DeepSpeed has sharded cannot be quantised")
-    if any(getattr(module, "is_transposed", False) for module in decoder.modules()):
-        raise ValueError("the experts are stored transposed, which none of these formats covers")
+    is_transposed = any(getattr(module, "is_transposed", False) for module in decoder.modules())
+    if is_transposed and name != mxfp4_experts.FORMAT:
+        raise ValueError('the experts are stored transposed, which only "mxfp4" covers')
     if name in deepspeed.FORMATS:
         deepspeed.check_unsharded(model)
     # Largest first: each leaves room for the next, so a lack of memory shows before any change.
@@ -44,9 +45,14 @@ def quantize_model(model: Any, decoder: nn.Module, name: str) -> None:
         raise ImportError(f'{name} weights are torchao tensors: pip install "torchao>=0.18"')
     del weights  # Or the old weights would stay.
 
+    config: Any
     if name in deepspeed.FORMATS:
         config = deepspeed.DeepSpeedFPConfig(deepspeed.FORMATS[name])
         _group_experts(model, config)
+    elif name == mxfp4_experts.FORMAT:
+        config = mxfp4_experts.pack_experts(model)
+    elif name in compress.FORMATS:
+        config = compress.compress_linears(model, keys, name)
     else:
         linears = (path for path, module in model.named_modules() if isinstance(module, nn.Linear))
         config = scaled.scaled_config(name, [x for x in linears if f"{x}.weight" not in keys])
@@ -57,7 +63,12 @@ def quantize_model(model: Any, decoder: nn.Module, name: str) -> None:
             model.set_experts_implementation("eager")
             model.config.experts_implementation = "eager"
     model.config.quantization_config = config
-    model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=False)
+    if name != mxfp4_experts.FORMAT:  # transformers' would save its own layout, and needs the Hub.
+        model.hf_quantizer = AutoHfQuantizer.from_config(
+            config, pre_quantized=name in compress.FORMATS
+        )
+    if name in compress.FORMATS:
+        model.hf_quantizer.compressor.add_decompress_hook(model)
     model.is_quantized, model.quantization_method = True, config.quant_method
 
 

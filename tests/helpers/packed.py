@@ -2,9 +2,9 @@
 
 import torch
 
+from hfaccel.kernels.gemm import deepspeed_fp
 from hfaccel.kernels.gemm.packed.scaled_bytes import scaled_bytes
 from hfaccel.kernels.gemm.packed.weight import ActivationScheme, PackedWeight, Packing
-from hfaccel.kernels.gemm import deepspeed_fp
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, as_packed
 from hfaccel.kernels.moe.operands import ClampedGating, Experts, RoutingRule
 from hfaccel.quantization.formats import awq, bnb, compressed, gptq, mxfp4
@@ -37,7 +37,9 @@ def _packed_weight(name, outputs, inputs, dtype, group):
         tensors += (words(outputs // per_word, groups),) * (variant == "zeros")
         return PackedWeight(compressed.FORMAT, Packing(bits, group), shape, tensors)
     if family in ("gptq", "gptq8", "awq"):
-        codes = words(inputs, outputs // 8) if family == "awq" else words(inputs // per_word, outputs)
+        codes = (
+            words(inputs, outputs // 8) if family == "awq" else words(inputs // per_word, outputs)
+        )
         tensors = (codes, scales(groups, outputs, size=size), words(groups, outputs // per_word))
         tensors += (torch.randperm(inputs).int() // group,) * (variant == "ordered")
         format = awq.FORMAT if family == "awq" else gptq.FORMAT
@@ -70,7 +72,9 @@ def packed_experts(name, count, top_k, hidden, inner, dtype, device, group=32):
     if name == "mxfp4":
         gate_up, down = (
             (
-                torch.randint(256, (count, outputs, inputs // 32, 16), device=device, dtype=torch.uint8),
+                torch.randint(
+                    256, (count, outputs, inputs // 32, 16), device=device, dtype=torch.uint8
+                ),
                 torch.randint(120, 123, (count, outputs, inputs // 32), device=device).byte(),
             )
             for outputs, inputs in ((2 * inner, hidden), (hidden, inner))

@@ -26,7 +26,9 @@ def run_inline_asm(builder, code, constraints, values, types, is_pure, pack):
     else:
         assert name.startswith("mma.sync.aligned.m16n8k16.row.col.f32."), code
         results = mma([halves(word, dtype) for word in operands[:6]], operands[6:])
-    handles = [interpreter.TensorHandle(x, kind.scalar) for x, kind in zip(results, types, strict=True)]
+    handles = [
+        interpreter.TensorHandle(x, kind.scalar) for x, kind in zip(results, types, strict=True)
+    ]
     return SimpleNamespace(get_result=handles.__getitem__)
 
 

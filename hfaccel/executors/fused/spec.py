@@ -73,6 +73,7 @@ class ModelSpec(NamedTuple):
     tokens_are_independent: bool
     batch_shape: BatchShape
     num_opaque_modules: int
+    notes: tuple[str, ...]  # What costs speed, for the report.
     guard: Guard  # Of the modules' code, which the decoder stands in for.
     tensors: tuple[Tensor, ...]  # All that the decoder and the head read.
     kv_weights: tuple[Tensor, ...] | None  # All that keys and values depend on, if that is known.

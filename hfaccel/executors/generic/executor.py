@@ -14,6 +14,7 @@ from transformers.utils import ModelOutput
 
 from hfaccel.errors import Uncapturable
 from hfaccel.executors.generic.dense_cache import DenseCache
+from hfaccel.executors.generic.packed_linears import calling_kernels
 from hfaccel.executors.generic.plan import Trace
 from hfaccel.executors.generic.python_state import Observation, Snapshot
 from hfaccel.executors.generic.recorder import Recorder
@@ -60,7 +61,7 @@ class GenericExecutor:
 
     def __init__(self, model: Any, call: Callable[..., Any], cache: DenseCache) -> None:
         """`call` is the model's own call, beneath the patch."""
-        self.model, self.call, self.cache = model, call, cache
+        self.model, self.call, self.cache = model, calling_kernels(model, call), cache
         self.device: torch.device = model.device
         self.uses_triton = triton_runs_on(self.device)
         self.takes_mask = "attention_mask" in inspect.signature(type(model).forward).parameters

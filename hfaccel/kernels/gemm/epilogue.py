@@ -109,7 +109,9 @@ def finish(
                 wanted &= part == index
             extra = tl.zeros_like(acc)
             if epilogue[1][index] is not None:
-                extra += tl.load(epilogue[1][index] + n_offsets, wanted, 0.0).to(tl.float32)[:, None]
+                extra += tl.load(epilogue[1][index] + n_offsets, wanted, 0.0).to(tl.float32)[
+                    :, None
+                ]
             if epilogue[3][index] is not None:
                 hidden = epilogue[2] + m_offsets * PLAN.all_ranks + first_rank
                 update = _lora_update(

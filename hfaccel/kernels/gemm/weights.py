@@ -103,7 +103,9 @@ def as_packed(weight: Weight, dtype: torch.dtype) -> PackedWeight | None:
     """Return an expert's weight as the packed kernels take it, if they multiply it in `dtype`."""
     if isinstance(weight, DeepSpeedFPWeight) and dtype == torch.bfloat16:
         packing, (out_features, in_features) = Packing(weight.bits, weight.group_size), weight.shape
-        packed = PackedWeight(deepspeed.FORMAT, packing, (out_features, in_features), (weight.groups,))
+        packed = PackedWeight(
+            deepspeed.FORMAT, packing, (out_features, in_features), (weight.groups,)
+        )
         return packed if packed.fits_tiles else None
     return weight if isinstance(weight, PackedWeight) else None
 

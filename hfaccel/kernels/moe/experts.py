@@ -91,11 +91,16 @@ def _apply_packed_experts(
 ) -> Tensor:
     (num_tokens, top_k), num_experts = routing.topk_ids.shape, experts.addresses.shape[1]
     (gate, down), rows = weights, num_tokens * top_k / num_experts if skinny else None
-    gate_up_tile, down_tile = packed_expert_tile(rows, gate, True), packed_expert_tile(rows, down, False)
+    gate_up_tile, down_tile = (
+        packed_expert_tile(rows, gate, True),
+        packed_expert_tile(rows, down, False),
+    )
     row_tiles = None
     if num_tokens > 1 or not skinny:
         row_tiles = group_by_expert(routing.topk_ids, num_experts, down_tile.m, skinny)
     inner, result = x.new_empty(num_tokens * top_k, gate.shape[0]), x.new_empty(top_k, *x.shape)
     packed_grouped_gemm(x, inner, experts, gate, routing, row_tiles, gate_up_tile, is_gate_up=True)
-    packed_grouped_gemm(inner, result, experts, down, routing, row_tiles, down_tile, is_gate_up=False)
+    packed_grouped_gemm(
+        inner, result, experts, down, routing, row_tiles, down_tile, is_gate_up=False
+    )
     return result

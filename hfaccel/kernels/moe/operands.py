@@ -1,5 +1,6 @@
 """The records that describe a mixture of experts. Their tensors are the model's own."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ class Experts(NamedTuple):
 
     router: Linear
     matrices: tuple[Any, ...]  # Gate, up and down; each gives an expert's matrix when indexed.
-    # [3 or 6, experts] Where those lie, then their scales, since they need not share a tensor.
+    # [3 * tensors, experts] Where those lie, then their scales and whatever else the format has.
     addresses: Tensor
     aligned: bool  # All to 16 bytes; an interleaved up is read with its gate, and does not count.
     rule: RoutingRule
@@ -43,6 +44,11 @@ class Experts(NamedTuple):
     # These two are gpt-oss's, and imply its layout; see `clamped_experts`.
     clamped: ClampedGating | None = None
     biases: tuple[Tensor, Tensor] | None = None
+
+
+def stack_addresses(stacks: Sequence[Tensor]) -> np.ndarray:
+    """Return [stacks, experts]: where each expert's part of each tensor lies."""
+    return np.stack([x.data_ptr() + np.arange(len(x)) * x.stride(0) * x.itemsize for x in stacks])
 
 
 def clamped_experts(
@@ -60,8 +66,6 @@ def clamped_experts(
     `biases` are [experts, 2 * intermediate] and [experts, hidden]. All are contiguous.
     """
     matrices = (gate_up[..., ::2].mT, gate_up[..., 1::2].mT, down.mT)
-    addresses = np.stack(
-        [x.data_ptr() + np.arange(len(x)) * x.stride(0) * x.itemsize for x in matrices]
-    )
+    addresses = stack_addresses(matrices)
     aligned, table = not (addresses[::2] % 16).any(), upload(addresses, down.device)
     return Experts(router, matrices, table, aligned, rule, all_reduce, gating, biases)

@@ -13,7 +13,13 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels.gemm.packed.codes import group_of, load_run, scaled
-from hfaccel.kernels.gemm.packed.ptx import load_constant, load_vector, mask_and_set, pair_of, permute
+from hfaccel.kernels.gemm.packed.ptx import (
+    load_constant,
+    load_vector,
+    mask_and_set,
+    pair_of,
+    permute,
+)
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedFormat, PackedWeight, Packing
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
@@ -35,7 +41,7 @@ def read(module: Any) -> PackedWeight | None:
             return None
         tensors += (state.state2.code, state.state2.absmax, state.offset)
         wanted += [(size, torch.float32) for size in (256, ceil_div(blocks, NESTED_BLOCK), 1)]
-    if [(x.numel(), x.dtype) for x in tensors[1:]] != wanted or state.code.data_ptr() % 16:
+    if [(x.numel(), x.dtype) for x in tensors[1:]] != wanted:
         return None
     # Its fp32, which is the default, gives a half-precision input nothing but other rounding.
     dtype = module.compute_dtype if module.compute_dtype in HALF_DTYPES else None
@@ -89,7 +95,9 @@ def _byte_planes(table: tl.tensor, n: tl.tensor, DTYPE: tl.constexpr) -> tl.tupl
 @jit()
 def _look_up(plane: tl.tuple, indices: tl.tensor, sides: tl.tensor) -> tl.tensor:
     """Look up four bytes. One permutation reaches eight entries, so `sides` picks among two."""
-    return permute(permute(plane[0], plane[1], indices), permute(plane[2], plane[3], indices), sides)
+    return permute(
+        permute(plane[0], plane[1], indices), permute(plane[2], plane[3], indices), sides
+    )
 
 
 @jit()

@@ -79,13 +79,6 @@ def read(module: Any) -> PackedWeight | None:
     return scaled_bytes(codes, scales, block, activations, input_scale)
 
 
-def scales_by_token(module: Any) -> bool:
-    """Whether the layer leaves activations alone, or scales each without regard to other tokens."""
-    scheme = module.quantization_scheme
-    both = filter(None, (scheme.input_activations, scheme.output_activations))
-    return not any(args.dynamic and args.strategy == "tensor" for args in both)
-
-
 def _block_of(args: Any) -> tuple[int, int] | None:
     """Return the outputs and inputs that share a scale; 0 for all."""
     if args.strategy == "block":
@@ -108,7 +101,11 @@ def _activation_scheme(args: Any) -> ActivationScheme | None:
 def _read_words(module: Any, args: Any, block: tuple[int, int]) -> PackedWeight | None:
     if args.type != "int" or args.num_bits not in (4, 8) or block[0] != 1:
         return None
-    out_features, in_features, per_word = module.out_features, module.in_features, 32 // args.num_bits
+    out_features, in_features, per_word = (
+        module.out_features,
+        module.in_features,
+        32 // args.num_bits,
+    )
     group_size, held = block[1] or in_features, module._parameters
     tensors = (held["weight_packed"], held["weight_scale"], held.get("weight_zero_point"))
     tensors = tensors[: 2 if args.symmetric else 3]
@@ -131,7 +128,9 @@ def _dequantize_reference(weight: PackedWeight) -> Tensor:
     zero: Any = 1 << bits - 1
     if zeros:
         zero = spread_reference(unpack_reference(zeros[0].T, bits).T, weight)
-    return (unpack_reference(codes, bits).to(scales.dtype) - zero) * spread_reference(scales, weight)
+    return (unpack_reference(codes, bits).to(scales.dtype) - zero) * spread_reference(
+        scales, weight
+    )
 
 
 @jit()
@@ -173,7 +172,9 @@ def _unpack(
     zero = tl.full(n.shape, 1 << (BITS - 1), tl.int32)
     if len(tensors) == 3:
         zero = loaded[ROW][2] >> ((n + ROW) * BITS & 31)
-    pairs = shifted(integers(loaded[ROW][0], PART, BITS, DTYPE), zero_point(zero, BITS, DTYPE), DTYPE)
+    pairs = shifted(
+        integers(loaded[ROW][0], PART, BITS, DTYPE), zero_point(zero, BITS, DTYPE), DTYPE
+    )
     return scaled(pairs, pair_of(loaded[ROW][1], DTYPE), DTYPE)
 
 

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from hfaccel.kernels.gemm.packed.codes import group_of, integers, scaled, shifted, zero_point, zero_points
+from hfaccel.kernels.gemm.packed.codes import (
+    group_of,
+    integers,
+    scaled,
+    shifted,
+    zero_point,
+    zero_points,
+)
 from hfaccel.kernels.gemm.packed.ptx import load_vector, multiply, pair_of, permute, subtract
 from hfaccel.kernels.gemm.packed.weight import (
     HALF_DTYPES,
@@ -35,7 +42,7 @@ def read(module: Any) -> PackedWeight | None:
     if tensors is None or groups.shape != (module.in_features,) or groups.dtype != torch.int32:
         return None
     order = _order_of(groups, module.group_size)
-    if order is None or (order and groups.data_ptr() % 16):
+    if order is None:
         return None
     packing = Packing(module.bits, module.group_size)
     shape = (module.out_features, module.in_features)
@@ -48,7 +55,7 @@ def checked_tensors(module: Any, shape: tuple[float, float]) -> tuple[Tensor, ..
     if any(getattr(module, name, None) for name in extras):
         return None
     codes, scales, zeros = tensors = (module.qweight, module.scales, module.qzeros)
-    if not all(isinstance(x, Tensor) and x.data_ptr() % 16 == 0 for x in tensors):
+    if not all(isinstance(x, Tensor) for x in tensors):
         return None
     groups, out_features = -(-module.in_features // module.group_size), module.out_features
     shapes = (shape, (groups, out_features), (groups, out_features * module.bits / 32))
@@ -88,7 +95,9 @@ def load_group(
 ) -> tl.tuple:
     """Load the pairs that hold ROWS outputs' scales, and the words that hold their zero points."""
     index = group * N + n
-    zeros = load_vector(tensors[2] + group_of(index, 32 // BITS), (ROWS * BITS + 31) // 32, CONSTANT=CONSTANT)
+    zeros = load_vector(
+        tensors[2] + group_of(index, 32 // BITS), (ROWS * BITS + 31) // 32, CONSTANT=CONSTANT
+    )
     return load_vector(tensors[1] + index, ROWS // 2, CONSTANT=CONSTANT), zeros
 
 
@@ -150,9 +159,13 @@ def _unpack(
     pairs = integers(words, PART, BITS, DTYPE)
     if len(tensors) == 3:
         zero = zero_point(_zero_of(loaded[1][1], n, ROW, BITS), BITS, DTYPE)
-        weights = scaled(shifted(pairs, zero, DTYPE), scale_of(loaded[1][0], tensors, ROW, DTYPE), DTYPE)
+        weights = scaled(
+            shifted(pairs, zero, DTYPE), scale_of(loaded[1][0], tensors, ROW, DTYPE), DTYPE
+        )
     else:
-        weights = _apply_own_groups(pairs, tensors, n, loaded[1] + 8 * PART, N, ROW, len(loaded[0][0]), BITS, DTYPE)
+        weights = _apply_own_groups(
+            pairs, tensors, n, loaded[1] + 8 * PART, N, ROW, len(loaded[0][0]), BITS, DTYPE
+        )
     return weights
 
 
@@ -175,7 +188,9 @@ def _apply_own_groups(
         second = load_group(tensors, n, groups[2 * index + 1], N, ROWS, BITS, CONSTANT=True)
         zero = permute(_zero_of(first[1], n, ROW, BITS), _zero_of(second[1], n, ROW, BITS), 0x0400)
         scale = permute(
-            scale_of(first[0], tensors, ROW, DTYPE), scale_of(second[0], tensors, ROW, DTYPE), 0x5410
+            scale_of(first[0], tensors, ROW, DTYPE),
+            scale_of(second[0], tensors, ROW, DTYPE),
+            0x5410,
         )
         difference = subtract(pairs[index], zero_points(zero, BITS, DTYPE), DTYPE)
         weights += (multiply(difference, scale, DTYPE),)

@@ -41,7 +41,9 @@ def encode(matrix: Tensor) -> tuple[Tensor, Tensor]:
     fraction, exponent = groups.abs().amax(2, keepdim=True).frexp()
     exponent = (exponent - 3 + (fraction > 0.75)).clamp(1 - _BIAS, _BIAS)
     sizes = groups.new_tensor(_SIZES)
-    codes = torch.bucketize(groups.abs().ldexp(-exponent).contiguous(), (sizes[1:] + sizes[:-1]) / 2)
+    codes = torch.bucketize(
+        groups.abs().ldexp(-exponent).contiguous(), (sizes[1:] + sizes[:-1]) / 2
+    )
     codes = codes.to(torch.uint8) | groups.signbit().to(torch.uint8) << 3
     return codes[..., ::2] | codes[..., 1::2] << 4, (exponent[..., 0] + _BIAS).to(torch.uint8)
 

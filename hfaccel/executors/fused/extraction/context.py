@@ -45,6 +45,8 @@ class Context:
         self.weights: list[Tensor] = []
         self.weights_are_known = self.is_capturable = self.tokens_are_independent = True
         self.num_opaque_modules = 0
+        self.packed_modules: set[nn.Module] = set()  # Those whose packed weights are read.
+        self.notes: tuple[str, ...] = ()
         self.cache_grouper, self.state_grouper = Grouper[CacheSpec](), Grouper[StateSpec]()
         self.rotary: Any = None  # The module.
         self.rope_pairs: dict[str | None, slice] = {}  # By layer type; see `RotarySpec`.
@@ -59,6 +61,11 @@ class Context:
         self.graph_key += (tensor.data_ptr(), tensor.shape, tensor.dtype)
         self.weights.append(tensor)
         return tensor
+
+    def note(self, text: str) -> None:
+        """Say, once, what costs this model speed."""
+        if text not in self.notes:
+            self.notes += (text,)
 
     def is_stock(self, module: Any, part: str) -> bool:
         """Whether `module` is of the family's own class for this part, such as "MLP"."""

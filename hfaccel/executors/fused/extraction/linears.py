@@ -8,6 +8,7 @@ from hfaccel.distributed.tensor_parallel import GroupAllReduce, Shard, is_deepsp
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.opaque import check_callable, extract_opaque
+from hfaccel.executors.fused.extraction.packed import extract_packed
 from hfaccel.executors.fused.extraction.tensors import (
     extract_matrix,
     extract_small_weight,
@@ -16,9 +17,11 @@ from hfaccel.executors.fused.extraction.tensors import (
 )
 from hfaccel.inspection import call_alteration, instance_forward
 from hfaccel.kernels.backend import TRITON, backend_for
+from hfaccel.kernels.gemm.packed.weight import PackedWeight
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear, Lora
 from hfaccel.quantization.dtensor import local
+from hfaccel.quantization.formats.compressed import is_quantized_forward
 
 # Each of these adds the same update to whatever its base layer gives.
 _LORA_CLASSES = {
@@ -36,6 +39,8 @@ def extract_linear(context: Context, module: Any) -> Linear:
     if (cls.__module__, cls.__name__) in _LORA_CLASSES:
         return _extract_lora_linear(context, module)
     if cls is not nn.Linear or call_alteration(module):
+        if packed := extract_packed(context, module):
+            return packed
         shard = shard_of(module) if cls is nn.Linear or is_deepspeed(module) else None
         if shard is None:
             return opaque_linear(context, module, _features(module))
@@ -56,9 +61,9 @@ def extract_linear(context: Context, module: Any) -> Linear:
 
 
 def halves_of(linear: Linear) -> tuple[Linear, Linear] | None:
-    """View a linear as two that each have half of its outputs, unless it is opaque."""
+    """View a linear as two that each have half of its outputs, unless it is opaque or packed."""
     weight, bias, half = linear.weight, linear.bias, linear.out_features // 2
-    if isinstance(weight, OpaqueModule):
+    if isinstance(weight, OpaqueModule | PackedWeight):
         return None
     first, second = (
         linear._replace(
@@ -95,7 +100,9 @@ def _extract_lora_linear(context: Context, module: Any) -> Linear:
     if variants or any(module.lora_B[name].bias is not None for name in names):
         return opaque_linear(context, module, _features(module))
     base = extract_linear(context, module.base_layer)
-    if names and (instance_forward(module.base_layer) or is_deepspeed(module.base_layer)):
+    own_forward = instance_forward(module.base_layer)
+    is_sharded = own_forward and not is_quantized_forward(own_forward)
+    if names and (is_sharded or is_deepspeed(module.base_layer)):
         raise Unsupported("a sharded projection has an adapter; merge it before sharding")
     adapters = tuple(_extract_adapter(context, module, name) for name in names)
     for a, b, _ in adapters:

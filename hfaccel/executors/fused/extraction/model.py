@@ -22,6 +22,7 @@ from hfaccel.executors.fused.extraction.embedding import (
     extract_layer_inputs,
 )
 from hfaccel.executors.fused.extraction.linears import extract_linear, opaque_linear
+from hfaccel.executors.fused.extraction.packed import check_none_is_left_compressed
 from hfaccel.executors.fused.extraction.parts import extract_norm
 from hfaccel.executors.fused.extraction.tensors import DTYPES
 from hfaccel.executors.fused.families import decoder_of, family_of, wrapper_of
@@ -36,6 +37,7 @@ from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.skinny import linear_reference
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear
+from hfaccel.quantization.formats.compressed import is_compressed
 
 _HUB_FLASH = re.compile(r"[\w.-]+/(vllm-)?flash-attn.*")  # Kernels from the Hub.
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", *flash.PACKAGES)
@@ -79,6 +81,7 @@ def extract_model(
             raise Unsupported("a pipelined model has recurrent layers")
         head = _broadcast_head(pipeline, head, shape, context.compute_dtype)
 
+    check_none_is_left_compressed(context, model)
     groups = tuple(CacheGroup(*group) for group in context.cache_grouper.groups())
     if not (groups and context.rope_pairs):
         raise Unsupported("no layer has attention with RoPE")
@@ -111,6 +114,7 @@ def extract_model(
         is_capturable=context.is_capturable and len(stages) == 1 and pipeline is None,
         tokens_are_independent=context.tokens_are_independent,
         num_opaque_modules=context.num_opaque_modules,
+        notes=context.notes,
         kv_weights=kv_weights,
         batch_shape=context.batch_shape,
         guard=_guard_skipped_code(context),
@@ -194,6 +198,8 @@ def _varlen_function(config: Any, group: CacheGroup) -> flash.VarlenFunction | N
 
 
 def _extract_head(context: Context, module: Any, shape: tuple[int, int]) -> Linear | None:
+    if is_compressed(module):
+        return extract_linear(context, module)
     if call_alteration(module, may_be_sharded=True):
         return None
     if is_deepspeed(module) or (type(module) is nn.Linear and instance_forward(module)):

@@ -19,6 +19,8 @@ from hfaccel.executors.fused.extraction.tensors import (
 )
 from hfaccel.executors.fused.layers import MoE
 from hfaccel.inspection import instance_forward
+from hfaccel.kernels.backend import TRITON, backend_for
+from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
 from hfaccel.kernels.gemm.weights import (
     ChannelScaledWeight,
     DeepSpeedFPWeight,
@@ -26,10 +28,17 @@ from hfaccel.kernels.gemm.weights import (
     Weight,
     storage_of,
 )
-from hfaccel.kernels.moe.operands import ClampedGating, Experts, RoutingRule, clamped_experts
+from hfaccel.kernels.moe.operands import (
+    ClampedGating,
+    Experts,
+    RoutingRule,
+    clamped_experts,
+    stack_addresses,
+)
 from hfaccel.kernels.operands import AllReduce, Linear, RMSNorm
 from hfaccel.kernels.runtime import upload
 from hfaccel.quantization.deepspeed import DeepSpeedFPExperts, DeepSpeedFPLinear
+from hfaccel.quantization.mxfp4_experts import Mxfp4Experts
 
 
 class _ExpertWeights(NamedTuple):
@@ -113,6 +122,8 @@ def _gated_experts(
 def _clamped_experts(
     context: Context, module: Any, router: Linear, rule: RoutingRule
 ) -> Experts | None:
+    if type(module) is Mxfp4Experts:
+        return _mxfp4_experts(context, module, router, rule)
     if not context.is_stock(module, "Experts") or instance_forward(module) is not None:
         return None
     if not all(getattr(module, flag, True) for flag in ("has_bias", "has_gate", "is_transposed")):
@@ -137,6 +148,8 @@ def _separate_experts(context: Context, modules: list[list[Any]]) -> _ExpertWeig
     matrices = tuple([x.weight for x in role if x] for role in roles)
     if any(isinstance(matrix, OpaqueModule) for role in matrices for matrix in role):
         return None
+    if any(isinstance(matrix, PackedWeight) for role in matrices for matrix in role):
+        return _packed_experts(context, matrices)
     stored = [[storage_of(matrix) for matrix in role] for role in matrices]
     gates_and_ups, downs = stored[0] + stored[1], stored[2]
     if any(len({(x.kind, x.values.shape) for x in half}) > 1 for half in (gates_and_ups, downs)):
@@ -148,6 +161,44 @@ def _separate_experts(context: Context, modules: list[list[Any]]) -> _ExpertWeig
     tensors += [[x.scales for x in role if x.scales is not None] for role in stored]
     addresses = [[tensor.data_ptr() for tensor in role] for role in tensors if role]
     return _ExpertWeights(matrices, np.array(addresses), all_reduces.pop())
+
+
+def _packed_experts(context: Context, matrices: tuple[list[Any], ...]) -> _ExpertWeights | None:
+    """Extract separate experts in one packed format, which has groups and takes plain inputs."""
+    first = matrices[0][0]
+    for role in matrices:
+        if not all(isinstance(x, PackedWeight) and x.kind == first.kind for x in role):
+            return None
+        check_fit(all(x.shape == role[0].shape for x in role))
+    if first.activations or not first.packing.group_size or not _has_packed_kernels(context):
+        return None
+    if first.dtype not in (None, context.compute_dtype):
+        return None
+    count = len(first.tensors)
+    addresses = [[x.tensors[i].data_ptr() for x in role] for i in range(count) for role in matrices]
+    return _ExpertWeights(matrices, np.array(addresses), None)
+
+
+def _has_packed_kernels(context: Context) -> bool:
+    """Whether the backend's experts take packed weights. The reference takes them in any type."""
+    return context.compute_dtype in HALF_DTYPES or backend_for(context.device) is not TRITON
+
+
+def _mxfp4_experts(
+    context: Context, module: Mxfp4Experts, router: Linear, rule: RoutingRule
+) -> Experts | None:
+    context.stand_in_for(module)
+    held = list(module.parameters())
+    in_place = all(x.device == context.device and x.is_contiguous() for x in held)
+    if not (in_place and _has_packed_kernels(context)) or any(x.data_ptr() % 16 for x in held):
+        return None
+    for tensor in held:
+        context.record(tensor)
+    matrices = module.matrices()
+    tensors = [role.stacked.tensors[index] for index in range(2) for role in matrices]
+    table = upload(stack_addresses(tensors), context.device)
+    context.graph_key.append(gating := ClampedGating(module.alpha, module.limit))
+    return Experts(router, matrices, table, True, rule, None, gating, module.biases())
 
 
 def _stacked_experts(context: Context, module: Any) -> _ExpertWeights | None:
@@ -174,8 +225,7 @@ def _stacked_experts(context: Context, module: Any) -> _ExpertWeights | None:
         matrices = (gate_up[:, :half], gate_up[:, half:], down)
     stored = [storage_of(role) for role in matrices]
     tensors = [x.values for x in stored] + [x.scales for x in stored if x.scales is not None]
-    addresses = [x.data_ptr() + np.arange(len(x)) * x.stride(0) * x.itemsize for x in tensors]
-    return _ExpertWeights(matrices, np.stack(addresses), extract_all_reduce(context, shard))
+    return _ExpertWeights(matrices, stack_addresses(tensors), extract_all_reduce(context, shard))
 
 
 def _expert_linear(context: Context, module: nn.Module) -> Linear | None:

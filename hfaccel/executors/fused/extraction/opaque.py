@@ -10,8 +10,10 @@ from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.extraction.context import Context
 from hfaccel.executors.fused.extraction.token_wise import treats_tokens_independently
 from hfaccel.inspection import call_alteration, instance_forward, package_of
+from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.quantization.dtensor import local
+from hfaccel.quantization.formats.compressed import is_compressed
 
 _PACKED_FORMATS = ("bitsandbytes", "gptqmodel")
 _CAPTURED_WEIGHTS = ("Params4bit", "Float8Tensor", "Int8Tensor")
@@ -25,7 +27,10 @@ def extract_opaque(
     context.num_opaque_modules += 1
     is_independent, batch_shape = treats_tokens_independently(context, module), context.batch_shape
     context.tokens_are_independent &= is_independent
-    context.is_capturable &= state is not None and is_independent and can_be_captured(module)
+    is_capturable = state is not None and is_independent and can_be_captured(module)
+    context.is_capturable &= is_capturable
+    if backend_for(context.device) is TRITON and not is_embedding:
+        context.note(_note_for(module, is_capturable))
     context.weights_are_known &= state is not None
     for leaf in state or ():
         if isinstance(leaf, Tensor):
@@ -46,10 +51,20 @@ def extract_opaque(
     return OpaqueModule(function, shape)
 
 
+def _note_for(module: Any, is_capturable: bool) -> str:
+    note = f"{type(module).__name__} has no kernel, so it is called"
+    note += "" if is_capturable else ", outside graphs"
+    if package_of(type(module)) == "gptqmodel":
+        return f'{note}; load 4 or 8 bits with backend="gptq_triton" or "gemm_triton"'
+    return f"{note}; see docs/quantisation.md for the formats that have one"
+
+
 def check_callable(module: nn.Module) -> None:
     """Decline a module with hooks, or with random numbers that would differ from stock's."""
     for part in module.modules():
         name = type(part).__name__
+        if is_compressed(part):
+            raise Unsupported(f"a {name} is compressed, and the fused executor cannot read it so")
         if change := call_alteration(part, may_be_sharded=True):
             raise Unsupported(f"a {name} module has {change}")
         if type(part).__module__.startswith("torch.ao."):

@@ -10,10 +10,11 @@ from hfaccel.guards import home_of, is_foreign
 from hfaccel.inspection import package_of
 from hfaccel.quantization.deepspeed import DeepSpeedFPExperts, DeepSpeedFPLinear
 from hfaccel.quantization.dtensor import local
+from hfaccel.quantization.mxfp4_experts import Mxfp4Experts
 
 _PLAIN_CLASSES = (
     *(nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity, nn.Dropout),
-    *(nn.SiLU, SiLUActivation, DeepSpeedFPExperts, DeepSpeedFPLinear),
+    *(nn.SiLU, SiLUActivation, DeepSpeedFPExperts, DeepSpeedFPLinear, Mxfp4Experts),
 )
 _FAMILY_PARTS = ("SparseMoeBlock", "TopKRouter", "Experts", "MLP")
 # The PEFT methods whose update is a function of one token.

@@ -53,9 +53,15 @@ def _fp6_bits(words: tl.tuple, PART: tl.constexpr) -> tl.tuple:
     for byte in tl.static_range(6 * PART, 6 * PART + 6, 3):
         for second in tl.static_range(2):
             # Each half gets the two bytes that hold its code.
-            spread = permute(words[byte // 4], words[byte // 4 + 1], 0x1010 + 0x1111 * (byte % 4 + second))
+            spread = permute(
+                words[byte // 4], words[byte // 4 + 1], 0x1010 + 0x1111 * (byte % 4 + second)
+            )
             aligned = permute(spread << (10 - 4 * second), spread << (4 - 4 * second), 0x7610)
-            pairs += (mask_and_set(aligned >> 5, 0x03E003E0, mask_and_set(aligned, -0x7FFF8000, 0x3C003C00)),)
+            pairs += (
+                mask_and_set(
+                    aligned >> 5, 0x03E003E0, mask_and_set(aligned, -0x7FFF8000, 0x3C003C00)
+                ),
+            )
     return pairs
 
 

@@ -46,7 +46,11 @@ def _dequantize_packed(
 ) -> None:
     """A program takes 8 * ROWS outputs and 16 runs, which its threads share as in `main_loop`."""
     DTYPE: tl.constexpr = result.dtype.element_ty
-    thread, n_start, k_start = tl.arange(0, 128), tl.program_id(0) * 8 * ROWS, tl.program_id(1) * 512
+    thread, n_start, k_start = (
+        tl.arange(0, 128),
+        tl.program_id(0) * 8 * ROWS,
+        tl.program_id(1) * 512,
+    )
     n = n_start + thread % 32 // 4 * ROWS
     k = tl.minimum(k_start + thread // 32 * 128 + thread % 4 * 32, K - 32)
     loaded, columns = LOAD(tensors, n, k, N, K, ROWS, PACKING), k_start + tl.arange(0, 512)[None, :]

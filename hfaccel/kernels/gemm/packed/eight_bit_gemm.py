@@ -36,7 +36,10 @@ def eight_bit_gemm(
     num_rows, in_features = codes.shape
     weights: list[Any] = [linear.weight for linear in linears]
     epilogue, plan = prepare_epilogue(codes, linears, tile.split_k, lora_hidden, activation, add_to)
-    output_tiles, use_pdl = plan.output_tiles(tile.n), runtime.gpu_properties(codes.device).supports_pdl
+    output_tiles, use_pdl = (
+        plan.output_tiles(tile.n),
+        runtime.gpu_properties(codes.device).supports_pdl,
+    )
     _eight_bit_gemm[(output_tiles * ceil_div(num_rows, tile.m), 1, tile.split_k)](
         codes,
         scales,
@@ -104,7 +107,11 @@ def _eight_bit_gemm(
     up_acc = acc
     for start in range(begin, tl.minimum(begin + k_per_split, K), TILE_K):
         x = tl.trans(_load_codes(codes + m[:, None] * K, start, K, TILE_K))
-        factors = None if INPUT_GROUP == 0 else tl.load(scales + m * (K // INPUT_GROUP) + start // INPUT_GROUP)[None, :]
+        factors = (
+            None
+            if INPUT_GROUP == 0
+            else tl.load(scales + m * (K // INPUT_GROUP) + start // INPUT_GROUP)[None, :]
+        )
         acc = _add_product(acc, matrix, n, start, x, factors, K, PACKING)
         if GATED:
             up_acc = _add_product(up_acc, up_matrix, n, start, x, factors, K, PACKING)
@@ -148,7 +155,9 @@ def _add_product(
     if factors is not None or PACKING.group_size != 0:
         product = tl.dot(codes, x).to(tl.float32)
         if PACKING.group_size != 0:
-            product *= load_scales(matrix, n, tl.cast(start, tl.int32), K, PACKING).to(tl.float32)[:, None]
+            product *= load_scales(matrix, n, tl.cast(start, tl.int32), K, PACKING).to(tl.float32)[
+                :, None
+            ]
         acc += product if factors is None else product * factors
     elif x.dtype == tl.int8:
         acc = tl.dot(codes, x, acc, out_dtype=tl.int32)

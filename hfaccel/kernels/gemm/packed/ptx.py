@@ -12,7 +12,12 @@ from hfaccel.kernels.runtime import jit, tl
 
 
 @jit()
-def load_vector(pointer: tl.tensor, COUNT: tl.constexpr, ONCE: tl.constexpr = False, CONSTANT: tl.constexpr = False) -> tl.tuple:
+def load_vector(
+    pointer: tl.tensor,
+    COUNT: tl.constexpr,
+    ONCE: tl.constexpr = False,
+    CONSTANT: tl.constexpr = False,
+) -> tl.tuple:
     """Load a power of two of int32, which are aligned to their size or to 16 bytes.
 
     ONCE bypasses L1. With CONSTANT, the compiler may move the load and merge equal ones.
@@ -22,9 +27,20 @@ def load_vector(pointer: tl.tensor, COUNT: tl.constexpr, ONCE: tl.constexpr = Fa
     address, words = pointer.to(tl.pointer_type(tl.int32)), ()
     for start in tl.static_range(0, COUNT, 4):
         if COUNT == 1:
-            words += (tl.inline_asm_elementwise(load + ".b32 $0, [$1];", "=r,l", [address], tl.int32, CONSTANT, 1),)
+            words += (
+                tl.inline_asm_elementwise(
+                    load + ".b32 $0, [$1];", "=r,l", [address], tl.int32, CONSTANT, 1
+                ),
+            )
         elif COUNT == 2:
-            words += tl.inline_asm_elementwise(load + ".v2.b32 {$0, $1}, [$2];", "=r,=r,l", [address], (tl.int32, tl.int32), CONSTANT, 1)
+            words += tl.inline_asm_elementwise(
+                load + ".v2.b32 {$0, $1}, [$2];",
+                "=r,=r,l",
+                [address],
+                (tl.int32, tl.int32),
+                CONSTANT,
+                1,
+            )
         else:
             words += tl.inline_asm_elementwise(
                 load + ".v4.b32 {$0, $1, $2, $3}, [$4];",

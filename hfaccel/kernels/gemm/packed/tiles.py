@@ -1,8 +1,10 @@
 """Tile sizes for packed weights, measured on an H200."""
 
+import math
 from typing import NamedTuple
 
 from hfaccel.kernels.gemm.packed.weight import PackedWeight
+from hfaccel.kernels.gemm.tiles import GemmTile
 from hfaccel.kernels.runtime import GPUProperties, ceil_div, next_power_of_two
 
 # Each 32 rows unpack the weights anew. With more, unpacking them once for torch's GEMM is faster.
@@ -41,6 +43,33 @@ def packed_tile(
     m = min(max(next_power_of_two(rows), 8), 32)
     tile = PackedTile(m, 2 if m == 8 else 4, 1, 4, 2)
     return fitted(tile, weight, sizes)
+
+
+def eight_bit_tile(
+    rows: int | None,
+    weight: PackedWeight,
+    sizes: tuple[int, ...],
+    gated: bool,
+    allow_split_k: bool,
+    gpu: GPUProperties,
+) -> GemmTile:
+    """Choose the tile for quantised activations; None stands for any prefill."""
+    assert weight.activations
+    if rows is None:
+        tile = GemmTile(128, 64 if gated else 128, 128, 4 if gated else 8, 3 if gated else 4)
+    else:
+        m = min(max(next_power_of_two(rows), 16), 64)
+        tile = GemmTile(m, 64, 128, 4, 4) if gated else GemmTile(m, 64, 256, 4, 4)
+    tile_n = math.gcd(tile.n, *sizes)
+    tile_k = math.gcd(tile.k, weight.packing.group_size, weight.activations.group_size)
+    tile_k, split_k = min(tile_k, next_power_of_two(weight.shape[1])), 1
+    if allow_split_k and rows is not None:
+        wanted = 2 * gpu.num_sms // (sizes[0] // tile_n)
+        split_k = max(min(wanted, weight.shape[1] // (4 * tile_k), 4), 1)
+    stage_bytes = (tile_n * (1 + gated) + tile.m) * tile_k
+    # Cards without FP8 tensor cores also hold a stage of both operands in fp16.
+    num_stages = min(tile.num_stages, gpu.shared_memory // stage_bytes - (gpu.major < 9))
+    return tile._replace(n=tile_n, k=tile_k, num_stages=num_stages, split_k=split_k)
 
 
 def packed_expert_tile(rows: float | None, weight: PackedWeight, gated: bool) -> PackedTile:

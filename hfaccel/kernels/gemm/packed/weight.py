@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from hfaccel.kernels import runtime
+
 RUN = 32  # The inputs that a thread loads at once. They share their scale.
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -70,7 +72,9 @@ class PackedWeight:
     def is_readable(self) -> bool:
         """Whether the kernels can read it in place."""
         in_place = all(x.is_contiguous() and x.device == self.device for x in self.all_tensors)
-        return in_place and self.tensors[0].data_ptr() % 16 == 0 and self.fits_tiles
+        # On a CPU, a tensor may still lie anywhere in its checkpoint's file.
+        aligned = not any(x.data_ptr() % 16 for x in self.tensors)
+        return in_place and self.fits_tiles and (aligned or not runtime.triton_runs_on(self.device))
 
     @property
     def device(self) -> torch.device:

@@ -1,0 +1,95 @@
+"""Chooses how linears with packed weights are multiplied."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from hfaccel.kernels import runtime
+from hfaccel.kernels.activation import Activation
+from hfaccel.kernels.gemm.packed import tiles
+from hfaccel.kernels.gemm.packed.activations import quantize_activations, round_activations
+from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
+from hfaccel.kernels.gemm.packed.eight_bit_gemm import eight_bit_gemm
+from hfaccel.kernels.gemm.packed.reference import packed_reference
+from hfaccel.kernels.gemm.packed.skinny import packed_skinny_gemm
+from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
+from hfaccel.kernels.gemm.skinny import lora_hidden
+from hfaccel.kernels.gemm.tiles import GemmTile
+from hfaccel.kernels.operands import Linear, RMSNorm
+
+Tile = GemmTile | tiles.PackedTile
+
+
+def choose_tile(
+    x: Tensor, linears: Sequence[Linear], skinny: bool, gated: bool, allow_split_k: bool
+) -> Tile | None:
+    """Choose a tile for `packed_gemm`, or None if these linears cannot share one launch of it.
+
+    Unless `skinny`, the tile does not depend on the number of rows.
+    """
+    weights: list[Any] = [linear.weight for linear in linears]
+    first, dtype = weights[0], linears[0].dtype
+    if not all(
+        isinstance(weight, PackedWeight) and weight.kind == first.kind for weight in weights
+    ):
+        return None
+    if dtype not in HALF_DTYPES or first.dtype not in (None, dtype):
+        return None
+    if len(linears) > 1 and first.input_scale is not None:  # Each rounds its input in its own way.
+        return None
+    is_few, gpu = skinny and len(x) <= tiles.MAX_PACKED_ROWS, runtime.gpu_properties(x.device)
+    sizes = tuple(linear.out_features for linear in linears)
+    if first.activations and not (is_few and len(x) == 1):
+        if is_few or not any(linear.adapters for linear in linears):
+            rows = len(x) if is_few else None
+            return tiles.eight_bit_tile(rows, first, sizes, gated, allow_split_k, gpu)
+    return tiles.packed_tile(len(x), first, sizes, gated, allow_split_k, gpu) if is_few else None
+
+
+def takes_norm(x: Tensor, linears: Sequence[Linear], norm: RMSNorm | None) -> bool:
+    """Whether `packed_gemm` can read the residual `x` itself, and apply this norm to it."""
+    weight: Any = linears[0].weight
+    if x.dtype != linears[0].dtype or weight.activations:
+        return x.dtype == linears[0].dtype
+    factor = x if norm is None or norm.weight is None else norm.weight
+    return len(x) == 1 and factor.dtype == x.dtype and factor.data_ptr() % 16 == 0
+
+
+def packed_gemm(
+    x: Tensor,
+    linears: Sequence[Linear],
+    tile: Tile,
+    *,
+    norm: RMSNorm | None = None,
+    activation: Activation | None = None,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    """Do as `skinny_gemm` does, with a tile from `choose_tile`."""
+    weight: Any = linears[0].weight
+    hidden, x = lora_hidden(x, linears, norm), x.to(linears[0].dtype)
+    if isinstance(tile, GemmTile):
+        codes, scales = quantize_activations(x, weight, norm)
+        return eight_bit_gemm(
+            codes, scales, linears, tile, hidden, activation=activation, add_to=add_to
+        )
+    if weight.activations:  # For one row, reading the weights is the whole cost.
+        x, norm = round_activations(x, weight, norm), None
+    elif x.data_ptr() % 16:
+        x = x.clone()
+    return packed_skinny_gemm(
+        x, linears, tile, hidden, norm=norm, activation=activation, add_to=add_to
+    )
+
+
+def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None, skinny: bool) -> Tensor:
+    """Do as `packed_reference` does, in the fastest way."""
+    if x.dtype not in HALF_DTYPES or not len(x):
+        return packed_reference(x, weight, bias)
+    x, linears = x.contiguous(), [Linear(weight, bias, x.dtype)]
+    if tile := choose_tile(x, linears, skinny, False, False):
+        return packed_gemm(x, linears, tile)[0]
+    return F.linear(
+        x, dequantize_packed(weight, x.dtype), None if bias is None else bias.to(x.dtype)
+    )

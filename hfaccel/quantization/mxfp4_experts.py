@@ -1,0 +1,78 @@
+"""gpt-oss's experts in MXFP4, held and saved as its published checkpoints have them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import Mxfp4Config
+
+from hfaccel.kernels.gemm.packed.weight import PackedStack
+from hfaccel.kernels.moe.experts import apply_experts_reference
+from hfaccel.kernels.moe.operands import ClampedGating, Experts
+from hfaccel.kernels.moe.routing import Routing
+from hfaccel.quantization.dtensor import is_dtensor
+from hfaccel.quantization.formats import mxfp4
+
+FORMAT = "mxfp4"
+_MATRICES = ("gate_up_proj", "down_proj")
+
+
+class Mxfp4Experts(nn.Module):
+    """A replacement for `GptOssExperts`."""
+
+    gate_up_proj_blocks: Tensor
+    gate_up_proj_scales: Tensor
+    down_proj_blocks: Tensor
+    down_proj_scales: Tensor
+
+    def __init__(self, original: Any) -> None:
+        super().__init__()
+        for name in _MATRICES:
+            encoded = zip(
+                *(mxfp4.encode(matrix.T) for matrix in getattr(original, name)), strict=True
+            )
+            for part, tensors in zip(("blocks", "scales"), encoded, strict=True):
+                self.register_parameter(f"{name}_{part}", nn.Parameter(torch.stack(tensors), False))
+        self.gate_up_proj_bias = original.gate_up_proj_bias
+        self.down_proj_bias = original.down_proj_bias
+        self.alpha, self.limit = original.alpha, original.limit
+        self.train(original.training)
+
+    def matrices(self) -> tuple[PackedStack, ...]:
+        """Return the gate, up and down weights."""
+        gate_up = self.gate_up_proj_blocks, self.gate_up_proj_scales
+        down = self.down_proj_blocks, self.down_proj_scales
+        for (blocks, scales), bias in zip((gate_up, down), self.biases(), strict=True):
+            fits = blocks.shape == (*scales.shape, 16) and scales.shape[:2] == bias.shape
+            if not (fits and blocks.dtype == scales.dtype == torch.uint8):
+                raise ValueError("an expert's MXFP4 codes, scales and bias do not fit one another")
+        return mxfp4.stack_of(*gate_up, 0), mxfp4.stack_of(*gate_up, 1), mxfp4.stack_of(*down)
+
+    def biases(self) -> tuple[Tensor, Tensor]:
+        return self.gate_up_proj_bias, self.down_proj_bias
+
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        unused: Any = None  # The router has run, and the reference follows no addresses.
+        gating = ClampedGating(self.alpha, self.limit)
+        experts = Experts(
+            unused, self.matrices(), unused, True, unused, None, gating, self.biases()
+        )
+        return apply_experts_reference(x, experts, Routing(topk_ids, topk_weights))[0]
+
+
+def pack_experts(model: nn.Module) -> Any:
+    """Replace a gpt-oss's experts, and return its `quantization_config`."""
+    paths = [path for path, x in model.named_modules() if type(x).__name__ == "GptOssExperts"]
+    if not paths:
+        raise ValueError(f"mxfp4 is for gpt-oss's experts, and {type(model).__name__} has none")
+    for down in (model.get_parameter(f"{path}.down_proj") for path in paths):
+        if is_dtensor(down):
+            raise ValueError("mxfp4 does not work under tensor parallelism")
+        if any(size % mxfp4.GROUP_SIZE for size in down.shape[1:]):
+            raise ValueError(
+                f"mxfp4 needs multiples of 32, and an expert is {list(down.shape[1:])}"
+            )
+    del down  # Or the last layer's old weight would stay.
+    for path in paths:
+        model.set_submodule(path, Mxfp4Experts(model.get_submodule(path)))
+    return Mxfp4Config()
