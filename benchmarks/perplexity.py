@@ -24,6 +24,8 @@ CASES = {
     "unquantised": (None, None),
     "fp8": ("fp8", None),
     "int8": ("int8", None),
+    "fp8-dynamic": ("fp8-dynamic", None),
+    "int4": ("int4", None),
     "fp8 KV": (None, "fp8"),
     "fp8 and fp8 KV": ("fp8", "fp8"),
 }

@@ -1,4 +1,7 @@
-"""Every kernel compiles for Ampere and Hopper, and fits their shared memory."""
+"""Every kernel compiles for Ampere and Hopper, and fits their shared memory.
+
+Those for packed weights, which matter most on small cards, are also compiled for Ada and Blackwell.
+"""
 
 import importlib
 import json
@@ -18,11 +21,12 @@ QUICK = {
     "delta_rule": (86,),
     "experts": (90,),
     "latent_attention": (86,),
+    "packed": (86,),
 }
 CASES = [
     pytest.param(part, card, marks=() if card in cards else pytest.mark.exhaustive)
     for part, cards in QUICK.items()
-    for card in (80, 86, 90)
+    for card in ((80, 86, 89, 90, 120) if part == "packed" else (80, 86, 90))
 ]
 
 

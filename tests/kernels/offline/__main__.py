@@ -18,7 +18,9 @@ from hfaccel.kernels import runtime
 CARDS = {
     80: runtime.GPUProperties(8, 108, 163 * 1024),
     86: runtime.GPUProperties(8, 82, 99 * 1024),
+    89: runtime.GPUProperties(8, 128, 99 * 1024),
     90: runtime.GPUProperties(9, 132, 227 * 1024),
+    120: runtime.GPUProperties(12, 170, 99 * 1024),
 }
 
 

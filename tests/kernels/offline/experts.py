@@ -14,7 +14,7 @@ KERNELS = {"_grouped_gemm", "_route"}
 def launch(experts, tokens, skinny, dtype, logits_dtype):
     logits = torch.empty(tokens, experts.addresses.shape[1], dtype=logits_dtype)
     routing = route(logits, experts.rule, torch.ones(tokens, dtype=torch.long) if skinny else None)
-    x = torch.empty(tokens, experts.matrices[0].shape[2], dtype=dtype)
+    x = torch.empty(tokens, experts.matrices[0][0].shape[1], dtype=dtype)
     apply_experts(x, experts, routing, skinny)
 
 
