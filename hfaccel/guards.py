@@ -88,7 +88,7 @@ class Guard:
                 for key in self._implementations:
                     self._add_binding(mapping, key, f"the {key} implementation")
             return
-        if callable(value) and is_foreign(value):
+        if callable(value) and is_foreign(value) and not _is_harmless(value):
             self.replaced = self.replaced or label
             return
         if isinstance(value, FunctionType):
@@ -157,6 +157,11 @@ def home_of(function: Any) -> str:
     if hasattr(type(function), "__globals__") or inspect.ismethod(function):
         return getattr(function, "__globals__", {}).get("__name__", "")
     return (function if isinstance(function, type) else type(function)).__module__
+
+
+def _is_harmless(function: Any) -> bool:
+    """Whether it is the `__getattr__` with which GPTQModel fills in a list of tied weights."""
+    return home_of(function) == "gptqmodel.utils.hf" and function.__name__ == "__getattr__"
 
 
 def _is_misplaced(value: Any, owner: Any, name: str) -> bool:

@@ -41,7 +41,12 @@ def packed_tile(
 ) -> PackedTile:
     """Choose the tile for weights of one kind, with these numbers of outputs."""
     m = min(max(next_power_of_two(rows), 8), 32)
-    tile = PackedTile(m, 2 if m == 8 else 4, 1, 4, 2)
+    if m == 8:
+        tile = PackedTile(m, 2, 1, 2 if gated else 8, 2)
+    elif gated:
+        tile = PackedTile(m, 4, 1, 2, 2)
+    else:
+        tile = PackedTile(m, 4, 2, 2, 2, 4) if allow_split_k else PackedTile(m, 4, 1, 4, 2)
     return fitted(tile, weight, sizes)
 
 
