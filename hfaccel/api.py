@@ -36,6 +36,9 @@ def patch(
     kv_scales: str | os.PathLike[str] | None = None,
     strict: bool = False,
     executor: str | None = None,
+    kv_memory: int | str | None = None,
+    batch_threads: bool = False,
+    speculate: bool = True,
 ) -> Model:
     """Make `model.generate()` fast, in place, and return `model`.
 
@@ -45,10 +48,15 @@ def patch(
     `prefix_cache`, a size such as "4GiB", keeps that much KV for later calls that begin alike.
     `kv_cache="fp8"` halves KV, lossily; `kv_scales` names a JSON file or a checkpoint folder.
     `executor`, "fused" or "generic", insists on one. Otherwise the fastest exact one is used.
+    `kv_memory`, a size, limits a call's KV; a larger batch runs in waves. By default it is what
+    is free. With `batch_threads`, concurrent calls share steps. With `speculate`, tokens that
+    repeat the context are verified several at a time.
     """
     if executor not in (None, "fused", "generic"):
         raise ValueError(f'executor is {executor!r}, not "fused", "generic" or None')
-    inner, budget = unwrap_model(model), None if prefix_cache is None else _byte_count(prefix_cache)
+    inner, budget = unwrap_model(model), _byte_count("prefix_cache", prefix_cache)
+    if (max_kv_bytes := _byte_count("kv_memory", kv_memory)) == 0:
+        raise ValueError('kv_memory is 0; give a size such as "20GiB", or None for what is free')
     scales = _kv_scales(inner, kv_cache, kv_scales)
     warn_if_untested()
     try:
@@ -64,6 +72,7 @@ def patch(
         if members is model_members:
             PATCH_STATES[module] = state
     state.strict, state.executor = strict, executor
+    state.kv_memory, state.batch_threads, state.speculate = max_kv_bytes, batch_threads, speculate
     state.fp8_kv, state.kv_scales = bool(kv_cache), scales
     if budget != (state.prefix_tree.budget if state.prefix_tree else None):
         state.prefix_tree = PrefixTree(budget) if budget else None
@@ -122,8 +131,10 @@ def _swaps(model: Any, executor: str | None) -> dict[Any, Any]:
     return swaps | {x.model: base_model_members for x in swaps if family_of_class(type(x))}
 
 
-def _byte_count(size: int | str) -> int:
-    problem = f'prefix_cache is {size!r}, not a byte count or a size such as "4GiB"'
+def _byte_count(name: str, size: int | str | None) -> int | None:
+    if size is None:
+        return None
+    problem = f'{name} is {size!r}, not a byte count or a size such as "4GiB"'
     if type(size) not in (int, str):
         raise TypeError(problem)
     try:

@@ -25,3 +25,12 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     warnings.warn(message, stacklevel=level)
+
+
+def explain_memory(error: Exception, num_rows: int, why_whole_batch: str | None) -> None:
+    """Add to an OutOfMemoryError why the rows could not run in waves."""
+    if num_rows > 1 and why_whole_batch:
+        cause = f"All {num_rows} rows have to fit in kv_memory at once: {why_whole_batch}"
+    else:
+        cause = "kv_memory limits what the KV cache may take, and by default is what is free"
+    error.args = (f"{str(error).rstrip('. ')}. {cause}.",)

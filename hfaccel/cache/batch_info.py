@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hfaccel.cache.block_table import BlockTable
@@ -28,6 +29,13 @@ class BatchInfo(NamedTuple):
     cos_sin: Tensor  # [tokens, 2, pairs] RoPE's cosines and sines at the tokens' positions.
     attention: Sequence[AttentionMetadata]  # Per cache group.
     states: Sequence[StateMetadata] = ()  # Per group of recurrent layers.
+    # A decode step that shares a prefill's pass. Its tokens come before those described above.
+    decodes: "BatchInfo | None" = None
+
+    def to(self, device: torch.device) -> "BatchInfo":
+        """Move what all layers read. A group's metadata is on its layers' device already."""
+        decodes = self.decodes.to(device) if self.decodes else None
+        return self._replace(cos_sin=self.cos_sin.to(device), decodes=decodes)
 
 
 def pack_metadata(

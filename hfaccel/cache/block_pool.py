@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.cache.budget import Budget
 from hfaccel.cache.slab_pool import SlabPool
 from hfaccel.cache.spec import CacheGroup
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, BLOCK_SIZE_MULTIPLE
@@ -15,11 +16,10 @@ from hfaccel.kernels.runtime import ceil_div, upload
 class BlockPool(SlabPool):
     """A block is [layers, sides, num_kv_heads, block_size, head_dim]."""
 
-    def __init__(self, group: CacheGroup) -> None:
+    def __init__(self, group: CacheGroup, budget: Budget | None = None) -> None:
         self.group, self.layout = group, (layout := group.layout)
-        super().__init__(
-            layout.block_shape(0), layout.stored_dtype, layout.device, group.spec.single_slab
-        )
+        shape, single_slab = layout.block_shape(0), group.spec.single_slab
+        super().__init__(shape, layout.stored_dtype, layout.device, single_slab, budget)
 
     @property
     def block_size(self) -> int:
@@ -34,6 +34,8 @@ class BlockPool(SlabPool):
             return
         roomy = ceil_div(seq_len * 3 // 2, BLOCK_SIZE_MULTIPLE) * BLOCK_SIZE_MULTIPLE
         block_shape = self.layout.block_shape(min(roomy, BLOCK_SIZE))
+        growth = (block_shape[-2] - self.block_size) * self.group.token_bytes
+        self.budget.check(self.capacity * growth)
         slabs = [self._new_slab(len(slab), block_shape) for slab in self.slabs]
         for slab, old in zip(slabs, self.slabs, strict=True):
             slab[..., : self.block_size, :] = old

@@ -54,24 +54,30 @@ def allocate_slots(
     """
     pool = tables[0].pool
     pool.fit(max(ends))
-    wanted, num_leaving = [], dict[int, int]()
-    for table, begin, end in zip(tables, begins, ends, strict=True):
-        if begin == end:
-            continue
-        blocks, count = table.blocks, ceil_div(end, BLOCK_SIZE)
-        blocks += [NO_BLOCK] * (count - len(blocks))
-        for index in range(begin // BLOCK_SIZE, count):
-            if (block := blocks[index]) != NO_BLOCK:
-                if pool.ref_counts.item(block) - num_leaving.get(block, 0) == 1:
-                    continue
-                num_leaving[block] = num_leaving.get(block, 0) + 1
-            wanted.append((blocks, index, begin - index * BLOCK_SIZE))
-    if not wanted:
+    if not (wanted := missing_blocks(tables, begins, ends)):
         return
-
     for (blocks, index, num_filled), new in zip(wanted, pool.allocate(len(wanted)), strict=True):
+        blocks += [NO_BLOCK] * (index + 1 - len(blocks))
         shared = blocks[index]
         if shared != NO_BLOCK and num_filled > 0:
             pool.view(new, num_filled).copy_(pool.view(shared, num_filled))
         blocks[index] = new
         pool.free([shared])
+
+
+def missing_blocks(
+    tables: Sequence[BlockTable], begins: Sequence[int], ends: Sequence[int]
+) -> list[tuple[list[int], int, int]]:
+    """List the places that need a new block: a table's blocks, an index, the tokens to copy."""
+    ref_counts, wanted, num_leaving = tables[0].pool.ref_counts.data, [], dict[int, int]()
+    for table, begin, end in zip(tables, begins, ends, strict=True):
+        if begin == end:
+            continue
+        blocks = table.blocks
+        for index in range(begin // BLOCK_SIZE, (end - 1) // BLOCK_SIZE + 1):
+            if index < len(blocks) and (block := blocks[index]) != NO_BLOCK:
+                if ref_counts[block] - num_leaving.get(block, 0) == 1:
+                    continue
+                num_leaving[block] = num_leaving.get(block, 0) + 1
+            wanted.append((blocks, index, begin - index * BLOCK_SIZE))
+    return wanted

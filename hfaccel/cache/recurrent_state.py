@@ -12,15 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.cache.budget import Budget
 from hfaccel.cache.slab_pool import NO_BLOCK, SlabPool
 from hfaccel.cache.spec import StateGroup
 from hfaccel.kernels.runtime import upload
 
 
 class StatePool(SlabPool):
-    def __init__(self, group: StateGroup) -> None:
+    def __init__(self, group: StateGroup, budget: Budget | None = None) -> None:
         self.group, self.layout = group, (layout := group.layout)
-        super().__init__(layout.block_shape(), torch.float32, layout.device, group.spec.single_slab)
+        shape, single_slab = layout.block_shape(), group.spec.single_slab
+        super().__init__(shape, torch.float32, layout.device, single_slab, budget)
 
     def read(self, layer: int, blocks: np.ndarray) -> tuple[Tensor, Tensor]:
         """Gather conv states and recurrent states. `NO_BLOCK` gives zeros."""

@@ -5,6 +5,7 @@ before a table names it and falls afterwards: an interrupt can leak a block, but
 is in use.
 """
 
+import bisect
 import itertools
 import math
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.cache.budget import Budget
 from hfaccel.kernels.runtime import upload
 
 NO_BLOCK = -1
@@ -35,9 +37,11 @@ class SlabPool:
         dtype: torch.dtype,
         device: torch.device,
         single_slab: bool,
+        budget: Budget | None = None,
     ) -> None:
         """See `CacheSpec` for `single_slab`."""
         self._dtype, self._device, self._single_slab = dtype, device, single_slab
+        self.budget, self._num_bytes = budget or Budget(), 0
         self.ref_counts = np.zeros(0, np.int64)  # Per block; 0 means free.
         self._set_memory([], np.zeros(0, np.int64), block_shape)
 
@@ -63,15 +67,32 @@ class SlabPool:
     def num_used(self) -> int:
         return int(np.count_nonzero(self.ref_counts))
 
+    @property
+    def block_bytes(self) -> int:
+        return math.prod(self._memory.block_shape) * self._dtype.itemsize
+
+    def grow(self, count: int, spare_bytes: float) -> None:
+        """Add `count` blocks, and some more within `spare_bytes`, so that slabs stay few."""
+        self.budget.check(count * self.block_bytes)
+        self._grow(
+            int(min(max(count, self.capacity // 32), count + spare_bytes / self.block_bytes))
+        )
+
     def allocate(self, count: int) -> list[int]:
         """Take free blocks, growing the pool if there are too few."""
         free = self._free_blocks()
-        if len(free) < count:
-            self._grow(max(count - len(free), self.capacity // 32))
+        if (missing := count - len(free)) > 0:
+            self.grow(missing, (self.budget.room - missing * self.block_bytes) / 4)
             free = self._free_blocks()
         blocks = free[:count].tolist()
         self.share(blocks)
         return blocks
+
+    def whole(self, block: int) -> Tensor:
+        """Return one block's memory."""
+        slabs, starts, places, _, _ = self._memory
+        index = bisect.bisect(starts, places.item(block)) - 1
+        return slabs[index][places.item(block) - starts[index]]
 
     def share(self, blocks: list[int]) -> None:
         """Add a reference to each of these blocks."""
@@ -149,3 +170,5 @@ class SlabPool:
             bases = [x.data_ptr() - start * nbytes for x, start in zip(slabs, starts, strict=False)]
             addresses = (np.repeat(bases, counts) + np.arange(starts[-1]) * nbytes)[places]
         self._memory = _Memory(slabs, starts, places, addresses, block_shape)
+        earlier, self._num_bytes = self._num_bytes, self.capacity * self.block_bytes
+        self.budget.add(self._num_bytes - earlier)

@@ -1,5 +1,6 @@
 """What each layer keeps in the cache, and the groups of layers that keep the same."""
 
+import math
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -34,6 +35,11 @@ class CacheGroup(NamedTuple):
         spec = self.spec
         return BlockLayout(len(self.layers), *spec[:4], self.scales, spec.latent_dim)
 
+    @property
+    def token_bytes(self) -> int:
+        layout = self.layout
+        return math.prod(layout.block_shape(1)) * layout.stored_dtype.itemsize
+
 
 class StateSpec(NamedTuple):
     """One recurrent layer's state, whose size does not depend on the sequence's length."""
@@ -56,6 +62,10 @@ class StateGroup(NamedTuple):
     @property
     def layout(self) -> StateLayout:
         return StateLayout(len(self.layers), *self.spec[:6])
+
+    @property
+    def state_bytes(self) -> int:
+        return math.prod(self.layout.block_shape()) * torch.float32.itemsize
 
 
 Spec = TypeVar("Spec", CacheSpec, StateSpec)

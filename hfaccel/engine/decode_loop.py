@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.sampler import Sampler, Scores
+from hfaccel.engine.sampler import INVALID_SCORES, Sampler, Scores
 
 
 class Request(Protocol):
@@ -89,13 +89,13 @@ class DecodeLoop:
     def _sample(self, logits: Scores) -> _Sampled:
         status = self.sampler.sample(self.request.process_logits(logits))
         next_inputs = self.request.check_stop(status[0], status[1])
-        return _Sampled(next_inputs, _start_reading(status))
+        return _Sampled(next_inputs, start_reading(status))
 
     def _update(self, sampled: _Sampled) -> bool:
         """Wait for the sampled tokens and act on them. Returns whether generation goes on."""
         tokens, unfinished, is_invalid = sampled.read_status()
         if is_invalid.any():
-            raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+            raise RuntimeError(INVALID_SCORES)
         self.request.emit(tokens, unfinished)
         if self.request.tokens_left <= 0 or not unfinished.any() or self.request.is_stale():
             return False
@@ -103,7 +103,7 @@ class DecodeLoop:
         return True
 
 
-def _start_reading(tensor: Tensor) -> Callable[[], np.ndarray]:
+def start_reading(tensor: Tensor) -> Callable[[], np.ndarray]:
     """Queue a copy to the host. The result waits for that copy, not for later work."""
     if not tensor.is_cuda:
         return lambda: tensor.cpu().numpy().copy()

@@ -13,6 +13,7 @@ from hfaccel.engine.model_runner import ModelRunner, joined_ranges
 from hfaccel.engine.prefix_cache import PrefixCache
 from hfaccel.engine.scheduler import Scheduler, Step
 from hfaccel.engine.sequence import Sequence, Status
+from hfaccel.engine.usage import Usage
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.runtime import upload
 
@@ -34,6 +35,7 @@ class Engine:
         self, executor: Executor, graph_cache: GraphCache, prefix_tree: PrefixTree | None = None
     ) -> None:
         self.executor, self.runner = executor, ModelRunner(executor, graph_cache)
+        self.usage = Usage()
         self.prefix_cache: PrefixCache | None = None  # Set while every cached token's id is known.
         self._prefix_tree = prefix_tree if executor.supports_prefix_caching else None
 
@@ -50,7 +52,7 @@ class Engine:
         """
         ids = prompts.tokens if isinstance(prompts.tokens, np.ndarray) else None
         is_first = not any(sequence.seq_len for sequence in sequences)
-        self._update_prefix_cache(ids is not None, prompts.positions, is_first)
+        self.update_prefix_cache(ids is not None, prompts.positions, is_first)
         scheduler, device = self.scheduler(kv_cache, sequences), self.executor.device
         ends = prompts.lengths.cumsum()
         final_lens = np.array([sequence.seq_len for sequence in sequences]) + prompts.lengths
@@ -105,15 +107,21 @@ class Engine:
         `inputs` are ids [sequences, tokens] or their embeddings. `host_ids` saves reading them.
         """
         if positions is not None:
-            self._update_prefix_cache(inputs.ndim == 2, positions, is_first=False)
+            self.update_prefix_cache(inputs.ndim == 2, positions, is_first=False)
             for sequence, position in zip(sequences, positions[:, 0].tolist(), strict=True):
                 sequence.next_position = position
         scheduler = self.scheduler(kv_cache, sequences)
         step = scheduler.schedule(query_len=inputs.shape[1])
-        logits = self.runner.run_step(step, inputs, positions)
+        logits = self.run_step(step, inputs, positions)
         if self.prefix_cache and host_ids is None:
             host_ids = inputs.cpu().numpy()
         self.advance(scheduler, step, host_ids, positions)
+        return logits
+
+    def run_step(self, step: Step, inputs: Tensor, positions: np.ndarray | None = None) -> Tensor:
+        """See `ModelRunner.run_step`."""
+        logits = self.runner.run_step(step, inputs, positions)
+        self.usage.count_step(len(step.batch.rows), self.runner.uses_graphs)
         return logits
 
     def advance(
@@ -151,7 +159,7 @@ class Engine:
             self.prefix_cache.close()
         self.prefix_cache = None
 
-    def _update_prefix_cache(self, has_ids: bool, positions: np.ndarray, is_first: bool) -> None:
+    def update_prefix_cache(self, has_ids: bool, positions: np.ndarray, is_first: bool) -> None:
         """Use the prefix tree only for KV that this call made, from ids that labels can hold."""
         if self._prefix_tree is None:
             return

@@ -39,7 +39,6 @@ class ModelRunner:
         )
         self._graphs = graph_cache.graphs_for(executor) if self.uses_graphs else {}
         self._prepared: _PreparedSteps | None = None
-        self.has_replayed = False
 
     def run_prefill(
         self,
@@ -48,20 +47,18 @@ class ModelRunner:
         positions: np.ndarray,
         max_position: int,
         output_tokens: np.ndarray,
+        decodes: ScheduledBatch | None = None,
     ) -> Tensor:
-        """Run packed ids or embeddings, which it may overwrite. Returns final hidden states."""
-        executor = self.executor
-        seq_lens, attention = _seq_lens(batch), []
-        num_kv_tokens = sum(sequence.seq_len for sequence in batch.sequences) + len(inputs)
-        for index, group in enumerate(executor.cache_groups):
-            buffer = self._upload_metadata(batch, index, seq_lens, len(inputs))[0]
-            storage = batch.sequences[0].block_tables[index].pool.storage
-            varlen = _varlen_metadata(batch, group.spec.sliding_window)
-            sizes = len(inputs), len(batch.rows)
-            attention.append(view_metadata(buffer, group, *sizes, storage, varlen, num_kv_tokens))
-        buffers = [steps[0] for steps in _upload_states(batch, len(batch.rows))]
+        """Run packed ids or embeddings, which it may overwrite. Returns final hidden states.
+
+        The first tokens are those of `decodes`, one for each sequence.
+        """
+        executor, count = self.executor, len(decodes.rows) if decodes else 0
         cos_sin = executor.cos_sin(positions, max_position)
-        batch_info = BatchInfo(Phase.PREFILL, cos_sin, attention, _view_states(batch, buffers))
+        batch_info = self._describe(Phase.PREFILL, batch, cos_sin[count:])
+        if decodes:
+            decode_info = self._describe(Phase.DECODE, decodes, cos_sin[:count])
+            batch_info = batch_info._replace(decodes=decode_info)
         embeds = executor.embed(inputs[None])[0] if inputs.ndim == 1 else inputs
         # The executor needs some output, even from a chunk that ends no sequence.
         wanted = output_tokens if len(output_tokens) else np.zeros(1, np.int64)
@@ -71,8 +68,8 @@ class ModelRunner:
     def run_step(self, step: Step, inputs: Tensor, positions: np.ndarray | None = None) -> Tensor:
         """Run a decode or verify step. Returns logits [sequences, query_len, vocab_size].
 
-        `inputs` are ids [sequences, query_len], or their embeddings. `positions` has the ids'
-        shape, and is needed only for a `query_len` above 1.
+        `inputs` are ids [sequences, query_len], or their embeddings. If the sequences' query
+        lengths differ, they are packed into one row. `positions` are needed only for verifying.
         """
         executor, shape = self.executor, inputs.shape[:2]
         if step.number == 0:
@@ -88,11 +85,10 @@ class ModelRunner:
         if self.uses_graphs:
             step_inputs = StepInputs(phase, num_padded, inputs, cos_sin[step.number], buffers)
             output, is_logits = self._graph_cache.replay(self._graphs, executor, step_inputs)
-            self.has_replayed = True
         else:
-            tables = step.batch.sequences[0].block_tables
+            tables, num_seqs = step.batch.sequences[0].block_tables, len(step.batch.rows)
             attention = [
-                view_metadata(buffer, table.pool.group, num_padded, shape[0], table.pool.storage)
+                view_metadata(buffer, table.pool.group, num_padded, num_seqs, table.pool.storage)
                 for buffer, table in zip(buffers, tables, strict=False)
             ]
             states = _view_states(step.batch, buffers[len(tables) :])
@@ -100,6 +96,18 @@ class ModelRunner:
             output, is_logits = executor.forward(inputs.clone(), batch_info), False
         output = output.view(*shape, -1)
         return output if is_logits else executor.compute_logits(output)
+
+    def _describe(self, phase: Phase, batch: ScheduledBatch, cos_sin: Tensor) -> BatchInfo:
+        """Describe one pass that runs without a graph."""
+        seq_lens, attention, sizes = _seq_lens(batch), [], (len(cos_sin), len(batch.rows))
+        num_kv_tokens = sum(sequence.seq_len for sequence in batch.sequences) + len(cos_sin)
+        for index, group in enumerate(self.executor.cache_groups):
+            buffer = self._upload_metadata(batch, index, seq_lens, len(cos_sin))[0]
+            storage = batch.sequences[0].block_tables[index].pool.storage
+            varlen = _varlen_metadata(batch, group.spec.sliding_window)
+            attention.append(view_metadata(buffer, group, *sizes, storage, varlen, num_kv_tokens))
+        buffers = [steps[0] for steps in _upload_states(batch, len(batch.rows))]
+        return BatchInfo(phase, cos_sin, attention, _view_states(batch, buffers))
 
     def _prepare(self, batch: ScheduledBatch, positions: np.ndarray | None) -> _PreparedSteps:
         executor, seq_lens = self.executor, _seq_lens(batch)
@@ -110,7 +118,7 @@ class ModelRunner:
         else:
             assert positions is not None
             phase = Phase.VERIFY
-            cos_sin = executor.cos_sin(positions.ravel(), int(positions.max()))[None]
+            cos_sin = executor.verify_cos_sin(positions.ravel())[None]
         num_padded = padded_size(num_tokens) if self.uses_graphs else num_tokens
         metadata = [
             self._upload_metadata(batch, group, seq_lens, num_padded)

@@ -1,5 +1,6 @@
 """Chooses each step's tokens, with the same random numbers as stock."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from hfaccel.engine.graph_capture import CAPTURE_LOCK
 from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
+
+INVALID_SCORES = "probability tensor contains either `inf`, `nan` or element < 0"  # As torch says.
 
 
 class Scores(NamedTuple):
@@ -31,6 +34,8 @@ class Sampler:
         # These two may change between steps.
         self.params = SamplingParams()
         self.eos_token_ids: Tensor | None = None
+        # Set for a part of stock's batch: given the vocabulary's size, it returns the step's noise.
+        self.draw_noise: Callable[[int], Tensor] | None = None
         self.all_rows = torch.arange(len(prompt_ids), device=self.device)
         self._prompt_ids = prompt_ids
         self._unfinished = torch.ones_like(self.all_rows)
@@ -49,7 +54,9 @@ class Sampler:
             row, index = (self._prompt_ids < shape[1]).nonzero(as_tuple=True)
             self._seen_tokens[row, self._prompt_ids[row, index]] = True
         noise = None
-        if self.do_sample:
+        if self.do_sample and self.draw_noise:
+            noise = self.draw_noise(shape[1])
+        elif self.do_sample:
             # The very draw that torch.multinomial makes, finished rows included.
             with CAPTURE_LOCK:
                 noise = values.new_empty(shape, dtype=scores.noise_dtype).exponential_().float()

@@ -14,7 +14,7 @@ from hfaccel.kernels.runtime import upload
 class ScheduledSteps:
     """See `Steps`."""
 
-    _step: Step  # The latest that was executed.
+    step: Step  # The latest that was executed.
 
     def __init__(
         self,
@@ -44,11 +44,15 @@ class ScheduledSteps:
         self._running: Tensor | None = None  # The running rows on the device, once some have left.
         self._logit_rows = sampler.all_rows
 
+    @property
+    def has_finished_rows(self) -> bool:
+        return not self._unfinished.all()
+
     def execute(self, next_inputs: Tensor, tokens_left: float) -> Scores:
-        self._step = self.scheduler.schedule(self.engine.max_scheduled_steps(tokens_left))
+        self.step = self.scheduler.schedule(self.engine.max_scheduled_steps(tokens_left))
         if self._running is not None:
             next_inputs = next_inputs.index_select(0, self._running)
-        logits = self.engine.runner.run_step(self._step, next_inputs[:, None])
+        logits = self.engine.run_step(self.step, next_inputs[:, None])
         return Scores(logits[:, 0], self._logit_rows)
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
@@ -59,7 +63,7 @@ class ScheduledSteps:
             self.engine.check_ids(tokens)
 
     def accept(self) -> None:
-        self.engine.advance(self.scheduler, self._step, self._tokens[:, None])
+        self.engine.advance(self.scheduler, self.step, self._tokens[:, None])
 
     def _finish(self, rows: np.ndarray) -> None:
         if not len(rows):

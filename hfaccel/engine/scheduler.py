@@ -1,4 +1,7 @@
-"""Decides which tokens run in each forward pass, and finds blocks for them."""
+"""Decides which tokens of a given set of sequences run in each pass, and finds blocks for them.
+
+Choosing that set, where rows join and leave, is the job of `continuous.scheduler`.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -37,7 +40,7 @@ class Scheduler:
     ) -> None:
         self.kv_cache, self.sequences, self.prefix_cache = kv_cache, sequences, prefix_cache
         self.running = np.arange(len(sequences))
-        self._next_step: Step | None = None
+        self.next_step: Step | None = None  # Set while steps that are already reserved remain.
 
     def schedule_prefill(
         self, num_tokens: dict[int, int], may_split: bool
@@ -50,22 +53,22 @@ class Scheduler:
         budget = MAX_PREFILL_TOKENS if may_split else sum(num_tokens.values())
         for row, count in num_tokens.items():
             if chunk and count > budget:
-                yield self._reserve(np.array([*chunk]), np.array([*chunk.values()]))
+                yield self.reserve(np.array([*chunk]), np.array([*chunk.values()]))
                 chunk, budget = {}, MAX_PREFILL_TOKENS
             while count > budget:
-                yield self._reserve(np.array([row]), np.array([budget]))
+                yield self.reserve(np.array([row]), np.array([budget]))
                 count -= budget
             chunk[row], budget = count, budget - count
         if chunk:
-            yield self._reserve(np.array([*chunk]), np.array([*chunk.values()]))
+            yield self.reserve(np.array([*chunk]), np.array([*chunk.values()]))
 
     def schedule(self, max_steps: float = 1, query_len: int = 1) -> Step:
         """Return the running sequences' next step. At most `max_steps` will follow alike."""
-        if self._next_step is not None:
-            return self._next_step
+        if self.next_step is not None and query_len == 1:
+            return self.next_step
         evicted = self.evict_unreadable()
-        num_steps = self._num_steps(max_steps) if max_steps > 1 else 1
-        batch = self._reserve(self.running, np.full(len(self.running), query_len), num_steps)
+        num_steps = self.num_steps(max_steps) if max_steps > 1 else 1
+        batch = self.reserve(self.running, np.full(len(self.running), query_len), num_steps)
         if evicted:
             self.shrink_sliding_pools()
         return Step(batch, 0)
@@ -78,7 +81,7 @@ class Scheduler:
                 sequence.seq_len += count
                 sequence.next_position += count
         goes_on = batch.rows is self.running and step.number + 1 < batch.num_steps
-        self._next_step = Step(batch, step.number + 1) if goes_on else None
+        self.next_step = Step(batch, step.number + 1) if goes_on else None
 
     def finish(self, rows: np.ndarray, leave: bool) -> None:
         """Mark sequences as finished. Those that `leave` run no more, and free their blocks."""
@@ -92,7 +95,7 @@ class Scheduler:
         if leave:
             stays = np.ones(len(self.sequences), bool)
             stays[rows] = False
-            self.running, self._next_step = self.running[stays[self.running]], None
+            self.running, self.next_step = self.running[stays[self.running]], None
 
     def evict_unreadable(self) -> bool:
         """Free old recurrent state and blocks behind windows. Returns whether any blocks were."""
@@ -125,7 +128,7 @@ class Scheduler:
             if 2 * pool.capacity >= 3 * pool.num_used:
                 pool.shrink()
 
-    def _num_steps(self, max_steps: float) -> int:
+    def num_steps(self, max_steps: float) -> int:
         """Look ahead only to the end of the longest sequence's block, so as to reserve little."""
         longest = max(self.sequences[row].seq_len for row in self.running.tolist())
         for pool in self.kv_cache.pools:
@@ -133,9 +136,10 @@ class Scheduler:
         room = pool.block_size - longest % pool.block_size
         return int(min(max_steps, MAX_SCHEDULED_STEPS, room))
 
-    def _reserve(
+    def reserve(
         self, rows: np.ndarray, query_lens: np.ndarray, num_steps: int = 1
     ) -> ScheduledBatch:
+        """Make the rows' next tokens writable, for so many passes."""
         sequences = [self.sequences[row] for row in rows.tolist()]
         begins = [sequence.seq_len for sequence in sequences]
         ends = (query_lens * num_steps + begins).tolist()

@@ -8,8 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hfaccel.cache.block_table import BlockTable
+from hfaccel.cache.kv_cache import KVCache
 from hfaccel.cache.prefix_tree import LABEL_BYTES
 from hfaccel.cache.recurrent_state import StateTable
+from hfaccel.cache.slab_pool import NO_BLOCK
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
 
 class Status(enum.Enum):
@@ -38,6 +41,25 @@ class Sequence:
         copy = Sequence(**vars(self))
         copy.block_tables = [table.fork() for table in self.block_tables]
         copy.states = [table.fork(self.seq_len) for table in self.states]
+        return copy
+
+    def copy_to(self, kv_cache: KVCache) -> Sequence:
+        """Return a copy in another cache of the same groups."""
+        copy = Sequence(**vars(self))
+        copy.block_tables, copy.states = kv_cache.new_block_tables(), kv_cache.new_state_tables()
+        for source, target in zip(self.block_tables, copy.block_tables, strict=True):
+            target.pool.fit(self.seq_len)
+            for start, block in zip(
+                range(0, self.seq_len, BLOCK_SIZE), source.blocks, strict=False
+            ):
+                target.blocks += [NO_BLOCK] if block == NO_BLOCK else target.pool.allocate(1)
+                if block != NO_BLOCK:
+                    count = min(self.seq_len - start, BLOCK_SIZE)
+                    target.pool.view(target.blocks[-1], count).copy_(source.pool.view(block, count))
+        for old, new in zip(self.states, copy.states, strict=True) if self.seq_len else ():
+            (block,) = new.pool.allocate(1)
+            new.pool.whole(block).copy_(old.pool.whole(old.block_at(self.seq_len)))
+            new.blocks = {self.seq_len: block}
         return copy
 
     def truncate(self, seq_len: int) -> None:

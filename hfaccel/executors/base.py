@@ -34,6 +34,9 @@ class Executor(ABC):
     # Every address and constant that a CUDA graph of `forward` would build in. None if it cannot
     # be captured.
     graph_key: Hashable | None
+    identity: (
+        Hashable  # Executors with equal ones compute the same, so their calls can share passes.
+    )
     graph_inputs: list[Tensor]  # Tensors that the executor made, and a graph has to keep alive.
     embedding_is_lookup: bool  # Embedding calls no module.
     head_is_capturable: bool
@@ -51,6 +54,8 @@ class Executor(ABC):
     tokens_are_independent: bool
     rope_depends_on_length: bool  # On the highest position in the batch.
     supports_prefix_caching: bool
+    num_layers: int
+    has_experts: bool
 
     @property
     def can_skip_work(self) -> bool:
@@ -86,6 +91,10 @@ class Executor(ABC):
     @abstractmethod
     def decode_cos_sin(self, positions: np.ndarray, num_steps: int) -> Tensor:
         """Compute `BatchInfo.cos_sin` for consecutive decode steps, the first at `positions`."""
+
+    @abstractmethod
+    def verify_cos_sin(self, positions: np.ndarray) -> Tensor:
+        """Compute `BatchInfo.cos_sin` for a few tokens, in as few launches as may be."""
 
     @abstractmethod
     def forward(

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProcessor
 
 from hfaccel.distributed.ranks import ranks_of
-from hfaccel.errors import Unsupported
+from hfaccel.errors import Unsupported, explain_memory
 from hfaccel.executors.fused.families import has_family
 from hfaccel.patches.cache_eligibility import check_cache
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
@@ -62,6 +63,9 @@ def run_decoding(
         if forward.engine.prefix_cache and cache.batch is forward.batch:
             forward.engine.prefix_cache.finish(forward.batch.sequences)
         failed = False
+    except torch.OutOfMemoryError as error:
+        explain_memory(error, len(input_ids), forward.why_whole_batch)
+        raise
     finally:
         state.latest.report = forward.report()
         forward.engine.close()
@@ -164,7 +168,7 @@ def _paged_cache_for(given: Any, kept: bool, forward: PaddedForward) -> PagedCac
 def _leave(cache: PagedCache, is_wanted: bool, filled: bool, failed: bool) -> None:
     """Give back what the caller cannot use, now: a traceback would keep it all alive."""
     if is_wanted and not filled:
-        if cache.batch is not None:
+        if cache.batch is not None and not cache.complete:
             cache.batch.roll_back()
             if failed:
                 cache.batch.kv_cache.shrink()

@@ -50,11 +50,12 @@ def copy_from_dense(dense: Cache, mask: np.ndarray, batch: PaddedBatch) -> None:
 
 
 def extend_dense(dense: Cache, batch: PaddedBatch, first: int, dtype: torch.dtype) -> None:
-    """Append the columns from `first` on. Padding and evicted tokens become zeros."""
+    """Append the columns from `first` on. Padding and absent tokens become zeros."""
     mask = batch.mask[:, first:]
     if not mask.size:
         return
     tokens = (batch.tokens_before(first)[:, None] + mask.cumsum(1) - 1) * mask
+    mask = mask & (tokens < np.array([[sequence.seq_len] for sequence in batch.sequences]))
 
     def append(number: int, states: Tensor, latent_dim: int | None) -> None:
         # An earlier attempt may have run out of memory after some of the layers.

@@ -13,8 +13,8 @@ from hfaccel.patches.beam_search.loop import beam_loop
 from hfaccel.patches.compat.outer_call import OuterCall
 from hfaccel.patches.compat.stock_code import loop_guard, runs_user_code
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.paged_request import generate_text
 from hfaccel.patches.stopping import FUSABLE_CRITERIA, pads_finished_rows
+from hfaccel.patches.text_call import generate_text
 
 
 class Call(NamedTuple):

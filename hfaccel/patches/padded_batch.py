@@ -75,8 +75,15 @@ class PaddedBatch:
 
     def mark_gaps(self, mask: np.ndarray) -> None:
         """Tell the sequences of holes in the whole `mask`, which stock's sliding window counts."""
-        for row in np.flatnonzero((mask[:, :-1] > mask[:, 1:]).any(1)).tolist():
-            sizes = np.diff(np.flatnonzero(mask[row])) - 1
-            (before,) = sizes.nonzero()
-            gaps = zip((before + 1).tolist(), sizes[before].tolist(), strict=True)
-            self.sequences[row].gaps = tuple(gaps)
+        for row, gaps in gaps_in(mask).items():
+            self.sequences[row].gaps = gaps
+
+
+def gaps_in(mask: np.ndarray) -> dict[int, tuple[tuple[int, int], ...]]:
+    """Return `Sequence.gaps` for each row that has holes."""
+    found = {}
+    for row in np.flatnonzero((mask[:, :-1] > mask[:, 1:]).any(1)).tolist():
+        sizes = np.diff(np.flatnonzero(mask[row])) - 1
+        (before,) = sizes.nonzero()
+        found[row] = tuple(zip((before + 1).tolist(), sizes[before].tolist(), strict=True))
+    return found

@@ -1,5 +1,6 @@
 """Stands in for the model's forward during one generate() call, on stock's padded inputs."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +23,7 @@ from hfaccel.patches.model_watch import ModelWatch
 from hfaccel.patches.multimodal import rope_positions
 from hfaccel.patches.padded_batch import PaddedBatch
 from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.report import Report
+from hfaccel.patches.report import Report, report_of
 from hfaccel.patches.state import PATCH_STATES, PatchState
 
 MAX_VERIFY_TOKENS = 64  # More than these run as prefill, without a graph.
@@ -44,7 +45,8 @@ class PaddedForward:
         self.examined, self.engine = examined, state.new_engine(examined.executor)
         self.watch: ModelWatch | None = None  # Set if the user's code runs between passes.
         self.uses_own_prefill = False  # The prompt has images; see `own_prefill`.
-        self.prefill_tokens = 0
+        self.notes: list[str] = []
+        self.why_whole_batch: str | None = "beams and drafts need all their rows at once"
         self.fallback_reason: str | None = None  # Why stock had to take over during the call.
         self._left_as: tuple[Any, ...] = ()  # The batch's state after the latest pass.
 
@@ -56,8 +58,12 @@ class PaddedForward:
     def report(self) -> Report:
         if self.fallback_reason:
             return Report(False, self.fallback_reason)
-        backend, replayed = self.engine.executor.backend, self.engine.runner.has_replayed
-        return Report(True, None, backend, replayed, self.prefill_tokens, "fused", self._notes())
+        if self._left_as:
+            self.engine.usage.count_kv(self.batch.kv_cache.budget.peak)
+        notes = (*self.notes, *self.state.notes_on(self.engine.executor))
+        if self.state.prefix_tree and self.uses_own_prefill:
+            notes += ("prefix_cache was not used: the prompt has more than text",)
+        return report_of(self.engine.usage, self.engine.executor.backend, "fused", notes)
 
     def start_watching(self, loop_guard: Guard | None = None) -> None:
         guards = [*self.examined.guards, *([loop_guard] if loop_guard else [])]
@@ -117,6 +123,10 @@ class PaddedForward:
     def count_column(self) -> None:
         """Note a column without padding, whose tokens the engine has computed."""
         self.batch.num_columns += 1
+        self.note_columns()
+
+    def note_columns(self) -> None:
+        """Remember the batch as it is, so that a callback's change to it shows."""
         self._left_as = (self.batch.sequences, self.batch.num_columns)
 
     def __call__(
@@ -138,15 +148,17 @@ class PaddedForward:
         assert inputs is not None
         (num_rows, query_len), past = inputs.shape[:2], cache.get_seq_length()
         num_kept = min(max(logits_to_keep, 1), query_len)
-        mask = _host_mask(attention_mask, num_rows, past + query_len)
+        mask = host_mask(attention_mask, num_rows, past + query_len)
         positions = np.zeros((num_rows, query_len), np.int64)
         positions += (
-            past + np.arange(query_len) if position_ids is None else _host_positions(position_ids)
+            past + np.arange(query_len) if position_ids is None else host_positions(position_ids)
         )
         if inputs_embeds is None and past < self.prompt_columns:
             self.engine.check_ids(inputs.cpu().numpy())
 
         batch = cache.open(executor, mask[:, :past])
+        if not self._left_as or batch is not self.batch:
+            batch.kv_cache.budget.renew(self.state.kv_memory or math.inf)
         if past and self._left_as and batch is not self.batch:  # Its tokens' ids are unknown.
             self.engine.close()
         self.batch = batch
@@ -173,13 +185,15 @@ class PaddedForward:
         dense, executor = cache.unpage(), self.engine.executor
         past = cache.get_seq_length()
         logits = call_model(**kwargs, **{CACHE_KEYWORD: dense}).logits
-        mask = _host_mask(kwargs.get("attention_mask"), len(logits), cache.get_seq_length())
+        mask = host_mask(kwargs.get("attention_mask"), len(logits), cache.get_seq_length())
         self._count_prefill_tokens(mask[:, past:], past)
         if mask.shape[1] >= self.prompt_columns:
             self.batch = cache.open(executor, mask)
+            self.batch.kv_cache.budget.renew(self.state.kv_memory or math.inf)
+            self.batch.kv_cache.budget.check(0)
             if executor.has_sliding_window:
                 self.batch.mark_gaps(mask)
-            self._end_pass(_host_positions(kwargs["position_ids"][..., -1:]))
+            self._end_pass(host_positions(kwargs["position_ids"][..., -1:]))
             if type(dense) is DynamicCache and not getattr(dense, "_is_user_defined", False):
                 cache.empty_dense(self.model.config)
         return logits
@@ -198,17 +212,7 @@ class PaddedForward:
         last = np.broadcast_to(positions[:, -1], len(sequences))
         for sequence, position in zip(sequences, last.tolist(), strict=True):
             sequence.next_position = position + 1
-        self._left_as = (sequences, self.batch.num_columns)
-
-    def _notes(self) -> tuple[str, ...]:
-        executor, state, notes = self.engine.executor, self.state, []
-        if state.prefix_tree and executor.state_groups:
-            notes.append("prefix_cache was not used: recurrent layers keep no state for a prefix")
-        elif state.prefix_tree and self.uses_own_prefill:
-            notes.append("prefix_cache was not used: the prompt has more than text")
-        if state.fp8_kv and not executor.cache_groups[0].scales:
-            notes.append('kv_cache="fp8" was not used: latent attention keeps its own precision')
-        return tuple(notes)
+        self.note_columns()
 
     def _cache_has_changed(self, cache: PagedCache) -> bool:
         batch = self.batch
@@ -234,7 +238,7 @@ class PaddedForward:
             check_cache(cache, examined.executor, num_rows, self.max_columns)
 
         self.engine.close()
-        ranks, has_replayed = self.engine.executor.ranks, self.engine.runner.has_replayed
+        ranks, usage = self.engine.executor.ranks, self.engine.usage
         self.examined = examine(
             self.state,
             self.model,
@@ -244,7 +248,7 @@ class PaddedForward:
             is_beneath_wrappers=is_beneath_wrappers,
         )
         self.engine = self.state.new_engine(self.examined.executor)
-        self.engine.runner.has_replayed = has_replayed
+        self.engine.usage = usage
         if self.watch:
             self.start_watching()
 
@@ -321,17 +325,17 @@ class PaddedForward:
     ) -> None:
         if past < self.prompt_columns:
             in_prompt = mask[:, : self.prompt_columns - past].sum(1)
-            self.prefill_tokens += int(np.maximum(in_prompt - num_cached, 0).sum())
+            self.engine.usage.prefill_tokens += int(np.maximum(in_prompt - num_cached, 0).sum())
 
 
-def _host_mask(attention_mask: Tensor | None, num_rows: int, num_columns: int) -> np.ndarray:
+def host_mask(attention_mask: Tensor | None, num_rows: int, num_columns: int) -> np.ndarray:
     mask = np.ones((num_rows, num_columns), bool)
     if attention_mask is not None:
         mask &= attention_mask.cpu().bool().numpy()
     return mask
 
 
-def _host_positions(position_ids: Tensor) -> np.ndarray:
+def host_positions(position_ids: Tensor) -> np.ndarray:
     positions = rope_positions(position_ids.cpu())
     assert positions is not None
     return positions.numpy()

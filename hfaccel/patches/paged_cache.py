@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -35,6 +36,8 @@ class PagedCache(DynamicCache):
         self.batch: PaddedBatch | None = None
         # Set during a generate() call. A patched model that is given this cache runs it instead.
         self.forward: PaddedForward | None = None
+        # Set if the sequences lack tokens; see `deferred_kv`. It returns whether it computed them.
+        self.complete: Callable[[], bool] | None = None
         self._dense_dtype = torch.float32
         self._dense_columns = 0  # How many `dense` holds.
         self._dense_rows: np.ndarray | None = None  # A reordering that it has yet to see.
@@ -42,7 +45,7 @@ class PagedCache(DynamicCache):
 
     def open(self, executor: Executor, mask: np.ndarray) -> PaddedBatch:
         """Return the batch of the cached columns that `mask` [rows, columns] keeps."""
-        batch = self.batch
+        batch = self._whole_batch()
         if batch is not None and batch.suits(executor) and np.array_equal(batch.mask, mask):
             batch.roll_back()
         else:
@@ -61,6 +64,7 @@ class PagedCache(DynamicCache):
 
     def unpage(self) -> Cache:
         """Bring `dense` up to date and give the blocks back."""
+        self._whole_batch()
         self._flush()
         self.drop_blocks()
         return self.dense
@@ -68,7 +72,7 @@ class PagedCache(DynamicCache):
     def drop_blocks(self) -> None:
         if self.batch is not None:
             self.batch.kv_cache.close()
-        self.batch = None
+        self.batch = self.complete = None
 
     def empty_dense(self, config: Any) -> None:
         """Free what `dense`, a `DynamicCache` of this config, holds. Any blocks have it all."""
@@ -103,10 +107,10 @@ class PagedCache(DynamicCache):
         return max([len(self.dense), *(group.layers[-1] + 1 for group in groups)])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
-        if self.batch is None:
+        if (batch := self._whole_batch()) is None:
             return self.dense.reorder_cache(beam_idx)
         rows = beam_idx.cpu().numpy()
-        self.batch.select(rows)
+        batch.select(rows)
         self._dense_rows = rows.copy() if self._dense_rows is None else self._dense_rows[rows]
 
     def batch_repeat_interleave(self, repeats: int) -> None:
@@ -115,7 +119,7 @@ class PagedCache(DynamicCache):
         self.reorder_cache(torch.arange(len(self.batch)).repeat_interleave(repeats))
 
     def crop(self, tokens_to_remove: int) -> None:
-        change, batch = int(tokens_to_remove), self.batch
+        change, batch = int(tokens_to_remove), self._whole_batch()
         if batch is None or not self._can_crop_blocks(batch.num_columns, change):
             return self.unpage().crop(change)  # Stock's own result, or its error.
         batch.truncate(batch.num_columns + change)
@@ -141,6 +145,14 @@ class PagedCache(DynamicCache):
     @property
     def _is_recording(self) -> bool:
         return any(getattr(layer, "record_past", False) for layer in self.dense.layers)
+
+    def _whole_batch(self) -> PaddedBatch | None:
+        """Return the batch, once its sequences have all their tokens."""
+        if self.complete and not self.complete():
+            self._flush()
+            self.drop_blocks()
+        self.complete = None
+        return self.batch
 
     def _limit_eviction(self, batch: PaddedBatch) -> None:
         """Let the engine evict only what `dense` would drop too."""

@@ -1,23 +1,17 @@
-"""Greedy and sampled calls on the fused executor, which the user's callbacks may change."""
+"""A request on the fused executor, which the user's callbacks may change."""
 
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import transformers
-from torch import Tensor
 
-from hfaccel.engine.decode_loop import DecodeLoop
 from hfaccel.engine.sampler import Scores
-from hfaccel.engine.scheduled_steps import ScheduledSteps
-from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplingParams
 from hfaccel.patches.compat.stock_code import runs_user_code
-from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.logits_processors import fused_params, is_row_wise
+from hfaccel.patches.in_step import why_rows_stay
+from hfaccel.patches.logits_processors import fused_params
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.stock_steps import StockSteps
 from hfaccel.patches.text_request import TextRequest
 
 
@@ -34,11 +28,9 @@ class PagedRequest(TextRequest):
         }
         self._user_code_ran = self._is_stale = False
 
-    @property
-    def ignores_finished_rows(self) -> bool:
-        unrecorded = self.scores is None and self.logits is None
-        row_wise = id(self.processors) not in self._users and all(map(is_row_wise, self.processors))
-        return self.stopping.pad_token_id is not None and unrecorded and row_wise
+    def why_rows_stay(self) -> str | None:
+        executor = self.forward.engine.executor
+        return why_rows_stay(self, executor.vocab_size, id(self.processors) in self._users)
 
     def process_logits(self, logits: Scores) -> Scores:
         scores = super().process_logits(logits)
@@ -77,63 +69,3 @@ class PagedRequest(TextRequest):
         values = scores.values.to(self.sampler.device)[scores.rows].to(scores.noise_dtype)
         values = transformers.LogitsProcessorList(self._fused)(self.sequences(), values)
         return Scores(values, self.sampler.all_rows, values.dtype)
-
-
-def generate_text(
-    model: Any,
-    input_ids: Tensor,
-    logits_processor: Any,
-    stopping_criteria: Any,
-    generation_config: Any,
-    *,
-    cache_is_kept: bool,
-    streamer: Any = None,
-    **model_kwargs: Any,
-) -> Any:
-    """Stand in for stock's `_sample`."""
-    config, cache = generation_config, model_kwargs[CACHE_KEYWORD]
-    forward, steps = cache.forward, StockSteps(model, model_kwargs)
-    request = PagedRequest(
-        forward, cache, input_ids, logits_processor, stopping_criteria, config, streamer
-    )
-    # An assistant's drafts are too short for a wasted step to pay. Ranks have to agree on a change.
-    must_wait = config.is_assistant or (forward.watch and forward.engine.executor.ranks.are_several)
-    logits = model._prefill(input_ids, config, model_kwargs, not config.is_assistant).logits[:, -1]
-    scheduled = ScheduledSteps(
-        forward.engine,
-        request.sampler,
-        forward.batch.kv_cache,
-        forward.batch.sequences,
-        may_run_ahead=not must_wait,
-        rows_may_leave=request.ignores_finished_rows and not cache_is_kept,
-    )
-    DecodeLoop(scheduled, request.sampler, request).run(logits)
-    sequences = request.sequences()
-    if request.tokens_left > 0 and request.unfinished.any():
-        forward.leave_own_loop(cache, config.use_cache)
-        steps.catch_up(request.num_generated, config.use_cache)
-        sequences = _finish_as_stock(steps, request, sequences, logits_processor, stopping_criteria)
-    return request.finish(sequences, cache)
-
-
-def _finish_as_stock(
-    steps: StockSteps, request: TextRequest, input_ids: Tensor, processors: Any, criteria: Any
-) -> Tensor:
-    """Generate the remaining tokens with nothing fused and nothing run ahead."""
-    device, pad_token_id = input_ids.device, request.stopping.pad_token_id
-    unfinished = upload(request.unfinished, device)
-    while steps.model._has_unfinished_sequences(not unfinished.any(), False, device=device):
-        logits = steps.next_logits(input_ids)
-        scores = processors(input_ids, logits)
-        request.record(logits, scores)
-        if request.config.do_sample:
-            tokens = torch.multinomial(torch.nn.functional.softmax(scores, dim=-1), 1)[:, 0]
-        else:
-            tokens = torch.argmax(scores, dim=-1)
-        if pad_token_id is not None:
-            tokens = torch.where(unfinished == 1, tokens, pad_token_id)
-        input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
-        unfinished = unfinished & ~criteria(input_ids, request.scores)
-        if request.streamer is not None:
-            request.streamer.put(tokens.cpu())
-    return input_ids

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from hfaccel.engine.usage import Usage
+
 
 @dataclass(frozen=True)
 class Report:
@@ -12,6 +14,9 @@ class Report:
     prefill_tokens: int = 0  # Prompt tokens that were computed.
     executor: str | None = None  # "fused" or "generic".
     notes: tuple[str, ...] = ()  # What cost the call speed.
+    steps: int = 0  # Forward passes after prefill.
+    peak_rows: int = 0  # The most sequences in one of those, other threads' included.
+    peak_kv_bytes: int = 0  # The most KV and recurrent state that was held at once.
 
     def __str__(self) -> str:
         if not self.accelerated:
@@ -23,3 +28,11 @@ class Report:
             f"{self.prefill_tokens} prompt tokens computed"
         )
         return "\n  ".join([summary, *self.notes])
+
+
+def report_of(usage: Usage, backend: str, executor: str, notes: tuple[str, ...]) -> Report:
+    """Describe a call that was accelerated."""
+    counts = (usage.steps, usage.peak_rows, usage.peak_kv_bytes)
+    return Report(
+        True, None, backend, usage.has_replayed, usage.prefill_tokens, executor, notes, *counts
+    )

@@ -10,9 +10,12 @@ import torch
 
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.distributed.ranks import Ranks
+from hfaccel.engine.continuous.scheduler import MAX_RUNNING_ROWS
+from hfaccel.engine.continuous.shared import SharedWorkers
 from hfaccel.engine.cuda_graphs import GraphCache
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.generic_runner import PlanCache
+from hfaccel.engine.memory import default_budget
 from hfaccel.errors import Unsupported, warn
 from hfaccel.executors.base import Executor
 from hfaccel.executors.fused.executor import FusedExecutor
@@ -34,6 +37,10 @@ class PatchState:
     fp8_kv: bool = False
     kv_scales: KVScales | None = None
     prefix_tree: PrefixTree | None = None
+    kv_memory: int | None = None
+    batch_threads: bool = False
+    speculate: bool = True
+    workers: SharedWorkers = field(default_factory=SharedWorkers)
     graphs: GraphCache = field(default_factory=GraphCache)
     plans: PlanCache = field(default_factory=PlanCache)
     latest: threading.local = field(default_factory=threading.local)
@@ -52,6 +59,18 @@ class PatchState:
         if executor.device.type == "cuda" and (remedy := missing_build_tools()):
             self._warn_once(f"hfaccel is using PyTorch's slower operations; {remedy}")
         return Engine(executor, self.graphs, self.prefix_tree)
+
+    def kv_budget(self, executor: Executor, num_rows: int = MAX_RUNNING_ROWS) -> int:
+        return self.kv_memory or default_budget(executor, num_rows)
+
+    def notes_on(self, executor: Executor) -> tuple[str, ...]:
+        """Say what costs any call on this executor speed."""
+        notes = []
+        if self.prefix_tree and executor.state_groups:
+            notes.append("prefix_cache was not used: recurrent layers keep no state for a prefix")
+        if self.fp8_kv and not executor.cache_groups[0].scales:
+            notes.append('kv_cache="fp8" was not used: latent attention keeps its own precision')
+        return tuple(notes)
 
     def attempt(self, examine: Callable[[], Result]) -> Result | None:
         """Return `examine`'s result. If it raises Unsupported, decline the call and return None."""

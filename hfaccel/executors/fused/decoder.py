@@ -1,7 +1,9 @@
 """The fused decoder, on packed tokens. A layer is a token mixer and a feed-forward."""
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase
@@ -44,10 +46,8 @@ def forward(
         residual, saved = Residual(hidden_states), dict(enumerate(earlier))
 
     for stage in spec.stages:
-        residual, cos_sin = residual.to(stage.device), batch_info.cos_sin.to(stage.device)
-        decoder = StageDecoder(
-            spec, stage.backend, batch_info._replace(cos_sin=cos_sin), layer_inputs, is_warm_up
-        )
+        residual, on_device = residual.to(stage.device), batch_info.to(stage.device)
+        decoder = StageDecoder(spec, stage.backend, on_device, layer_inputs, is_warm_up)
         with launching_on(stage.device):
             for layer in stage.layers:
                 if layer.skips:
@@ -127,46 +127,68 @@ class StageDecoder(NamedTuple):
         self.ops.add_linear(residual, mixed, mixer.output, mixer.post_norm)
 
     def attention(self, attention: Attention, norm: RMSNorm | None, residual: Residual) -> Tensor:
-        backend, (phase, all_cos_sin, by_group, _) = self.backend, self.batch_info
-        params, metadata = attention.params, by_group[attention.cache_group]
-        cos_sin = None if attention.rope is None else all_cos_sin[:, :, attention.rope]
-        projected = self.ops.norm_linears(residual, norm, attention.inputs)
-        query, key, value, gate = attention.heads(projected)
-        if phase is Phase.DECODE:
-            output = backend.decode_attention(query, key, value, cos_sin, params, metadata)
-        else:
-            query, key = backend.rope_and_write_kv(query, key, value, cos_sin, params, metadata)
-            varlen = self.spec.varlen_functions[attention.cache_group] if metadata.varlen else None
-            if phase is Phase.VERIFY:
-                output = backend.verify_attention(query, params, metadata)
-            elif varlen and key is not None and value is not None and flash_can_serve(params):
-                output = flash_attention(varlen, query, key, value, params, metadata)
+        backend, params = self.backend, attention.params
+
+        def attend(info: BatchInfo, projected: Sequence[Tensor]) -> Tensor:
+            metadata = info.attention[attention.cache_group]
+            cos_sin = None if attention.rope is None else info.cos_sin[:, :, attention.rope]
+            query, key, value, gate = attention.heads(projected)
+            operands = (query, key, value, cos_sin, params, metadata)
+            if info.phase is Phase.DECODE:
+                output = backend.decode_attention(*operands)
             else:
-                output = backend.prefill_attention(query, params, metadata)
-        if gate is None:
-            return output
-        return self.ops.act_and_mul(gate, output.view_as(gate), "sigmoid")
+                query, key = backend.rope_and_write_kv(*operands)
+                varlen = metadata.varlen and self.spec.varlen_functions[attention.cache_group]
+                if info.phase is Phase.VERIFY:
+                    output = backend.verify_attention(query, params, metadata)
+                elif varlen and key is not None and value is not None and flash_can_serve(params):
+                    output = flash_attention(varlen, query, key, value, params, metadata)
+                else:
+                    output = backend.prefill_attention(query, params, metadata)
+            if gate is None:
+                return output
+            return self.ops.act_and_mul(gate, output.view_as(gate), "sigmoid")
+
+        return self.by_phase(attend, self.ops.norm_linears(residual, norm, attention.inputs))
 
     def latent_attention(
         self, attention: LatentAttention, norm: RMSNorm | None, residual: Residual
     ) -> Tensor:
-        ops, backend, (phase, cos_sin, by_group, _) = self.ops, self.backend, self.batch_info
+        ops, backend = self.ops, self.backend
         # Made first, because the attention kernels may fetch it before the projections have ended.
         params = attention.params._replace(up_projection=ops.merged_weight(attention.kv_expansion))
         query, compressed_kv = ops.norm_linears(residual, norm, attention.inputs)
         if attention.query_expansion:
             query_norm, linear = attention.query_expansion
             (query,) = ops.norm_linears(Residual(query.contiguous()), query_norm, [linear])
-        is_prefill = phase is Phase.PREFILL
-        attend = backend.prefill_latent_attention if is_prefill else backend.decode_latent_attention
-        metadata = by_group[attention.cache_group]
-        return attend(query, compressed_kv, cos_sin[:, :, attention.rope], params, metadata)
+
+        def attend(info: BatchInfo, projected: Sequence[Tensor]) -> Tensor:
+            cos_sin = info.cos_sin[:, :, attention.rope]
+            operands = (*projected, cos_sin, params, info.attention[attention.cache_group])
+            if info.phase is Phase.PREFILL:
+                return backend.prefill_latent_attention(*operands)
+            return backend.decode_latent_attention(*operands)
+
+        return self.by_phase(attend, (query, compressed_kv))
 
     def delta_rule(self, rule: DeltaRule, norm: RMSNorm | None, residual: Residual) -> Tensor:
-        backend, is_decode = self.backend, self.batch_info.phase is Phase.DECODE
-        inputs = rule.split(self.ops.norm_linears(residual, norm, rule.inputs))
-        apply = backend.decode_delta_rule if is_decode else backend.prefill_delta_rule
-        return apply(inputs, rule.params, self.batch_info.states[rule.state_group])
+        def apply(info: BatchInfo, projected: Sequence[Tensor]) -> Tensor:
+            operands = (rule.split(projected), rule.params, info.states[rule.state_group])
+            if info.phase is Phase.DECODE:
+                return self.backend.decode_delta_rule(*operands)
+            return self.backend.prefill_delta_rule(*operands)
+
+        return self.by_phase(apply, self.ops.norm_linears(residual, norm, rule.inputs))
+
+    def by_phase(
+        self, mix: Callable[[BatchInfo, Sequence[Tensor]], Tensor], projected: Sequence[Tensor]
+    ) -> Tensor:
+        """Mix the tokens. Where decoding shares a prefill's pass, each gets its own kernels."""
+        if (decodes := self.batch_info.decodes) is None:
+            return mix(self.batch_info, projected)
+        count = len(decodes.cos_sin)
+        first, rest = [x[:count] for x in projected], [x[count:] for x in projected]
+        return torch.cat([mix(decodes, first), mix(self.batch_info, rest)])
 
     # Feed-forwards
 

@@ -36,11 +36,13 @@ class FusedExecutor(Executor):
         self._rotary = Rotary(spec.rotary, spec.dtype, self.device)
 
         is_capturable = spec.is_capturable and backends[0].follows_addresses
-        self.graph_key = (
-            (spec.graph_key, spec.cache_groups, spec.state_groups) if is_capturable else None
-        )
+        key = (spec.graph_key, spec.cache_groups, spec.state_groups)
+        # Without the weights, the key does not show all that a module's result depends on.
+        self.identity = key if spec.kv_weights is not None else object()
+        self.graph_key = key if is_capturable else None
         all_experts = (layer.moe.experts for layer in spec.layers if layer.moe)
         self.graph_inputs = [x.addresses for x in all_experts if isinstance(x, Experts)]
+        self.num_layers, self.has_experts = len(spec.layers), any(x.moe for x in spec.layers)
         self._embeddings = [
             spec.embedding,
             *([spec.layer_inputs.embedding] if spec.layer_inputs else []),
@@ -87,6 +89,9 @@ class FusedExecutor(Executor):
 
     def decode_cos_sin(self, positions: np.ndarray, num_steps: int) -> Tensor:
         return self._rotary.decode_cos_sin(positions, num_steps)
+
+    def verify_cos_sin(self, positions: np.ndarray) -> Tensor:
+        return self._rotary.verify_cos_sin(positions)
 
     def forward(
         self,

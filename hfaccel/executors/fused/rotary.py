@@ -53,11 +53,24 @@ class Rotary:
         self._like = torch.empty(0, dtype=dtype, device=device)
         self._ahead = self._like  # [steps, rows, 2, pairs]
         self._ahead_from = np.zeros(0, np.int64)
+        self._table, self._table_from = self._like, 0  # [consecutive positions, 2, pairs]
 
     def cos_sin(self, positions: np.ndarray, max_position: int) -> Tensor:
         """Return [tokens, 2, pairs]. See `Executor.cos_sin`."""
         position_ids = upload(np.append(positions, max_position), self._like.device)
         return self.spec.cos_sin(self._like, position_ids)[:-1].to(self._like.device)
+
+    def verify_cos_sin(self, positions: np.ndarray) -> Tensor:
+        """Return what `cos_sin` does, from a table, since the card waits for a draft's."""
+        low, high = int(positions.min()), int(positions.max())
+        if self.depends_on_length or high - low > MAX_TOKENS_AHEAD:
+            return self.cos_sin(positions, high)
+        if low < self._table_from or high >= self._table_from + len(self._table):
+            table = self.cos_sin(np.arange(low, high + 4 * MAX_STEPS_AHEAD), 0)
+            self._table, self._table_from = table, low
+        if high - low + 1 == len(positions) and (np.diff(positions) == 1).all():
+            return self._table[low - self._table_from : high + 1 - self._table_from]
+        return self._table[upload(positions - self._table_from, self._like.device)]
 
     def decode_cos_sin(self, positions: np.ndarray, num_steps: int) -> Tensor:
         """Return [num_steps, rows, 2, pairs], from `positions` on."""

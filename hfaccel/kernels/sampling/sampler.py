@@ -50,7 +50,7 @@ def next_tokens_reference(
     if noise is None:
         tokens = scores.argmax(-1)
     else:
-        probabilities = _filter_reference(scores, params).softmax(-1)
+        probabilities = filtered_scores(scores, params).softmax(-1)
         tokens = (probabilities / noise).argmax(-1)
         is_invalid = probabilities.isnan().any(-1).long()
 
@@ -65,7 +65,8 @@ def next_tokens_reference(
     return torch.stack([tokens, unfinished, is_invalid])
 
 
-def _filter_reference(scores: Tensor, params: SamplingParams) -> Tensor:
+def filtered_scores(scores: Tensor, params: SamplingParams) -> Tensor:
+    """Apply top-k, top-p and min-p with PyTorch, as stock does."""
     if 0 < params.top_k < scores.shape[1]:
         least = scores.topk(params.top_k).values[:, -1:]
         scores = scores.masked_fill(scores < least, -math.inf)

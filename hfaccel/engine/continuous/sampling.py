@@ -1,0 +1,107 @@
+"""Samples for rows that are at different steps, and that may each have their own settings."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfaccel.engine.continuous.rows import Row, Sampling
+from hfaccel.engine.decode_loop import start_reading
+from hfaccel.kernels.backend import backend_for
+from hfaccel.kernels.runtime import launching_on, upload
+from hfaccel.kernels.sampling.sampler import SamplerState, filtered_scores
+
+
+class Slot(NamedTuple):
+    """One token to choose. A row with a draft has a slot after each of the draft's tokens too."""
+
+    row: Row
+    logit_row: int
+    draft: Sequence[int] = ()  # The draft's tokens before it.
+
+
+class Sampled(NamedTuple):
+    tokens: Tensor  # [slots]
+    read_status: Callable[[], np.ndarray]  # See `next_tokens`.
+    read_logprobs: Callable[[], np.ndarray] | None
+
+
+class RowSampler:
+    def __init__(self, device: torch.device) -> None:
+        self.device, self._next_tokens = device, backend_for(device).next_tokens
+        self._counting = self._ones = torch.zeros(0, dtype=torch.int64, device=device)
+
+    def sample(self, logits: Tensor, slots: list[Slot], earlier: Sampled | None) -> Sampled:
+        """`earlier` has the rows' newest tokens, where the host does not have them yet."""
+        logits, groups = logits.to(self.device).contiguous(), defaultdict(list)
+        for place, slot in enumerate(slots):
+            groups[slot.row.sampling].append(place)
+        if len(self._ones) < max(len(slots), len(logits)):
+            self._counting = torch.arange(2 * max(len(slots), len(logits)), device=self.device)
+            self._ones = torch.ones_like(self._counting)
+
+        results = []
+        for sampling, places in groups.items():
+            assert sampling is not None
+            own = slots if len(groups) == 1 else [slots[place] for place in places]
+            results.append(self._sample_alike(logits, own, sampling, earlier))
+        (status, logprobs), *others = results
+        if others:
+            order = upload(np.concatenate([*groups.values()]).argsort(), self.device)
+            status = torch.cat([part for part, _ in results], 1)[:, order]
+            if any(part is not None for _, part in results):
+                parts = [x[0].float() if part is None else part for x, part in results]
+                logprobs = torch.cat(parts)[order]
+        read_logprobs = None if logprobs is None else start_reading(logprobs)
+        return Sampled(status[0], start_reading(status), read_logprobs)
+
+    def _sample_alike(
+        self, logits: Tensor, slots: list[Slot], sampling: Sampling, earlier: Sampled | None
+    ) -> tuple[Tensor, Tensor | None]:
+        count, vocab_size, logit_rows = len(slots), logits.shape[1], [x.logit_row for x in slots]
+        is_identity = logit_rows == list(range(count))
+        rows = self._counting[:count] if is_identity else upload(np.array(logit_rows), self.device)
+        noise = seen_tokens = None
+        if sampling.noise or sampling.processors:
+            steps = np.array([slot.row.num_answered + len(slot.draft) for slot in slots])
+        if sampling.processors:
+            logits, rows = logits[rows].float(), self._counting[:count]
+            for step in np.unique(steps).tolist():  # Stock's processors take ids of one length.
+                (places,) = (steps == step).nonzero()
+                ids = self._histories([slots[place] for place in places], earlier)
+                index = upload(places, self.device)
+                logits[index] = sampling.processors(ids, logits[index])
+        if sampling.params.penalty != 1:
+            ids = self._histories(slots, earlier)
+            seen_tokens = torch.zeros(count, vocab_size, dtype=torch.bool, device=self.device)
+            seen_tokens.scatter_(1, ids.where(ids < vocab_size, ids[:, -1:]), True)
+        if sampling.noise:
+            noise = sampling.noise.draw(steps, np.array([x.row.index for x in slots]), vocab_size)
+        state = SamplerState(rows, self._ones[:count], seen_tokens, None, None)
+        with launching_on(self.device):
+            status = self._next_tokens(logits, noise, sampling.params, state)
+        if not sampling.with_logprobs:
+            return status, None
+        scores = filtered_scores(
+            logits[rows].float() / sampling.params.temperature, sampling.params
+        )
+        return status, scores.log_softmax(1).gather(1, status[0, :, None])[:, 0]
+
+    def _histories(self, slots: list[Slot], earlier: Sampled | None) -> Tensor:
+        """Return the ids before each slot, [slots, columns]. A short row repeats its last id."""
+        lengths = [len(x.row.prompt.history) + x.row.num_answered + len(x.draft) for x in slots]
+        ids = np.empty((len(slots), max(lengths)), np.int32)
+        for own, (row, _, draft) in zip(ids, slots, strict=True):
+            begin, end = len(row.prompt.history), len(row.prompt.history) + len(row.answer)
+            own[:begin], own[begin:end] = row.prompt.history, row.answer
+            own[end : end + len(draft)] = draft
+            own[end + len(draft) :] = own[end + len(draft) - 1]
+        histories = upload(ids, self.device).long()
+        late = [(place, x.row.slot) for place, x in enumerate(slots) if x.row.slot >= 0]
+        if late and earlier:
+            places, sources = upload(np.array(late).T, self.device)
+            histories[places, -1] = earlier.tokens[sources]
+        return histories

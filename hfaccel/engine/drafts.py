@@ -1,0 +1,129 @@
+"""Guesses a row's next tokens: what followed the longest earlier match of its last tokens.
+
+Every guess is scored as the true token arrives, verified or not. So a call learns for free how
+far to trust a match of each length. Nothing depends on the clock.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from hfaccel.executors.base import Executor
+
+MIN_MATCH, MAX_MATCH = 2, 32
+MAX_DRAFT = 31
+MAX_VERIFIED_TOKENS = 64  # In one step. Beyond, a product costs more than reading its weights.
+MAX_DRAFTING_ROWS = 16
+MAX_SIBLINGS = 7
+# By the match's bit length: the share of guesses that are right in ordinary text.
+_PRIORS = (0.0, 0.0, 0.35, 0.6, 0.8, 0.9, 0.95)
+_PRIOR_WEIGHT, _MEMORY = 4.0, 0.98
+
+
+class DraftCosts(NamedTuple):
+    """What verifying costs, in plain steps."""
+
+    step: float  # The card waits while the host reads the result and drafts again.
+    token: float
+    context: float = 0.0  # Per draft token and token of its context.
+
+
+def draft_costs(executor: Executor) -> DraftCosts | None:
+    """Estimate them from the model's size. None if it cannot verify drafts."""
+    if executor.state_groups or not executor.can_skip_work or executor.ranks.are_several:
+        return None
+    if executor.vocab_size > sys.maxunicode:
+        return None
+    if executor.device.type == "cpu":  # Arithmetic is the cost.
+        return DraftCosts(0.3, 0.3 if executor.has_experts else 0.12)
+    # Microseconds on an H100. A slower card has the same host, and so gains more.
+    step_time = sum(x.nbytes for x in executor.tensors) / 3e6 + 20 * executor.num_layers
+    kv_time = sum(group.token_bytes for group in executor.cache_groups) / 6e6
+    token = 0.2 if executor.has_experts else 0.01
+    return DraftCosts(0.05 + 600 / step_time, token, kv_time / step_time)
+
+
+class Acceptance:
+    """The recent share of right guesses, by the length of their match."""
+
+    def __init__(self) -> None:
+        self.rates = list(_PRIORS)
+        self._weights = [_PRIOR_WEIGHT] * len(_PRIORS)
+
+    def rate(self, match: int) -> float:
+        return self.rates[min(match, MAX_MATCH).bit_length()]
+
+    def record(self, match: int, is_right: bool) -> None:
+        index = min(match, MAX_MATCH).bit_length()
+        self._weights[index] = weight = self._weights[index] * _MEMORY + 1
+        self.rates[index] += (is_right - self.rates[index]) / weight
+
+
+class Drafter:
+    """One row's tokens as a string, a character each, so that Python's own search can be used."""
+
+    def __init__(self, ids: np.ndarray, acceptance: Acceptance) -> None:
+        codes = ids.clip(0, sys.maxunicode).astype("<u4")
+        self.text, self.acceptance = (
+            codes.tobytes().decode("utf-32-le", "surrogatepass"),
+            acceptance,
+        )
+        self.siblings: list[Drafter] = []  # Other samples of the same prompt.
+        # The last `match` tokens also come before `_next`, in a sibling's text or in its own.
+        self._sibling: Drafter | None = None
+        self.match = self._next = 0
+        self._search()
+
+    def add(self, token: int) -> None:
+        character, source = chr(token), (self._sibling or self).text
+        is_right = False
+        if self.match and self._next < len(source):
+            is_right = source[self._next] == character
+            self.acceptance.record(self.match, is_right)
+        self.text += character
+        if is_right:
+            self.match, self._next = self.match + 1, self._next + 1
+        else:
+            self._search()
+
+    def draft(self, count: int) -> list[int]:
+        guess = (self._sibling or self).text[self._next : self._next + count]
+        if guess and self._sibling is None:  # It may run into the end: the text is cycling.
+            guess = (guess * math.ceil(count / len(guess)))[:count]
+        return list(map(ord, guess))
+
+    def _search(self) -> None:
+        text, self.match = self.text, 0
+        for sibling in (None, *self.siblings):
+            source, length = (sibling or self).text, max(self.match + 1, MIN_MATCH)
+            while length <= min(MAX_MATCH, len(text)):
+                if (start := source.rfind(text[-length:], 0, len(source) - 1)) < 0:
+                    break
+                self._sibling, self._next = sibling, start + length
+                most = min(MAX_MATCH, len(text), self._next)
+                while length < most and source[self._next - length - 1] == text[-length - 1]:
+                    length += 1
+                self.match, length = length, length + 1
+
+
+def draft_lengths(
+    drafters: Sequence[Drafter], limits: Sequence[float], costs: DraftCosts
+) -> list[int] | None:
+    """Choose how many tokens to draft for each row of a step. None if a plain step is better."""
+    num_rows, gain, cost, lengths = len(drafters), 0.0, costs.step, []
+    most = min(MAX_DRAFT, MAX_VERIFIED_TOKENS // num_rows - 1)
+    for drafter, limit in zip(drafters, limits, strict=True):
+        token_cost, chance, length = costs.token + costs.context * len(drafter.text), 1.0, 0
+        while drafter.match and length < min(most, limit):
+            chance *= drafter.acceptance.rate(drafter.match + length)
+            if chance < 1.5 * token_cost * num_rows:
+                break
+            gain, cost, length = gain + chance / num_rows, cost + token_cost, length + 1
+        lengths.append(length)
+    # A batch ends with its slowest row, so the rows' mean gain promises too much.
+    return lengths if gain > cost * (1.2 + math.log2(num_rows) / 2) else None

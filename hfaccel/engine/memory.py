@@ -1,0 +1,51 @@
+"""How much KV a call may hold, and how much it could come to need."""
+
+import numpy as np
+import psutil
+import torch
+
+from hfaccel.engine import scheduler
+from hfaccel.engine.continuous.scheduler import MAX_RUNNING_ROWS
+from hfaccel.executors.base import Executor
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
+
+SURELY_FREE_BYTES = 256 << 20  # Asking the driver takes longer than it is worth for less.
+
+
+def free_bytes(device: torch.device) -> int:
+    """Count what torch could still allocate. Of a computer's own memory, take only half."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available // 2
+    (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
+    return min(free + torch.cuda.memory_reserved(device), allowed) - allocated
+
+
+def default_budget(executor: Executor, num_rows: int = MAX_RUNNING_ROWS) -> int:
+    """Return what is free, less the room for a pass's activations, logits and noise."""
+    headroom = 64 * scheduler.MAX_PREFILL_TOKENS * executor.hidden_size + (512 << 20)
+    headroom += 16 * min(num_rows, MAX_RUNNING_ROWS) * executor.vocab_size
+    groups, budgets = executor.cache_groups, []
+    # Each device has a fixed share of every token, so the fullest one sets the limit.
+    for device in {group.spec.device for group in groups}:
+        own = sum(group.token_bytes for group in groups if group.spec.device == device)
+        free, share = free_bytes(device), own / sum(group.token_bytes for group in groups)
+        budgets.append(int(max(free - headroom, free / 2) / share))
+    return min(budgets)
+
+
+def most_bytes(executor: Executor, final_lens: np.ndarray, evicts: bool) -> int:
+    """Bound what rows hold at once that reach these lengths. `evicts` is behind windows."""
+    total = sum(3 * len(final_lens) * group.state_bytes for group in executor.state_groups)
+    longest = int(final_lens.max())
+    block_size = min(longest * 3 // 2 + 4, BLOCK_SIZE)  # See `BlockPool.fit`.
+    for group in executor.cache_groups:
+        counts = -(-final_lens // BLOCK_SIZE)
+        num_blocks = int(counts.sum())
+        if evicts and (window := group.spec.sliding_window):
+            in_prefill = scheduler.MAX_PREFILL_TOKENS // BLOCK_SIZE
+            num_blocks = min(
+                num_blocks, int(counts.clip(max=window // BLOCK_SIZE + 3).sum()) + in_prefill
+            )
+        total += num_blocks * block_size * group.token_bytes
+    return total + total // 16  # Pools grow by a little more than is asked for.

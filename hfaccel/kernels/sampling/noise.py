@@ -1,0 +1,92 @@
+"""Recomputes any rows of what torch's `exponential_()` draws on a CUDA device.
+
+torch's thread t takes four Philox numbers a round, for the elements t, t + threads, and so on.
+That is private to torch, so `engine.noise` checks it before relying on it.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfaccel.kernels.runtime import ceil_div, jit, tl, triton, upload
+
+if triton is not None:
+    from triton.language.extra import libdevice
+
+TILE = 1024
+_MAX_PIECE = 2**29  # torch halves a tensor until every byte offset fits in 32 bits.
+
+
+class DrawLayout(NamedTuple):
+    """How torch fills one fp32 tensor, [rows, vocab_size]: in pieces, a launch for each."""
+
+    vocab_size: int
+    num_threads: int
+    bounds: np.ndarray  # The pieces' first elements, and the total.
+    offsets: np.ndarray  # How far the generator has moved before each piece, and after all.
+
+    @property
+    def stride(self) -> int:
+        """How far one draw moves the generator's offset."""
+        return int(self.offsets[-1])
+
+
+def draw_layout(num_rows: int, vocab_size: int, max_threads: int) -> DrawLayout:
+    """`max_threads` is how many the card can keep resident."""
+    total = num_rows * vocab_size
+    num_threads, sizes = min(ceil_div(total, 256) * 256, max_threads), [total]
+    while max(sizes) > _MAX_PIECE:
+        sizes = [x for n in sizes for x in ((n // 2, n - n // 2) if n > _MAX_PIECE else (n,))]
+    # A tensor that is split has first moved the generator as if it were not.
+    moves = [4 * ceil_div(size, 4 * num_threads) for size in (total * (len(sizes) > 1), *sizes)]
+    return DrawLayout(vocab_size, num_threads, np.cumsum([0, *sizes]), np.cumsum(moves))
+
+
+def philox_noise(
+    layout: DrawLayout, seed: int, offsets: np.ndarray, rows: np.ndarray, device: torch.device
+) -> Tensor:
+    """Return these rows, each of the draw that began at its generator offset."""
+    firsts = rows * layout.vocab_size
+    piece = layout.bounds.searchsorted(firsts, "right") - 1
+    table = np.empty((len(rows), 6), np.int64)  # An even width keeps it aligned.
+    table[:, 0] = np.uint64(seed).view(np.int64)
+    table[:, 1], table[:, 2] = firsts - layout.bounds[piece], layout.bounds[piece + 1] - firsts
+    table[:, 3], table[:, 4] = offsets + layout.offsets[piece], offsets + layout.offsets[piece + 1]
+    table[:, 5] = layout.num_threads
+    noise = torch.empty(len(rows), layout.vocab_size, dtype=torch.float32, device=device)
+    _philox_noise[(len(rows), ceil_div(layout.vocab_size, TILE))](
+        upload(table, device), noise, VOCAB_SIZE=layout.vocab_size, TILE=TILE, enable_fp_fusion=True
+    )
+    return noise
+
+
+@jit()
+def _philox_noise(
+    table: tl.tensor, noise: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    token = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    table += row * 6
+    first, num_in_piece = tl.load(table + 1).to(tl.int32), tl.load(table + 2).to(tl.int32)
+    in_piece = token < num_in_piece  # The rest of the row begins the next piece.
+    element = tl.where(in_piece, first + token, token - num_in_piece).to(tl.uint32)
+    offset = tl.where(in_piece, tl.load(table + 3), tl.load(table + 4))
+    num_threads = tl.load(table + 5).to(tl.uint32)
+    turn = element // num_threads
+    counter = (offset >> 2) + (turn >> 2)
+    a, b, c, d = tl.philox(
+        tl.load(table),
+        counter.to(tl.uint32),
+        (counter >> 32).to(tl.uint32),
+        element - turn * num_threads,
+        tl.zeros_like(element),
+    )
+    lane = turn & 3
+    bits = tl.where(lane < 2, tl.where(lane == 0, a, b), tl.where(lane == 2, c, d))
+    uniform = bits.to(tl.float32) * 2.0**-32 + 2.0**-33
+    drawn = tl.where(uniform >= 1 - 2.0**-24, 2.0**-24, -libdevice.fast_logf(uniform))
+    tl.store(noise + row * VOCAB_SIZE + token, drawn, token < VOCAB_SIZE)
