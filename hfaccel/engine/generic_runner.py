@@ -153,12 +153,12 @@ class GenericRunner:
             self.has_replayed = True
             return self.graph.replay()
 
-    def drop_graph(self) -> None:
+    def drop_graph(self, is_planned: bool = False) -> None:
         if (graph := self.graph) is None:
             return
         self.graph, self._is_observed = None, False
         self._kept.retired.setdefault(graph.device, []).append(graph.graph)
-        self._num_short_lived += graph.num_replays < MIN_GRAPH_STEPS
+        self._num_short_lived += graph.num_replays < MIN_GRAPH_STEPS and not is_planned
         if self._num_short_lived == MAX_SHORT_LIVED_GRAPHS:
             self.give_up_graphs("the model, its inputs or its cache change at every step")
 

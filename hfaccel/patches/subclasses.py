@@ -8,9 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
 from hfaccel.inspection import USER_CLASS, unpatched
+from hfaccel.patches.batching.entry import init_manager
 from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
 from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals
 from hfaccel.patches.image_request import generate_codes
@@ -59,10 +61,17 @@ def model_members(user_class: Any) -> dict[str, Any]:
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
         return reported_generate(user_class.generate, self, *args, **kwargs)
 
+    @functools.wraps(GenerationMixin.init_continuous_batching)
+    def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (state := PATCH_STATES.get(self)) is None:
+            return user_class.init_continuous_batching(self, *args, **kwargs)
+        return init_manager(state, user_class.init_continuous_batching, self, *args, **kwargs)
+
     names = ("_sample", "_beam_search", "_assisted_decoding")
     methods = {
         name: _decoding_method(user_class, name) for name in names if hasattr(user_class, name)
     }
+    methods["init_continuous_batching"] = init_continuous_batching
     return {"__call__": __call__, "generate": generate, **methods, **restart_members(user_class)}
 
 
@@ -74,7 +83,7 @@ def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -
     state.latest.report = None
     if reason := changed_internals():
         state.decline(reason)
-    elif kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
+    elif kwargs.get("custom_generate"):
         state.decline(_OTHER_MODE)
     output = generate(model, *args, **kwargs)
     if state.latest.report is None:  # A mode that transformers loads from the Hub.

@@ -83,6 +83,13 @@ class ContinuousLoop:
             self._update(in_flight)
         return in_flight is not None
 
+    def use_engine(self, engine: Engine) -> None:
+        """Go on with another engine, whose executor has the same cache groups."""
+        self.drain()
+        self.engine.close()
+        self.engine = self.scheduler.engine = engine
+        self.scheduler.replan()
+
     def abandon_tokens(self) -> None:
         """Forget any tokens that are on their way, after an error."""
         self._in_flight = None

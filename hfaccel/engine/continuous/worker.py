@@ -20,10 +20,10 @@ PATIENCE_SECONDS = 0.002
 class Worker:
     """Nothing but the worker's thread touches the loop."""
 
-    def __init__(self, loop: ContinuousLoop, on_idle: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, loop: ContinuousLoop) -> None:
         """The thread launches on the caller's stream, and so sees the caller's writes."""
         self.loop = loop
-        self._on_idle, self._is_stopping = on_idle, False
+        self._is_stopping = False
         self._inbox: queue.SimpleQueue[Callable[[], Any]] = queue.SimpleQueue()
         self._device = device = loop.engine.executor.device
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
@@ -72,7 +72,11 @@ class Worker:
             self.end_all(error)
         if not self._has_rows():
             self.loop.scheduler.kv_cache.shrink()
-            self._on_idle()
+            self._confirm_prefixes()
+
+    def _confirm_prefixes(self) -> None:
+        if prefix_cache := self.loop.engine.prefix_cache:
+            prefix_cache.finish([])
 
     def _read_inbox(self) -> None:
         while True:

@@ -59,6 +59,14 @@ def capacity_for(num_columns: int, num_rows: int, max_columns: int) -> int:
     return ceil_div(max(wanted, num_columns), multiple) * multiple
 
 
+def held_bytes(cache: Any) -> int:
+    """Count the memory behind a cache's layers, with any spare room."""
+    values = [x for layer in getattr(cache, "layers", ()) for x in vars(layer).values()]
+    values += [item for x in values if type(x) is dict for item in x.values()]
+    storages = (x.untyped_storage() for x in values if type(x) is Tensor and x.ndim > 1)
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
 class DenseKV:
     """One layer's keys and values, each in a buffer [rows, heads, capacity, head_dim]."""
 

@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers import Cache, GenerationMixin
 
-from hfaccel.errors import Unsupported
+from hfaccel.errors import Unsupported, explain_memory
 from hfaccel.patches.compat.stock_code import has_own_steps, loop_guard
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.generic.eligibility import (
@@ -18,14 +19,20 @@ from hfaccel.patches.generic.eligibility import (
 )
 from hfaccel.patches.generic.forward import GenericForward
 from hfaccel.patches.generic.steps import generate_generic
+from hfaccel.patches.generic.waves import (
+    generate_in_waves,
+    may_exceed,
+    rows_per_wave,
+    why_not_in_waves,
+)
 from hfaccel.patches.loops import Call
 from hfaccel.patches.state import PatchState
 
 
 class GenericCall(NamedTuple):
     forward: GenericForward
-    cache_keyword: str
     uses_own_loop: bool
+    is_plain_sample: bool  # hfaccel's own loop could run it.
 
 
 def prepare_generic(
@@ -47,7 +54,7 @@ def prepare_generic(
     embeds = kwargs.get("inputs_embeds")
     columns = max([num_ids, *(x.shape[1] for x in (mask, embeds) if isinstance(x, Tensor))])
     max_columns = call.max_length + columns - num_ids
-    forward = GenericForward(model, state, cache, columns, max_columns, has_callbacks)
+    forward = GenericForward(model, state, cache, keyword, columns, max_columns, has_callbacks)
     runner = forward.runner
     shows_layers = config.output_attentions or config.output_hidden_states
     if not config.use_cache:
@@ -60,19 +67,23 @@ def prepare_generic(
         runner.give_up_graphs("drafts differ in length; leave assisted decoding out")
     elif runner.wants_graphs and (obstacle := runner.executor.graph_obstacle()):
         runner.give_up_graphs(obstacle)
-    for name, is_on in (("prefix_cache", state.prefix_tree), ('kv_cache="fp8"', state.fp8_kv)):
+    options = {"prefix_cache": state.prefix_tree, 'kv_cache="fp8"': state.fp8_kv}
+    for name, is_on in (options | {"batch_threads": state.batch_threads}).items():
         if is_on:
             forward.notes.append(f"{name} was not used: only the fused executor has it")
 
     needs_stock = has_own_loop or shows_layers or call.lacks_pad_token or kwargs.get("synced_gpus")
     is_sample = stock_method is GenerationMixin._sample and call.input_ids.ndim == 2
-    return GenericCall(forward, keyword, is_sample and runner.wants_graphs and not needs_stock)
+    is_plain_sample = is_sample and not needs_stock
+    return GenericCall(forward, is_plain_sample and runner.wants_graphs, is_plain_sample)
 
 
 def run_generic(
     prepared: GenericCall, stock_method: Callable[..., Any], call: Call, kwargs: dict[str, Any]
 ) -> Any:
-    forward, keyword, uses_own_loop = prepared
+    forward, uses_own_loop, is_plain_sample = prepared
+    keyword, num_rows = forward.cache_keyword, len(call.input_ids)
+    why_whole_batch: str | None = None
     state, given = forward.state, kwargs.get(keyword)
     is_supplied = getattr(given, "_is_user_defined", False)
     is_kept = given is not None and (is_supplied or bool(call.config.return_dict_in_generate))
@@ -80,12 +91,23 @@ def run_generic(
     outer, state.latest.generic = getattr(state.latest, "generic", None), forward
     try:
         with _without_checkpointing(call.model) if given is None else nullcontext():
-            if uses_own_loop:
-                output = generate_generic(forward, call, kwargs, keyword, is_kept)
+            wave_size = num_rows
+            if num_rows > 1 and may_exceed(forward, num_rows):
+                why_whole_batch = "this kind of call runs in stock's own loop"
+                if is_plain_sample and not (
+                    why_whole_batch := why_not_in_waves(forward, call, kwargs)
+                ):
+                    wave_size = rows_per_wave(forward, call)
+            if wave_size < num_rows:
+                output = generate_in_waves(forward, call, kwargs, wave_size)
+            elif uses_own_loop:
+                output = generate_generic(forward, call, kwargs, is_kept)
             else:
                 output = stock_method(*call, **kwargs)
-    except BaseException:
+    except BaseException as error:
         is_kept = is_supplied
+        if isinstance(error, torch.OutOfMemoryError):
+            explain_memory(error, num_rows, why_whole_batch)
         raise
     finally:
         state.latest.generic, state.latest.report = outer, forward.report()

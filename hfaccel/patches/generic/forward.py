@@ -5,12 +5,14 @@ from typing import Any
 
 from torch import Tensor
 
+from hfaccel.cache.budget import Budget
 from hfaccel.engine.generic_runner import GenericRunner
-from hfaccel.executors.generic.dense_cache import DenseCache
+from hfaccel.engine.usage import Usage
+from hfaccel.executors.generic.dense_cache import DenseCache, held_bytes
 from hfaccel.executors.generic.executor import GenericExecutor
 from hfaccel.inspection import stock_call
 from hfaccel.patches.model_watch import ModelWatch
-from hfaccel.patches.report import Report
+from hfaccel.patches.report import Report, report_of
 from hfaccel.patches.state import PATCH_STATES, PatchState
 
 
@@ -20,21 +22,33 @@ class GenericForward:
         model: Any,
         state: PatchState,
         cache: Any,
+        cache_keyword: str,
         prompt_columns: int,
         max_columns: int,
         has_callbacks: bool,
     ) -> None:
         """With `has_callbacks`, the user's code runs between passes and may change anything."""
-        self.model, self.state, self.cache = model, state, cache
+        self.model, self.state, self.cache, self.cache_keyword = model, state, cache, cache_keyword
         self.dense = DenseCache(cache, max_columns)
         executor = GenericExecutor(model, functools.partial(stock_call(model), model), self.dense)
         self.runner = GenericRunner(executor, state.plans, has_callbacks)
         self.notes: list[str] = []
-        self.prefill_tokens = 0
-        self._prompt_columns = prompt_columns
+        self.usage, self.prompt_columns = Usage(), prompt_columns
         self._num_columns = int(cache.get_seq_length()) if self.dense.filled_layers() else 0
         self.has_callbacks = has_callbacks
         self._watch: ModelWatch | None = None
+
+    def begin_wave(self, cache: Any) -> Any:
+        """Start again with other rows and this empty cache, which it returns."""
+        self._count_kv()
+        self.runner.drop_graph(is_planned=True)
+        self.cache, self.dense, self._num_columns = (
+            cache,
+            DenseCache(cache, self.dense.max_columns),
+            0,
+        )
+        self.runner.executor.cache = self.dense
+        return cache
 
     def serves(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
         """Whether this is one of the call's own passes, and not, say, that of its guidance."""
@@ -42,11 +56,23 @@ class GenericForward:
         return is_ours and not args and PATCH_STATES.get(model) is self.state
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
+        output = self._run(inputs)
+        if self.state.kv_memory:
+            Budget(self.state.kv_memory).check(self._count_kv())
+        return output
+
+    def _count_kv(self) -> int:
+        self.usage.count_kv(num_bytes := held_bytes(self.cache))
+        return num_bytes
+
+    def _run(self, inputs: dict[str, Any]) -> Any:
         ids, embeds = inputs.get("input_ids"), inputs.get("inputs_embeds")
         tokens = ids if embeds is None else embeds
         num_rows, num_columns = tokens.shape[:2] if isinstance(tokens, Tensor) else (0, 0)
-        in_prompt = max(min(self._prompt_columns - self._num_columns, num_columns), 0)
-        self.prefill_tokens += num_rows * in_prompt
+        in_prompt = max(min(self.prompt_columns - self._num_columns, num_columns), 0)
+        self.usage.prefill_tokens += num_rows * in_prompt
+        if not in_prompt:
+            self.usage.count_step(num_rows, is_replay=False)
         self._num_columns += num_columns
         runner, graph = self.runner, self.runner.graph
         if in_prompt or embeds is not None or getattr(ids, "shape", None) != (num_rows, 1):
@@ -69,9 +95,9 @@ class GenericForward:
         if runner.wants_graphs and not runner.has_replayed:
             notes.append("no CUDA graphs: too few steps had one new token for each row")
         backend = "triton" if runner.has_replayed and runner.executor.uses_triton else "torch"
-        return Report(
-            True, None, backend, runner.has_replayed, self.prefill_tokens, "generic", tuple(notes)
-        )
+        self._count_kv()
+        self.usage.has_replayed = runner.has_replayed
+        return report_of(self.usage, backend, "generic", tuple(notes))
 
     def close(self, cache_is_kept: bool) -> None:
         self.runner.drop_graph()

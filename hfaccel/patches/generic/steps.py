@@ -58,30 +58,27 @@ class ModelSteps:
 
 
 def generate_generic(
-    forward: GenericForward,
-    call: Call,
-    kwargs: dict[str, Any],
-    cache_keyword: str,
-    cache_is_kept: bool,
+    forward: GenericForward, call: Call, kwargs: dict[str, Any], cache_is_kept: bool
 ) -> Any:
     """Stand in for stock's `_sample`."""
-    model, streamer = call.model, kwargs.pop("streamer", None)
-    kwargs.pop("synced_gpus", None)
-    request = TextRequest(
-        call.input_ids,
-        call.processors,
-        call.criteria,
-        call.config,
-        streamer,
-        not forward.has_callbacks,
-    )
-    outputs = model._prefill(call.input_ids, call.config, kwargs, True)
+    request = TextRequest(*call[1:], kwargs.get("streamer"), not forward.has_callbacks)
+    cache = run_request(forward, request, kwargs, cache_is_kept)
+    return request.finish(request.sequences(), cache)
+
+
+def run_request(
+    forward: GenericForward, request: TextRequest, kwargs: dict[str, Any], cache_is_kept: bool
+) -> Any:
+    """Prefill and decode. Returns the cache."""
+    model = forward.model
+    kwargs = {name: x for name, x in kwargs.items() if name not in ("streamer", "synced_gpus")}
+    outputs = model._prefill(request.input_ids, request.config, kwargs, True)
     kwargs = model._update_model_kwargs_for_generation(outputs, kwargs)
     steps = ModelSteps(forward, request, kwargs, cache_is_kept)
     logits = _last_logits(outputs).clone()
     del outputs
     DecodeLoop(steps, request.sampler, request).run(logits)
-    return request.finish(request.sequences(), steps.kwargs[cache_keyword])
+    return steps.kwargs[forward.cache_keyword]
 
 
 def _last_logits(outputs: Any) -> Tensor:

@@ -1,0 +1,1 @@
+"""`generate_batch()` and transformers' continuous-batching manager, on hfaccel's scheduler."""

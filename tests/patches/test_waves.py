@@ -1,0 +1,159 @@
+"""Batches beyond `kv_memory`, rows that leave early, and what the report says of both."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import hfaccel
+from hfaccel.engine.continuous import scheduler
+from hfaccel.patches import deferred_kv
+from tests.helpers.changes import calling
+from tests.helpers.models import RETURNED, TINY
+from tests.helpers.pairs import (
+    DEVICE,
+    VOCAB_SIZE,
+    Pair,
+    assert_same,
+    build_model,
+    build_pair,
+    check_scenario,
+    generate,
+    prompts,
+    rng_state,
+)
+
+BLOCK_BYTES = 64 * 2 * 2 * 2 * 16 * 4
+STOPPING = {"eos_token_id": list(range(7, 101, 9)), "do_sample": True, "max_new_tokens": 20}
+MANY = prompts(*(5 + 37 * row % 100 for row in range(12)))
+pytestmark = pytest.mark.usefixtures("graphs")
+
+
+def limited(num_blocks, family="llama", **options):
+    pair = build_pair(family, **TINY.get(family, {}))
+    return Pair(pair.stock, hfaccel.patch(pair.fast, kv_memory=num_blocks * BLOCK_BYTES, **options))
+
+
+def check_call(pair, **options):
+    check_scenario(pair, lambda model: (generate(model, **options), rng_state()))
+    return hfaccel.report(pair.fast)
+
+
+@pytest.mark.parametrize("executor", ["fused", "generic"])
+@pytest.mark.parametrize("options", [{}, STOPPING, STOPPING | {"min_new_tokens": 4}])
+def test_waves_on_both_executors(executor, options):
+    report = check_call(limited(7, executor=executor), **MANY, **options)
+    assert 1 < report.peak_rows < 12 and 0 < report.peak_kv_bytes <= 7 * BLOCK_BYTES
+
+
+def test_stop_strings_end_rows_in_waves(tokenizer):
+    options = {"stop_strings": ["a", "th", "Z"], "tokenizer": tokenizer, "eos_token_id": 2}
+    assert check_call(limited(7), **MANY, **STOPPING | options).peak_rows < 12
+
+
+def test_holes_and_own_positions_survive_waves():
+    inputs = {name: x.clone() for name, x in MANY.items()}
+    inputs["attention_mask"][:, -9:-2:2] = 0
+    inputs["position_ids"] = 3 * torch.arange(inputs["input_ids"].shape[1], device=DEVICE)[None]
+    check_call(limited(5, "gemma3"), **inputs, **STOPPING)
+
+
+def test_a_window_lets_a_long_row_fit():
+    pair = build_pair("mistral", sliding_window=16)
+    hfaccel.patch(pair.fast, kv_memory=3 * BLOCK_BYTES)
+    check_call(pair, **prompts(400, 300))
+
+
+def test_samples_of_one_prompt_compute_it_once():
+    report = check_call(limited(12), **prompts(70, 80), **STOPPING, num_return_sequences=4)
+    assert report.prefill_tokens == 150
+
+
+def test_no_tensor_is_as_large_as_all_rows_logits(monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_RUNNING_ROWS", 16)
+    sizes, model = [], hfaccel.patch(build_model())
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            result = operation(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and result.shape[-1:] == (VOCAB_SIZE,):
+                sizes.append(result.numel() // VOCAB_SIZE)
+            return result
+
+    generate(model, **prompts(*[2] * 16), max_new_tokens=2)  # Captures its graph.
+    with Watching():
+        generate(model, **prompts(*[2] * 160), do_sample=True, max_new_tokens=2)
+    assert hfaccel.report(model).peak_rows == 16 and max(sizes) <= 64
+
+
+@pytest.mark.parametrize("executor", ["fused", "generic"])
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (calling("processor", {}), "your `processor`"),
+        (calling("criterion", {}), "your `criterion`"),
+        (calling("streamer", {}), "the streamer"),
+        ({"num_beams": 2}, "beams|stock's own loop"),
+        ({"output_scores": True, **RETURNED}, "output_scores|return_dict_in_generate"),
+    ],
+)
+def test_what_needs_the_whole_batch_is_named(executor, options, cause):
+    model = limited(7, executor=executor).fast
+    with pytest.raises(torch.OutOfMemoryError, match=f"kv_memory.*({cause})"):
+        generate(model, **MANY, **options)
+
+
+def test_the_report_names_what_kept_finished_rows_in(pair):
+    report = check_call(pair, **MANY, **STOPPING, **calling("processor", {}))
+    assert report.notes[0].startswith("finished rows kept running: your `processor`")
+    assert check_call(pair, **MANY, **STOPPING).notes == ()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("when", ["at once", "when read", "after waves"])
+def test_rows_leave_a_returned_cache_and_it_is_still_stocks(family, when, monkeypatch, steps):
+    pair = (
+        limited(7, family) if when == "after waves" else build_pair(family, **TINY.get(family, {}))
+    )
+    monkeypatch.setattr(deferred_kv, "MAX_TOKENS_AT_ONCE", 2048 if when == "at once" else 0)
+    output = generate(pair.fast, **MANY, **STOPPING, **RETURNED)
+    assert (output.past_key_values.complete is None) == (when == "at once")
+    assert steps[-1][0] < 12 and hfaccel.report(pair.fast).notes == ()
+    assert_same(output, generate(pair.stock, **MANY, **STOPPING, **RETURNED))
+
+
+def test_a_deferred_cache_is_continued_and_copied():
+    def scenario(model):
+        first = generate(model, **MANY, **STOPPING, **RETURNED)
+        added = first.sequences.shape[1] - MANY["input_ids"].shape[1]
+        mask = torch.nn.functional.pad(MANY["attention_mask"], (0, added), value=1)
+        turn = {"input_ids": first.sequences, "attention_mask": mask}
+        if model is pair.fast:
+            hfaccel.patch(model)
+        return generate(model, **turn, past_key_values=first.past_key_values)
+
+    check_scenario(pair := limited(7), scenario)
+    cache = copy.deepcopy(generate(limited(7).fast, **prompts(9), **RETURNED).past_key_values)
+    assert type(cache) is transformers.DynamicCache
+
+
+def test_a_deferred_cache_never_comes_silently_from_other_weights(pair, monkeypatch):
+    monkeypatch.setattr(deferred_kv, "MAX_TOKENS_AT_ONCE", 0)
+    padding_only = generate(pair.fast, **MANY, **STOPPING, **RETURNED).past_key_values
+    hfaccel.patch(pair.fast, kv_memory=7 * BLOCK_BYTES)
+    in_waves = generate(pair.fast, **MANY, **STOPPING, **RETURNED).past_key_values
+    pair.fast.model.layers[0].self_attn.k_proj.weight.data += 1
+    with pytest.warns(UserWarning, match="padding after finished rows is zeros"):
+        assert padding_only.layers[0].keys.isfinite().all()
+    with pytest.raises(RuntimeError, match="the model has changed"):
+        _ = in_waves.layers
+
+
+@pytest.mark.parametrize("size", [0, -1, "lots", 1.5, True])
+def test_a_bad_size_changes_nothing(size):
+    model = build_model()
+    with pytest.raises((ValueError, TypeError), match="kv_memory"):
+        hfaccel.patch(model, kv_memory=size)
+    assert type(model) is transformers.LlamaForCausalLM
