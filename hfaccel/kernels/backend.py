@@ -9,6 +9,7 @@ from torch import Tensor
 from hfaccel.kernels import checksum, runtime
 from hfaccel.kernels.attention import decode, prefill, rope
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata
+from hfaccel.kernels.attention.prefill_reference import prefill_attention_reference
 from hfaccel.kernels.delta_rule.decode import decode_delta_rule
 from hfaccel.kernels.delta_rule.prefill import prefill_delta_rule
 from hfaccel.kernels.delta_rule.reference import delta_rule_reference
@@ -44,15 +45,15 @@ TORCH = Backend(
     LayerOps(triton=False, skinny=False),
     LayerOps(triton=False, skinny=False),
     rope.rope_and_write_kv_reference,
-    prefill.prefill_attention_reference,
-    prefill.prefill_attention_reference,
+    prefill_attention_reference,
+    prefill_attention_reference,
     decode.decode_attention_reference,
     latent_attention_reference,
     latent_attention_reference,
     delta_rule_reference,
     delta_rule_reference,
     sampler.next_tokens_reference,
-    checksum.checksums_reference,
+    checksum.checksums_without_triton,
 )
 TRITON = Backend(
     "triton",

@@ -7,15 +7,18 @@ notices words that trade places and signs that flip together, which a plain sum 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+import xxhash
 from torch import Tensor
 
 from hfaccel.kernels.runtime import jit, tl
 
 CHUNK_WORDS = 1 << 17
+THREAD_BYTES = 1 << 24  # The most that a CPU thread hashes at once, and the least worth a thread.
 
 
 def checksums_reference(tensors: Sequence[Tensor]) -> Tensor:
@@ -25,6 +28,18 @@ def checksums_reference(tensors: Sequence[Tensor]) -> Tensor:
     weights = (((index ^ (index >> 15)) * 0x297A2D39) | 1).long()
     chunks = (chunk for tensor in tensors for chunk in _words(tensor).split(CHUNK_WORDS))
     return torch.stack([chunk.long().mul_(weights[: len(chunk)]).sum() for chunk in chunks])
+
+
+def checksums_without_triton(tensors: Sequence[Tensor]) -> Tensor:
+    """Return int64 checksums. On a CPU they are XXH3's, several times faster than the reference."""
+    if not tensors[0].is_cpu:
+        return checksums_reference(tensors)
+    arrays, size = (_words(tensor).numpy() for tensor in tensors), THREAD_BYTES // 4
+    parts = [x[begin : begin + size] for x in arrays for begin in range(0, len(x), size)]
+    num_threads = min(torch.get_num_threads(), sum(x.nbytes for x in parts) // THREAD_BYTES)
+    with ThreadPoolExecutor(max(num_threads, 1)) as pool:  # xxhash releases the GIL.
+        digests = list((pool.map if num_threads > 1 else map)(xxhash.xxh3_64_intdigest, parts))
+    return torch.from_numpy(np.array(digests, np.uint64).view(np.int64))
 
 
 def checksums(tensors: Sequence[Tensor]) -> Tensor:

@@ -104,9 +104,10 @@ def test_checksums_match_the_reference_at_any_size_and_alignment():
 
 
 @pytest.mark.parametrize("edit", ["negate", "swap", "roll", "one-bit"])
-def test_checksums_notice(edit):
+@pytest.mark.parametrize("checksums", [checksum.checksums, checksum.checksums_without_triton])
+def test_checksums_notice(edit, checksums):
     weights = random(4096, dtype=torch.float16)
-    before = checksum.checksums([weights])
+    before = checksums([weights])
     if edit == "negate":
         weights.neg_()
     elif edit == "swap":
@@ -115,4 +116,16 @@ def test_checksums_notice(edit):
         weights.copy_(weights.roll(64))
     else:
         weights.view(torch.int16)[4095] ^= 1
-    assert not torch.equal(checksum.checksums([weights]), before)
+    assert not torch.equal(checksums([weights]), before)
+
+
+def test_a_cpus_checksums_cover_every_part_with_any_number_of_threads(monkeypatch):
+    monkeypatch.setattr(checksum, "THREAD_BYTES", 64)
+    wide, results = torch.arange(100, dtype=torch.bfloat16), []
+    tensors = [torch.nn.Parameter(wide), wide[1:8], wide[:60].view(6, 10).T, wide[0], wide[:0]]
+    for count in (1, 3):
+        monkeypatch.setattr(torch, "get_num_threads", lambda count=count: count)
+        results.append(checksum.checksums_without_triton(tensors))
+    wide[-1] = 0
+    assert torch.equal(*results)
+    assert (checksum.checksums_without_triton(tensors) != results[0]).sum() == 1

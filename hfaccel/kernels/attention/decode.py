@@ -40,7 +40,7 @@ def decode_attention_reference(
 ) -> Tensor:
     query, _ = rope_and_write_kv_reference(query, key, value, cos_sin, params, metadata)
     kv, mask = metadata.reference, metadata.reference.decode_mask
-    keys, values = kv.read_kv(params.layer)[..., : max(kv.final_seq_lens), :]
+    keys, values = kv.read_kv(params.layer)
     # A KV head's query heads stand in for the query positions, so keys are not repeated.
     grouped = query.unflatten(1, (metadata.layout.num_kv_heads, -1))
     sinks = None if params.sinks is None else params.sinks.view(*grouped.shape[1:3], 1)

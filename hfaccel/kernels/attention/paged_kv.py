@@ -10,6 +10,7 @@ Keys and values are a block's two *sides*. Latent attention has one side, with o
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -120,6 +121,16 @@ class VarlenMetadata(NamedTuple):
     sliding_window: int | None
 
 
+class UniformBatch(NamedTuple):
+    """The sequences of a pass that have equally many queries and the same range of keys."""
+
+    seqs: Tensor  # [sequences] Their places in the pass.
+    tokens: Tensor  # [sequences, queries] Their queries' places among the packed tokens.
+    keys: range  # The tokens that any of the queries sees.
+    # [sequences, queries] Counted from the first of `keys`. None if the window hides none of them.
+    window_starts: Tensor | None
+
+
 class ReferenceKV:
     """Reads and writes blocks with PyTorch, which cannot follow an address and so indexes storage.
 
@@ -132,8 +143,7 @@ class ReferenceKV:
         self.layout, self._block_size = layout, storage.shape[-2]
         self._vectors = storage.view(-1, layout.head_dim)
         self._seq_lens, self._window_starts = metadata.seq_lens, metadata.window_starts
-        bounds = metadata.cu_seqlens_q.tolist()
-        self.queries = [slice(*pair) for pair in zip(bounds, bounds[1:], strict=False)]
+        self._cu_seqlens_q = metadata.cu_seqlens_q
         self.final_seq_lens = metadata.seq_lens[metadata.cu_seqlens_q[1:] - 1].tolist()
 
         blocks = (metadata.block_table - storage.data_ptr()) // storage[0].nbytes
@@ -158,14 +168,32 @@ class ReferenceKV:
             0, self._slot_mapping, torch.cat(stored, 1).flatten(0, 1)
         )
 
-    def read_kv(self, layer: int, seq: int | None = None) -> Tensor:
-        """Gather one sequence's KV, or all: [sides, sequences, num_kv_heads, tokens, head_dim]."""
-        index, head_dim = self._pages, self.layout.head_dim
-        if seq is not None:
-            index = index[:, seq : seq + 1, :, : ceil_div(self.final_seq_lens[seq], BLOCK_SIZE)]
+    def read_kv(self, layer: int, batch: UniformBatch | None = None) -> Tensor:
+        """Gather a batch's KV, or all: [sides, sequences, num_kv_heads, tokens, head_dim]."""
+        index, keys, head_dim = self._pages, range(max(self.final_seq_lens)), self.layout.head_dim
+        if batch is not None:
+            keys = batch.keys
+            index = index[:, batch.seqs, :, keys[0] // BLOCK_SIZE : keys[-1] // BLOCK_SIZE + 1]
         pages = self._from_layer(layer).view(-1, self._block_size * head_dim)
         stored = pages.index_select(0, index.flatten()).view(*index.shape[:3], -1, head_dim)
-        return self.layout.dequantize(stored, layer)
+        return self.layout.dequantize(stored.narrow(3, keys[0] % BLOCK_SIZE, len(keys)), layer)
+
+    @cached_property
+    def batches(self) -> list[UniformBatch]:
+        """The sequences, divided so that each batch is attended in one call with no padding."""
+        begins, windows = self._cu_seqlens_q[:-1], self._window_starts
+        firsts = [0] * len(begins) if windows is None else windows[begins].tolist()
+        shapes = zip(self._cu_seqlens_q.diff().tolist(), firsts, self.final_seq_lens, strict=True)
+        by_shape, batches = defaultdict(list), []
+        for seq, shape in enumerate(shapes):
+            by_shape[shape].append(seq)
+        for (query_len, first, seq_len), members in by_shape.items():
+            seqs = begins.new_tensor(members)
+            tokens = begins[seqs, None] + torch.arange(query_len, device=begins.device)
+            starts = None if windows is None else windows[tokens] - first
+            starts = starts if starts is not None and starts.any() else None
+            batches.append(UniformBatch(seqs, tokens, range(first, seq_len), starts))
+        return batches
 
     @cached_property
     def decode_mask(self) -> Tensor | None:

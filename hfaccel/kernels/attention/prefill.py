@@ -3,45 +3,17 @@
 from __future__ import annotations
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import tiles
 from hfaccel.kernels.attention.online_softmax import (
     add_sinks,
-    attend_reference,
     online_softmax_loop,
 )
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, kv_offsets
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, tl
-
-
-def prefill_attention_reference(
-    query: Tensor, params: AttentionParams, metadata: AttentionMetadata
-) -> Tensor:
-    kv, window_starts, outputs = metadata.reference, metadata.window_starts, []
-    group_size = query.shape[1] // metadata.layout.num_kv_heads
-    sinks = None if params.sinks is None else params.sinks[:, None, None]
-    is_plain = window_starts is None and params.softcap is None and sinks is None
-    for seq, (own, seq_len) in enumerate(zip(kv.queries, kv.final_seq_lens, strict=True)):
-        first = 0 if window_starts is None else int(window_starts[own.start])
-        keys, values = kv.read_kv(params.layer, seq)[..., first:seq_len, :]
-        keys, values = (x.repeat_interleave(group_size, 1) for x in (keys, values))
-        queries = query[None, own].transpose(1, 2)
-        if is_plain and seq_len == own.stop - own.start:
-            output = F.scaled_dot_product_attention(
-                queries, keys, values, is_causal=True, scale=params.scale
-            )
-        else:
-            kv_index = torch.arange(first, seq_len, device=query.device)
-            mask = kv_index < metadata.seq_lens[own, None]
-            if window_starts is not None:
-                mask &= kv_index >= window_starts[own, None]
-            output = attend_reference(queries, keys, values, mask, params, sinks)
-        outputs.append(output[0].transpose(0, 1).flatten(1))
-    return torch.cat(outputs)
 
 
 def prefill_attention(

@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata
+from hfaccel.kernels.attention.prefill_reference import QUERY_TILE, attend_causally
 from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
+from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.rms_norm import rms_norm_reference
 
 
@@ -24,34 +26,27 @@ def latent_attention_reference(
     rotated = _rotate(torch.cat([query_rope, key_rope], 1), cos_sin, params)
     query_rope, key_rope = rotated.tensor_split([-1], 1)
     latent = rms_norm_reference(latent, params.norm).to(dtype)
-    new_entries = torch.cat([latent, key_rope], 2)
-    kv.write_kv(params.layer, new_entries)
+    kv.write_kv(params.layer, torch.cat([latent, key_rope], 2))
 
     params = params._replace(up_projection=params.up_projection.to(dtype))
-    if len(kv.queries) == len(query):
-        entries = kv.read_kv(params.layer)[0, :, :, : max(kv.final_seq_lens)]
+    if len(kv.final_seq_lens) == len(query):
+        entries = kv.read_kv(params.layer)[0]
         return _attend_absorbed(query_nope, query_rope, entries, kv.decode_mask, params, dims)
 
-    outputs = []
-    if sum(kv.final_seq_lens) == len(query):  # No context, so one product expands every sequence.
-        queries = torch.cat([query_nope, query_rope], 2)
-        keys, values = _expand(new_entries, params, dims)
-        for own in kv.queries:
-            outputs.append(_attend_expanded(queries[own], keys[own], values[own], None, params))
-        return torch.cat(outputs)
-
-    for seq, (own, seq_len) in enumerate(zip(kv.queries, kv.final_seq_lens, strict=True)):
-        entries = kv.read_kv(params.layer, seq)[0, :, :, :seq_len]
-        mask = torch.arange(seq_len, device=query.device) < metadata.seq_lens[own, None]
-        if _absorbing_costs_less(len(mask), seq_len, dims):
-            mask = mask.repeat_interleave(dims.num_heads, 0)
-            output = _attend_absorbed(query_nope[own], query_rope[own], entries, mask, params, dims)
+    output = query.new_empty(len(query), dims.num_heads * dims.value)
+    for batch in kv.batches:
+        tokens, query_len, seq_len = batch.tokens, batch.tokens.shape[1], len(batch.keys)
+        entries = kv.read_kv(params.layer, batch)[0]
+        may_absorb = query_len < seq_len and query_len <= QUERY_TILE  # It needs a whole mask.
+        if may_absorb and _absorbing_costs_less(query_len, seq_len, dims):
+            tokens, kv_index = tokens.flatten(), torch.arange(seq_len, device=query.device)
+            mask = (kv_index <= kv_index[-query_len:, None]).repeat_interleave(dims.num_heads, 0)
+            queries = query_nope[tokens], query_rope[tokens]
+            output[tokens] = _attend_absorbed(*queries, entries, mask, params, dims)
         else:
-            queries = torch.cat([query_nope[own], query_rope[own]], 2)
-            keys, values = _expand(entries[0, 0, :, None], params, dims)
-            output = _attend_expanded(queries, keys, values, mask, params)
-        outputs.append(output)
-    return torch.cat(outputs)
+            joined = torch.cat([query_nope[tokens], query_rope[tokens]], 3)
+            output[tokens] = _attend_expanded(joined, entries[:, 0], params, dims)
+    return output
 
 
 def _rotate(x: Tensor, cos_sin: Tensor, params: LatentParams) -> Tensor:
@@ -85,30 +80,26 @@ def _attend_absorbed(
     # Whole entries serve as values, because torch's fast attention needs equal sizes.
     attend = partial(F.scaled_dot_product_attention, rows, attn_mask=mask, scale=params.scale)
     output = attend(entries, entries)
-    # Masking does not stop NaN, and a masked entry may be another sequence's.
-    if mask is not None and len(entries) > 1 and output.isnan().any():
+    # Masking does not stop NaN, and a masked entry may be another sequence's in a decode step.
+    if mask is not None and mask.ndim == 4 and output.isnan().any():
         entries = entries.masked_fill(~mask.mT, 0)
         output = attend(entries, entries)
     latents = output[..., : dims.latent].reshape(-1, dims.num_heads, dims.latent)
     return torch.bmm(latents.transpose(0, 1), value_weights.mT).transpose(0, 1).flatten(1)
 
 
-def _expand(entries: Tensor, params: LatentParams, dims: LatentDims) -> tuple[Tensor, Tensor]:
-    """Turn [tokens, 1, channels] into keys and values, [tokens, heads, channels]."""
-    latents, key_rope = entries.tensor_split([dims.latent], 2)
-    expanded = F.linear(latents[:, 0], params.up_projection).unflatten(1, (dims.num_heads, -1))
-    key_nope, values = expanded.tensor_split([dims.nope], 2)
-    keys = torch.cat([key_nope, key_rope.expand(-1, dims.num_heads, -1)], 2)
-    # torch's fast attention needs values of the keys' size.
-    return keys, F.pad(values, (0, max(dims.nope + dims.rope - dims.value, 0)))
-
-
 def _attend_expanded(
-    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, params: LatentParams
+    queries: Tensor, entries: Tensor, params: LatentParams, dims: LatentDims
 ) -> Tensor:
-    """Attend within one sequence, causally if there is no mask."""
-    queries, keys, values = (x.transpose(0, 1)[None] for x in (queries, keys, values))
-    output = F.scaled_dot_product_attention(
-        queries, keys, values, mask, is_causal=mask is None, scale=params.scale
+    """Attend from [sequences, queries, heads, channels] to [sequences, keys, channels]."""
+    latents, key_rope = entries.tensor_split([dims.latent], 2)
+    expanded = F.linear(latents, params.up_projection).unflatten(2, (dims.num_heads, -1))
+    key_nope, values = expanded.tensor_split([dims.nope], 3)
+    keys = torch.cat([key_nope, key_rope[:, :, None].expand(-1, -1, dims.num_heads, -1)], 3)
+    size = max(dims.nope + dims.rope, dims.value)  # torch's fast attention needs equal sizes.
+    queries, keys, values = (
+        (x if x.shape[3] == size else F.pad(x, (0, size - x.shape[3]))).transpose(1, 2)
+        for x in (queries, keys, values)
     )
-    return output[0, :, :, : params.value_dim].transpose(0, 1).flatten(1)
+    output = attend_causally(queries, keys, values, AttentionParams(params.layer, params.scale))
+    return output[..., : dims.value].transpose(1, 2).flatten(2)

@@ -9,6 +9,8 @@ from torch import Tensor
 from hfaccel.kernels.gemm.weights import dequantize_reference
 from hfaccel.kernels.moe.routing import Routing
 
+PYTHON_LOOP_COST = 6  # A turn of a loop over experts in Python costs about so many of torch's own.
+
 
 class SortedPairs:
     """A routing's pairs, sorted by expert. `rows` always has a row for each, in that order."""
@@ -57,7 +59,7 @@ def _suits_grouped_mm(rows: Tensor, matrices: Any) -> bool:
     strides = (*matrices.stride(), *matrices.shape[1:])
     aligned = all(stride == 1 or stride * rows.itemsize % 16 == 0 for stride in strides)
     is_dense = 1 in matrices.stride()[1:] and min(matrices.shape[1:]) > 1
-    return aligned and is_dense and 2 * len(rows) >= len(matrices)
+    return aligned and is_dense and PYTHON_LOOP_COST * len(rows) >= len(matrices)
 
 
 def _share_storage(gate: Any, up: Any) -> bool:
