@@ -1,38 +1,152 @@
-"""Patches every supported model of a process, for `hfaccel run`.
+"""Patches every supported model of a process and counts its calls, for `hfaccel run`.
 
-Nothing is imported before the script asks for it. The script may first set variables that are
+Nothing is imported before the program asks for it. The program may first set variables that are
 read on import, such as HF_HOME and CUDA_VISIBLE_DEVICES.
 """
 
 import functools
-import multiprocessing
 import sys
+import threading
 import weakref
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec, PathFinder
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import hfaccel
+from hfaccel.cli import print_error
+from hfaccel.cli.tally import ACCELERATED, Tally
+
+Method = Callable[..., Any]
+
+# The methods that start generating: by module, a class and its methods' names.
+_ENTRY_POINTS = {
+    "transformers.generation.utils": ("GenerationMixin", ["generate"]),
+    "transformers.generation.continuous_batching.continuous_api": (
+        "ContinuousMixin",
+        ["generate_batch", "init_continuous_batching"],
+    ),
+    "hfaccel.models.llamagen.modeling": ("LlamaGenForImageGeneration", ["generate"]),
+}
+_METHOD_NAMES = {name for _, names in _ENTRY_POINTS.values() for name in names}
 
 
-@functools.cache
-def patch_models_as_they_generate() -> None:
-    """Patch each model at its first `generate()`, however it was loaded, built or copied."""
-    hooks: dict[str, Callable[[Any], None]] = {
-        "transformers.generation.utils": _patch_text_models,
-        "transformers.models.auto.configuration_auto": _register_models_on_demand,
-        "hfaccel.models.llamagen.modeling": _patch_image_models,
-    }
-    for name in hooks.keys() & sys.modules.keys():
-        hooks.pop(name)(sys.modules[name])
-    sys.meta_path.insert(0, _AfterImport(hooks))
-    # A spawned process starts afresh, but unpickles a copy of this dict.
-    vars(multiprocessing.current_process())["_config"]["hfaccel"] = _Inherited()
+class AutoPatch:
+    """Patches each model when it first generates, however it was loaded, built or copied."""
+
+    def __init__(self, options: dict[str, Any], tally: Tally) -> None:
+        self.options, self.tally = options, tally
+        self._met: weakref.WeakSet[Any] = weakref.WeakSet()  # Models, and patched classes.
+        self._thread = threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Install a copy in the process that unpickles this."""
+        return _install_in_worker, (self.options, self.tally)
+
+    def install(self) -> None:
+        hooks: dict[str, Callable[[Any], None]] = {
+            **dict.fromkeys(_ENTRY_POINTS, self._wrap_entry_points),
+            "transformers.models.auto.configuration_auto": _register_models_on_demand,
+            "hfaccel.api": self._wrap_patch,
+        }
+        for name in hooks.keys() & sys.modules.keys():
+            hooks.pop(name)(sys.modules[name])
+        sys.meta_path.insert(0, _AfterImport(hooks))
+        self.tally.follow_forks()
+        start = BaseProcess.start
+
+        @functools.wraps(start)
+        def start_with_hfaccel(process: Any) -> None:
+            process.hfaccel = self  # A spawned process begins afresh, but unpickles its object.
+            try:
+                start(process)
+            finally:
+                del process.hfaccel
+
+        BaseProcess.start = start_with_hfaccel  # type: ignore[method-assign, assignment]
+
+    def _wrap_entry_points(self, module: Any) -> None:
+        class_name, names = _ENTRY_POINTS[module.__name__]
+        owner = getattr(module, class_name)
+        for name in names:
+            setattr(owner, name, self._patching(getattr(owner, name), name))
+
+    def _wrap_patch(self, api: Any) -> None:
+        """Count at the patched classes too, since their methods need not call stock's."""
+        from hfaccel.inspection import USER_CLASS
+        from hfaccel.patches.compat.wrappers import unwrap_model
+
+        patch = api.patch
+
+        @functools.wraps(patch)
+        def patch_and_count(model: Any, **options: Any) -> Any:
+            patched = patch(model, **options)
+            inner = unwrap_model(model)
+            self._met.add(inner)
+            if USER_CLASS in vars(cls := type(inner)) and cls not in self._met:
+                self._met.add(cls)
+                for name in _METHOD_NAMES & vars(cls).keys():
+                    setattr(cls, name, self._counting(getattr(cls, name)))
+            return patched
+
+        api.patch = patch_and_count
+
+    def _patching(self, stock: Method, name: str) -> Method:
+        @functools.wraps(stock)
+        def patch_then_call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            from hfaccel.patches.subclasses import reported_generate
+
+            is_overridden = getattr(type(model), name, None) is not method
+            # If it is patched only now, this call has gone past the patched class's method.
+            if self._patch_once(model) and name in vars(type(model)):
+                if not is_overridden:
+                    return getattr(type(model), name)(model, *args, **kwargs)
+                if name == "generate":
+                    return reported_generate(stock, model, *args, **kwargs)
+            return stock(model, *args, **kwargs)
+
+        method = self._counting(patch_then_call)
+        return method
+
+    def _counting(self, method: Method) -> Method:
+        @functools.wraps(method)
+        def call_then_count(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if getattr(self._thread, "is_in_call", False):  # Such as an assistant's drafts.
+                return method(model, *args, **kwargs)
+            self._thread.is_in_call = True
+            try:
+                output = method(model, *args, **kwargs)
+            finally:
+                self._thread.is_in_call = False
+            if model in self._met:
+                report = hfaccel.report(model)
+                self.tally.add(ACCELERATED if report.accelerated else str(report.reason))
+            return output
+
+        return call_then_count
+
+    def _patch_once(self, model: Any) -> bool:
+        """Patch a model that is new to us, and say if it was. The program's own choice stands."""
+        from transformers import PreTrainedModel
+
+        from hfaccel.patches.state import PATCH_STATES
+
+        if not isinstance(model, PreTrainedModel) or model in self._met:
+            return False
+        is_new = model not in PATCH_STATES
+        if is_new:
+            try:
+                hfaccel.patch(model, **self.options)
+            except (ValueError, OSError) as error:  # The flags do not suit this model.
+                print_error(error)  # Not through SystemExit, which a thread would swallow.
+                self.tally.is_wanted = False
+                raise SystemExit(1) from None
+        self._met.add(model)
+        return is_new and model in PATCH_STATES
 
 
-class _Inherited:
-    def __reduce__(self) -> tuple[Callable[[], None], tuple[()]]:
-        return patch_models_as_they_generate, ()
+def _install_in_worker(options: dict[str, Any], tally: Tally) -> None:
+    AutoPatch(options, tally).install()
 
 
 class _AfterImport:
@@ -61,43 +175,3 @@ def _register_models_on_demand(module: Any) -> None:
     register = functools.cache(lambda: hfaccel.register_models())
     for name in ("from_pretrained", "for_model"):
         setattr(module.AutoConfig, name, registering(getattr(module.AutoConfig, name).__func__))
-
-
-def _patch_text_models(module: Any) -> None:
-    stock = module.GenerationMixin.generate
-
-    @functools.wraps(stock)
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        from hfaccel.patches.subclasses import reported_generate
-
-        if _patch_once(self):  # This call has already gone past the patched class's `generate`.
-            return reported_generate(stock, self, *args, **kwargs)
-        return stock(self, *args, **kwargs)
-
-    module.GenerationMixin.generate = generate
-
-
-def _patch_image_models(module: Any) -> None:
-    stock = module.LlamaGenForImageGeneration.generate
-
-    @functools.wraps(stock)
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        _patch_once(self)
-        return stock(self, *args, **kwargs)
-
-    module.LlamaGenForImageGeneration.generate = generate
-
-
-_MET: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def _patch_once(model: Any) -> bool:
-    """Patch a model that is new to us, and say if it was. The script's own choice stands."""
-    from transformers import PreTrainedModel
-
-    from hfaccel.patches.state import PATCH_STATES
-
-    if not isinstance(model, PreTrainedModel) or model in _MET:
-        return False
-    _MET.add(model)
-    return model not in PATCH_STATES and hfaccel.patch(model) in PATCH_STATES

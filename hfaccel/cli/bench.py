@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +16,7 @@ from hfaccel.bench.floor import Ceilings, floor_seconds, measure_ceilings
 from hfaccel.bench.measure import DEFAULT_ENGINES, ENGINES, environment, measure
 from hfaccel.bench.models import SHAPES, random_model
 from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS
-from hfaccel.cli import CommandError
-from hfaccel.cli.common import best_device, load_model, whole_number
+from hfaccel.cli.common import best_device, check_writable, load_model, whole_number
 
 FORMAT_VERSION = 1
 
@@ -56,8 +54,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     target = Path(arguments.json) if arguments.json not in (None, "-") else None
-    if target and (target.is_dir() or not os.access(target.parent, os.W_OK)):
-        raise CommandError(f"cannot write {arguments.json!r}")
+    if target:
+        check_writable(target)
     device = best_device()
     workloads = arguments.workload or (list(WORKLOADS) if device.type == "cuda" else ["chat"])
     ceilings = measure_ceilings(device)

@@ -4,27 +4,22 @@ import argparse
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
 import hfaccel
-from hfaccel.bench.accuracy import logits_along
-from hfaccel.bench.floor import timed
 from hfaccel.bench.measure import environment
-from hfaccel.cli import CommandError
-from hfaccel.cli.common import (
-    add_dtype_argument,
-    best_device,
-    encode,
-    load,
-    load_model,
-    positive,
-    printable,
-)
+from hfaccel.cli import CommandError, printable
+from hfaccel.cli.common import add_dtype_argument, best_device, positive
+from hfaccel.cli.comparison import Comparison, check_stock, compare
+from hfaccel.cli.diagnosis import explained, explained_generation
+from hfaccel.cli.loading import load_model, load_processor
+from hfaccel.cli.prompts import add_image_argument, encode, read_images, read_prompts, tokenizer_of
 from hfaccel.kernels.runtime import triton_runs_on
+from hfaccel.patches.compat.wrappers import unwrap_model
 
 PROMPTS = (
     "Explain why the sky is blue.",
@@ -34,26 +29,15 @@ PROMPTS = (
     " Many crops depend on them, and yields fall where their numbers have dropped.",
 )
 MAX_PROMPTS = 16  # Three sets of logits for every token have to fit beside the model.
-ERROR_RATIO = 1.5  # A few prompts give a noisy estimate of stock's own error.
-TIE_IN_ERRORS = 8  # Two logits this many mean errors apart may trade places.
+NOTICEABLE = 1.05  # A smaller ratio of speeds counts as none.
 # For reasons that do not name their own, by a word in them.
 REMEDIES = {
     "architecture": "hfaccel cannot serve this model; leave it unpatched",
     "transformers 5": "install a transformers release that hfaccel is tested with",
     "was given": "remove that option from the model's generation_config",
+    "on a CPU": "use a GPU, or leave it unpatched",
     "cache": "remove the cache options from the model's generation_config",
 }
-
-
-class Run(NamedTuple):
-    ids: Tensor
-    seconds: float
-    peak_bytes: int | None
-
-
-class Comparison(NamedTuple):
-    agrees: bool
-    speed_up: float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,65 +51,57 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--max-new-tokens", type=positive, metavar="N", help="default: 64 on a GPU, 16 on a CPU"
     )
+    parser.add_argument(
+        "--repeats", type=positive, default=3, metavar="N", help="timings of each; default: 3"
+    )
     add_dtype_argument(parser)
+    add_image_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    prompts, device = _read_prompts(arguments.prompts), best_device()
-    model = load_model(arguments.model, device, arguments.dtype)
-    tokenizer = load(transformers.AutoTokenizer, arguments.model)
+    prompts = read_prompts(arguments.prompts) if arguments.prompts else list(PROMPTS)
+    name, images, device = arguments.model, read_images(arguments.image), best_device()
+    model = load_model(name, device, arguments.dtype, bool(images))
+    processor = load_processor(name, model, bool(images))
+    pads_right = tokenizer_of(processor).padding_side == "right"
+    cases = {"One prompt": encode(processor, prompts[:1], model, images)}
+    if len(batch := prompts[:MAX_PROMPTS]) > 1:
+        cases[f"{len(batch)} prompts in a batch"] = encode(processor, batch, model, images)
     count = arguments.max_new_tokens or (64 if device.type == "cuda" else 16)
-    facts = environment(device)
+    inner, facts = unwrap_model(model), environment(device)
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
-    print(f"{type(model).__name__}, {model.dtype}, on {facts['device']}; {versions}")
+    print(f"{type(inner).__name__}, {model.dtype}, on {facts['device']}; {versions}")
     if len(prompts) > MAX_PROMPTS:
         print(f"Using the first {MAX_PROMPTS} of the {len(prompts)} prompts.")
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # Stock would plan anew at every length.
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "hfaccel(:| is leaving)")
-            _check(model, tokenizer, prompts[:MAX_PROMPTS], count)
-    except torch.OutOfMemoryError as error:
-        raise CommandError(
-            "out of memory; use fewer or shorter prompts, or fewer new tokens"
-        ) from error
+    own_settings = inner.generation_config
+    greedy = inner.generation_config = transformers.GenerationConfig(pad_token_id=0)  # No EOS.
+    stock_fails, stock_ids = "this model fails without hfaccel too", {}
+    for title, inputs in cases.items():
+        with explained_generation(stock_fails, name, model, inputs, count):
+            stock_ids[title] = check_stock(model, inputs, count)
+    inner.generation_config = own_settings
+    with explained(stock_fails, name):
+        model.generate(**cases["One prompt"], max_new_tokens=2)
+
+    with warnings.catch_warnings(), explained("stock works, but the comparison with it failed"):
+        warnings.filterwarnings("ignore", "hfaccel(:| is leaving)")
+        for line in _fallbacks(model, cases["One prompt"], pads_right):
+            print(printable(line))
+        comparisons = {}
+        if hfaccel.report(model).accelerated:
+            inner.generation_config = greedy
+            for title, inputs in cases.items():
+                print(f"\n{title}, {count} new tokens: ", end="", flush=True)
+                if comparison := compare(model, inputs, stock_ids[title], arguments.repeats):
+                    comparisons[title] = comparison
+    _print_verdict(comparisons)
 
 
-def _check(model: Any, tokenizer: Any, prompts: list[str], count: int) -> None:
-    for line in _fallbacks(model, tokenizer, prompts):
-        print(printable(line))
-    falls_back = not hfaccel.report(model).accelerated
-    # Greedy, and always to the full length.
-    model.generation_config = transformers.GenerationConfig(pad_token_id=0)
-    cases = {"One prompt": prompts[:1], f"{len(prompts)} prompts in a batch": prompts}
-    comparisons = [
-        _compare(title, model, encode(tokenizer, own, model.device), count)
-        for title, own in list(cases.items())[: len(prompts)]
-    ]
-    if not all(comparison.agrees for comparison in comparisons):
-        raise CommandError("patched and stock disagree by more than rounding; do not patch")
-    print("\nSafe: patched and stock agree within rounding.")
-    if falls_back:
-        print("Not worth it as it is: with its own settings, this model runs on stock.")
-    else:
-        speeds = " and ".join(f"{comparison.speed_up:.1f}" for comparison in comparisons)
-        print(f"Patched runs at {speeds} times stock's speed.")
-
-
-def _read_prompts(path: Path | None) -> list[str]:
-    try:
-        lines = path.read_text("utf-8-sig").split("\n") if path else PROMPTS
-    except (OSError, UnicodeError) as error:
-        raise CommandError(f"cannot read {str(path)!r}: {error}") from error
-    if not (prompts := [line for line in lines if line.strip()]):
-        raise CommandError(f"{str(path)!r} has no prompts")
-    return prompts
-
-
-def _fallbacks(model: Any, tokenizer: Any, prompts: list[str]) -> Iterator[str]:
+def _fallbacks(model: Any, inputs: dict[str, Tensor], pads_right: bool) -> Iterator[str]:
     """Describe what falls back under the model's and the tokenizer's own settings."""
-    hfaccel.patch(model).generate(**encode(tokenizer, prompts[:1], model.device), max_new_tokens=2)
+    hfaccel.patch(model).generate(**inputs, max_new_tokens=2)
     report = hfaccel.report(model)
     yield str(report)
     if reason := report.reason:
@@ -134,48 +110,27 @@ def _fallbacks(model: Any, tokenizer: Any, prompts: list[str]) -> Iterator[str]:
         yield f"  Remedy: {own or next(remedies, 'none; such calls give what stock gives')}"
     elif model.device.type == "cuda" and not triton_runs_on(model.device):
         yield "  The kernels need an NVIDIA card from Ampere on, Triton, a C compiler and Python.h."
-    if tokenizer.padding_side == "right" and report.executor == "fused":
+    if pads_right and report.executor == "fused":
         yield "Batches from this tokenizer are not fused, because it pads on the right."
         yield '  Remedy: load it with padding_side="left"'
 
 
-def _compare(title: str, model: Any, inputs: dict[str, Tensor], count: int) -> Comparison:
-    own = _measure(hfaccel.patch(model), inputs, count)
-    stock = _measure(hfaccel.unpatch(model), inputs, count)
-    logits = logits_along(model, inputs, own.ids)
-    errors = logits.mean_errors()
-    # Where the exact logits are in the model's own precision, stock's error may be near 0.
-    rounding = 4 * torch.finfo(model.dtype).eps if getattr(model, "is_quantized", False) else 0
-    allowed = max(ERROR_RATIO * errors["stock"], max(rounding, 1e-4) * float(logits.exact.std()))
-    chosen = logits.stock.gather(2, own.ids[:, -count:, None])[..., 0]
-    shortfalls = logits.stock.amax(2) - chosen
-    agrees = errors["hfaccel"] <= allowed and bool(shortfalls.max() <= TIE_IN_ERRORS * allowed)
-
-    speed_up = stock.seconds / own.seconds
-    same, tokens = int((own.ids == stock.ids).all(1).sum()), shortfalls.numel()
-    print(f"\n{title}, {count} new tokens: {'agree' if agrees else 'DISAGREE'}")
-    print(
-        f"  Agreement    {same} of {len(own.ids)} answers identical;"
-        f" stock would choose {int((shortfalls == 0).sum())} of the {tokens} tokens"
-    )
-    print(f"  Logit error  {errors['hfaccel']:.2g}; stock's own rounding {errors['stock']:.2g}")
-    print(
-        f"  Speed        {tokens / own.seconds:.1f} tokens/s; stock {tokens / stock.seconds:.1f}:"
-        f" {speed_up:.1f}x"
-    )
-    if own.peak_bytes and stock.peak_bytes:
-        peaks = f"{own.peak_bytes / 2**30:.2f} GiB; stock {stock.peak_bytes / 2**30:.2f}"
-    else:
-        peaks = f"{model.get_memory_footprint() / 2**30:.2f} GiB of weights; peaks need a GPU"
-    print(f"  Memory       {peaks}")
-    return Comparison(agrees, speed_up)
-
-
-def _measure(model: Any, inputs: dict[str, Tensor], count: int) -> Run:
-    device, outputs = model.device, []
-    on_gpu = device.type == "cuda"
-    model.generate(**inputs, max_new_tokens=2)  # Compiles and captures.
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats(device)
-    seconds = timed(lambda: outputs.append(model.generate(**inputs, max_new_tokens=count)), device)
-    return Run(outputs[0], seconds, torch.cuda.max_memory_allocated(device) if on_gpu else None)
+def _print_verdict(comparisons: dict[str, Comparison]) -> None:
+    if not comparisons:
+        print("\nNot worth it as it is: this model falls back, so there is nothing to compare.")
+        return
+    if not all(comparison.agrees for comparison in comparisons.values()):
+        raise CommandError("patched and stock disagree by more than rounding; do not patch")
+    print("\nSafe: patched and stock agree within rounding.")
+    gains = False
+    for title, (_, speed_up, (least, most)) in comparisons.items():
+        # A difference counts only if every repeat shows it.
+        if least > 1 and speed_up > NOTICEABLE:
+            gains, finding = True, f"faster, at {speed_up:.2f} times stock's speed"
+        elif most < 1 and speed_up < 1 / NOTICEABLE:
+            finding = f"slower, at {speed_up:.2f} times stock's speed"
+        else:
+            finding = "no clear difference from stock's speed"
+        print(f"{title}: {finding}.")
+    if not gains:
+        print("Not worth it on this device, for prompts like these.")

@@ -13,8 +13,11 @@ from tqdm import tqdm
 
 import hfaccel
 from hfaccel.cli import CommandError
-from hfaccel.cli.common import best_device, first_line, load, positive
+from hfaccel.cli.common import best_device, check_writable, positive
+from hfaccel.cli.diagnosis import explained, first_line
+from hfaccel.cli.loading import load, load_weights
 from hfaccel.models import LlamaGenForImageGeneration, LlamaGenVQModel
+from hfaccel.quantization.weight_files import check_downloaded
 
 CLASS_REPOSITORY, CAPTION_REPOSITORY = "FoundationVision/LlamaGen", "peizesun/llamagen_t2i"
 # The authors' own settings.
@@ -53,11 +56,9 @@ def run(arguments: argparse.Namespace) -> None:
     for name, default in (CAPTION_DEFAULTS if arguments.caption else CLASS_DEFAULTS).items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
-    try:
-        arguments.output.mkdir(parents=True, exist_ok=True)
+    check_writable(arguments.output, is_folder=True)
+    with explained("cannot make the images"):
         _make_images(arguments)
-    except (OSError, ValueError) as error:
-        raise CommandError(first_line(error)) from error
 
 
 def _make_images(arguments: argparse.Namespace) -> None:
@@ -79,6 +80,7 @@ def _make_images(arguments: argparse.Namespace) -> None:
         codes = hfaccel.patch(gpt).generate(
             **condition, **settings, do_sample=not arguments.greedy, on_code=progress.update
         )
+    arguments.output.mkdir(parents=True, exist_ok=True)
     paths = (arguments.output / f"image-{number}.png" for number in itertools.count())
     unused = (path for path in paths if not path.exists())
     for image_codes, path in zip(codes.split(1), unused, strict=False):
@@ -93,7 +95,7 @@ def _load(model_class: Any, name: str, **overrides: Any) -> Any:
         kind, wanted = load(transformers.AutoConfig, name).model_type, model_class.config_class
         if kind != wanted.model_type:
             raise CommandError(f"{name!r} is a {kind} model, not a {wanted.model_type} one")
-        return load(model_class, name)
+        return load_weights(model_class, name)
     if not path.exists() and path.name == name:
         repository = CAPTION_REPOSITORY if "t2i" in name else CLASS_REPOSITORY
         try:
@@ -102,7 +104,9 @@ def _load(model_class: Any, name: str, **overrides: Any) -> Any:
             raise CommandError(
                 f"{name!r} is no local file, and {repository} did not give it: {first_line(error)}"
             ) from error
-    return model_class.from_original(path, **overrides)
+    with explained(f"cannot load {name!r}"):
+        check_downloaded(path)
+        return model_class.from_original(path, **overrides)
 
 
 @torch.no_grad()
@@ -115,6 +119,6 @@ def _encode(captions: list[str], name: str, gpt: Any, dtype: torch.dtype) -> dic
         max_length=gpt.config.cls_token_num,
         return_tensors="pt",
     ).to(gpt.device)
-    encoder = load(transformers.T5EncoderModel, name, dtype=dtype, device_map=gpt.device)
+    encoder = load_weights(transformers.T5EncoderModel, name, dtype=dtype, device_map=gpt.device)
     features = encoder(tokens.input_ids, tokens.attention_mask).last_hidden_state
     return {"caption_embeds": features, "caption_mask": tokens.attention_mask}

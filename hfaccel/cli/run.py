@@ -1,59 +1,92 @@
 """`hfaccel run`."""
 
 import argparse
-import builtins
+import atexit
 import os
+import re
 import sys
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import ModuleType, TracebackType
+from types import TracebackType
+from typing import Any
 
-from hfaccel.cli import CommandError
-from hfaccel.cli.auto_patch import patch_models_as_they_generate
+from hfaccel.cli import CommandError, programs
+from hfaccel.cli.auto_patch import AutoPatch
+from hfaccel.cli.tally import Tally
+
+_SWITCH = {"action": argparse.BooleanOptionalAction}
+# The options of `hfaccel.patch`. One whose flag is not given keeps its default there.
+PATCH_OPTIONS: dict[str, dict[str, Any]] = {
+    "prefix_cache": {"metavar": "SIZE", "help": "keep this much KV between calls, such as 4GiB"},
+    "kv_memory": {"metavar": "SIZE", "help": "the most memory that KV may take, such as 20GiB"},
+    "kv_cache": {"choices": ["fp8"], "help": "store KV in 8 bits, which is lossy"},
+    "kv_scales": {"metavar": "PATH", "help": "a JSON file or a checkpoint folder with its scales"},
+    "batch_threads": _SWITCH | {"help": "batch together the calls of several threads"},
+    "speculate": _SWITCH | {"help": "guess tokens ahead and verify them; on unless switched off"},
+    "executor": {"choices": ["fused", "generic"], "help": "insist on this executor"},
+    "strict": {"action": "store_true", "help": "raise an error where a call would fall back"},
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "hfaccel run SCRIPT [ARGUMENT ...]"
-    parser.add_argument("command", nargs=argparse.REMAINDER, help="a Python file and its arguments")
+    parser.usage = "hfaccel run [OPTION ...] (SCRIPT | COMMAND | -m MODULE) [ARGUMENT ...]"
+    parser.allow_abbrev = False  # Or the program's own `--kv` would be refused as ambiguous.
+    parser.add_argument("-m", action="store_true", help="run a module, as `python -m` does")
+    for name, settings in PATCH_OPTIONS.items():
+        parser.add_argument(_flag(name), default=argparse.SUPPRESS, **settings)
+    parser.add_argument(
+        "command",
+        nargs=argparse.REMAINDER,
+        help="a Python file, an installed command or a module, and its arguments",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     if not command:
-        raise CommandError("name a script to run")
-    path = os.path.join(os.getcwd(), command[0])  # As Python spells it: pathlib would drop "./".
-    try:
-        source = Path(path).read_bytes()
-    except OSError as error:
-        cause = "there is no such file" if isinstance(error, FileNotFoundError) else error.strerror
-        raise CommandError(f"cannot run {command[0]!r}: {cause}") from error
-    if not sys.flags.safe_path:  # With it, Python has put nothing in front of the user's entries.
-        if Path(sys.path[0]) == Path(__file__).parents[2]:  # Not installed, but workers import it.
-            sys.path.append(sys.path[0])
-        sys.path[0] = str(Path(path).resolve().parent)
+        raise CommandError("name a script, a command or a module to run")
+    tally = Tally(is_wanted=False)  # Until the program has been found.
+    # Handlers run last first, so this follows multiprocessing's, which waits for the workers.
+    atexit.register(tally.finish)
+    AutoPatch(_patch_options(arguments), tally).install()
     sys.argv = command
-    patch_models_as_they_generate()
-    _run_as_main(source, path)
-
-
-def _run_as_main(source: bytes, path: str) -> None:
-    """Run source as `__main__`. runpy would remove that module while threads still need it."""
-    module, loader = ModuleType("__main__"), SourceFileLoader("__main__", path)
-    vars(module).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    sys.modules["__main__"] = module
     try:
-        exec(compile(source, path, "exec"), vars(module))
-    except SystemExit:
+        program = programs.find_module(command[0]) if arguments.m else programs.find(command[0])
+        tally.is_wanted = True
+        program()
+    except (SystemExit, CommandError):
         raise
     except BaseException as error:
         # Python itself ends the process: after Ctrl-C by the signal, which stops a shell's loop.
-        _report_from(error.__traceback__ and error.__traceback__.tb_next)
+        _report_from(error.__traceback__)
         raise
 
 
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _patch_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Collect the options that were given, and check what can be checked without torch."""
+    options = {name: value for name, value in vars(arguments).items() if name in PATCH_OPTIONS}
+    for name, value in options.items():
+        is_size = PATCH_OPTIONS[name].get("metavar") == "SIZE"
+        if is_size and not re.fullmatch(r"\d+|[\d.]+ ?[KMGT]i?B", value, re.IGNORECASE):
+            raise CommandError(f"{_flag(name)} is {value!r}, not a size such as 4GiB")
+    if (scales := options.get("kv_scales")) is not None:
+        if "kv_cache" not in options:
+            raise CommandError("--kv-scales needs --kv-cache fp8")
+        if not os.path.exists(os.path.expanduser(scales)):
+            raise CommandError(f"cannot take KV scales from {scales!r}: there is no such file")
+        # The program may change its directory before it generates.
+        options["kv_scales"] = str(Path(scales).expanduser().absolute())
+    return options
+
+
 def _report_from(frames: TracebackType | None) -> None:
-    """Leave hfaccel's frames out of the error that is about to end the process."""
+    """Leave the frames that started the program out of the error that is about to end it."""
     hook = sys.excepthook
+    while frames and frames.tb_frame.f_code.co_filename in (__file__, programs.__file__):
+        frames = frames.tb_next
 
     def report(kind: type[BaseException], error: BaseException, _: object) -> None:
         sys.excepthook = hook

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+
+from hfaccel.quantization.weight_files import check_downloaded, read_tensors, weight_files
 
 LayerScales = tuple[tuple[float, float], ...]  # For keys and for values.
 
@@ -39,9 +40,26 @@ def read_kv_scales(source: str | os.PathLike[str], config: Any) -> KVScales:
     try:
         if path.is_dir():
             return KVScales(path, (_from_checkpoint(path, layers),), False)
-        return KVScales(path, _from_json(json.loads(path.read_bytes()), config), True)
-    except (ValueError, SafetensorError) as error:
+        return KVScales(path, _from_json(_read_json(path), config), True)
+    except ValueError as error:
         raise ValueError(f"cannot take KV scales from {path}: {error}") from None
+
+
+def _read_json(path: Path) -> Any:
+    data = path.read_bytes()
+    try:
+        return json.loads(data, object_pairs_hook=_without_repeats)
+    except (json.JSONDecodeError, UnicodeError, RecursionError) as error:
+        check_downloaded(path)
+        raise ValueError(f"it is neither a checkpoint folder nor valid JSON: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for name, value in pairs:
+        if table.setdefault(name, value) is not value and table[name] != value:
+            raise ValueError(f"{name!r} is listed twice, with different values")
+    return table
 
 
 def _from_json(document: Any, config: Any) -> tuple[LayerScales, ...]:
@@ -64,12 +82,10 @@ def _from_json(document: Any, config: Any) -> tuple[LayerScales, ...]:
 
 def _from_checkpoint(folder: Path, layers: int) -> LayerScales:
     tensors: dict[str, torch.Tensor] = {}
-    files = sorted(folder.glob("*.safetensors"))
+    if not (files := weight_files(folder)):
+        raise ValueError("it has no .safetensors or pytorch_model.bin file")
     for file in files:
-        with safe_open(file, "pt") as stored:
-            tensors |= {key: stored.get_tensor(key) for key in filter(_KEY.search, stored.keys())}
-    for file in [] if files else sorted(folder.glob("pytorch_model*.bin")):
-        tensors |= torch.load(file, "cpu", weights_only=True, mmap=True)
+        tensors |= read_tensors(file, _KEY.search)
     found = {
         (int(match[1]), match[2]): tensor.item() if tensor.numel() == 1 else tensor.shape
         for key, tensor in tensors.items()

@@ -1,16 +1,20 @@
 """`hfaccel check`."""
 
+import itertools
+
 import pytest
 import torch
 import transformers
 
-from hfaccel.cli import main
+from hfaccel.cli import comparison, main
+from hfaccel.cli.prompts import read_prompts
 from hfaccel.engine.sampler import Sampler
 from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.executor import FusedExecutor
+from tests.helpers.pairs import build_model
 from tests.helpers.processes import ROOT
 
-SHORT = ["--max-new-tokens", "6"]
+SHORT = ["--max-new-tokens", "6", "--repeats", "1"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -20,7 +24,7 @@ def test_check_prints_every_finding(folder, dtype, capsys):
     assert "hfaccel: accelerated" in output and "Remedy" not in output and "Safe" in output
     for heading in ("Agreement", "Logit error", "stock's own rounding", "Speed", "Memory"):
         assert output.count(heading) == 2
-    assert "stock's speed" in output and "Not worth it" not in output
+    assert output.count("stock's speed") == 2
     assert dtype != "float32" or "4 of 4 answers identical" in output
 
 
@@ -40,18 +44,73 @@ def test_check_fails_on_disagreement(folder, fault, capsys, monkeypatch):
     assert "DISAGREE" in output and "Safe" not in output and "disagree" in errors
 
 
-def test_check_names_fallbacks_and_their_remedies(tmp_path, tokenizer, capsys):
+def test_check_compares_nothing_for_a_model_that_falls_back(tmp_path, tokenizer, capsys):
     config = transformers.MptConfig(vocab_size=101, d_model=16, n_layers=1, n_heads=2)
     transformers.MptForCausalLM(config).save_pretrained(tmp_path)
     tokenizer.save_pretrained(tmp_path)
-    transformers.AutoTokenizer.from_pretrained(tmp_path, padding_side="right").save_pretrained(
-        tmp_path
-    )
-    (tmp_path / "prompts").write_text("the end\r\n\r\nin a\r\n", encoding="utf-8-sig")
-    assert main(["check", str(tmp_path), "--prompts", str(tmp_path / "prompts"), *SHORT]) == 0
+    assert main(["check", str(tmp_path), *SHORT]) == 0
     output = capsys.readouterr().out
-    assert "Remedy: set use_cache=True" in output and "2 prompts in a batch" in output
-    assert "Not worth it" in output and "stock's speed" not in output
+    assert "Remedy: set use_cache=True" in output and "Not worth it" in output
+    assert not any(word in output for word in ("Safe", "agree", "Speed", "stock's speed"))
+
+
+def test_check_compares_nothing_for_a_batch_that_falls_back(folder, capsys, monkeypatch):
+    def compare(model, inputs, *arguments):
+        if len(inputs["input_ids"]) > 1:
+            monkeypatch.setattr("hfaccel.patches.subclasses.changed_internals", lambda: "changed")
+        return comparison.compare(model, inputs, *arguments)
+
+    monkeypatch.setattr("hfaccel.cli.check.compare", compare)
+    assert main(["check", folder, *SHORT]) == 0
+    output = capsys.readouterr().out
+    assert "batch, 6 new tokens: not compared, because it falls back: changed" in output
+    assert output.count("Speed") == output.count("stock's speed") == 1
+
+
+@pytest.mark.parametrize(
+    "patched_seconds, finding, is_worth_it",
+    [
+        ([0.5, 0.4, 0.8], "faster, at 2.00 times", True),
+        ([2.0, 1.5, 9.0], "slower, at 0.50 times", False),
+        ([0.3, 1.1, 0.9], "no clear difference", False),
+        ([0.99, 0.98, 0.99], "no clear difference", False),
+    ],
+)
+def test_checks_verdict_needs_every_timing(
+    patched_seconds, finding, is_worth_it, folder, capsys, monkeypatch
+):
+    clock = itertools.cycle([seconds for own in patched_seconds for seconds in (own, 1.0)])
+    monkeypatch.setattr(comparison, "timed", lambda *_: next(clock))
+    assert main(["check", folder, "--max-new-tokens", "2"]) == 0
+    output = capsys.readouterr().out
+    assert output.count(finding) == output.count("median of 3") == 2
+    assert ("Not worth it" not in output) == is_worth_it
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.up_proj.weight", "model.embed_tokens.weight"])
+def test_check_blames_the_weight_that_is_not_finite(name, value, folder, tokenizer, capsys):
+    model = build_model()
+    model.generation_config.do_sample = True
+    # Of the built-in prompts, only a later one has a "?".
+    model.get_parameter(name).data[tokenizer.convert_tokens_to_ids("?"), 0] = value
+    model.save_pretrained(folder)
+    capsys.readouterr()
+    assert main(["check", folder, *SHORT]) == 1
+    output, errors = capsys.readouterr()
+    assert "Safe" not in output and "DISAGREE" not in output
+    (line,) = errors.splitlines()
+    assert name in line and "on stock transformers" in line
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"the end\nin a", b"\xef\xbb\xbfthe end\r\n\r\nin a\r\n", b"\rthe end\r \t\rin a\r"],
+    ids=["plain", "windows", "old-mac"],
+)
+def test_prompts_files_as_they_are_saved(content, tmp_path):
+    (tmp_path / "prompts").write_bytes(content)
+    assert read_prompts(tmp_path / "prompts") == ["the end", "in a"]
 
 
 def test_check_names_right_padding(folder, capsys):
@@ -83,10 +142,18 @@ def test_check_says_what_a_folder_without_a_tokenizer_lacks(capsys):
     assert not line.rstrip().endswith(":")
 
 
-@pytest.mark.parametrize("content", [None, b"", b"\xff\xfe"])
-def test_check_refuses_a_bad_prompts_file_in_one_line(content, tmp_path, capsys):
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (None, "No such file"),
+        (b" \n", "no prompts"),
+        *(("café".encode(name), "not UTF-8") for name in ("cp1252", "utf-16")),
+        ("tea".encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_check_refuses_a_bad_prompts_file_in_one_line(content, cause, tmp_path, capsys):
     if content is not None:
         (tmp_path / "prompts").write_bytes(content)
     assert main(["check", "any", "--prompts", str(tmp_path / "prompts")]) == 1
     (line,) = capsys.readouterr().err.splitlines()
-    assert "prompts" in line
+    assert str(tmp_path / "prompts") in line and cause in line

@@ -1,12 +1,15 @@
-"""`hfaccel generate`, and the loading of models for any command."""
+"""`hfaccel generate` and `hfaccel --version`."""
 
 import re
+import tomllib
+from importlib import metadata
 
 import pytest
 import transformers
 
 from hfaccel.cli import generate, main
 from tests.helpers.pairs import build_model
+from tests.helpers.processes import ROOT
 
 
 def test_generate_prints_stocks_answer_the_speed_and_the_report(folder, tokenizer, capsys):
@@ -31,18 +34,17 @@ def test_control_characters_do_not_reach_the_terminal(capsys):
     assert capsys.readouterr().out == "a[2Jé\tb\n"
 
 
-@pytest.mark.parametrize(
-    "command",
-    [["generate", "hello"], pytest.param(["bench"], marks=pytest.mark.large)],
-    ids=["generate", "bench"],
-)
-@pytest.mark.parametrize("fault", ["no folder", "empty", "no weights", "truncated", "bad name"])
-def test_a_model_that_cannot_be_loaded_is_one_line(command, fault, tmp_path, capsys):
-    name = {"no folder": str(tmp_path / "missing"), "bad name": "a/b/c"}.get(fault, str(tmp_path))
-    if fault in ("no weights", "truncated"):
-        transformers.LlamaConfig().save_pretrained(tmp_path)
-    if fault == "truncated":
-        (tmp_path / "model.safetensors").write_bytes(b"\x10\0\0")
-    assert main([*command, "--model", name]) == 1
-    (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith(f"hfaccel: cannot load {name!r}: ")
+def test_generate_streams_whatever_the_models_own_settings(folder, capsys):
+    settings = {"num_beams": 2, "num_return_sequences": 2, "return_dict_in_generate": True}
+    transformers.GenerationConfig(**settings).save_pretrained(folder)
+    assert main(["generate", "the end", "--model", folder, "--max-new-tokens", "3"]) == 0
+    assert "3 tokens in" in capsys.readouterr().out
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    is_installed = any(metadata.distributions(name="hfaccel"))
+    version = project["version"] if is_installed else "(a checkout that is not installed)"
+    assert capsys.readouterr().out == f"hfaccel {version}\n"

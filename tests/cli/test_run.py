@@ -1,12 +1,20 @@
 """`hfaccel run`."""
 
+import argparse
+import inspect
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
+import hfaccel
+from hfaccel.cli import run
+from hfaccel.cli.tally import ACCELERATED, summary
 from tests.helpers.processes import ROOT, cpu_only, launch
+
+NO_CALLS = summary(Counter()) + "\n"
 
 SCRIPT = """
 import os, sys
@@ -43,15 +51,16 @@ def hfaccel_run(*arguments, **options):
 
 
 def assert_like_python(*arguments, **options):
-    results = (run(*arguments, **options) for run in (hfaccel_run, python))
+    results = (start(*arguments, **options) for start in (hfaccel_run, python))
     own, plain = ((x.returncode, x.stdout, x.stderr) for x in results)
-    assert own == plain
+    assert own == (*plain[:2], plain[2] + NO_CALLS)
 
 
 def test_run_patches_and_passes_arguments_and_the_status_through(script):
     result = hfaccel_run(script, ROOT / "tests" / "golden" / "solar", "--", "--help", "a b")
     assert result.stdout.endswith("__main__ ['--', '--help', 'a b'] True True\n"), result.stderr
     assert result.returncode == 7
+    assert result.stderr.endswith("hfaccel: 2 calls accelerated, 0 fell back\n")
 
 
 LIKE_PYTHON = {
@@ -84,7 +93,46 @@ print([name in sys.modules for name in ("torchao", "transformers.modeling_utils"
 @pytest.mark.parametrize("case", LIKE_PYTHON)
 def test_run_is_like_plain_python(case, script):
     script.write_bytes(LIKE_PYTHON[case].encode())
-    assert_like_python(f"./{script.name}", "-h", cwd=script.parent)
+    assert_like_python(f"./{script.name}", "-h", "--kv", "--strict", cwd=script.parent)
+
+
+MODULE = """
+import sys
+print(sys.argv, sys.path[0], __name__, __file__, __spec__.name, __package__, __cached__)
+sys.exit(3)
+"""
+
+
+@pytest.mark.parametrize("name", ["package", "package.module"])
+def test_run_starts_a_module_as_python_does(name, tmp_path):
+    (tmp_path / "package").mkdir()
+    (tmp_path / "package" / "__init__.py").write_text("import sys; print(sys.argv)")
+    for file in ("__main__.py", "module.py"):
+        (tmp_path / "package" / file).write_text(MODULE)
+    assert_like_python("-m", name, "-m", "--", "--strict", cwd=tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["script", "long path", "entry point"])
+def test_run_starts_an_installed_command(kind, tmp_path, monkeypatch):
+    (tmp_path / "tool.py").write_text("import sys\ndef main(): print(sys.argv[1:]); return 3")
+    source = "import sys, tool; sys.exit(tool.main())"
+    (tmp_path / "my-tool").write_text(
+        {
+            "script": f"#!/usr/bin/env python\n{source}",
+            "long path": f"#!/bin/sh\n'''exec' '/a b/python' \"$0\" \"$@\"\n' '''\n{source}",
+            "entry point": "#!/bin/sh\nexit 9",
+        }[kind]
+    )
+    (tmp_path / "my-tool").chmod(0o755)
+    if kind == "entry point":
+        (record := tmp_path / "tool-1.dist-info").mkdir()
+        (record / "METADATA").write_text("Name: tool\nVersion: 1")
+        (record / "entry_points.txt").write_text("[console_scripts]\nmy-tool = tool:main")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    (tmp_path / "project" / "my-tool").mkdir(parents=True)  # As in the tool's own checkout.
+    result = hfaccel_run("--strict", "my-tool", "serve", "-m", cwd=tmp_path / "project")
+    assert (result.returncode, result.stdout, result.stderr) == (3, "['serve', '-m']\n", NO_CALLS)
 
 
 def test_run_keeps_a_safe_path(script, monkeypatch):
@@ -98,25 +146,64 @@ def test_run_reads_a_script_from_a_pipe():
 
 
 @pytest.mark.parametrize(
-    "name, cause", [("nowhere.py", "there is no such file"), ("tests", "Is a directory")]
+    "arguments, cause",
+    [
+        ("-- nowhere.py", "cannot run 'nowhere.py': there is no such file"),
+        ("tests", "cannot run 'tests': Is a directory"),
+        ("sh -c true", "cannot run 'sh': it is not written in Python"),
+        ("-m nowhere.near", "cannot run 'nowhere.near': there is no such module"),
+        ("-m json", "cannot run 'json': it has no code to run as __main__"),
+        ("--strict", "name a script"),
+        ("--prefix-cache lots x.py", "--prefix-cache is 'lots', not a size"),
+        ("--kv-scales README.md x.py", "--kv-scales needs --kv-cache fp8"),
+        ("--kv-cache fp8 --kv-scales nowhere x.py", "cannot take KV scales from 'nowhere'"),
+    ],
 )
-def test_run_refuses_what_it_cannot_read(name, cause):
-    result = hfaccel_run("--", name, cwd=ROOT)
-    assert (result.returncode, result.stderr) == (1, f"hfaccel: cannot run {name!r}: {cause}\n")
+def test_run_refuses_in_one_line(arguments, cause):
+    result = hfaccel_run(*arguments.split(), cwd=ROOT)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and line.startswith(f"hfaccel: {cause}")
 
 
-SPAWNING = """
-import multiprocessing, sys
-from transformers import LlamaForCausalLM
+def test_run_has_a_flag_for_each_of_patchs_options():
+    assert inspect.signature(hfaccel.patch).parameters.keys() <= {"model", *run.PATCH_OPTIONS}
+
+
+@pytest.mark.parametrize(
+    "flags, options",
+    [
+        ("", {}),
+        ("--no-speculate --kv-memory 20GiB", {"speculate": False, "kv_memory": "20GiB"}),
+        ("--batch-threads --strict", {"batch_threads": True, "strict": True}),
+    ],
+)
+def test_run_passes_on_only_the_options_that_were_given(flags, options):
+    run.add_arguments(parser := argparse.ArgumentParser())
+    arguments = parser.parse_args([*flags.split(), "script.py", "--executor", "fused"])
+    assert run._patch_options(arguments) == options
+
+
+def test_the_summary_is_short():
+    counts = Counter({ACCELERATED: 1} | {f"reason {count}": count for count in range(1, 8)})
+    first, most, *_, last = lines = summary(counts).splitlines()
+    assert first == "hfaccel: 1 call accelerated, 28 fell back" and len(lines) == 7
+    assert (most, last) == ("  7 calls: reason 7", "  3 calls: other reasons")
+
+
+WORKERS = """
+import multiprocessing, os, signal, sys
 
 def work(folder):
+    from transformers import LlamaForCausalLM
     model = LlamaForCausalLM.from_pretrained(folder)
-    model.generate(max_new_tokens=2)
+    prompt = model.dummy_inputs["input_ids"][:1, :2].repeat(1, 5)
+    model.generate(prompt, max_new_tokens=2), model.generate(prompt, max_new_tokens=2)
     import hfaccel
-    print(hfaccel.report(model).accelerated, flush=True)
+    print(hfaccel.report(model).prefill_tokens, flush=True)
+    os.kill(os.getpid(), signal.SIGTERM)  # As a server or a pool ends its workers.
 
 if __name__ == "__main__":
-    multiprocessing.get_context("spawn").Process(target=work, args=sys.argv[1:]).start()
+    multiprocessing.get_context(sys.argv[2]).Process(target=work, args=sys.argv[1:2]).start()
 """
 
 
@@ -137,10 +224,58 @@ print(hfaccel.report(images).accelerated)
 """
 
 
-def test_run_reaches_spawned_processes(script, folder):
-    script.write_text(SPAWNING)
+@pytest.mark.parametrize(
+    "method",
+    ["spawn", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in ("fork", "forkserver"))],
+)
+def test_options_reach_workers_and_their_calls_are_counted(method, script, folder, monkeypatch):
+    script.write_text(WORKERS)
+    monkeypatch.setenv("TMPDIR", str(script.parent))
+    result = hfaccel_run("--prefix-cache", "1MiB", script, folder, method)
+    assert result.stdout == "1\n", result.stderr  # The rest of the prompt was in the prefix cache.
+    assert result.stderr.endswith("hfaccel: 2 calls accelerated, 0 fell back\n")
+    assert not list(script.parent.glob("hfaccel-run-*"))
+
+
+BATCHING = """
+import sys, transformers, hfaccel
+
+def load():
+    return transformers.LlamaForCausalLM.from_pretrained(sys.argv[1])
+
+settings = {"generation_config": transformers.GenerationConfig(max_new_tokens=2, eos_token_id=-1)}
+settings["continuous_batching_config"] = transformers.ContinuousBatchingConfig(
+    num_blocks=8, max_batch_tokens=32
+)
+first, second, third, assistant = load(), load(), load(), load()
+for _ in range(2):
+    assert len(first.generate_batch([[5, 6], [7]], **settings)) == 2
+second.init_continuous_batching(**settings).destroy()
+third.generate(third.dummy_inputs["input_ids"][:1, :2], max_new_tokens=9, assistant_model=assistant)
+reports = [hfaccel.report(model) for model in (first, first, second, third)]
+assert not any("not patched" in str(report) for report in reports)
+print(sum(report.accelerated for report in reports))
+"""
+
+
+@pytest.mark.exhaustive
+def test_run_patches_at_continuous_batching_and_counts_outermost_calls(script, folder):
+    script.write_text(BATCHING)
     result = hfaccel_run(script, folder)
-    assert result.stdout == "True\n", result.stderr
+    assert result.returncode == 0, result.stderr
+    count = int(result.stdout)
+    assert f" accelerated, {4 - count} fell back" in result.stderr
+    assert f"hfaccel: {count} call" in result.stderr
+
+
+@pytest.mark.exhaustive
+def test_run_names_a_damaged_scales_file_in_one_line(script, folder):
+    (scales := script.parent / "scales.json").write_text('{"kv_cache": ')
+    result = hfaccel_run("--kv-cache", "fp8", "--kv-scales", scales, script, folder)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith(
+        f"hfaccel: cannot take KV scales from {scales}"
+    )
 
 
 def test_run_reports_a_first_call_respects_unpatch_and_patches_llamagen(script, folder):
@@ -150,6 +285,11 @@ def test_run_reports_a_first_call_respects_unpatch_and_patches_llamagen(script, 
     first, unpatched, images = result.stdout.splitlines()
     assert "decoding method" in first and first in result.stderr
     assert (unpatched, images) == ("the model is not patched", "True")
+    assert result.stderr.splitlines()[-3:] == [
+        "hfaccel: 1 call accelerated, 2 fell back",
+        f"  1 call: {first}",
+        f"  1 call: {unpatched}",
+    ]
 
 
 @cpu_only

@@ -1,0 +1,131 @@
+"""Compares patched with stock on one batch, for `hfaccel check`: accuracy, speed and memory."""
+
+import statistics
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import hfaccel
+from hfaccel.bench.accuracy import Logits, _in_fp32, logits_along
+from hfaccel.bench.floor import timed
+from hfaccel.cli import CommandError, printable
+from hfaccel.cli.diagnosis import weight_that_is_not_finite
+
+ERROR_RATIO = 1.5  # A few prompts give a noisy estimate of stock's own error.
+TIE_IN_ERRORS = 8  # Two logits this many mean errors apart may trade places.
+_WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+
+
+class Run(NamedTuple):
+    seconds: float
+    peak_bytes: int | None
+
+
+class Comparison(NamedTuple):
+    agrees: bool
+    speed_up: float  # Of the median times.
+    speed_up_range: tuple[float, float]  # Over the repeats.
+
+
+def check_stock(model: Any, inputs: dict[str, Tensor], count: int) -> Tensor:
+    """Return the unpatched model's tokens, if it is sound enough to be compared with."""
+    output = model.generate(**inputs, max_new_tokens=count, **_WITH_LOGITS)
+    _check_finite(model, *output.logits)
+    return output.sequences
+
+
+def compare(
+    model: Any, inputs: dict[str, Tensor], stock_ids: Tensor, repeats: int
+) -> Comparison | None:
+    """Print the findings. Returns None if the call falls back, and both sides would be stock."""
+    count = stock_ids.shape[1] - inputs["input_ids"].shape[1]
+    ids = hfaccel.patch(model).generate(**inputs, max_new_tokens=count)  # It also compiles.
+    if reason := hfaccel.report(model).reason:
+        print(printable(f"not compared, because it falls back: {reason}"))
+        return None
+    is_text = inputs.keys() == {"input_ids", "attention_mask"}
+    logits = (logits_along if is_text else _logits_with_images)(model, inputs, ids)
+    _check_finite(model, logits.stock, logits.exact)
+    # Some models rule tokens out with a logit of -inf, which has no error.
+    is_possible = (logits.exact > -1e30).flatten(0, 1).all(0)
+    possible = logits if is_possible.all() else Logits(*(x[..., is_possible] for x in logits))
+    errors = possible.mean_errors()
+    # Where the exact logits are in the model's own precision, stock's error may be near 0.
+    rounding = 4 * torch.finfo(model.dtype).eps if getattr(model, "is_quantized", False) else 0
+    allowed = max(ERROR_RATIO * errors["stock"], max(rounding, 1e-4) * float(possible.exact.std()))
+    shortfalls = logits.stock.amax(2) - logits.stock.gather(2, ids[:, -count:, None])[..., 0]
+    agrees = errors["hfaccel"] <= allowed and bool(shortfalls.max() <= TIE_IN_ERRORS * allowed)
+    del logits, possible  # Or they would count towards the peaks.
+
+    same, tokens = int((ids == stock_ids).all(1).sum()), shortfalls.numel()
+    print("agree" if agrees else "DISAGREE")
+    print(
+        f"  Agreement    {same} of {len(ids)} answers identical;"
+        f" stock would choose {int((shortfalls == 0).sum())} of the {tokens} tokens"
+    )
+    print(f"  Logit error  {errors['hfaccel']:.2g}; stock's own rounding {errors['stock']:.2g}")
+    return Comparison(agrees, *_compare_costs(model, inputs, count, repeats))
+
+
+def _check_finite(model: Any, *stock_logits: Tensor) -> None:
+    if all(logits.amax(-1).isfinite().all() for logits in stock_logits):
+        return
+    cause = "its weights are finite, so check its config or try --dtype float32"
+    if weight := weight_that_is_not_finite(model):
+        cause = f"the weight {weight} is not finite"
+    raise CommandError(f"the model gives NaN or infinite logits on stock transformers: {cause}")
+
+
+def _compare_costs(
+    model: Any, inputs: dict[str, Tensor], count: int, repeats: int
+) -> tuple[float, tuple[float, float]]:
+    """Print speed and memory. The two sides take turns, so that other load falls on both."""
+    switches, tokens = (hfaccel.patch, hfaccel.unpatch), count * len(inputs["input_ids"])
+    rounds = [
+        [_measure(switch(model), inputs, count) for switch in switches] for _ in range(repeats)
+    ]
+    own, stock = (statistics.median(x.seconds for x in side) for side in zip(*rounds, strict=True))
+    speed_ups = [unpatched.seconds / patched.seconds for patched, unpatched in rounds]
+    least, most = min(speed_ups), max(speed_ups)
+    print(
+        f"  Speed        {tokens / own:.1f} tokens/s; stock {tokens / stock:.1f}:"
+        f" {stock / own:.2f}x (median of {repeats}, from {least:.2f} to {most:.2f})"
+    )
+    own_peak, stock_peak = (run.peak_bytes for run in rounds[-1])
+    if own_peak and stock_peak:
+        peaks = f"{own_peak / 2**30:.2f} GiB; stock {stock_peak / 2**30:.2f}"
+    else:
+        peaks = f"{model.get_memory_footprint() / 2**30:.2f} GiB of weights; peaks need a GPU"
+    print(f"  Memory       {peaks}")
+    return stock / own, (least, most)
+
+
+def _measure(model: Any, inputs: dict[str, Tensor], count: int) -> Run:
+    device, on_gpu = model.device, model.device.type == "cuda"
+    if on_gpu:
+        model.generate(**inputs, max_new_tokens=count)  # Captures the graphs that unpatch dropped.
+        torch.cuda.reset_peak_memory_stats(device)
+    seconds = timed(lambda: model.generate(**inputs, max_new_tokens=count), device)
+    return Run(seconds, torch.cuda.max_memory_allocated(device) if on_gpu else None)
+
+
+def _logits_with_images(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> Logits:
+    """As `logits_along`. The fp32 run is a generate() too, since only that can place images."""
+    rows, count = ids.tolist(), ids.shape[1] - inputs["input_ids"].shape[1]
+    forcing = {"prefix_allowed_tokens_fn": lambda row, so_far: [rows[row][len(so_far)]]}
+
+    def forced(model: Any) -> Tensor:
+        output = model.generate(**inputs, max_new_tokens=count, **forcing, **_WITH_LOGITS)
+        return torch.stack(output.logits, 1)
+
+    def upcast_inputs(_: nn.Module, args: Any) -> Any:
+        return tuple(x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in args)
+
+    own, stock = forced(hfaccel.patch(model)), forced(hfaccel.unpatch(model))
+    with _in_fp32(model), ExitStack() as hooks:
+        # Vision towers cast pixels to their weights' dtype, before those have been upcast.
+        for module in () if getattr(model, "is_quantized", False) else model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(upcast_inputs))
+        return Logits(own, stock, forced(model))

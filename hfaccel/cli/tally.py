@@ -1,0 +1,88 @@
+"""Counts the calls of a program and of its worker processes, for `hfaccel run`'s summary."""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+import threading
+import uuid
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from hfaccel.cli import printable
+
+ACCELERATED = ""  # Counted in place of a reason for falling back.
+MAX_REASONS = 5
+
+
+class Tally:
+    """One process's counts.
+
+    Servers and pools end their workers by a signal. So a worker saves its counts after each call,
+    in a folder that the first process makes, reads and removes.
+    """
+
+    def __init__(self, folder: str | None = None, is_wanted: bool = True) -> None:
+        """Only a worker is given a `folder`."""
+        self.is_wanted, self._folder = is_wanted, folder
+        self._begin(is_worker=folder is not None)
+
+    def _begin(self, is_worker: bool) -> None:
+        self._counts, self._lock = Counter[str](), threading.RLock()
+        self._file_name = f"{uuid.uuid4().hex}.json" if is_worker else None
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Tally, (self.share(),)
+
+    def share(self) -> str:
+        """Return the workers' folder. It is "" if none can be made, and they go uncounted."""
+        with self._lock, suppress(OSError):
+            if self._folder is None:
+                self._folder = tempfile.mkdtemp(prefix="hfaccel-run-")
+        return self._folder or ""
+
+    def follow_forks(self) -> None:
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(before=self.share, after_in_child=lambda: self._begin(True))
+
+    def add(self, reason: str) -> None:
+        with self._lock, suppress(OSError):  # A worker may outlive the folder.
+            self._counts[reason] += 1
+            if self._folder and self._file_name:
+                file = Path(self._folder, self._file_name)
+                file.with_suffix(".new").write_text(json.dumps(self._counts))
+                file.with_suffix(".new").replace(file)
+
+    def finish(self) -> None:
+        """In the first process, print the summary of all of them."""
+        if self._file_name:
+            return
+        counts = self._counts.copy()
+        if self._folder:
+            for file in Path(self._folder).glob("*.json"):
+                counts.update(json.loads(file.read_bytes()))
+            shutil.rmtree(self._folder, ignore_errors=True)
+        # The program may have closed either stream.
+        with suppress(OSError, ValueError, AttributeError):
+            sys.stdout.flush()
+        with suppress(OSError, ValueError):
+            if self.is_wanted and sys.__stderr__:
+                sys.__stderr__.write(printable(summary(counts)) + "\n")
+
+
+def summary(counts: Counter[str]) -> str:
+    reasons = Counter({reason: count for reason, count in counts.items() if reason != ACCELERATED})
+    first = f"hfaccel: {_calls(counts[ACCELERATED])} accelerated, {reasons.total()} fell back"
+    if not counts:
+        return f"{first} (no model finished generating in this process or its workers)"
+    ranked = reasons.most_common()
+    lines = [f"  {_calls(count)}: {reason}" for reason, count in ranked[:MAX_REASONS]]
+    if others := sum(count for _, count in ranked[MAX_REASONS:]):
+        lines.append(f"  {_calls(others)}: other reasons")
+    return "\n".join([first, *lines])
+
+
+def _calls(count: int) -> str:
+    return "1 call" if count == 1 else f"{count} calls"
