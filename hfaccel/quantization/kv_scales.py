@@ -36,7 +36,7 @@ class KVScales(NamedTuple):
 
 
 def read_kv_scales(source: str | os.PathLike[str], config: Any) -> KVScales:
-    path, layers = Path(source).expanduser(), config.num_hidden_layers
+    path, layers = Path(source).expanduser(), config.get_text_config().num_hidden_layers
     try:
         if path.is_dir():
             return KVScales(path, (_from_checkpoint(path, layers),), False)
@@ -72,7 +72,7 @@ def _from_json(document: Any, config: Any) -> tuple[LayerScales, ...]:
     result = []
     for rank in range(max(len(ranks), 1)):
         listed = _table(ranks.get(str(rank)), f"rank {rank}")
-        layers = range(config.num_hidden_layers)
+        layers = range(config.get_text_config().num_hidden_layers)
         scales = [_scale(listed.get(str(x)), f"layer {x} of rank {rank}") for x in layers]
         if len(listed) > len(layers):
             raise ValueError(f"rank {rank} lists {len(listed)} layers; the model has {len(layers)}")

@@ -97,7 +97,7 @@ def picture(tmp_path):
 
 
 def save_llava(path, tokenizer, template=TEMPLATE):
-    (tokenizer := copy.deepcopy(tokenizer)).add_special_tokens({"image_token": "<image>"})
+    (tokenizer := copy.deepcopy(tokenizer)).add_tokens(["<image>"], special_tokens=True)
     model = vision_model("llava")
     model.config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
     model.generation_config.eos_token_id = None

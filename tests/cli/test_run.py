@@ -233,7 +233,7 @@ def test_options_reach_workers_and_their_calls_are_counted(method, script, folde
     monkeypatch.setenv("TMPDIR", str(script.parent))
     result = hfaccel_run("--prefix-cache", "1MiB", script, folder, method)
     assert result.stdout == "1\n", result.stderr  # The rest of the prompt was in the prefix cache.
-    assert result.stderr.endswith("hfaccel: 2 calls accelerated, 0 fell back\n")
+    assert "hfaccel: 2 calls accelerated, 0 fell back\n" in result.stderr
     assert not list(script.parent.glob("hfaccel-run-*"))
 
 
