@@ -8,7 +8,7 @@ import argparse
 import copy
 import json
 import multiprocessing
-import resource
+import re
 import statistics
 import time
 from collections.abc import Callable
@@ -22,6 +22,8 @@ import transformers
 from hfaccel import patch, report
 from hfaccel.bench.measure import environment
 from hfaccel.bench.workloads import Workload
+from hfaccel.cli import CommandError
+from hfaccel.cli.common import check_writable
 
 SMALL = {
     "hidden_size": 256,
@@ -96,10 +98,14 @@ def peak_bytes(case: Case, engine: str) -> int:
     model = stock_model(case)
     warm_up(patched(model, case) if engine == "hfaccel" else model)
     arguments = case.workload.arguments(model.config.vocab_size, model.device)
-    before = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak from building the model.
+    before = resident_peak()
     model.generate(**arguments)
-    added = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
-    return model.get_memory_footprint() + added
+    return model.get_memory_footprint() + resident_peak() - before
+
+
+def resident_peak() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -128,6 +134,10 @@ def main() -> None:
     parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
+    try:
+        check_writable(arguments.target)
+    except CommandError as error:
+        parser.error(str(error))
     torch.set_num_threads(1)
     document = environment(torch.device("cpu")) | {"threads": 1, "repeats": arguments.repeats}
     document["results"] = [measure(name, arguments.repeats) for name in arguments.case]

@@ -1,14 +1,15 @@
 """Compares patched with stock on one batch, for `hfaccel check`: accuracy, speed and memory."""
 
 import statistics
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 import hfaccel
-from hfaccel.bench.accuracy import Logits, _in_fp32, logits_along
+from hfaccel.bench.accuracy import Logits, logits_along
 from hfaccel.bench.floor import timed
 from hfaccel.cli import CommandError, printable
 from hfaccel.cli.diagnosis import weight_that_is_not_finite
@@ -45,8 +46,7 @@ def compare(
     if reason := hfaccel.report(model).reason:
         print(printable(f"not compared, because it falls back: {reason}"))
         return None
-    is_text = inputs.keys() == {"input_ids", "attention_mask"}
-    logits = (logits_along if is_text else _logits_with_images)(model, inputs, ids)
+    logits = _logits(model, inputs, ids)
     _check_finite(model, logits.stock, logits.exact)
     # Some models rule tokens out with a logit of -inf, which has no error.
     is_possible = (logits.exact > -1e30).flatten(0, 1).all(0)
@@ -111,8 +111,11 @@ def _measure(model: Any, inputs: dict[str, Tensor], count: int) -> Run:
     return Run(seconds, torch.cuda.max_memory_allocated(device) if on_gpu else None)
 
 
-def _logits_with_images(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> Logits:
-    """As `logits_along`. The fp32 run is a generate() too, since only that can place images."""
+def _logits(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> Logits:
+    """Compute the logits along `ids`, which continue `inputs`. Leaves the model unpatched."""
+    stays_as_it_is = model.dtype == torch.float32 or getattr(model, "is_quantized", False)
+    if stays_as_it_is and inputs.keys() == {"input_ids", "attention_mask"}:
+        return logits_along(model, inputs, ids)
     rows, count = ids.tolist(), ids.shape[1] - inputs["input_ids"].shape[1]
     forcing = {"prefix_allowed_tokens_fn": lambda row, so_far: [rows[row][len(so_far)]]}
 
@@ -120,12 +123,29 @@ def _logits_with_images(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> L
         output = model.generate(**inputs, max_new_tokens=count, **forcing, **_WITH_LOGITS)
         return torch.stack(output.logits, 1)
 
-    def upcast_inputs(_: nn.Module, args: Any) -> Any:
-        return tuple(x.float() if torch.is_tensor(x) and x.is_floating_point() else x for x in args)
-
     own, stock = forced(hfaccel.patch(model)), forced(hfaccel.unpatch(model))
-    with _in_fp32(model), ExitStack() as hooks:
-        # Vision towers cast pixels to their weights' dtype, before those have been upcast.
-        for module in () if getattr(model, "is_quantized", False) else model.modules():
-            hooks.enter_context(module.register_forward_pre_hook(upcast_inputs))
+    # A generate() too, since only that knows how each model places its images.
+    with nullcontext() if stays_as_it_is else _InFP32():
         return Logits(own, stock, forced(model))
+
+
+class _InFP32(TorchFunctionMode):
+    """Upcasts each operation's arguments, so that no more than one weight is copied at a time.
+
+    Hooks on modules would miss the code that casts to another module's dtype, or reads its weight.
+    """
+
+    _LOOKUPS = ("__get__", "__getitem__", "size", "dim", "transpose")  # They compute nothing.
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in self._LOOKUPS:
+            return func(*args, **kwargs or {})
+        return func(*map(_upcast, args), **{name: _upcast(x) for name, x in (kwargs or {}).items()})
+
+
+def _upcast(x: Any) -> Any:
+    if x is torch.float16 or x is torch.bfloat16:
+        return torch.float32
+    if type(x) in (list, tuple):
+        return type(x)(map(_upcast, x))
+    return x.to(_upcast(x.dtype)) if isinstance(x, Tensor) else x

@@ -31,7 +31,12 @@ def load_weights(model_class: Any, name: str, **options: Any) -> Any:
         transformers.logging.disable_progress_bar()
     # transformers logs a table of the weights that do not fit, and raises an error that names none.
     logger, held = logging.getLogger("transformers.modeling_utils"), list[logging.LogRecord]()
-    logger.addFilter(hold := held.append)  # type: ignore[arg-type]
+
+    def hold(record: logging.LogRecord) -> bool:
+        held.append(record)
+        return False
+
+    logger.addFilter(hold)
     try:
         with explained(f"cannot load {name!r}", name, weights="pytorch_model"):
             model, outcome = model_class.from_pretrained(

@@ -35,7 +35,7 @@ def checksums_without_triton(tensors: Sequence[Tensor]) -> Tensor:
     if not tensors[0].is_cpu:
         return checksums_reference(tensors)
     arrays, size = (_words(tensor).numpy() for tensor in tensors), THREAD_BYTES // 4
-    parts = [x[begin : begin + size] for x in arrays for begin in range(0, len(x), size)]
+    parts = [x[begin : begin + size].data for x in arrays for begin in range(0, len(x), size)]
     num_threads = min(torch.get_num_threads(), sum(x.nbytes for x in parts) // THREAD_BYTES)
     with ThreadPoolExecutor(max(num_threads, 1)) as pool:  # xxhash releases the GIL.
         digests = list((pool.map if num_threads > 1 else map)(xxhash.xxh3_64_intdigest, parts))

@@ -1,5 +1,6 @@
 """`hfaccel check`."""
 
+import copy
 import itertools
 
 import pytest
@@ -11,8 +12,9 @@ from hfaccel.cli.prompts import read_prompts
 from hfaccel.engine.sampler import Sampler
 from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.executor import FusedExecutor
-from tests.helpers.pairs import build_model
+from tests.helpers.pairs import TOLERANCE, WITH_LOGITS, build_model
 from tests.helpers.processes import ROOT
+from tests.helpers.tiny_models import image_prompts, text_model, text_prompts, vision_model
 
 SHORT = ["--max-new-tokens", "6", "--repeats", "1"]
 
@@ -42,6 +44,22 @@ def test_check_fails_on_disagreement(folder, fault, capsys, monkeypatch):
     assert main(["check", folder, *SHORT]) == 1
     output, errors = capsys.readouterr()
     assert "DISAGREE" in output and "Safe" not in output and "disagree" in errors
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "jamba", "gemma3", "smolvlm"])
+def test_errors_are_measured_from_the_same_weights_in_fp32(kind):
+    if kind in ("gemma3", "smolvlm"):
+        model, inputs = vision_model(kind), image_prompts(kind, 30, 25)
+        inputs["pixel_values"] = inputs["pixel_values"].bfloat16()
+    else:
+        model, inputs = text_model(kind), text_prompts(9, 5)
+    model.bfloat16().generation_config = transformers.GenerationConfig(pad_token_id=0)
+    inputs_in_fp32 = {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
+    wide = copy.deepcopy(model).float()
+    expected = wide.generate(**inputs_in_fp32, max_new_tokens=3, **WITH_LOGITS)
+    exact = comparison._logits(model, inputs, expected.sequences).exact
+    torch.testing.assert_close(exact, torch.stack(expected.logits, 1), **TOLERANCE)
+    assert model.dtype == torch.bfloat16
 
 
 def test_check_compares_nothing_for_a_model_that_falls_back(tmp_path, tokenizer, capsys):
