@@ -80,9 +80,12 @@ def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
         flops / ceilings.flops_per_second, weight_bytes(lengths.sum()) / ceilings.bytes_per_second
     )
     rows = live.sum(1) * workload.copies
-    step_bytes = weight_bytes(rows).sum() + kv_tokens * kv_per_token * itemsize
-    step_bytes += rows.sum() * 2 * _state_bytes(config)  # Read and written.
-    return float(prefill + step_bytes / ceilings.bytes_per_second)
+    # With many rows, the products take longer than reading their weights.
+    products = 2 * (dense + experts * chosen + head.numel()) * rows / ceilings.flops_per_second
+    weights = np.maximum(weight_bytes(rows) / ceilings.bytes_per_second, products).sum()
+    state_bytes = rows.sum() * 2 * _state_bytes(config)  # Read and written.
+    cache_bytes = kv_tokens * kv_per_token * itemsize + state_bytes
+    return float(prefill + weights + cache_bytes / ceilings.bytes_per_second)
 
 
 def _num_experts(config: Any) -> int:

@@ -2,18 +2,19 @@
 
 import gc
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from typing import Any
 
 import torch
 
 import hfaccel
+from hfaccel.bench.callers import CALLERS
 from hfaccel.bench.floor import timed
 from hfaccel.bench.workloads import Workload
 
 DEFAULT_ENGINES = ("hfaccel", "stock", "compiled")
-ENGINES = (*DEFAULT_ENGINES, "generic")
+ENGINES = (*DEFAULT_ENGINES, "generic", "speculating")
 
 
 @dataclass
@@ -24,19 +25,29 @@ class Timing:
     report: dict[str, Any] | None  # hfaccel's.
 
 
-def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing:
+def measure(model: Any, workload: Workload, engine: str, repeats: int) -> tuple[Timing, Workload]:
+    """Also returns the workload as it turned out, where its rows end at random."""
     device, on_gpu = model.device, model.device.type == "cuda"
     options = {"cache_implementation": "static"} if engine == "compiled" else {}
     gc.collect()  # Or earlier garbage would count towards the peak.
     if on_gpu:
         torch.cuda.reset_peak_memory_stats(device)
-    is_patched = engine in ("hfaccel", "generic")
+    is_patched = engine in ("hfaccel", "generic", "speculating")
     if is_patched:
-        hfaccel.patch(model, executor="generic" if engine == "generic" else None)
+        hfaccel.patch(
+            model,
+            executor="generic" if engine == "generic" else None,
+            batch_threads=workload.caller == "threads",
+            speculate=engine == "speculating",  # Random weights soon repeat, which flatters it.
+        )
+    counts: list[list[int] | None] = []
 
     def call() -> float:
+        if workload.eos_spacing:
+            torch.manual_seed(0)  # So that every call has the same rows.
         arguments = workload.arguments(model.get_input_embeddings().weight.shape[0], device)
-        return timed(lambda: model.generate(**arguments, **options), device)
+        prepared = CALLERS[workload.caller](model, arguments | options)
+        return timed(lambda: counts.append(prepared()), device)
 
     try:
         first, *later = (call() for _ in range(1 + repeats))
@@ -48,7 +59,8 @@ def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing
             vars(model).pop("_previous_max_cache_length", None)
             vars(model).pop("_compiled_call", None)  # Its cycle would keep the model in memory.
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else None
-    return Timing(statistics.median(later or [first]), first, peak, report)
+    timing = Timing(statistics.median(later or [first]), first, peak, report)
+    return timing, replace(workload, stops=tuple(counts[-1])) if counts[-1] else workload
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Each workload is one ordinary generate() call on random prompts."""
 
+import random
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,8 @@ class Workload:
     new_tokens: int
     options: dict[str, Any] = field(default_factory=dict)
     stops: tuple[int, ...] | None = None  # New tokens per row, by a stopping criterion.
+    eos_spacing: int = 0  # If set, so many token ids apart is an EOS id.
+    caller: str = "generate"  # Or "generate_batch", or "threads" for a call per prompt.
 
     @property
     def copies(self) -> int:
@@ -50,6 +53,8 @@ class Workload:
 
             arguments["stopping_criteria"] = StoppingCriteriaList([reached_its_end])
             arguments["eos_token_id"] = vocab_size  # Never generated, but stopped rows are padded.
+        if self.eos_spacing:
+            arguments["eos_token_id"] = list(range(7, vocab_size, self.eos_spacing))
         return arguments | self.options
 
 
@@ -70,6 +75,12 @@ def _evenly(rows: int) -> tuple[int, ...]:
     return tuple(64 + 960 * row // (rows - 1) for row in range(rows))
 
 
+def _bulk(rows: int, caller: str = "generate") -> Workload:
+    """Rows end at random, after 256 tokens on average."""
+    lengths = tuple(random.Random(0).sample(_evenly(rows), rows))
+    return Workload(lengths, 1024, {"do_sample": True, "top_k": 0}, eos_spacing=256, caller=caller)
+
+
 WORKLOADS = {
     "chat": Workload((128,), 256),
     "sampled": Workload((128,), 256, _SAMPLED),
@@ -86,4 +97,9 @@ IMAGE_WORKLOADS = {"image": ImageWorkload((1,) * 16, 576, {"cfg_scale": 4.0, "to
 LARGE_WORKLOADS = {
     "batch-320": Workload(_evenly(320), 256),
     "long-120k": Workload((120_000,), 128),
+    "bulk": _bulk(1024),
+    "bulk-10k": _bulk(10_240),
+    "bulk-batching": _bulk(1024, "generate_batch"),
+    "threads": Workload((128,) * 16, 64, caller="threads"),
+    "threads-as-batch": Workload((128,) * 16, 64),
 }

@@ -33,10 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workload",
         **several,
         choices=[*WORKLOADS, *LARGE_WORKLOADS],
-        help=f"default: all but {' and '.join(LARGE_WORKLOADS)}; on a CPU, chat;"
+        help=f"default: {', '.join(WORKLOADS)}; on a CPU, chat;"
         " LlamaGen shapes always run their own",
     )
-    parser.add_argument("--engine", **several, choices=ENGINES, help="default: all but generic")
+    parser.add_argument(
+        "--engine", **several, choices=ENGINES, help=f"default: {', '.join(DEFAULT_ENGINES)}"
+    )
     parser.add_argument(
         "--repeats",
         type=whole_number,
@@ -94,16 +96,17 @@ def _run_model(
             print(f"{name} {workload_name} {engine}: ", end="", file=sys.stderr, flush=True)
             result = {"model": name, "workload": workload_name, "engine": engine}
             try:
-                timing = measure(model, workload, engine, repeats)
+                timing, ran = measure(model, workload, engine, repeats)
             except torch.OutOfMemoryError:
                 print("out of memory", file=sys.stderr)
                 yield result | {"floor_seconds": floor, "error": "out of memory"}
                 continue
             print(f"{timing.seconds:.3f} s", file=sys.stderr)
+            floor = floor_seconds(model, ran, ceilings)
             figures = {
                 "floor_seconds": floor,
                 "share_of_floor": floor / timing.seconds,
-                "tokens_per_second": workload.output_tokens / timing.seconds,
+                "tokens_per_second": ran.output_tokens / timing.seconds,
             }
             yield result | figures | vars(timing)
 

@@ -1,6 +1,7 @@
 """A greedy or sampled call whose rows go their own ways, on the continuous loop."""
 
 import copy
+import functools
 import queue
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from hfaccel.engine.engine import Engine
 from hfaccel.engine.noise import StockNoise, borrow_generator
 from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplingParams
+from hfaccel.patches.logits_processors import for_rows
 from hfaccel.patches.padded_batch import gaps_in
 from hfaccel.patches.padded_forward import PaddedForward, host_mask, host_positions
 from hfaccel.patches.text_request import TextRequest
@@ -71,8 +73,10 @@ class IndependentRows:
             StopRule(copy.copy(x), getattr(x, "maximum_token_len", 1)) for x in stopping.called
         )
         usage = forward.engine.usage
+        ignored = request.ignored_columns
+        starts = [0] * len(prompts) if ignored is None else ignored.tolist()
         self.rows = [
-            Row(prompt, None, usage, request.tokens_left, eos, rules, index)
+            Row(prompt, None, usage, request.tokens_left, eos, rules, index, starts[index])
             for index, prompt in enumerate(prompts)
         ]
 
@@ -127,7 +131,10 @@ class IndependentRows:
         try:
             if request.config.do_sample:
                 noise = borrow_generator(self.device, len(self.rows))
-            sampling = Sampling(request.sampler.params, noise, request.processors or None)
+            processors = functools.partial(for_rows, request.processors)
+            sampling = Sampling(
+                request.sampler.params, noise, processors if request.processors else None
+            )
             if not (noise or request.processors or sampling.params != SamplingParams()):
                 sampling = GREEDY
             for row in self.rows:

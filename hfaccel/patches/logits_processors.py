@@ -1,11 +1,15 @@
 """Sorts a call's logits processors: those that the sampler fuses, and those that are called."""
 
+import copy
 import math
 from typing import Any
 
+import numpy as np
 import transformers
+from torch import Tensor
 
 from hfaccel.guards import is_foreign
+from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplingParams
 
 # In the order that the sampler applies them. Each setting has the same name on both sides.
@@ -71,5 +75,21 @@ def _is_plain(processor: Any, name: str) -> bool:
         in_range
         and getattr(processor, "filter_value", -math.inf) == -math.inf
         and getattr(processor, "min_tokens_to_keep", 1) == 1
-        and getattr(processor, "prompt_ignore_length", None) is None
+        and not isinstance(getattr(processor, "prompt_ignore_length", None), int)
     )
+
+
+def ignored_columns(processors: list[Any]) -> Tensor | None:
+    """Return, per row, how many first columns a repetition penalty leaves out: its padding."""
+    found = (getattr(processor, "prompt_ignore_length", None) for processor in processors)
+    return next((x for x in found if isinstance(x, Tensor)), None)
+
+
+def for_rows(processors: list[Any], rows: np.ndarray) -> transformers.LogitsProcessorList:
+    """Return row-wise processors for a part of their batch."""
+    parts = list(processors)
+    for index, processor in enumerate(parts):
+        if (ignored := ignored_columns([processor])) is not None:
+            parts[index] = copy.copy(processor)
+            parts[index].prompt_ignore_length = ignored[upload(rows, ignored.device)]
+    return transformers.LogitsProcessorList(parts)

@@ -9,7 +9,7 @@ from hfaccel.engine.sampler import Scores
 from hfaccel.kernels.sampling.sampler import SamplingParams
 from hfaccel.patches.compat.stock_code import runs_user_code
 from hfaccel.patches.in_step import why_rows_stay
-from hfaccel.patches.logits_processors import fused_params
+from hfaccel.patches.logits_processors import fused_params, ignored_columns
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.text_request import TextRequest
@@ -62,7 +62,8 @@ class PagedRequest(TextRequest):
     def _with_current_settings(self, scores: Scores) -> Scores:
         """Read the fused processors' settings again. If the sampler lacks one, call them."""
         self.sampler.eos_token_ids = self.stopping.eos_token_ids()
-        params = fused_params(self._fused)
+        is_same = ignored_columns(self._fused) is self.ignored_columns
+        params = fused_params(self._fused) if is_same else None
         self.sampler.params = params or SamplingParams()
         if params:
             return scores

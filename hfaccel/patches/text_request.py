@@ -13,7 +13,7 @@ from hfaccel.engine.sampler import Sampler, Scores
 from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplingParams
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.logits_processors import fused_params, split_processors
+from hfaccel.patches.logits_processors import fused_params, ignored_columns, split_processors
 from hfaccel.patches.stopping import Stopping
 
 
@@ -36,10 +36,16 @@ class TextRequest:
         self.logits: tuple[Tensor, ...] | None = () if returned and config.output_logits else None
         self.stopping = Stopping(criteria, config, input_ids.device, fuses)
         called, self._fused = list(processors), list[Any]()
-        if fuses and self.scores is None:
+        ignored = ignored_columns(called)
+        if fuses and self.scores is None and (ignored is None or len(ignored) == len(input_ids)):
             called, self._fused = split_processors(called, config.do_sample)
         self.processors = transformers.LogitsProcessorList(called)
-        self.sampler = Sampler(config.do_sample, input_ids, self.stopping.pad_token_id)
+        self.ignored_columns, penalised = ignored_columns(self._fused), input_ids
+        if self.ignored_columns is not None:
+            columns = torch.arange(input_ids.shape[1], device=input_ids.device)
+            is_ignored = columns < self.ignored_columns.to(columns.device)[:, None]
+            penalised = input_ids.masked_fill(is_ignored, torch.iinfo(input_ids.dtype).max)
+        self.sampler = Sampler(config.do_sample, penalised, self.stopping.pad_token_id)
         self.sampler.params = fused_params(self._fused) or SamplingParams()
         self.sampler.eos_token_ids = self.stopping.eos_token_ids()
         self.sampler.tracks_seen_tokens = any(hasattr(x, "penalty") for x in self._fused)

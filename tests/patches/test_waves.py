@@ -27,6 +27,7 @@ from tests.helpers.pairs import (
 
 BLOCK_BYTES = 64 * 2 * 2 * 2 * 16 * 4
 STOPPING = {"eos_token_id": list(range(7, 101, 9)), "do_sample": True, "max_new_tokens": 20}
+PENALTY = {"repetition_penalty": 1.5}
 MANY = prompts(*(5 + 37 * row % 100 for row in range(12)))
 pytestmark = pytest.mark.usefixtures("graphs")
 
@@ -42,7 +43,9 @@ def check_call(pair, **options):
 
 
 @pytest.mark.parametrize("executor", ["fused", "generic"])
-@pytest.mark.parametrize("options", [{}, STOPPING, STOPPING | {"min_new_tokens": 4}])
+@pytest.mark.parametrize(
+    "options", [{}, STOPPING | PENALTY, STOPPING | PENALTY | {"min_new_tokens": 4}]
+)
 def test_waves_on_both_executors(executor, options):
     report = check_call(limited(7, executor=executor), **MANY, **options)
     assert 1 < report.peak_rows < 12 and 0 < report.peak_kv_bytes <= 7 * BLOCK_BYTES
@@ -157,3 +160,12 @@ def test_a_bad_size_changes_nothing(size):
     with pytest.raises((ValueError, TypeError), match="kv_memory"):
         hfaccel.patch(model, kv_memory=size)
     assert type(model) is transformers.LlamaForCausalLM
+
+
+@pytest.mark.parametrize("num_blocks", [2, 99], ids=["waves", "in-step"])
+def test_a_penalty_treats_padding_as_stock_does(num_blocks):
+    """Newer releases leave a row's padding out of it."""
+    pair, inputs = limited(num_blocks, speculate=False), prompts(9, 2, 3, 4)
+    favourite = generate(pair.stock, **inputs)[1, 9].item()
+    inputs["input_ids"][inputs["attention_mask"] == 0] = favourite
+    check_call(pair, **inputs, repetition_penalty=50.0)

@@ -33,8 +33,8 @@ class Sampling:
 
     params: SamplingParams = SamplingParams()
     noise: Noise | None = None  # None for greedy rows.
-    # They come before `params`, and have to treat each row alone.
-    processors: Callable[[Tensor, Tensor], Tensor] | None = None
+    # Given rows' indices, it returns their logits processors, which come before `params`.
+    processors: Callable[[np.ndarray], Callable[[Tensor, Tensor], Tensor]] | None = None
     with_logprobs: bool = False
 
 
@@ -58,7 +58,8 @@ class Row:
     max_new_tokens: float = math.inf
     eos_token_ids: frozenset[int] = frozenset()
     stop_rules: tuple[StopRule, ...] = ()
-    index: int = 0  # Its row in the noise.
+    index: int = 0  # Its row in the caller's batch.
+    penalty_start: int = 0  # A repetition penalty leaves out the history before it.
     # Called when the row ends or has `logits`, and if it `streams`, whenever it has new tokens.
     notify: Callable[[Row], None] | None = None
     streams: bool = False

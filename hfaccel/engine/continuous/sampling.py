@@ -67,19 +67,20 @@ class RowSampler:
         noise = seen_tokens = None
         if sampling.noise or sampling.processors:
             steps = np.array([slot.row.num_answered + len(slot.draft) for slot in slots])
+            indices = np.array([slot.row.index for slot in slots])
         if sampling.processors:
             logits, rows = logits[rows].float(), self._counting[:count]
             for step in np.unique(steps).tolist():  # Stock's processors take ids of one length.
                 (places,) = (steps == step).nonzero()
                 ids = self._histories([slots[place] for place in places], earlier)
                 index = upload(places, self.device)
-                logits[index] = sampling.processors(ids, logits[index])
+                logits[index] = sampling.processors(indices[places])(ids, logits[index])
         if sampling.params.penalty != 1:
-            ids = self._histories(slots, earlier)
+            ids = self._histories(slots, earlier, for_penalty=True)
             seen_tokens = torch.zeros(count, vocab_size, dtype=torch.bool, device=self.device)
             seen_tokens.scatter_(1, ids.where(ids < vocab_size, ids[:, -1:]), True)
         if sampling.noise:
-            noise = sampling.noise.draw(steps, np.array([x.row.index for x in slots]), vocab_size)
+            noise = sampling.noise.draw(steps, indices, vocab_size)
         state = SamplerState(rows, self._ones[:count], seen_tokens, None, None)
         with launching_on(self.device):
             status = self._next_tokens(logits, noise, sampling.params, state)
@@ -90,8 +91,10 @@ class RowSampler:
         )
         return status, scores.log_softmax(1).gather(1, status[0, :, None])[:, 0]
 
-    def _histories(self, slots: list[Slot], earlier: Sampled | None) -> Tensor:
-        """Return the ids before each slot, [slots, columns]. A short row repeats its last id."""
+    def _histories(
+        self, slots: list[Slot], earlier: Sampled | None, for_penalty: bool = False
+    ) -> Tensor:
+        """Return the ids before each slot, [slots, columns]. A row's last id fills any space."""
         lengths = [len(x.row.prompt.history) + x.row.num_answered + len(x.draft) for x in slots]
         ids = np.empty((len(slots), max(lengths)), np.int32)
         for own, (row, _, draft) in zip(ids, slots, strict=True):
@@ -99,6 +102,8 @@ class RowSampler:
             own[:begin], own[begin:end] = row.prompt.history, row.answer
             own[end : end + len(draft)] = draft
             own[end + len(draft) :] = own[end + len(draft) - 1]
+            if for_penalty:
+                own[: row.penalty_start] = own[-1]
         histories = upload(ids, self.device).long()
         late = [(place, x.row.slot) for place, x in enumerate(slots) if x.row.slot >= 0]
         if late and earlier:

@@ -60,7 +60,7 @@ class ContinuousScheduler:
             sequence = row.sequence
             # A pass that ran ahead has computed its last token, which stock does not.
             sequence.truncate(len(row.prompt.tokens) + max(len(row.answer) - 1, 0))
-            sequence.next_position = row.position_of(sequence.seq_len)
+            sequence.next_position = row.position_of(sequence.seq_len) if sequence.seq_len else 0
             self._offer_prefix(row)
             if not self.keeps_blocks:
                 sequence.truncate(0)
@@ -207,7 +207,7 @@ class ContinuousScheduler:
         copies: list[Row] = []
         while self.waiting and len(self.running) < self.max_rows:
             other = self.waiting[0]
-            spare = self._headroom(len(self.running)) + self._most_blocks(len(copies) + 1)
+            spare = self._headroom(len(self.running) - len(copies)) + len(copies) + 1
             is_copy = other.prompt is row.prompt and not (other.num_answered or other.is_done)
             if not (is_copy and self._has_room(needs + spare)):
                 break

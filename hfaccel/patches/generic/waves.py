@@ -20,6 +20,7 @@ from hfaccel.executors.generic.dense_cache import capacity_for, held_bytes
 from hfaccel.patches.generic.forward import GenericForward
 from hfaccel.patches.generic.steps import run_request
 from hfaccel.patches.in_step import why_in_step
+from hfaccel.patches.logits_processors import for_rows
 from hfaccel.patches.loops import Call
 from hfaccel.patches.text_request import TextRequest
 
@@ -92,7 +93,12 @@ def generate_in_waves(
                 for name, value in kwargs.items()
             }
             own[forward.cache_keyword] = forward.begin_wave(DynamicCache(config=call.model.config))
-            request = TextRequest(call.input_ids[start : start + size], *call[2:], None)
+            request = TextRequest(
+                call.input_ids[start : start + size],
+                for_rows(call.processors, rows),
+                *call[3:],
+                None,
+            )
             if noise:
                 request.sampler.draw_noise = functools.partial(
                     _draw, noise, itertools.count(), rows
