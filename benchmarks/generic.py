@@ -27,7 +27,7 @@ def main(target: str, *names: str) -> None:
         for workload in ("chat", "batch"):
             floor = floor_seconds(model, WORKLOADS[workload], ceilings)
             own = measure(model, WORKLOADS[workload], "generic", 3 if workload == "chat" else 1)
-            result = {"model": name, "workload": workload, "floor_seconds": floor, **vars(own)}
+            result = {"model": name, "workload": workload, "floor_seconds": floor, **own.record()}
             if workload == "batch" or name in ("oss", "mla"):
                 with sdpa_kernel(WITHOUT_CUDNN):
                     result["stock_seconds"] = measure(

@@ -23,10 +23,13 @@ class Timing:
     first_call_seconds: float
     peak_memory_bytes: int | None  # Weights included; on a GPU only.
     report: dict[str, Any] | None  # hfaccel's.
+    workload: Workload  # As it turned out, where rows end at random.
+
+    def record(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "workload"}
 
 
-def measure(model: Any, workload: Workload, engine: str, repeats: int) -> tuple[Timing, Workload]:
-    """Also returns the workload as it turned out, where its rows end at random."""
+def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing:
     device, on_gpu = model.device, model.device.type == "cuda"
     options = {"cache_implementation": "static"} if engine == "compiled" else {}
     gc.collect()  # Or earlier garbage would count towards the peak.
@@ -59,8 +62,8 @@ def measure(model: Any, workload: Workload, engine: str, repeats: int) -> tuple[
             vars(model).pop("_previous_max_cache_length", None)
             vars(model).pop("_compiled_call", None)  # Its cycle would keep the model in memory.
     peak = torch.cuda.max_memory_allocated(device) if on_gpu else None
-    timing = Timing(statistics.median(later or [first]), first, peak, report)
-    return timing, replace(workload, stops=tuple(counts[-1])) if counts[-1] else workload
+    ran = replace(workload, stops=tuple(counts[-1])) if counts[-1] else workload
+    return Timing(statistics.median(later or [first]), first, peak, report, ran)
 
 
 def environment(device: torch.device) -> dict[str, Any]:

@@ -96,19 +96,19 @@ def _run_model(
             print(f"{name} {workload_name} {engine}: ", end="", file=sys.stderr, flush=True)
             result = {"model": name, "workload": workload_name, "engine": engine}
             try:
-                timing, ran = measure(model, workload, engine, repeats)
+                timing = measure(model, workload, engine, repeats)
             except torch.OutOfMemoryError:
                 print("out of memory", file=sys.stderr)
                 yield result | {"floor_seconds": floor, "error": "out of memory"}
                 continue
             print(f"{timing.seconds:.3f} s", file=sys.stderr)
-            floor = floor_seconds(model, ran, ceilings)
+            floor = floor_seconds(model, timing.workload, ceilings)
             figures = {
                 "floor_seconds": floor,
                 "share_of_floor": floor / timing.seconds,
-                "tokens_per_second": ran.output_tokens / timing.seconds,
+                "tokens_per_second": timing.workload.output_tokens / timing.seconds,
             }
-            yield result | figures | vars(timing)
+            yield result | figures | timing.record()
 
 
 def _print_table(document: dict[str, Any], file: Any) -> None:
