@@ -72,7 +72,7 @@ def _add_rms_norm(
     if len(pending) > 0 or multiplier is not None:
         update, addend_stride = tl.zeros_like(x), tl.num_programs(0).to(tl.int64) * HIDDEN_SIZE
         for index in tl.static_range(len(pending)):
-            for addend in tl.static_range(NUM_ADDENDS[index]):
+            for addend in tl.static_range(tl.constexpr(NUM_ADDENDS[index])):
                 pointers = pending[index] + offsets + addend * addend_stride
                 update += tl.load(pointers, mask, 0.0).to(tl.float32)
         if post_norm[1] is not None:

@@ -63,7 +63,7 @@ def gemv_main_loop(
 ) -> tuple[tl.tensor, tl.tensor]:
     """Multiply one row by the tile's weights, by multiply-add in fp32. Returns [TILE_N, 1].
 
-    `norm` is None, or the `norm_arguments` of an RMSNorm that comes first.
+    `norm` is the `norm_arguments` of the RMSNorm that comes first, if any.
     """
     # A thread gets as many inputs as weights, or they would be reshuffled to match.
     k_offsets = tl.max_contiguous(tl.arange(0, TILE_K), min(TILE_K, 4 if BITS else 8))[None, :]
@@ -79,7 +79,7 @@ def gemv_main_loop(
     for start in tl.static_range(0, K, TILE_K):
         k_indices = start + k_offsets
         x_tile = tl.load(x + k_indices, k_indices < K, 0.0).to(tl.float32)
-        if norm is not None:
+        if norm[1] is not None:
             squares += x_tile * x_tile
             x_tile *= load_norm_weight(norm, k_indices, k_indices < K)
         acc += _multiply(weights, x_tile)
@@ -96,7 +96,7 @@ def gemv_main_loop(
                 )
 
     # The norm's divisor is one number, so it can be applied after the product.
-    scale = 1.0 if norm is None else tl.rsqrt(tl.sum(squares) / K + norm[1])
+    scale = 1.0 if norm[1] is None else tl.rsqrt(tl.sum(squares) / K + norm[1])
     return tl.sum(acc, 1)[:, None] * scale, tl.sum(up_acc, 1)[:, None] * scale
 
 

@@ -103,7 +103,7 @@ def skinny_gemm(
         lora_hidden,
         tuple(adapter.b if adapter else None for adapter in adapters),
         tuple(float(adapter.scale) if adapter else 0.0 for adapter in adapters),
-        norm_arguments(norm) if norm else None,
+        norm_arguments(norm),
         None if linears[0].scale == 1 else float(linears[0].scale),
         result,
         num_rows,

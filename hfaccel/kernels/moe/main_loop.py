@@ -86,7 +86,17 @@ def rows_main_loop(
     n_mask = n_offsets < N
     if rows.shape[0] == 1:
         acc, up_acc = gemv_main_loop(
-            rows, weights, ups, n_mask, None, K, GATED, TILE_K, USE_PDL, BITS, GROUP_SIZE
+            rows,
+            weights,
+            ups,
+            n_mask,
+            (None, None, None),
+            K,
+            GATED,
+            TILE_K,
+            USE_PDL,
+            BITS,
+            GROUP_SIZE,
         )
     else:
         pdl_wait(USE_PDL, EAGER=False)

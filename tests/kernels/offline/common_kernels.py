@@ -1,5 +1,6 @@
 """Launches the kernels that most models use."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -16,6 +17,7 @@ from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight
 from hfaccel.kernels.moe.operands import Experts, RoutingRule
 from hfaccel.kernels.operands import AttentionParams, Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
+from hfaccel.kernels.sampling.noise import draw_layout, philox_noise
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 from tests.helpers.attention import metadata_for
 
@@ -32,6 +34,7 @@ KERNELS = {
     "_grouped_gemm",
     "_merge_masked_splits",
     "_multiply_by_expert",
+    "_philox_noise",
     "_prefill_attention",
     "_rope_and_write_kv",
     "_route",
@@ -97,6 +100,8 @@ def launch_attention(dtype, size, windowed, scales=None):
 
 
 def launch_sampler():
+    zero = np.zeros(1, np.int64)
+    philox_noise(draw_layout(4, 128_256, 1 << 18), 5, zero, zero, torch.device("cpu"))
     logits, index = torch.empty(1, 128_256, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.long)
     TRITON.next_tokens(logits, None, SamplingParams(), SamplerState(index, index, None, None, None))
     rows = SamplerState(index, index, logits.bool(), index, 0)
