@@ -91,11 +91,11 @@ class Drafter:
         else:
             self._search()
 
-    def draft(self, count: int) -> list[int]:
+    def draft(self, count: int, vocab_size: int) -> list[int]:
         guess = (self._sibling or self).text[self._next : self._next + count]
         if guess and self._sibling is None:  # It may run into the end: the text is cycling.
             guess = (guess * math.ceil(count / len(guess)))[:count]
-        return list(map(ord, guess))
+        return [ord(x) % vocab_size for x in guess]  # A prompt's image tokens may lie beyond.
 
     def _search(self) -> None:
         text, self.match = self.text, 0

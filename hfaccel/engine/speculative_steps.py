@@ -35,7 +35,8 @@ class SpeculativeSteps:
                 return Scores(self._verified.popleft()[1], self.plain.sampler.all_rows)
             self._verified.clear()
             if length := self._draft_length(tokens_left - 1):
-                return self._verify([int(next_inputs), *self._drafter.draft(length)])
+                draft = self._drafter.draft(length, self.plain.engine.executor.vocab_size)
+                return self._verify([int(next_inputs), *draft])
         return self.plain.execute(next_inputs, tokens_left)
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
@@ -53,7 +54,6 @@ class SpeculativeSteps:
     def _verify(self, ids: list[int]) -> Scores:
         plain, engine, tokens = self.plain, self.plain.engine, np.array([ids])
         engine.check_ids(tokens[:, :1])
-        tokens = tokens % engine.executor.vocab_size  # A masked id of the prompt may be anything.
         step = plain.scheduler.schedule(query_len=len(ids))
         positions = step.batch.sequences[0].next_position + np.arange(len(ids))
         logits = engine.run_step(step, upload(tokens, engine.executor.device), positions)

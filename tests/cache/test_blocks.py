@@ -100,4 +100,4 @@ def test_layers_with_equal_specs_share_a_group():
     )
     places = [grouper.add(*pair) for pair in enumerate([sliding, SPEC, sliding, wide, SPEC])]
     assert places == [(0, 0), (1, 0), (0, 1), (2, 0), (1, 1)]
-    assert [group.layers for group in grouper.groups()] == [(0, 2), (1, 4), (3,)]
+    assert [layers for _, layers in grouper.groups()] == [(0, 2), (1, 4), (3,)]

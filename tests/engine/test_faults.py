@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.cache import block_pool
+from hfaccel.cache import slab_pool
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
@@ -133,7 +133,7 @@ def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(can_shrink, po
     with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
         fail_later(patcher, PLACES[0], 5, KeyboardInterrupt)
         if not can_shrink:
-            fail_later(patcher, (block_pool, "upload"), 0, torch.OutOfMemoryError)
+            fail_later(patcher, (slab_pool, "upload"), 0, torch.OutOfMemoryError)
         generate(pair.fast, input_ids=ids, past_key_values=cache)
     (pool,) = pools
     assert pool.num_used == 1

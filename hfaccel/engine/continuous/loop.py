@@ -250,8 +250,8 @@ class ContinuousLoop:
             return None
         if not (lengths := self._draft_lengths(rows)):
             return None
-        pairs = zip(rows, lengths, strict=True)
-        return {row: row.drafter.draft(length) for row, length in pairs if row.drafter}
+        pairs, vocab_size = zip(rows, lengths, strict=True), self.engine.executor.vocab_size
+        return {row: row.drafter.draft(length, vocab_size) for row, length in pairs if row.drafter}
 
     def _draft_lengths(self, rows: list[Row]) -> list[int] | None:
         assert self._costs is not None

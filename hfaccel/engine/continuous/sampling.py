@@ -14,6 +14,8 @@ from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.runtime import launching_on, upload
 from hfaccel.kernels.sampling.sampler import SamplerState, filtered_scores
 
+_NO_TOKEN = np.iinfo(np.int32).max
+
 
 class Slot(NamedTuple):
     """One token to choose. A row with a draft has a slot after each of the draft's tokens too."""
@@ -77,8 +79,8 @@ class RowSampler:
                 logits[index] = sampling.processors(indices[places])(ids, logits[index])
         if sampling.params.penalty != 1:
             ids = self._histories(slots, earlier, for_penalty=True)
-            seen_tokens = torch.zeros(count, vocab_size, dtype=torch.bool, device=self.device)
-            seen_tokens.scatter_(1, ids.where(ids < vocab_size, ids[:, -1:]), True)
+            is_seen = torch.zeros(count, vocab_size + 1, dtype=torch.bool, device=self.device)
+            seen_tokens = is_seen.scatter_(1, ids.clamp(max=vocab_size), True)[:, :-1].contiguous()
         if sampling.noise:
             noise = sampling.noise.draw(steps, indices, vocab_size)
         state = SamplerState(rows, self._ones[:count], seen_tokens, None, None)
@@ -94,19 +96,19 @@ class RowSampler:
     def _histories(
         self, slots: list[Slot], earlier: Sampled | None, for_penalty: bool = False
     ) -> Tensor:
-        """Return the ids before each slot, [slots, columns]. A row's last id fills any space."""
+        """Return the ids before each slot, [slots, columns]. For a penalty, they may differ in length."""
         lengths = [len(x.row.prompt.history) + x.row.num_answered + len(x.draft) for x in slots]
         ids = np.empty((len(slots), max(lengths)), np.int32)
         for own, (row, _, draft) in zip(ids, slots, strict=True):
             begin, end = len(row.prompt.history), len(row.prompt.history) + len(row.answer)
             own[:begin], own[begin:end] = row.prompt.history, row.answer
             own[end : end + len(draft)] = draft
-            own[end + len(draft) :] = own[end + len(draft) - 1]
+            own[end + len(draft) :] = _NO_TOKEN
             if for_penalty:
-                own[: row.penalty_start] = own[-1]
+                own[: min(row.penalty_start, begin)] = _NO_TOKEN
         histories = upload(ids, self.device).long()
-        late = [(place, x.row.slot) for place, x in enumerate(slots) if x.row.slot >= 0]
+        late = [(i, lengths[i] - 1, x.row.slot) for i, x in enumerate(slots) if x.row.slot >= 0]
         if late and earlier:
-            places, sources = upload(np.array(late).T, self.device)
-            histories[places, -1] = earlier.tokens[sources]
+            places, columns, sources = upload(np.array(late).T, self.device)
+            histories[places, columns] = earlier.tokens[sources]
         return histories

@@ -196,7 +196,7 @@ class ContinuousScheduler:
         row.sequence.gaps, num_cached = row.prompt.gaps, 0
         if self.engine.prefix_cache and fits:
             cache.make_room(needs + whole)
-            row.sequence.labels = labels_of(row.tokens(), row.positions()).tobytes()
+            _label(row)
             limit = np.array([row.num_missing - 1])
             (num_cached,) = self.engine.prefix_cache.prefill([row.sequence], limit, lambda _: None)
             row.sequence.next_position = row.position_of(row.sequence.seq_len)
@@ -273,6 +273,8 @@ class ContinuousScheduler:
 
     def _evict_unreadable(self) -> None:
         if self.kv_cache.eviction_windows or self.kv_cache.state_pools:
+            for row in self.running if self.engine.prefix_cache else ():
+                _label(row)
             sequences = [row.sequence for row in self.running]
             scheduler = Scheduler(self.kv_cache, sequences, self.engine.prefix_cache)
             if scheduler.evict_unreadable() and self.keeps_blocks:
@@ -305,5 +307,9 @@ class ContinuousScheduler:
 
     def _offer_prefix(self, row: Row) -> None:
         if self.engine.prefix_cache and row.sequence.seq_len > row.sequence.num_stored:
-            row.sequence.labels = labels_of(row.tokens(), row.positions()).tobytes()
+            _label(row)
             self.engine.prefix_cache.store(row.sequence)
+
+
+def _label(row: Row) -> None:
+    row.sequence.labels = labels_of(row.tokens(), row.positions()).tobytes()

@@ -322,7 +322,7 @@ def test_a_wrapper_whose_inner_model_generates(kind, executor):
 def test_the_executor_argument():
     with pytest.raises(ValueError, match="executor is 'fast'"):
         hfaccel.patch(text_model("gpt2"), executor="fast")
-    with pytest.raises(NotImplementedError, match="Llama"):
+    with pytest.raises(NotImplementedError, match="no fused decoder for GPT2"):
         hfaccel.patch(text_model("gpt2"), executor="fused", strict=True)
 
 
