@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +16,7 @@ from hfaccel.bench.floor import Ceilings, floor_seconds, measure_ceilings
 from hfaccel.bench.measure import DEFAULT_ENGINES, ENGINES, environment, measure
 from hfaccel.bench.models import SHAPES, random_model
 from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS
-from hfaccel.cli import CommandError
-from hfaccel.cli.common import best_device, load_model, whole_number
+from hfaccel.cli.common import best_device, check_writable, load_model, whole_number
 
 FORMAT_VERSION = 1
 
@@ -35,10 +33,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workload",
         **several,
         choices=[*WORKLOADS, *LARGE_WORKLOADS],
-        help=f"default: all but {' and '.join(LARGE_WORKLOADS)}; on a CPU, chat;"
+        help=f"default: {', '.join(WORKLOADS)}; on a CPU, chat;"
         " LlamaGen shapes always run their own",
     )
-    parser.add_argument("--engine", **several, choices=ENGINES, help="default: all but generic")
+    parser.add_argument(
+        "--engine", **several, choices=ENGINES, help=f"default: {', '.join(DEFAULT_ENGINES)}"
+    )
     parser.add_argument(
         "--repeats",
         type=whole_number,
@@ -56,8 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     target = Path(arguments.json) if arguments.json not in (None, "-") else None
-    if target and (target.is_dir() or not os.access(target.parent, os.W_OK)):
-        raise CommandError(f"cannot write {arguments.json!r}")
+    if target:
+        check_writable(target)
     device = best_device()
     workloads = arguments.workload or (list(WORKLOADS) if device.type == "cuda" else ["chat"])
     ceilings = measure_ceilings(device)
@@ -102,12 +102,13 @@ def _run_model(
                 yield result | {"floor_seconds": floor, "error": "out of memory"}
                 continue
             print(f"{timing.seconds:.3f} s", file=sys.stderr)
+            floor = floor_seconds(model, timing.workload, ceilings)
             figures = {
                 "floor_seconds": floor,
                 "share_of_floor": floor / timing.seconds,
-                "tokens_per_second": workload.output_tokens / timing.seconds,
+                "tokens_per_second": timing.workload.output_tokens / timing.seconds,
             }
-            yield result | figures | vars(timing)
+            yield result | figures | timing.record()
 
 
 def _print_table(document: dict[str, Any], file: Any) -> None:
