@@ -13,6 +13,7 @@ from hfaccel.kernels.gemm import tiles
 from hfaccel.kernels.gemm.packed.linear import (
     Tile,
     choose_tile,
+    faster_as_packed,
     packed_gemm,
     packed_linear,
     takes_norm,
@@ -64,6 +65,8 @@ class LayerOps(NamedTuple):
     ) -> Tensor:
         """Return activation(gate(x)) * up(x), where x = norm(residual). One linear may be both."""
         dtype = gate_up[0].dtype
+        if self.skinny:
+            gate_up = faster_as_packed(len(residual.hidden_states), gate_up)
         if len(gate_up) == 1:
             gate, up = self.norm_linears(residual, norm, gate_up)[0].chunk(2, 1)
         elif tile := self._tile(residual.hidden_states, gate_up, dtype, gated=True):

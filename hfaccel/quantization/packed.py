@@ -25,6 +25,7 @@ def read_packed(module: Any) -> PackedWeight | None:
     """Return the layer's weight, if its `forward` is its library's and the kernels can read it."""
     cls, own_forward = type(module), instance_forward(module)
     package = cls.__module__.partition(".")[0]
+    read: Callable[[Any], PackedWeight | None] | None
     if cls is nn.Linear:
         read = compressed.read if compressed.is_quantized_forward(own_forward) else None
     elif own_forward is None and home_of(cls.forward).startswith(f"{package}."):

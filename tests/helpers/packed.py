@@ -43,7 +43,7 @@ def _packed_weight(name, outputs, inputs, dtype, group):
         tensors = (codes, scales(groups, outputs, size=size), words(groups, outputs // per_word))
         tensors += (torch.randperm(inputs).int() // group,) * (variant == "ordered")
         format = awq.FORMAT if family == "awq" else gptq.FORMAT
-        return PackedWeight(format, Packing(bits, group), shape, tensors)
+        return PackedWeight(format, Packing(bits, group, kind=family), shape, tensors)
     if family == "nf4":
         blocks, codes = outputs * inputs // 64, words(outputs * inputs // 8).view(torch.uint8)
         tensors = (codes, scales(blocks, size=1, dtype=torch.float32), torch.randn(16))

@@ -1,5 +1,7 @@
 """Checkpoints in other libraries' formats, against those libraries."""
 
+from functools import partial
+
 import pytest
 import torch
 import transformers
@@ -53,13 +55,13 @@ def launches(monkeypatch):
     monkeypatch.setattr(generic, "triton_runs_on", lambda device: True)
     monkeypatch.setattr(flash, "bundled_is_faster", lambda shape: False)
     seen = []
-    for name in ("packed_skinny_gemm", "eight_bit_gemm"):
 
-        def counted(*args, launch=getattr(packed, name), **kwargs):
-            seen.append(launch)
-            return launch(*args, **kwargs)
+    def counted(launch, *args, **kwargs):
+        seen.append(launch)
+        return launch(*args, **kwargs)
 
-        monkeypatch.setattr(packed, name, counted)
+    for name in ("packed_skinny_gemm", "eight_bit_gemm", "_channel_gemv"):
+        monkeypatch.setattr(packed, name, partial(counted, getattr(packed, name)))
     return seen
 
 

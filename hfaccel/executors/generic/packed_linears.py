@@ -151,7 +151,8 @@ def _can_stay_compressed(model: nn.Module, weights: dict[nn.Module, PackedWeight
     """Whether kernels read all that compressed-tensors would unpack, and nothing else does."""
     for parent in model.modules():
         children = [x for x in parent._modules.values() if x is not None and is_compressed(x)]
-        if children and (any(x not in weights for x in children) or _reads_weights(type(parent))):
+        cls: type = type(parent)
+        if children and (any(x not in weights for x in children) or _reads_weights(cls)):
             return False
     return True
 

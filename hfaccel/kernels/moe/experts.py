@@ -59,7 +59,8 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     num_experts, gpu = experts.addresses.shape[1], runtime.gpu_properties(x.device)
     gate, _, down = (role[0] for role in experts.matrices)
     packed_gate, packed_down = as_packed(gate, x.dtype), as_packed(down, x.dtype)
-    if packed_gate and packed_down:
+    # DeepSpeed's formats have their own GEMV, and a taller tile for prefill.
+    if packed_gate and packed_down and (gate is packed_gate or (skinny and num_tokens > 1)):
         return _apply_packed_experts(x, experts, routing, skinny, (packed_gate, packed_down))
     transposed = experts.clamped is not None
     problems = (

@@ -30,7 +30,7 @@ def read(module: Any) -> PackedWeight | None:
     if tensors is None or module.bits != 4:
         return None
     shape = (module.out_features, module.in_features)
-    return PackedWeight(FORMAT, Packing(4, module.group_size), shape, tensors)
+    return PackedWeight(FORMAT, Packing(4, module.group_size, kind="awq"), shape, tensors)
 
 
 def _dequantize_reference(weight: PackedWeight) -> Tensor:

@@ -53,13 +53,14 @@ def is_compressed(module: nn.Module) -> bool:
 
 
 def read(module: Any) -> PackedWeight | None:
-    tensors = module._parameters
-    if type(module) is not nn.Linear or not is_compressed(module) or module._buffers:
+    """Read an `nn.Linear`."""
+    tensors: Any = module._parameters
+    if not is_compressed(module) or module._buffers:
         return None
     scheme = module.quantization_scheme
     is_enabled = vars(module).get("quantization_enabled", True)
     # Offloading replaces the dictionary of parameters.
-    if type(tensors) is not dict or not _KNOWN_TENSORS.issuperset(tensors) or not is_enabled:
+    if type(module._parameters) is not dict or not _KNOWN_TENSORS.issuperset(tensors) or not is_enabled:
         return None
     block, inputs = _block_of(scheme.weights), scheme.input_activations
     if block is None or scheme.output_activations or "weight_scale" not in tensors:

@@ -12,9 +12,8 @@ from hfaccel.kernels.gemm.packed.reference import quantize_activations_reference
 from hfaccel.kernels.gemm.packed.skinny import packed_skinny_gemm
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.routing import route_reference
-from hfaccel.kernels.operands import Linear
 from hfaccel.kernels.residual import Residual
-from tests.helpers.kernels import assert_as_accurate, in_fp32, random
+from tests.helpers.kernels import assert_as_accurate, in_fp32, random, scaled
 from tests.helpers.packed import WEIGHT_ONLY, WITH_ACTIVATIONS, packed_experts, packed_weight
 from tests.helpers.pairs import DEVICE
 from tests.kernels.gemm.test_layer_ops import random_linear, random_norm
@@ -27,7 +26,7 @@ def exhaustive(*values):
 
 
 def in_both_dtypes(names):
-    """The quick run takes turns. bf16 works here, as the interpreter does none of its arithmetic."""
+    """The quick run takes turns. bf16 works too, since its arithmetic is all in PTX."""
     cases = [(name, dtype) for name in names for dtype in (FP16, BF16)]
     cases = [case if i % 4 in (0, 3) else exhaustive(*case) for i, case in enumerate(cases)]
     return pytest.mark.parametrize(("name", "dtype"), cases, ids=str)
@@ -116,6 +115,7 @@ def test_norm_and_three_projections(compare, name, rows, zero_centered, dtype):
     ("name", "rows"),
     [
         ("int8-channel", 1),
+        exhaustive("w4-zeros", 12),
         *(exhaustive(name, 1 + 17 * (i % 3)) for i, name in enumerate(WEIGHT_ONLY)),
     ],
 )
@@ -129,6 +129,17 @@ def test_an_mlp(compare, name, rows, dtype):
 
     x, down = random(rows, 128, dtype=dtype), packed_linear(name, 128, 64, dtype, bias=True)
     assert compare(mlp, x, gate_up, down) == 2
+
+
+@pytest.mark.parametrize("form", ["fp8", exhaustive("int8")])
+def test_channel_scaled_gate_and_up_take_the_packed_kernel(compare, form):
+    plain = (random_linear(16, 64, FP16) for _ in range(2))
+    gate_up = tuple(linear._replace(weight=scaled(linear.weight, form)) for linear in plain)
+
+    def glu(ops, x, gate_up):
+        return ops.norm_glu(Residual(x), None, gate_up, "silu")
+
+    assert compare(glu, random(20, 64, dtype=FP16), gate_up) == 1
 
 
 @half_dtypes
@@ -170,7 +181,7 @@ def test_products_with_quantised_activations(name, rows, dtype):
         ("deepspeed6", BF16, 3, True),
         exhaustive("mxfp4", FP16, 9, True),
         exhaustive("mxfp4", BF16, 40, False),
-        exhaustive("deepspeed8", BF16, 1, True),
+        exhaustive("deepspeed8", BF16, 9, True),
         exhaustive("gptq", FP16, 3, True),
         exhaustive("nf4-nested", BF16, 3, True),
     ],

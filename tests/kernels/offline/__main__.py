@@ -7,6 +7,7 @@ The product's own launchers choose the tiles; only the launch itself is left out
 
 import importlib
 import json
+import re
 import sys
 from unittest import mock
 
@@ -39,6 +40,12 @@ def compile_instead_of_launching(capability, compiled):
     triton.JITFunction.run = compile_only
 
 
+def check_lanes(ttgir):
+    """An inline `mma` is right only if element i of its tensors is in thread i."""
+    for layout in set(re.findall(r'inline_asm "mma\.sync.*-> tensor<\w+, (#\w+)>', ttgir)):
+        assert f"{layout} = #ttg.blocked<{{sizePerThread = [1], threadsPerWarp = [32]," in ttgir
+
+
 if __name__ == "__main__":
     part = importlib.import_module(f"tests.kernels.offline.{sys.argv[1]}")
     capability, kernels = int(sys.argv[2]), []
@@ -46,5 +53,7 @@ if __name__ == "__main__":
     part.launch_each_kernel()
     if "--all" in sys.argv:
         part.launch_every_variant()
+    for kernel in kernels:
+        check_lanes(kernel.asm["ttgir"])
     needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
     print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))

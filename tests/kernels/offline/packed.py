@@ -61,6 +61,9 @@ def launch_every_variant():
     launch_layer("nf4-nested", 1, torch.float16, rank=16)
     for name in WEIGHT_ONLY:
         launch_layer(name, 1, torch.float16, parts=["down"])
+    ops, x = TRITON.decode_ops, torch.empty(12, 128, dtype=torch.bfloat16)
+    for name in ("gptq", "w4"):  # So few inputs that the loop runs once.
+        ops.linear(x, linear(name, 128, 128, x.dtype))
     launch_layer("awq", 32, parts=["down"])
     for name in WITH_ACTIVATIONS:
         for rows in (64, 300):

@@ -58,7 +58,7 @@ def _dequantize_packed(
         pairs = ()
         for part in tl.static_range(4):
             pairs += UNPACK(loaded, tensors, n, N, row, part, PACKING, DTYPE)
-        words = tl.permute(tl.reshape(stack(pairs), (4, 8, 64)), (1, 0, 2))
+        words = tl.permute(tl.reshape(stack(pairs), (16, 4, 8, 4)), (2, 1, 3, 0))
         halves = tl.reshape(tl.join(words.to(tl.int16), (words >> 16).to(tl.int16)), (8, 512))
         values, outputs = halves.to(DTYPE, bitcast=True), n_start + tl.arange(0, 8) * ROWS + row
         if LOAD_SCALES is not None:

@@ -8,15 +8,16 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import Activation
-from hfaccel.kernels.gemm.packed import tiles
+from hfaccel.kernels.gemm.packed import scaled_bytes, tiles
 from hfaccel.kernels.gemm.packed.activations import quantize_activations, round_activations
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
 from hfaccel.kernels.gemm.packed.eight_bit_gemm import eight_bit_gemm
 from hfaccel.kernels.gemm.packed.reference import packed_reference
 from hfaccel.kernels.gemm.packed.skinny import packed_skinny_gemm
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
-from hfaccel.kernels.gemm.skinny import lora_hidden
-from hfaccel.kernels.gemm.tiles import GemmTile
+from hfaccel.kernels.gemm.skinny import lora_hidden, skinny_gemm
+from hfaccel.kernels.gemm.tiles import GemmTile, gemv_tile
+from hfaccel.kernels.gemm.weights import ChannelScaledWeight
 from hfaccel.kernels.operands import Linear, RMSNorm
 
 Tile = GemmTile | tiles.PackedTile
@@ -68,6 +69,7 @@ def packed_gemm(
 ) -> Tensor:
     """Do as `skinny_gemm` does, with a tile from `choose_tile`."""
     weight: Any = linears[0].weight
+    x = x.contiguous()
     hidden, x = lora_hidden(x, linears, norm), x.to(linears[0].dtype)
     if isinstance(tile, GemmTile):
         codes, scales = quantize_activations(x, weight, norm)
@@ -78,9 +80,32 @@ def packed_gemm(
         x, norm = round_activations(x, weight, norm), None
     elif x.data_ptr() % 16:
         x = x.clone()
+    by_channel = (weight.packing.block_size, weight.packing.group_size) == (1, 0)
+    if len(x) == 1 and by_channel and hidden is None:  # At eight bits, the plain GEMV is faster.
+        return _channel_gemv(x, linears, norm=norm, activation=activation, add_to=add_to)
     return packed_skinny_gemm(
         x, linears, tile, hidden, norm=norm, activation=activation, add_to=add_to
     )
+
+
+def _channel_gemv(x: Tensor, linears: Sequence[Any], **fused: Any) -> Tensor:
+    plain = [each._replace(weight=ChannelScaledWeight(*each.weight.tensors)) for each in linears]
+    gated, gpu = fused["activation"] is not None, runtime.gpu_properties(x.device)
+    out_features = sum(each.out_features for each in plain[: 1 if gated else None])
+    return skinny_gemm(x, plain, gemv_tile(out_features, x.shape[1], 1, gated, gpu), **fused)
+
+
+def faster_as_packed(rows: int, gate_up: Sequence[Linear]) -> Sequence[Linear]:
+    """Describe 8-bit gate and up weights as packed ones, for the rows at which that is faster."""
+    weights: list[Any] = [linear.weight for linear in gate_up]
+    if not (16 < rows <= 32 and gate_up[0].dtype in HALF_DTYPES):
+        return gate_up
+    if not all(isinstance(weight, ChannelScaledWeight) for weight in weights):
+        return gate_up
+    weights = [scaled_bytes.scaled_bytes(x.codes, x.scales, (1, 0)) for x in weights]
+    if not all(weight and weight.is_readable for weight in weights):
+        return gate_up
+    return [linear._replace(weight=x) for linear, x in zip(gate_up, weights, strict=True)]
 
 
 def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None, skinny: bool) -> Tensor:

@@ -8,6 +8,7 @@ those sets take turns along the inputs.
 
 from __future__ import annotations
 
+from hfaccel.kernels.gemm.packed.inputs import load_input_run, row_start
 from hfaccel.kernels.gemm.packed.ptx import load_vector, mma, multiply, multiply_add, pair_of
 from hfaccel.kernels.runtime import jit, pdl_wait, tl
 
@@ -34,6 +35,7 @@ def packed_main_loop(
     PACKING: tl.constexpr,
     TILE: tl.constexpr,
     USE_PDL: tl.constexpr,
+    ARRANGED: tl.constexpr = False,
 ) -> tl.tuple:
     """Return [TILE.n, 8 * len(rows)] for each matrix, summed over K_SPAN inputs from `k_begin`.
 
@@ -50,29 +52,31 @@ def packed_main_loop(
     k = k_begin + thread // (32 * TILE.warps_n) * 128 + thread % 4 * 32
     k_end, starts = tl.minimum(k_begin + K_SPAN, K), ()
     for index in tl.static_range(len(rows)):
-        starts += (source + rows[index].to(tl.int64) * K,)
+        starts += (row_start(source, rows[index], K, ARRANGED),)
 
-    # Each thread keeps `depth` loads in flight. Past the end it loads the last run again.
+    # Each thread loads `depth` runs ahead. Past the end it loads the last run again.
     loaded = ()
     for turn in tl.static_range(DEPTH):
         ahead = tl.minimum(k + turn * STEP, k_end - 32)
         loaded += (_load(matrices, n, ahead, N, K, ROWS, LOAD, PACKING),)
-    pdl_wait(USE_PDL, EAGER=TILE.eager)
-    x = _load_inputs(starts, norm, tl.minimum(k, k_end - 32))
+    pdl_wait(USE_PDL, EAGER=False)
+    x = _load_inputs(starts, norm, tl.minimum(k, k_end - 32), ARRANGED)
     inverse = 1.0 if norm[1] is None else _inverse_rms(source, norm[1], K)
 
     zero, acc = tl.zeros(thread.shape, tl.float32), ()
     for _ in tl.static_range(len(matrices) * ROWS // 2 * len(rows)):
         acc += ((zero, zero, zero, zero),)
-    for _ in range(0, K_SPAN, STEP * DEPTH):
-        reloaded = ()
+    # Triton may recompute the code of a `for` loop in another layout, in which `mma` would mix the
+    # wrong threads. It leaves a `while` loop alone.
+    done = tl.zeros((), tl.int32)
+    while done < K_SPAN:
+        done, reloaded = done + STEP * DEPTH, ()
         for turn in tl.static_range(DEPTH):
             inputs = x if norm[1] is None else _normed(x, norm, inverse, DTYPE)
             if IS_RAGGED:
                 inputs = _zero_unless(k < k_end, inputs)
             acc = _multiply(loaded[turn], inputs, acc, matrices, n, N, ROWS, UNPACK, PACKING, DTYPE)
-            # Loads return in order, so the inputs go ahead of the slower weights.
-            x = _load_inputs(starts, norm, tl.minimum(k + STEP, k_end - 32))
+            x = _load_inputs(starts, norm, tl.minimum(k + STEP, k_end - 32), ARRANGED)
             ahead = tl.minimum(k + DEPTH * STEP, k_end - 32)
             reloaded += (_load(matrices, n, ahead, N, K, ROWS, LOAD, PACKING),)
             k += STEP
@@ -106,11 +110,11 @@ def _load(
 
 
 @jit()
-def _load_inputs(rows: tl.tuple, norm: tl.tuple, k: tl.tensor) -> tl.tuple:
+def _load_inputs(rows: tl.tuple, norm: tl.tuple, k: tl.tensor, ARRANGED: tl.constexpr) -> tl.tuple:
     """Load a run's 16 pairs for each eight rows, and then those of the norm's weight."""
     x = ()
     for index in tl.static_range(len(rows)):
-        x += (load_vector(rows[index] + k, 16),)
+        x += (load_input_run(rows[index], k, ARRANGED),)
     if norm[0] is not None:
         x += (load_vector(norm[0] + k, 16),)
     return x
@@ -196,18 +200,24 @@ def _gather_sums(
     registers = ()
     for index in tl.static_range(COUNT):
         registers += acc[MATRIX * COUNT + index]
-    shape: tl.constexpr = (WARPS_K, 8 * WARPS_N, 4, ROWS // 2, TILES, 2, 2)
-    sums = tl.sum(tl.reshape(stack(registers), shape), 0)
-    return tl.reshape(tl.permute(sums, (0, 2, 4, 3, 1, 5)), (8 * WARPS_N * ROWS, 8 * TILES))
+    shape: tl.constexpr = (ROWS // 2, TILES, 2, 2, WARPS_K, 8 * WARPS_N, 4)
+    sums = tl.permute(tl.reshape(stack(registers), shape), (1, 6, 3, 5, 0, 2, 4))
+    # `tl.sum` across warps has bank conflicts that take longer than a small product does.
+    for _ in tl.static_range(4):
+        if sums.numel > 64 * TILES * WARPS_N * ROWS:
+            first, second = tl.split(tl.reshape(sums, (sums.numel // 2, 2)))
+            sums = first + second
+    return tl.trans(tl.reshape(sums, (8 * TILES, 8 * WARPS_N * ROWS)))
 
 
 @jit()
 def stack(registers: tl.tuple) -> tl.tensor:
-    """Join a power of two of registers, as [threads, 2, ..., 2]."""
+    """Concatenate a power of two of registers. No value leaves its thread."""
     for _ in tl.static_range(8):
         if len(registers) > 1:
             joined = ()
-            for index in tl.static_range(len(registers) // 2):
-                joined += (tl.join(registers[index], registers[index + len(registers) // 2]),)
+            for index in tl.static_range(0, len(registers), 2):
+                both = tl.trans(tl.join(registers[index], registers[index + 1]))
+                joined += (tl.reshape(both, (both.numel,)),)
             registers = joined
     return registers[0]

@@ -10,6 +10,7 @@ from torch import Tensor
 from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import Activation
 from hfaccel.kernels.gemm.epilogue import find_part, finish, pick, prepare_epilogue
+from hfaccel.kernels.gemm.packed.inputs import arrange_inputs
 from hfaccel.kernels.gemm.packed.main_loop import own_row, packed_main_loop
 from hfaccel.kernels.gemm.packed.tiles import PackedTile
 from hfaccel.kernels.operands import Linear, RMSNorm
@@ -33,9 +34,10 @@ def packed_skinny_gemm(
     epilogue, plan = prepare_epilogue(x, linears, tile.split_k, lora_hidden, activation, add_to)
     format, packing = weights[0].format, weights[0].packing
     use_pdl = runtime.gpu_properties(x.device).supports_pdl
+    is_arranged = tile.m > 8
     # The rows come first, so that programs which share weights run together.
     _packed_skinny_gemm[(plan.output_tiles(tile.n) * ceil_div(num_rows, tile.m), 1, tile.split_k)](
-        x,
+        arrange_inputs(x) if is_arranged else x,
         tuple(weight.tensors for weight in weights),
         norm_arguments(norm),
         epilogue,
@@ -49,6 +51,7 @@ def packed_skinny_gemm(
         PACKING=packing,
         TILE=tile,
         USE_PDL=use_pdl,
+        ARRANGED=is_arranged,
         num_warps=tile.num_warps,
         num_stages=1,
         launch_pdl=use_pdl,
@@ -73,6 +76,7 @@ def _packed_skinny_gemm(
     PACKING: tl.constexpr,
     TILE: tl.constexpr,
     USE_PDL: tl.constexpr,
+    ARRANGED: tl.constexpr,
 ) -> None:
     TILE_N: tl.constexpr = 8 * TILE.rows * TILE.warps_n
     row_tiles = 1 if TILE.m < 32 else tl.cdiv(num_rows, TILE.m)
@@ -102,6 +106,7 @@ def _packed_skinny_gemm(
         PACKING,
         TILE,
         USE_PDL,
+        ARRANGED,
     )
     acc, up_acc = sums[0], sums[len(sums) - 1]
     if LOAD_SCALES is not None:

@@ -20,7 +20,6 @@ class PackedTile(NamedTuple):
     warps_k: int
     depth: int  # The runs that a thread loads ahead.
     split_k: int = 1
-    eager: bool = False  # See `pdl_wait`.
 
     @property
     def n(self) -> int:
@@ -41,12 +40,21 @@ def packed_tile(
 ) -> PackedTile:
     """Choose the tile for weights of one kind, with these numbers of outputs."""
     m = min(max(next_power_of_two(rows), 8), 32)
-    if m == 8:
-        tile = PackedTile(m, 2, 1, 2 if gated else 8, 2)
+    is_wide = weight.format.min_rows > 2 or weight.packing.bits == 8  # A thread loads more at once.
+    if m > 8 and gated:
+        tile = PackedTile(m, 4, 1, 2, 1) if is_wide else PackedTile(m, 2, 4, 1, 2)
+    elif m > 8 and allow_split_k:
+        wanted = 2 * gpu.num_sms // ceil_div(sizes[0], 64) // ceil_div(rows, m)
+        tile = PackedTile(m, 4, 2, 2, 2, split_k=min(max(wanted, 1), 4))
+    elif m > 8:
+        tile = PackedTile(m, 4, 1, 4, 2)
     elif gated:
-        tile = PackedTile(m, 4, 1, 2, 2)
+        is_awq = weight.packing.kind == "awq"
+        tile = PackedTile(m, 2, 1, 4, 1) if is_wide and not is_awq else PackedTile(m, 2, 1, 2, 2)
+    elif weight.packing.bits == 8:
+        tile = PackedTile(m, 4, 1, 8, 1)
     else:
-        tile = PackedTile(m, 4, 2, 2, 2, 4) if allow_split_k else PackedTile(m, 4, 1, 4, 2)
+        tile = PackedTile(m, 4, 1, 8, 2) if is_wide else PackedTile(m, 2, 1, 4, 4)
     return fitted(tile, weight, sizes)
 
 
@@ -61,10 +69,10 @@ def eight_bit_tile(
     """Choose the tile for quantised activations; None stands for any prefill."""
     assert weight.activations
     if rows is None:
-        tile = GemmTile(128, 64 if gated else 128, 128, 4 if gated else 8, 3 if gated else 4)
+        tile = GemmTile(128, 64 if gated else 128, 128, num_warps=4, num_stages=3)
     else:
         m = min(max(next_power_of_two(rows), 16), 64)
-        tile = GemmTile(m, 64, 128, 4, 4) if gated else GemmTile(m, 64, 256, 4, 4)
+        tile = GemmTile(m, 64, 128 if gated else 256, 4, 4 if gated or allow_split_k else 5)
     tile_n = math.gcd(tile.n, *sizes)
     tile_k = math.gcd(tile.k, weight.packing.group_size, weight.activations.group_size)
     tile_k, split_k = min(tile_k, next_power_of_two(weight.shape[1])), 1
@@ -80,7 +88,14 @@ def eight_bit_tile(
 def packed_expert_tile(rows: float | None, weight: PackedWeight, gated: bool) -> PackedTile:
     """Choose the tile for `rows` per expert on average; None stands for any prefill."""
     m = 32 if rows is None or rows > 10 else 16 if rows > 4 else 8
-    return fitted(PackedTile(m, 2 if gated else 4, 1, 4, 2), weight, weight.shape[:1])
+    own_rows = 2 if gated else 4
+    if m == 32:
+        tile = PackedTile(m, 2 * own_rows, 2, 1, 1)
+    else:
+        tile = PackedTile(m, own_rows, 2, 2, 1) if m == 16 else PackedTile(m, own_rows, 1, 2, 2)
+    if rows is not None and rows < 1:
+        tile = PackedTile(m, 2, 1, 2 if gated else 4, 3)
+    return fitted(tile, weight, weight.shape[:1])
 
 
 def fitted(tile: PackedTile, weight: PackedWeight, sizes: tuple[int, ...]) -> PackedTile:
