@@ -64,7 +64,7 @@ def build(shape: str, name: str) -> Any:
     elif name != "bf16":
         hfaccel.quantize(model, name)
     torch.cuda.empty_cache()
-    return hfaccel.patch(model, strict=True)
+    return hfaccel.patch(model, strict=True, speculate=False)
 
 
 def run(case: str, turn: Any, ready: Any, results: Any) -> None:

@@ -129,8 +129,8 @@ def kernels() -> str:
     return table("Kernel|Case|µs|Rate|Peer|Peer, µs", rows)
 
 
-def perplexity() -> str:
-    figures = stored("perplexity_h100")["perplexity"]
+def perplexity(run: str) -> str:
+    figures = stored(run)["perplexity"]
     rows = ([x, f"{y:.3f}", f"{y / figures['unquantised'] - 1:+.1%}"] for x, y in figures.items())
     return table("Weights and cache|Perplexity|Change", rows)
 
@@ -183,7 +183,8 @@ def rendered(page: Path) -> str:
         "real_model": real_model(),
         "accuracy": accuracy(),
         "kernels": kernels(),
-        "perplexity": perplexity(),
+        "perplexity": perplexity("perplexity_h100"),
+        "perplexity_cpu": perplexity("perplexity_cpu"),
         "weight_formats": weight_formats(),
         "generic": generic(),
         "model_types": model_types(),

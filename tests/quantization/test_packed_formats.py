@@ -7,6 +7,9 @@ import torch
 import transformers
 
 import hfaccel
+from hfaccel.distributed.ranks import Ranks
+from hfaccel.executors.fused.executor import FusedExecutor
+from hfaccel.executors.fused.extraction.model import extract_model
 from hfaccel.executors.generic import executor as generic
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import flash
@@ -142,6 +145,24 @@ def test_a_scheme_without_a_kernel_is_unpacked_by_its_library(tmp_path):
     assert not is_packed(pair.fast) and hfaccel.report(pair.fast).executor == "generic"
 
 
+@exhaustive
+@pytest.mark.parametrize(("name", "executor"), [("w4a16", "fused"), ("fp8-channel", "generic")])
+def test_latent_attention_folds_only_a_weight_whose_input_is_not_quantised(
+    name, executor, tmp_path
+):
+    sizes = {"v_head_dim": 16, "qk_rope_head_dim": 16, "q_lora_rank": 32, "intermediate_size": 32}
+    model = small_model("deepseek_v3", **TINY["deepseek_v3"] | sizes)
+    pair = loaded_pair(write_compressed(tmp_path, name, model))
+    check(pair, **prompts(9, 4), max_new_tokens=4)
+    assert is_packed(pair.fast) and hfaccel.report(pair.fast).executor == executor
+
+
+def test_the_executor_notes_what_has_no_kernel(tmp_path, launches):
+    model = load(write_bitsandbytes(tmp_path, "nf4", False, torch.float32))
+    (note,) = FusedExecutor(extract_model(model, Ranks(), None, True)).notes
+    assert note.startswith("Linear4bit has no kernel")
+
+
 def test_a_hook_on_a_packed_layer_is_called_and_an_edit_is_noticed(tmp_path):
     pair, calls = loaded_pair(write_compressed(tmp_path, "w4a16", small_model())), []
     generate(pair.fast, **prompts(5), max_new_tokens=2)
@@ -184,8 +205,9 @@ def test_bitsandbytes_weights_are_the_librarys(kind, nested, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "executor"),
-    [("nf4", "fused"), *(pytest.param("fp4", x, marks=exhaustive) for x in ("fused", "generic"))],
+    [("nf4", "fused"), ("fp4", "fused"), ("fp4", "generic")],
 )
+@exhaustive
 def test_qlora_on_the_kernels(kind, executor, tmp_path, launches):
     pair = loaded_pair(write_bitsandbytes(tmp_path, kind, True, HALF), add_lora, executor=executor)
     check_within_rounding(pair, launches)
@@ -194,8 +216,8 @@ def test_qlora_on_the_kernels(kind, executor, tmp_path, launches):
 @pytest.mark.parametrize(
     ("method", "bits", "desc_act", "executor"),
     [
-        ("gptq", 4, True, "fused"),
-        ("awq", 4, False, "fused"),
+        pytest.param("gptq", 4, True, "fused", marks=exhaustive),
+        pytest.param("awq", 4, False, "fused", marks=exhaustive),
         pytest.param("gptq", 4, False, "generic", marks=exhaustive),
         pytest.param("gptq", 8, False, "fused", marks=exhaustive),
     ],
@@ -204,6 +226,14 @@ def test_gptqmodel_on_the_kernels(method, bits, desc_act, executor, tmp_path, la
     pair = loaded_pair(write_gptqmodel(tmp_path, method, bits, desc_act), executor=executor)
     assert len(read_packed(pair.fast.model.layers[0].mlp.up_proj).tensors) == 3 + desc_act
     check_within_rounding(pair, launches)
+
+
+@pytest.mark.parametrize(("method", "desc_act"), [("gptq", True), ("awq", False)])
+def test_gptqmodel_weights_are_the_librarys(method, desc_act, tmp_path):
+    layer = load(write_gptqmodel(tmp_path, method, 4, desc_act)).model.layers[0].mlp.up_proj
+    weight, x = read_packed(layer), torch.randn(5, 64).to(DEVICE).half()
+    actual, expected = packed_reference(x, weight, None), layer(x)
+    assert (actual - expected).norm() < 2 * torch.finfo(x.dtype).eps * expected.norm()
 
 
 def test_fine_grained_fp8_is_read_as_transformers_writes_and_reads_it():

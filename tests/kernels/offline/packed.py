@@ -68,5 +68,6 @@ def launch_every_variant():
     for name in WITH_ACTIVATIONS:
         for rows in (64, 300):
             launch_layer(name, rows, parts=["gate_up", "down"])
+    launch_layer("fp8-dynamic", 1)
     launch_experts("mxfp4", 8, False)
     launch_experts("deepspeed6", 8, True)

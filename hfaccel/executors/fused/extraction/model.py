@@ -22,7 +22,7 @@ from hfaccel.executors.fused.extraction.embedding import (
     extract_layer_inputs,
 )
 from hfaccel.executors.fused.extraction.linears import extract_linear, opaque_linear
-from hfaccel.executors.fused.extraction.packed import check_none_is_left_compressed
+from hfaccel.executors.fused.extraction.packed import compressed_linears
 from hfaccel.executors.fused.extraction.parts import extract_norm
 from hfaccel.executors.fused.extraction.tensors import DTYPES
 from hfaccel.executors.fused.families import decoder_of, family_of, wrapper_of
@@ -50,6 +50,7 @@ def extract_model(
     (family, _), wrapper, decoder = family_of(model), wrapper_of(model), decoder_of(model)
     context = Context(decoder, family, ranks, autocast)
     _check_config(context)
+    compressed = compressed_linears(model)
     if wrapper:
         _check_wrapper(context, model, wrapper)
     naming = llamagen if family.task == "ForImageGeneration" else llama
@@ -81,7 +82,8 @@ def extract_model(
             raise Unsupported("a pipelined model has recurrent layers")
         head = _broadcast_head(pipeline, head, shape, context.compute_dtype)
 
-    check_none_is_left_compressed(context, model)
+    if not context.packed_modules.issuperset(compressed):
+        raise Unsupported("a layer outside the decoder is compressed")
     groups = tuple(CacheGroup(*group) for group in context.cache_grouper.groups())
     if not (groups and context.rope_pairs):
         raise Unsupported("no layer has attention with RoPE")

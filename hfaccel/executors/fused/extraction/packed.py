@@ -35,10 +35,11 @@ def extract_packed(context: Context, module: Any) -> Linear | None:
     return Linear(weight, None if module.bias is None else context.record(module.bias), dtype)
 
 
-def check_none_is_left_compressed(context: Context, model: nn.Module) -> None:
-    """Decline a model with a layer that compressed-tensors would have to unpack first."""
+def compressed_linears(model: nn.Module) -> list[nn.Module]:
+    """List the layers that cannot be called until compressed-tensors has unpacked the model."""
     if not any(map(is_unpacking_hook, model._forward_pre_hooks.values())):
-        return
-    for name, module in model.named_modules():
-        if is_compressed(module) and module not in context.packed_modules:
-            raise Unsupported(f"{name} is compressed, and the fused executor cannot read it so")
+        return []
+    modules = list(filter(is_compressed, model.modules()))
+    if any(type(module) is not nn.Linear for module in modules):
+        raise Unsupported("a module that is no linear layer is compressed")
+    return modules
