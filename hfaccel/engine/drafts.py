@@ -39,6 +39,10 @@ def draft_costs(executor: Executor) -> DraftCosts | None:
         return None
     if executor.vocab_size > sys.maxunicode:
         return None
+    return _estimate_costs(executor)
+
+
+def _estimate_costs(executor: Executor) -> DraftCosts:
     if executor.device.type == "cpu":  # Arithmetic is the cost.
         return DraftCosts(0.3, 0.3 if executor.has_experts else 0.12)
     # Microseconds on an H100. A slower card has the same host, and so gains more.

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import hfaccel
 from hfaccel.engine import scheduler
 from tests.helpers.changes import CALLBACKS, FOLLOWED, LEFT_TO_STOCK, calling
-from tests.helpers.models import TINY
+from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (
     DEVICE,
     FAMILIES,
@@ -52,13 +52,16 @@ def draw_pair(draw):
     if draw.random() < 0.2 and find_spec("torchao") and family != "gpt_oss":
         name = draw.choice(["fp8", "int8"])
         pair = Pair(*(hfaccel.quantize(model, name) for model in pair))
-    hfaccel.patch(pair.fast, prefix_cache=draw.choice([None, None, 40_000, "4MiB"]))
+    prefix_cache = draw.choice([None, None, 40_000, "4MiB"])
+    hfaccel.patch(pair.fast, prefix_cache=prefix_cache, batch_threads=draw.random() < 0.15)
     return pair
 
 
 def draw_inputs(draw, rows):
     lengths = [draw.choice([1, 2, 7, 30, 64, 65, 140]) for _ in range(rows)]
     inputs = prompts(*lengths, seed=draw.randrange(1000))
+    if draw.random() < 0.5:  # Few kinds of token, so that there is something to draft.
+        inputs["input_ids"] = inputs["input_ids"] % 5 + 3
     if draw.random() < 0.3:
         inputs["attention_mask"][:, draw.randint(0, 20) : -1 : draw.randint(1, 4)] = 0
     copies = [draw.randrange(rows) if draw.random() < 0.3 else row for row in range(rows)]
@@ -77,7 +80,7 @@ def draw_options(draw):
         options["do_sample"] = True
         maybe |= {"temperature": 0.7, "top_k": draw.choice([0, 7]), "top_p": 0.8, "min_p": 0.05}
     options |= {name: value for name, value in maybe.items() if draw.random() < 0.4}
-    return options | (WITH_LOGITS if draw.random() < 0.5 else {})
+    return options | draw.choice([{}, {}, RETURNED, WITH_LOGITS, WITH_LOGITS])
 
 
 def draw_changes(draw, mode):
@@ -94,6 +97,8 @@ def test_patched_is_stock(seed, monkeypatch, request):
         request.getfixturevalue("graphs")
     if seed % 5 == 4:
         request.getfixturevalue("generic_only")
+    if seed % 3:
+        request.getfixturevalue("free_drafts")
     draw = random.Random(seed)
     monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", draw.choice([33, 8192]))
     pair, rows = draw_pair(draw), draw.choice([1, 1, 2, 5])

@@ -23,7 +23,7 @@ from tests.helpers.pairs import (
 
 LONG = {"max_new_tokens": 70}
 SAMPLED = {"do_sample": True, "temperature": 0.1}  # Most drafts are right, and some are not.
-pytestmark = pytest.mark.usefixtures("graphs")
+pytestmark = pytest.mark.usefixtures("graphs", "free_drafts")
 
 
 def repeating(family="llama", **options):
@@ -33,6 +33,7 @@ def repeating(family="llama", **options):
         for name, parameter in model.named_parameters():
             if any(x in name for x in ("o_proj", "down_proj", "post_feedforward")):
                 parameter.data *= 0.05
+        model.lm_head.weight.data[16:] *= 0.01  # So that the cycle begins soon.
     return Pair(models[0], hfaccel.patch(models[1], **options))
 
 
@@ -107,7 +108,8 @@ def test_a_change_to_the_model_drops_what_was_verified(change):
 def test_the_prefix_cache_gets_only_accepted_tokens():
     pair = repeating(prefix_cache="1MiB")
     ids = generate(pair.fast, **prompts(9), **LONG, **SAMPLED)
-    check_scenario(pair, lambda model: generate(model, input_ids=ids, **WITH_LOGITS))
+    turn = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    check_scenario(pair, lambda model: generate(model, **turn, **WITH_LOGITS))
     assert hfaccel.report(pair.fast).prefill_tokens == 1
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import hfaccel
 from hfaccel.cache.block_pool import BlockPool
+from hfaccel.engine import drafts
 from hfaccel.engine.model_runner import ModelRunner
 from tests.helpers import recorded_graphs
 from tests.helpers.pairs import DEVICE, VOCAB_SIZE, build_model, build_pair
@@ -64,6 +65,12 @@ def graphs(monkeypatch):
 def graphs_or_not(request):
     if request.param == "graphs":
         request.getfixturevalue("graphs")
+
+
+@pytest.fixture
+def free_drafts(monkeypatch):
+    """Every guess is verified, however unlikely."""
+    monkeypatch.setattr(drafts, "_estimate_costs", lambda executor: drafts.DraftCosts(0, 1e-3))
 
 
 @pytest.fixture

@@ -96,7 +96,7 @@ class RowSampler:
     def _histories(
         self, slots: list[Slot], earlier: Sampled | None, for_penalty: bool = False
     ) -> Tensor:
-        """Return the ids before each slot, [slots, columns]. For a penalty, they may differ in length."""
+        """Return the ids before each slot, [slots, columns]. `_NO_TOKEN` fills any space."""
         lengths = [len(x.row.prompt.history) + x.row.num_answered + len(x.draft) for x in slots]
         ids = np.empty((len(slots), max(lengths)), np.int32)
         for own, (row, _, draft) in zip(ids, slots, strict=True):

@@ -44,7 +44,7 @@ def executor_of(model):
 
 @pytest.mark.parametrize("seed", seeds(120))
 @torch.no_grad()
-def test_rows_that_come_and_go_at_random(seed, request):
+def test_rows_that_come_and_go_at_random(seed, request, free_drafts):
     draw, family = random.Random(seed), FAMILIES[seed % 4]
     if seed // 4 % 2:
         request.getfixturevalue("graphs")
@@ -82,7 +82,9 @@ def test_rows_that_come_and_go_at_random(seed, request):
 
 
 @pytest.mark.parametrize("seed", seeds(80))
-def test_waves_give_stocks_tokens_and_generator_even_after_an_interrupt(seed, request, pools):
+def test_waves_give_stocks_tokens_and_generator_even_after_an_interrupt(
+    seed, request, pools, free_drafts
+):
     draw, family = random.Random(seed), FAMILIES[seed % 4]
     if seed // 4 % 2:
         request.getfixturevalue("graphs")
