@@ -47,6 +47,7 @@ def _estimate_costs(executor: Executor) -> DraftCosts:
         return DraftCosts(0.3, 0.3 if executor.has_experts else 0.12)
     # Microseconds on an H100. A slower card has the same host, and so gains more.
     step_time = sum(x.nbytes for x in executor.tensors) / 3e6 + 20 * executor.num_layers
+    step_time = max(step_time, 400)  # The host's own time for a step.
     kv_time = sum(group.token_bytes for group in executor.cache_groups) / 6e6
     token = 0.2 if executor.has_experts else 0.01
     return DraftCosts(0.05 + 600 / step_time, token, kv_time / step_time)

@@ -130,9 +130,11 @@ def test_patched_is_stock(seed, monkeypatch, request):
         turn = {"input_ids": ids, "attention_mask": mask, "past_key_values": first.past_key_values}
         return first, generate(model, **turn, **options), rng_state()
 
+    may_fall_back = any(x in LEFT_TO_STOCK for x in planned.values())
+    # The generic executor leaves alone a sliding layer that records its past for a rollback.
+    all_slide = all(transformers.DynamicCache(config=pair.stock.config).is_sliding)
+    may_fall_back |= seed % 5 == 4 and "prompt_lookup_num_tokens" in options and all_slide
     generate(pair.fast, **inputs, max_new_tokens=3)  # Fills the prefix cache, if there is one.
     # torch's memory-efficient attention, and so stock, is wrong for 65 queries on one KV head.
     with sdpa_kernel(SDPBackend.MATH):
-        check_scenario(
-            pair, scenario, may_fall_back=any(x in LEFT_TO_STOCK for x in planned.values())
-        )
+        check_scenario(pair, scenario, may_fall_back=may_fall_back)
