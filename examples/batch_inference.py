@@ -1,45 +1,44 @@
-"""Answers a file of prompts, one per line, with a whole model on every GPU.
+"""Answers a file of prompts, one per line, in one call. Each answer is written as it ends.
 
-accelerate launch examples/batch_inference.py PROMPTS.txt ANSWERS.jsonl [MODEL]
+python examples/batch_inference.py PROMPTS.txt ANSWERS.jsonl [MODEL]
+
+Under `accelerate launch`, each GPU takes a part of the prompts and writes a file of its own.
 """
 
 import json
 import sys
-from itertools import chain
 from pathlib import Path
 
-from accelerate import Accelerator
-from accelerate.utils import gather_object
+from accelerate import PartialState
+from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hfaccel
 
-BATCH = 64
-
 
 def main(source: str, target: str, name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    prompts = [line for line in Path(source).read_text("utf-8-sig").split("\n") if line.strip()]
-    accelerator = Accelerator()
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    model = AutoModelForCausalLM.from_pretrained(name).to(accelerator.device)
-    hfaccel.patch(model)
+    lines = enumerate(Path(source).read_text("utf-8-sig").split("\n"), 1)
+    rank, path = PartialState(), Path(target)
+    prompts = [(number, line) for number, line in lines if line.strip()]
+    prompts = prompts[rank.process_index :: rank.num_processes]
+    if rank.num_processes > 1:
+        path = path.with_stem(f"{path.stem}-{rank.process_index}")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    model = hfaccel.patch(AutoModelForCausalLM.from_pretrained(name).to(rank.device))
 
-    answers = []
-    with accelerator.split_between_processes(prompts) as own:
-        for start in range(0, len(own), BATCH):
-            inputs = tokenizer(own[start : start + BATCH], padding=True, return_tensors="pt")
-            output = model.generate(**inputs.to(model.device), max_new_tokens=64)
-            new = output[:, inputs.input_ids.shape[1] :]
-            answers += tokenizer.batch_decode(new, skip_special_tokens=True)
+    with path.open("x") as answers, model.continuous_batching_context_manager() as manager:
+        ids = [tokenizer(prompt).input_ids for _, prompt in prompts]
+        by_request = dict(zip(manager.add_requests(ids, max_new_tokens=64), prompts, strict=True))
+        for _ in tqdm(prompts, unit="prompt", disable=not rank.is_main_process):
+            result = manager.get_result()
+            number, prompt = by_request[result.request_id]
+            answer = tokenizer.decode(result.generated_tokens, skip_special_tokens=True)
+            outcome = {"error": result.error} if result.error else {"answer": answer}
+            print(
+                json.dumps({"line": number, "prompt": prompt, **outcome}), file=answers, flush=True
+            )
     print(hfaccel.report(model))
-
-    # Each rank had one stretch of the file, so rank order is input order.
-    pairs = zip(prompts, chain.from_iterable(gather_object([answers])), strict=False)
-    if accelerator.is_main_process:
-        lines = (json.dumps({"prompt": prompt, "answer": answer}) for prompt, answer in pairs)
-        Path(target).write_text("".join(line + "\n" for line in lines))
-    accelerator.end_training()
+    rank.destroy_process_group()
 
 
 if __name__ == "__main__":

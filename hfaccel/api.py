@@ -103,11 +103,11 @@ def unpatch(model: Model) -> Model:
 
 
 def report(model: object) -> Report:
-    """Say how this thread's latest `model.generate()` ran."""
+    """Say how this thread's latest `model.generate()` ran, or if it has made none, any thread's."""
     inner = unwrap_model(model)
     if state := PATCH_STATES.get(inner):
-        latest = getattr(state.latest, "report", None)
-        return latest or Report(False, "no generate() call has run in this thread")
+        latest = state.latest.report or state.latest.of_any_thread
+        return latest or Report(False, "no generate() call has run yet")
     try:
         _swaps(inner, None)
     except Unsupported as unsupported:

@@ -4,7 +4,19 @@ import sys
 import warnings
 
 # Between a user's line and hfaccel, there may be frames of these.
-_LIBRARIES = ("hfaccel", "transformers", "torch", "peft", "accelerate", "deepspeed", "contextlib")
+_LIBRARIES = (
+    "hfaccel",
+    "transformers",
+    "torch",
+    "peft",
+    "accelerate",
+    "deepspeed",
+    "contextlib",
+    "trl",
+)
+
+# A trainer undoes `eval()` before it generates.
+END_DROPOUT = "call model.eval(), or set disable_dropout=True in a TRL trainer's config"
 
 
 class Unsupported(NotImplementedError):

@@ -50,6 +50,7 @@ def run_decoding(
             state.latest.report = report  # The model may have been its own assistant.
 
     forward, loop = prepared
+    state.latest.report = forward.report()
     given: Any = kwargs.get(CACHE_KEYWORD)
     supplied = getattr(given, "_is_user_defined", False)
     kept = given is not None and (supplied or bool(call.config.return_dict_in_generate))

@@ -21,6 +21,7 @@ _UNDERSTOOD = {
     "attention_mask",
     "inputs_embeds",
     "inputs_tensor",
+    "labels",  # Trainers pass them, and generate() drops them.
     "logits_to_keep",
     "position_ids",
     "return_dict",

@@ -1,5 +1,6 @@
 """The report on one generate() call."""
 
+import threading
 from dataclasses import dataclass
 
 from hfaccel.engine.usage import Usage
@@ -36,3 +37,21 @@ def report_of(usage: Usage, backend: str, executor: str, notes: tuple[str, ...])
     return Report(
         True, None, backend, usage.has_replayed, usage.prefill_tokens, executor, notes, *counts
     )
+
+
+class LatestCalls:
+    """What is known of each thread's latest call, and of the very latest."""
+
+    def __init__(self) -> None:
+        self.thread = threading.local()
+        self.of_any_thread: Report | None = None
+
+    @property
+    def report(self) -> Report | None:
+        """This thread's. It is None from the start of a call until the path is chosen."""
+        return getattr(self.thread, "report", None)
+
+    @report.setter
+    def report(self, report: Report | None) -> None:
+        self.thread.report = report
+        self.of_any_thread = report or Report(False, "a generate() call has only just begun")

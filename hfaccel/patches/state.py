@@ -1,6 +1,5 @@
 """What a patched model keeps between calls."""
 
-import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,7 +21,7 @@ from hfaccel.executors.fused.executor import FusedExecutor
 from hfaccel.executors.fused.extraction.model import extract_model
 from hfaccel.executors.fused.fp8_kv import with_fp8_kv
 from hfaccel.kernels.runtime import missing_build_tools
-from hfaccel.patches.report import Report
+from hfaccel.patches.report import LatestCalls, Report
 from hfaccel.quantization.kv_scales import KVScales
 
 Result = TypeVar("Result")
@@ -43,7 +42,7 @@ class PatchState:
     workers: SharedWorkers = field(default_factory=SharedWorkers)
     graphs: GraphCache = field(default_factory=GraphCache)
     plans: PlanCache = field(default_factory=PlanCache)
-    latest: threading.local = field(default_factory=threading.local)
+    latest: LatestCalls = field(default_factory=LatestCalls)
     warned: set[str] = field(default_factory=set)
 
     def new_executor(

@@ -14,10 +14,11 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutput
 from hfaccel.inspection import USER_CLASS, unpatched
 from hfaccel.patches.batching.entry import init_manager
 from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
-from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals
+from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals, with_deprecations
 from hfaccel.patches.image_request import generate_codes
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.report import Report
 from hfaccel.patches.restart import restart_members
 from hfaccel.patches.state import PATCH_STATES
 
@@ -38,7 +39,7 @@ def restore_class(module: Any) -> None:
 def model_members(user_class: Any) -> dict[str, Any]:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         state = None if torch.compiler.is_compiling() else PATCH_STATES.get(self)
-        generic = state and getattr(state.latest, "generic", None)
+        generic = state and getattr(state.latest.thread, "generic", None)
         if generic and generic.serves(self, args, kwargs):
             return generic(kwargs)
         forward = _forward_in(kwargs)
@@ -72,7 +73,12 @@ def model_members(user_class: Any) -> dict[str, Any]:
         name: _decoding_method(user_class, name) for name in names if hasattr(user_class, name)
     }
     methods["init_continuous_batching"] = init_continuous_batching
-    return {"__call__": __call__, "generate": generate, **methods, **restart_members(user_class)}
+    return {
+        "__call__": __call__,
+        "generate": with_deprecations(generate, user_class.generate),
+        **methods,
+        **restart_members(user_class),
+    }
 
 
 def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -85,7 +91,12 @@ def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -
         state.decline(reason)
     elif kwargs.get("custom_generate"):
         state.decline(_OTHER_MODE)
-    output = generate(model, *args, **kwargs)
+    try:
+        output = generate(model, *args, **kwargs)
+    except BaseException as error:
+        if state.latest.report is None:
+            state.latest.report = Report(False, f"generate() raised {type(error).__name__}")
+        raise
     if state.latest.report is None:  # A mode that transformers loads from the Hub.
         state.decline(_OTHER_MODE)
     return output

@@ -41,13 +41,15 @@ def generate_text(
     request = PagedRequest(
         forward, cache, input_ids, logits_processor, stopping_criteria, config, streamer
     )
-    if (sequences := TextCall(request, model_kwargs, cache_is_kept).run()) is not None:
-        return request.finish(sequences, cache)
-    sequences = request.sequences()
-    if request.tokens_left > 0 and request.unfinished.any():
-        forward.leave_own_loop(cache, config.use_cache)
-        steps.catch_up(request.num_generated, config.use_cache)
-        sequences = finish_as_stock(steps, request, sequences, logits_processor, stopping_criteria)
+    if (sequences := TextCall(request, model_kwargs, cache_is_kept).run()) is None:
+        sequences = request.sequences()
+        if request.tokens_left > 0 and request.unfinished.any():
+            forward.leave_own_loop(cache, config.use_cache)
+            steps.catch_up(request.num_generated, config.use_cache)
+            callbacks = (logits_processor, stopping_criteria)
+            sequences = finish_as_stock(steps, request, sequences, *callbacks)
+    if streamer is not None:  # Its reader may ask as soon as the stream ends.
+        forward.state.latest.report = forward.report()
     return request.finish(sequences, cache)
 
 

@@ -58,8 +58,11 @@ def test_batch_inference_example(folder, tokenizer, tmp_path):
     files = (tmp_path / "prompts.txt", tmp_path / "answers.jsonl")
     output = launch(ROOT / "examples" / "batch_inference.py", *files, folder, launcher="accelerate")
     assert output.count("hfaccel: accelerated") == 2
-    records = [json.loads(line) for line in files[1].read_text().splitlines()]
-    assert records == [{"prompt": x, "answer": stock_answer(folder, tokenizer, x)} for x in texts]
+    lines = (x for path in tmp_path.glob("answers-?.jsonl") for x in path.read_text().splitlines())
+    assert sorted(map(json.loads, lines), key=lambda record: record["line"]) == [
+        {"line": number, "prompt": text, "answer": stock_answer(folder, tokenizer, text)}
+        for number, text in enumerate(texts, 1)
+    ]
 
 
 @cpu_only

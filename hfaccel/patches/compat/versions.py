@@ -3,10 +3,13 @@
 import functools
 import inspect
 import sys
+from collections.abc import Callable
+from types import CellType, FunctionType
 from typing import Any
 
 import transformers
 from packaging.version import Version
+from transformers.utils import deprecation
 
 from hfaccel.errors import warn
 from hfaccel.guards import is_foreign
@@ -61,3 +64,16 @@ def _warn_if_untested(version: str) -> None:
 @functools.cache
 def _parameters(method: Any) -> str:
     return " ".join(inspect.signature(method).parameters)
+
+
+def with_deprecations(wrapper: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+    """Repeat stock's renaming of an argument outside `wrapper`, so that it warns the caller."""
+    if getattr(stock, "__globals__", None) is not vars(deprecation):
+        return wrapper
+    if "func" not in stock.__code__.co_freevars:
+        return wrapper
+    cells = zip(stock.__code__.co_freevars, stock.__closure__ or (), strict=True)
+    closure = tuple(CellType(wrapper) if name == "func" else cell for name, cell in cells)
+    return functools.wraps(wrapper)(
+        FunctionType(stock.__code__, vars(deprecation), closure=closure)
+    )

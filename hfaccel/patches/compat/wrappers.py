@@ -14,8 +14,11 @@ _HOLD_A_MODULE = ("FullyShardedDataParallel", "DeepSpeedEngine", "InferenceEngin
 
 
 def unwrap_model(model: object) -> Any:
-    """Return the model inside the wrappers of PEFT, torch.compile, DDP, FSDP and DeepSpeed."""
+    """Return the model inside a pipeline, PEFT, torch.compile, DDP, FSDP and DeepSpeed."""
+    pipelines = sys.modules.get("transformers.pipelines.base")  # Importing it takes seconds.
     inner: Any = model
+    if pipelines and isinstance(inner, pipelines.Pipeline):
+        inner = inner.model
     while isinstance(inner, nn.Module) and not isinstance(inner, PreTrainedModel):
         peft = sys.modules.get("peft")
         if type(inner).__name__ in _HOLD_A_MODULE or isinstance(inner, _DATA_PARALLEL):
@@ -27,7 +30,9 @@ def unwrap_model(model: object) -> Any:
         else:
             inner = inner._modules.get("_orig_mod")
     if not isinstance(inner, PreTrainedModel):
-        raise TypeError(f"hfaccel needs a transformers model, not {type(model).__name__}")
+        raise TypeError(
+            f"hfaccel needs a transformers model or pipeline, not {type(model).__name__}"
+        )
     return inner
 
 

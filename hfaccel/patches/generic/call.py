@@ -26,6 +26,7 @@ from hfaccel.patches.generic.waves import (
     why_not_in_waves,
 )
 from hfaccel.patches.loops import Call
+from hfaccel.patches.report import Report
 from hfaccel.patches.state import PatchState
 
 
@@ -88,7 +89,9 @@ def run_generic(
     is_supplied = getattr(given, "_is_user_defined", False)
     is_kept = given is not None and (is_supplied or bool(call.config.return_dict_in_generate))
     kwargs = kwargs | {keyword: forward.cache, "use_cache": True}
-    outer, state.latest.generic = getattr(state.latest, "generic", None), forward
+    thread = state.latest.thread
+    outer, thread.generic = getattr(thread, "generic", None), forward
+    state.latest.report = Report(True, executor="generic")
     try:
         with _without_checkpointing(call.model) if given is None else nullcontext():
             wave_size = num_rows
@@ -110,9 +113,9 @@ def run_generic(
             explain_memory(error, num_rows, why_whole_batch)
         raise
     finally:
-        state.latest.generic, state.latest.report = outer, forward.report()
+        thread.generic, state.latest.report = outer, (report := forward.report())
         forward.close(is_kept)
-    if reason := state.latest.report.reason:
+    if reason := report.reason:
         state.decline(reason)
     if isinstance(output, Tensor) or given is forward.cache:
         return output

@@ -19,6 +19,7 @@ STATIC_LAYERS = (StaticLayer, StaticSlidingWindowLayer)
 _TEXT_INPUTS = {
     "attention_mask",
     "position_ids",
+    "labels",
     "logits_to_keep",
     "use_cache",
     "streamer",

@@ -63,6 +63,7 @@ def generate_generic(
     """Stand in for stock's `_sample`."""
     request = TextRequest(*call[1:], kwargs.get("streamer"), not forward.has_callbacks)
     cache = run_request(forward, request, kwargs, cache_is_kept)
+    forward.state.latest.report = forward.report()  # For whoever is reading the stream.
     return request.finish(request.sequences(), cache)
 
 

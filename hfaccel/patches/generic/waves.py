@@ -24,7 +24,7 @@ from hfaccel.patches.logits_processors import for_rows
 from hfaccel.patches.loops import Call
 from hfaccel.patches.text_request import TextRequest
 
-_BY_ROW = ("attention_mask", "position_ids", "token_type_ids", "inputs_embeds")
+_BY_ROW = ("attention_mask", "position_ids", "token_type_ids", "inputs_embeds", "labels")
 _ACTIVATIONS_PER_CHANNEL = 32  # A prompt's token needs about so many numbers in a layer.
 
 

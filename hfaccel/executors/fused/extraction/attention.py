@@ -64,7 +64,7 @@ def attention_parts(context: Context, module: Any, layer_idx: int) -> dict[str, 
     """Check what any attention has to satisfy, and return its submodules."""
     parts = context.children(module, "Attention")
     if module.training and module.attention_dropout:
-        raise Unsupported("attention dropout is active; call model.eval()")
+        raise Unsupported("`attention_dropout` is active; call model.eval() or set it to 0")
     if module.config is not context.config and vars(module.config) != vars(context.config):
         raise Unsupported("a layer has a config of its own")
     if not module.is_causal:

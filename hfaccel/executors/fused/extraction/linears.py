@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from hfaccel.distributed.tensor_parallel import GroupAllReduce, Shard, is_deepspeed, shard_of
-from hfaccel.errors import Unsupported
+from hfaccel.errors import END_DROPOUT, Unsupported
 from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.opaque import check_callable, extract_opaque
 from hfaccel.executors.fused.extraction.tensors import (
@@ -106,7 +106,7 @@ def _extract_lora_linear(context: Context, module: Any) -> Linear:
 def _extract_adapter(context: Context, module: Any, name: str) -> Lora:
     dropout, linears = module.lora_dropout[name], (module.lora_A[name], module.lora_B[name])
     if dropout.training and getattr(dropout, "p", 0):
-        raise Unsupported("LoRA dropout is active; call model.eval()")
+        raise Unsupported(f"`lora_dropout` is active; {END_DROPOUT}")
     for part in (dropout, *linears):
         context.stand_in_for(part)
     plain_dropout = type(dropout) in (nn.Dropout, nn.Identity)

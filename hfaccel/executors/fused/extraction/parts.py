@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 from transformers import activations
 
-from hfaccel.errors import Unsupported
+from hfaccel.errors import END_DROPOUT, Unsupported
 from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.linears import extract_linear, halves_of
 from hfaccel.executors.fused.extraction.tensors import extract_small_weight
@@ -66,7 +66,7 @@ def check_no_dropout(context: Context, module: Any) -> None:
     if type(module) not in (nn.Dropout, nn.Identity):
         raise Unsupported(f"a dropout has been replaced by a {type(module).__name__}")
     if module.training and getattr(module, "p", 0):
-        raise Unsupported("dropout is active; call model.eval()")
+        raise Unsupported(f"dropout is active; {END_DROPOUT}")
     context.stand_in_for(module)
 
 
