@@ -1,0 +1,112 @@
+"""Tile sizes for packed weights, measured on an H200."""
+
+import math
+from typing import NamedTuple
+
+from hfaccel.kernels.gemm.packed.weight import PackedWeight
+from hfaccel.kernels.gemm.tiles import GemmTile
+from hfaccel.kernels.runtime import GPUProperties, ceil_div, next_power_of_two
+
+# Each 32 rows unpack the weights anew. With more, unpacking them once for torch's GEMM is faster.
+MAX_PACKED_ROWS = 192
+
+
+class PackedTile(NamedTuple):
+    """One program's share of a product; see `main_loop`."""
+
+    m: int  # 8, 16 or 32 rows.
+    rows: int  # A thread's outputs, of each matrix.
+    warps_n: int
+    warps_k: int
+    depth: int  # The runs that a thread loads ahead.
+    split_k: int = 1
+
+    @property
+    def n(self) -> int:
+        return 8 * self.rows * self.warps_n
+
+    @property
+    def num_warps(self) -> int:
+        return self.warps_n * self.warps_k
+
+
+def packed_tile(
+    rows: int,
+    weight: PackedWeight,
+    sizes: tuple[int, ...],
+    gated: bool,
+    allow_split_k: bool,
+    gpu: GPUProperties,
+) -> PackedTile:
+    """Choose the tile for weights of one kind, with these numbers of outputs."""
+    m = min(max(next_power_of_two(rows), 8), 32)
+    is_wide = weight.format.min_rows > 2 or weight.packing.bits == 8  # A thread loads more at once.
+    if m > 8 and gated:
+        tile = PackedTile(m, 4, 1, 2, 1) if is_wide else PackedTile(m, 2, 4, 1, 2)
+    elif m > 8 and allow_split_k:
+        wanted = 2 * gpu.num_sms // ceil_div(sizes[0], 64) // ceil_div(rows, m)
+        tile = PackedTile(m, 4, 2, 2, 2, split_k=min(max(wanted, 1), 4))
+    elif m > 8:
+        tile = PackedTile(m, 4, 1, 4, 2)
+    elif gated:
+        is_awq = weight.packing.kind == "awq"
+        tile = PackedTile(m, 2, 1, 4, 1) if is_wide and not is_awq else PackedTile(m, 2, 1, 2, 2)
+    elif weight.packing.bits == 8:
+        tile = PackedTile(m, 4, 1, 8, 1)
+    else:
+        tile = PackedTile(m, 4, 1, 8, 2) if is_wide else PackedTile(m, 2, 1, 4, 4)
+    return fitted(tile, weight, sizes)
+
+
+def eight_bit_tile(
+    rows: int | None,
+    weight: PackedWeight,
+    sizes: tuple[int, ...],
+    gated: bool,
+    allow_split_k: bool,
+    gpu: GPUProperties,
+) -> GemmTile:
+    """Choose the tile for quantised activations; None stands for any prefill."""
+    assert weight.activations
+    if rows is None:
+        tile = GemmTile(128, 64 if gated else 128, 128, num_warps=4, num_stages=3)
+    else:
+        m = min(max(next_power_of_two(rows), 16), 64)
+        tile = GemmTile(m, 64, 128 if gated else 256, 4, 4 if gated or allow_split_k else 5)
+    tile_n = math.gcd(tile.n, *sizes)
+    tile_k = math.gcd(tile.k, weight.packing.group_size, weight.activations.group_size)
+    tile_k, split_k = min(tile_k, next_power_of_two(weight.shape[1])), 1
+    if allow_split_k and rows is not None:
+        wanted = 2 * gpu.num_sms // (sizes[0] // tile_n)
+        split_k = max(min(wanted, weight.shape[1] // (4 * tile_k), 4), 1)
+    stage_bytes = (tile_n * (1 + gated) + tile.m) * tile_k
+    # Cards without FP8 tensor cores also hold a stage of both operands in fp16.
+    num_stages = min(tile.num_stages, gpu.shared_memory // stage_bytes - (gpu.major < 9))
+    return tile._replace(n=tile_n, k=tile_k, num_stages=num_stages, split_k=split_k)
+
+
+def packed_expert_tile(rows: float | None, weight: PackedWeight, gated: bool) -> PackedTile:
+    """Choose the tile for `rows` per expert on average; None stands for any prefill."""
+    m = 32 if rows is None or rows > 10 else 16 if rows > 4 else 8
+    own_rows = 2 if gated else 4
+    if m == 32:
+        tile = PackedTile(m, 2 * own_rows, 2, 1, 1)
+    else:
+        tile = PackedTile(m, own_rows, 2, 2, 1) if m == 16 else PackedTile(m, own_rows, 1, 2, 2)
+    if rows is not None and rows < 1:
+        tile = PackedTile(m, 2, 1, 2 if gated else 4, 3)
+    return fitted(tile, weight, weight.shape[:1])
+
+
+def fitted(tile: PackedTile, weight: PackedWeight, sizes: tuple[int, ...]) -> PackedTile:
+    """Reduce a tile until it divides the outputs, and has inputs for all its warps."""
+    tile = tile._replace(rows=max(tile.rows, weight.format.min_rows))
+    while any(size % tile.n for size in sizes):
+        halved = "warps_n" if tile.warps_n > 1 else "rows"
+        tile = tile._replace(**{halved: getattr(tile, halved) // 2})
+    chunks = ceil_div(weight.shape[1], 128)
+    split_k = max(min(tile.split_k, chunks // (tile.warps_k * tile.depth)), 1)
+    split_k = ceil_div(chunks, ceil_div(chunks, split_k))  # None is empty.
+    warps_k = min(tile.warps_k, max(next_power_of_two(chunks), 2))
+    depth = min(tile.depth, ceil_div(chunks, warps_k))
+    return tile._replace(warps_k=warps_k, depth=depth, split_k=split_k)
