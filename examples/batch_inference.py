@@ -9,7 +9,7 @@ import json
 import sys
 from pathlib import Path
 
-from accelerate import PartialState
+from accelerate import Accelerator
 from tqdm import tqdm
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -18,7 +18,7 @@ import hfaccel
 
 def main(source: str, target: str, name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     lines = enumerate(Path(source).read_text("utf-8-sig").split("\n"), 1)
-    rank, path = PartialState(), Path(target)
+    rank, path = Accelerator(), Path(target)
     prompts = [(number, line) for number, line in lines if line.strip()]
     prompts = prompts[rank.process_index :: rank.num_processes]
     if rank.num_processes > 1:
@@ -38,7 +38,7 @@ def main(source: str, target: str, name: str = "HuggingFaceTB/SmolLM2-135M-Instr
                 json.dumps({"line": number, "prompt": prompt, **outcome}), file=answers, flush=True
             )
     print(hfaccel.report(model))
-    rank.destroy_process_group()
+    rank.end_training()
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ def test_a_seq2seq_trainer_predicts_with_generate(pair, tmp_path):
     arguments = transformers.Seq2SeqTrainingArguments(
         tmp_path, predict_with_generate=True, generation_max_length=16, **ON_CPU
     )
-    rows = [{"input_ids": x, "labels": x[:4]} for x in prompts(9, 9)["input_ids"].tolist()]
+    rows = [{"input_ids": x, "labels": x[::-1]} for x in prompts(9, 9)["input_ids"].tolist()]
     trainers = [transformers.Seq2SeqTrainer(model, arguments) for model in pair]
     stock, own = (trainer.predict(rows).predictions for trainer in trainers)
     assert (stock == own).all() and hfaccel.report(pair.fast).executor == "fused"

@@ -64,7 +64,7 @@ class PatchState:
 
     def notes_on(self, executor: Executor) -> tuple[str, ...]:
         """Say what costs any call on this executor speed."""
-        notes = []
+        notes = list(executor.notes)
         if self.prefix_tree and executor.state_groups:
             notes.append("prefix_cache was not used: recurrent layers keep no state for a prefix")
         if self.fp8_kv and not executor.cache_groups[0].scales:

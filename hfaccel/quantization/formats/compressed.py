@@ -60,7 +60,11 @@ def read(module: Any) -> PackedWeight | None:
     scheme = module.quantization_scheme
     is_enabled = vars(module).get("quantization_enabled", True)
     # Offloading replaces the dictionary of parameters.
-    if type(module._parameters) is not dict or not _KNOWN_TENSORS.issuperset(tensors) or not is_enabled:
+    if (
+        type(module._parameters) is not dict
+        or not _KNOWN_TENSORS.issuperset(tensors)
+        or not is_enabled
+    ):
         return None
     block, inputs = _block_of(scheme.weights), scheme.input_activations
     if block is None or scheme.output_activations or "weight_scale" not in tensors:
