@@ -1,5 +1,7 @@
 """The kernels for packed weights against their references."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -44,22 +46,24 @@ def packed_linear(name, outputs, inputs, dtype, **extras):
 
 
 @pytest.fixture
-def compare(monkeypatch):
+def launches(monkeypatch):
+    """List the launches that serve a layer's linears together."""
+    spy = mock.Mock(wraps=layer_ops.packed_gemm)
+    monkeypatch.setattr(layer_ops, "packed_gemm", spy)
+    return spy.call_args_list
+
+
+@pytest.fixture
+def compare(launches):
     """Run `operation(ops, x, *operands)` on both backends, and count the kernel's launches."""
-    launches, launch = [], layer_ops.packed_gemm
 
-    def counted(*args, **kwargs):
-        launches.append(args)
-        return launch(*args, **kwargs)
-
-    def compare(operation, x, *operands, ops=TRITON.decode_ops):
+    def compare(operation, x, *operands):
         actual, reference = (
-            operation(own, x.clone(), *operands) for own in (ops, TORCH.decode_ops)
+            operation(backend.decode_ops, x.clone(), *operands) for backend in (TRITON, TORCH)
         )
         assert_as_accurate(actual, reference, operation(TORCH.decode_ops, *in_fp32((x, *operands))))
         return len(launches)
 
-    monkeypatch.setattr(layer_ops, "packed_gemm", counted)
     return compare
 
 
@@ -157,11 +161,11 @@ def test_activations_get_the_references_codes(name, dtype):
 
 @half_dtypes
 @pytest.mark.pairwise
-@pytest.mark.parametrize("rows", [1, 20, 300])
+@pytest.mark.parametrize(("rows", "skinny"), [(1, True), (20, True), (9, False)])
 @pytest.mark.parametrize("name", WITH_ACTIVATIONS)
-def test_products_with_quantised_activations(name, rows, dtype):
+def test_products_with_quantised_activations(name, rows, skinny, dtype, launches):
     linears = tuple(packed_linear(name, 32, 160, dtype, bias=True) for _ in range(2))
-    x, ops = random(rows, 160, dtype=dtype), TRITON.prefill_ops if rows > 200 else TRITON.decode_ops
+    x, ops = random(rows, 160, dtype=dtype), TRITON.decode_ops if skinny else TRITON.prefill_ops
     codes, scales = quantize_activations_reference(x, linears[0].weight)
     inputs = (codes.float() * scales).flatten(1)
     gate, up = (
@@ -172,13 +176,14 @@ def test_products_with_quantised_activations(name, rows, dtype):
         own.norm_glu(Residual(x), None, linears, "silu") for own in (ops, TORCH.decode_ops)
     )
     assert_as_accurate(actual, reference, torch.nn.functional.silu(gate) * up)
+    assert len(launches) == (0 if name == "fp8-static" else 1)  # Static scales may differ.
 
 
 @pytest.mark.parametrize(
     ("name", "dtype", "tokens", "skinny"),
     [
         ("mxfp4", BF16, 1, True),
-        ("deepspeed6", BF16, 3, True),
+        ("deepspeed6", BF16, 2, True),
         exhaustive("mxfp4", FP16, 9, True),
         exhaustive("mxfp4", BF16, 40, False),
         exhaustive("deepspeed8", BF16, 9, True),
