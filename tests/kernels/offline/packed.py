@@ -22,6 +22,9 @@ KERNELS = {
 
 def linear(name, outputs, inputs, dtype, rank=0):
     weight = replace(packed_weight(name, 128, 128, dtype, "cpu", 128), shape=(outputs, inputs))
+    if not weight.packing.group_size:  # The plain GEMV goes by the codes' own shape.
+        codes, scales = weight.tensors
+        weight = replace(weight, tensors=(codes.new_empty(weight.shape), scales))
     adapters = (Lora(torch.empty(rank, inputs), torch.empty(outputs, rank), 2.0),) * bool(rank)
     return Linear(weight, None, dtype, adapters)
 
