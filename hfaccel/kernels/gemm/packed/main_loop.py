@@ -86,7 +86,7 @@ def packed_main_loop(
     for index in tl.static_range(len(matrices)):
         result = _gather_sums(acc, index, len(rows), ROWS, TILE.warps_n, TILE.warps_k)
         if norm[1] is not None:  # Undo the divisor's rounding.
-            rounded = inverse.to(DTYPE).to(tl.float32)
+            rounded = tl.cast(inverse, DTYPE).to(tl.float32)
             result *= tl.where(rounded > 0, inverse / rounded, 1.0)
         results += (result,)
     return results
