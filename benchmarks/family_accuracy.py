@@ -1,4 +1,4 @@
-"""bf16 logit errors on the leading families' shapes: python benchmarks/family_accuracy.py OUT.json"""
+"""bf16 logit errors on five families: python benchmarks/family_accuracy.py OUT.json"""
 
 import json
 import sys

@@ -116,6 +116,14 @@ def accuracy() -> str:
     return table("Model|Unpatched|Patched", rows)
 
 
+def cpu() -> str:
+    rows = (
+        [f"`{x['case']}`", f"{x['time_ratio']:.2f}", f"{x['memory_ratio']:.2f}"]
+        for x in stored("cpu")["results"]
+    )
+    return table("Case|Time|Peak memory", rows)
+
+
 def kernels() -> str:
     rows = []
     for x in stored("per_kernel_h100")["results"]:
@@ -182,6 +190,7 @@ def rendered(page: Path) -> str:
         "scenarios": scenarios(),
         "real_model": real_model(),
         "accuracy": accuracy(),
+        "cpu": cpu(),
         "kernels": kernels(),
         "perplexity": perplexity(),
         "weight_formats": weight_formats(),
