@@ -103,3 +103,18 @@ def test_every_causal_lm_type():
     total = len(accelerated) + len(declined)
     assert not wrong, f"other tokens than stock's: {wrong}"
     assert len(accelerated) >= 0.75 * total, f"{len(accelerated)} of {total}; declined: {declined}"
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["smolvlm", "mistral3", "qwen2_vl"])
+def test_other_vision_models_are_fused_and_continue_a_conversation(kind):
+    def two_turns(model):
+        first = generate(model, **image_prompts(kind, 24), return_dict_in_generate=True, **SAMPLED)
+        ids = torch.cat([first.sequences, text_prompts(5, seed=1)["input_ids"]], 1)
+        turn = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        return generate(model, **turn, past_key_values=first.past_key_values, **SAMPLED)
+
+    pair = pair_of(vision_model, kind)
+    check(pair, **image_prompts(kind, 40, 24), **SAMPLED)
+    assert hfaccel.report(pair.fast).executor == "fused"
+    check_scenario(pair, two_turns)

@@ -65,7 +65,7 @@ def gemv_tile(
 
 def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
     out_features, in_features, weight_dtype, dtype, gated, allow_split_k = problem
-    itemsize = max(weight_dtype.itemsize, dtype.itemsize)  # Shared memory holds the wider.
+    itemsize = max(weight_dtype.itemsize, dtype.itemsize)
     tile_n = 64 if allow_split_k or out_features >= 16 * gpu.num_sms else 32
     tile_k, num_stages = 256 // itemsize, 3 if gated or out_features > 128 * gpu.num_sms else 5
     programs = gpu.num_sms
@@ -80,6 +80,6 @@ def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTil
     if allow_split_k:
         wanted = programs // ceil_div(out_features, tile_n)
         split_k = max(min(wanted, in_features // (4 * tile_k), 4), 1)
-    stage_bytes = (tile_n * (1 + gated) + rows) * tile_k * itemsize
+    stage_bytes = (tile_n * (1 + gated) * weight_dtype.itemsize + rows * dtype.itemsize) * tile_k
     num_stages = min(num_stages, gpu.shared_memory // stage_bytes)
     return GemmTile(rows, tile_n, tile_k, 4, num_stages, split_k)

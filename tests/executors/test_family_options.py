@@ -1,0 +1,82 @@
+"""What the leading families have beyond the contract, and what they leave to other paths."""
+
+import pytest
+import torch
+
+import hfaccel
+from tests.helpers.fixtures import with_and_without_graphs
+from tests.helpers.models import TINY
+from tests.helpers.pairs import Pair, build_pair, check, generate, prompts
+
+pytestmark = with_and_without_graphs
+
+
+def pair_of(family, **overrides):
+    return build_pair(family, **TINY[family] | overrides)
+
+
+@pytest.mark.parametrize("length", [20, 31, 40])
+def test_phi3_passing_its_original_context_length(length):
+    factors = {"short_factor": [1.0] * 6, "long_factor": [3.0] * 6}
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, **factors}
+    pair = pair_of("phi3", original_max_position_embeddings=32, rope_parameters=rope)
+    check(pair, **prompts(length, 9), max_new_tokens=16)
+    assert hfaccel.report(pair.fast).executor == "fused"
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "cause"),
+    [
+        ("gemma2", {"hidden_activation": "relu"}, "activation"),
+        ("gemma3", {"use_bidirectional_attention": True}, "not causal"),
+        (
+            "gemma4",
+            {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+            | {"moe_intermediate_size": 16},
+            "enable_moe_block",
+        ),
+    ],
+)
+def test_an_option_that_is_not_covered_goes_to_the_generic_executor(family, overrides, cause):
+    pair = pair_of(family, **overrides)
+    check(pair, **prompts(9, 4))
+    report = hfaccel.report(pair.fast)
+    assert report.executor == "generic" and cause in report.notes[0]
+
+
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt_oss", "deepseek_v3", "qwen3_5"])
+def test_the_prefix_cache_is_used_or_a_note_says_why_not(family):
+    pair = pair_of(family)
+    hfaccel.patch(pair.fast, prefix_cache="4MiB")
+    check(pair, **prompts(70))
+    report = hfaccel.report(pair.fast)
+    if family == "qwen3_5":
+        assert report.prefill_tokens == 70 and "recurrent layers" in report.notes[0]
+    else:
+        assert report.prefill_tokens == 1 and not report.notes
+
+
+@pytest.mark.parametrize("family", ["gemma4", "olmo2", "phi3", "qwen3_5", "deepseek_v3"])
+def test_lora_on_every_linear(family):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        linears = [x for x, y in model.model.named_modules() if type(y) is torch.nn.Linear]
+        config = peft.LoraConfig(r=4, target_modules=linears, init_lora_weights=False)
+        return peft.get_peft_model(model, config).eval()
+
+    pair = Pair(*map(adapted, pair_of(family)))
+    check(pair, **prompts(9, 4))
+    assert hfaccel.report(pair.fast).executor == "fused"
+
+
+@pytest.mark.parametrize("family", ["gemma4", "olmo2", "qwen3_5"])
+def test_fp8_kv_halves_the_blocks_and_stays_close(family):
+    pair, options = pair_of(family), {"return_dict_in_generate": True, "output_logits": True}
+    exact = generate(pair.fast, **prompts(70), **options, max_new_tokens=1).logits[0]
+    full_bytes = hfaccel.report(pair.fast).peak_kv_bytes
+    hfaccel.patch(pair.fast, kv_cache="fp8")
+    rounded = generate(pair.fast, **prompts(70), **options, max_new_tokens=1).logits[0]
+    assert 0 < (rounded - exact).norm() < 0.3 * exact.norm()
+    assert hfaccel.report(pair.fast).peak_kv_bytes < full_bytes / 2
