@@ -50,7 +50,7 @@ def _estimate_costs(executor: Executor) -> DraftCosts:
     step_time = max(step_time, 400)  # The host's own time for a step.
     kv_time = sum(group.token_bytes for group in executor.cache_groups) / 6e6
     token = 0.2 if executor.has_experts else 0.01
-    return DraftCosts(0.05 + 600 / step_time, token, kv_time / step_time)
+    return DraftCosts(0.05 + 750 / step_time, token, kv_time / step_time)
 
 
 class Acceptance:

@@ -5,7 +5,7 @@ import psutil
 import torch
 
 from hfaccel.engine import scheduler
-from hfaccel.engine.continuous.scheduler import MAX_RUNNING_ROWS
+from hfaccel.engine.continuous.scheduler import MAX_RUNNING_ROWS, too_large
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
@@ -49,3 +49,10 @@ def most_bytes(executor: Executor, final_lens: np.ndarray, evicts: bool) -> int:
             )
         total += num_blocks * block_size * group.token_bytes
     return total + total // 16  # Pools grow by a little more than is asked for.
+
+
+def check_one_row(executor: Executor, seq_len: int, budget: int) -> None:
+    """Refuse now a prompt that cannot fit, and not after all those before it have run."""
+    groups = (group for group in executor.cache_groups if group.spec.sliding_window is None)
+    if seq_len * sum(group.token_bytes for group in groups) > budget:
+        raise too_large(seq_len, budget)

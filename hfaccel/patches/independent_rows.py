@@ -154,10 +154,14 @@ def join_worker(forward: PaddedForward, device: torch.device, rows: list[Row]) -
     state, executor = forward.state, forward.engine.executor
     stream = torch.cuda.current_stream(executor.device) if executor.device.type == "cuda" else None
     options = (state.kv_memory, state.speculate, state.prefix_tree)
+    # A worker keeps prefixes under the weights that it began with.
+    weights = executor.kv_checksum() if state.prefix_tree else None
 
     def new_loop() -> ContinuousLoop:
         engine = state.new_engine(executor.clone())
         return waiting_loop(engine, device, state.kv_budget(executor), 1 << 30, state.speculate)
 
-    with state.workers.join((executor.identity, device, stream, options), new_loop, rows) as worker:
+    with state.workers.join(
+        (executor.identity, weights, device, stream, options), new_loop, rows
+    ) as worker:
         yield worker

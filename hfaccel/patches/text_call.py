@@ -113,17 +113,22 @@ class TextCall:
             return "the model has a `_prefill` of yours; remove it"
         return None
 
-    def _budget_if_exceeded(self) -> float | None:
+    def _budget_if_exceeded(self) -> int | None:
         """Return the budget, unless all rows are sure to fit in it at once."""
         request, forward = self.request, self.forward
         evicts = any(self.cache.is_sliding)
         final_lens = np.full(self.num_rows, forward.prompt_columns + request.tokens_left)
         is_many = self.num_rows > scheduler.MAX_RUNNING_ROWS
         limit = self.state.kv_memory or memory.SURELY_FREE_BYTES
+        if not (self.num_rows > 1 or self.state.kv_memory):
+            return None
         if not is_many and memory.most_bytes(self.executor, final_lens, evicts) <= limit:
             return None
-        final_lens -= (~self._mask()).sum(1)
+        prompt_lens = self._mask().sum(1)
         budget = self.state.kv_budget(self.executor, self.num_rows)
+        memory.check_one_row(self.executor, int(prompt_lens.max()), budget)
+        # A lone row gains nothing from waiting, except that its prompt can be cut finer.
+        final_lens = prompt_lens + (request.tokens_left if self.num_rows > 1 else 0)
         exceeds = is_many or memory.most_bytes(self.executor, final_lens, evicts) > budget
         return budget if exceeds else None
 

@@ -133,8 +133,10 @@ def test_a_pause_gives_memory_back_and_loses_nothing(pair, pools):
     with pair.fast.continuous_batching_context_manager(**configs(max_new_tokens=150)) as manager:
         manager.add_request(PROMPTS[1], "mine", streaming=True)
         manager.get_result(timeout=TIMEOUT_S)
-        with manager.pause(release_memory=True) as released:
+        with manager.pause(), manager.pause(release_memory=True) as released:
             assert released > 0 and not any(pool.capacity for pool in pools)
+            with pytest.raises(RuntimeError, match="inside a pause"):
+                manager.stop()
         assert finished(manager, 1)["mine"].generated_tokens == greedy(pair.stock, PROMPTS[1], 150)
 
 
@@ -153,3 +155,9 @@ def test_what_is_not_served_falls_back_aloud():
     with pytest.warns(UserWarning, match="TypicalLogitsWarper"):
         assert len(model.generate_batch(PROMPTS, **options)) == 3
     assert not hfaccel.report(model).accelerated
+
+
+def test_the_callers_autocast_does_not_reach_the_managers_thread(pair):
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        (result,) = pair.fast.generate_batch(PROMPTS[:1], **configs()).values()
+    assert result.generated_tokens == greedy(pair.stock, PROMPTS[0])

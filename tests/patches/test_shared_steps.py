@@ -121,3 +121,15 @@ def test_nothing_outlives_the_calls():
         del model
         assert all(reference() is None for reference in references)
     assert "hfaccel" not in {thread.name for thread in threading.enumerate()}
+
+
+def test_a_call_that_joins_after_a_weight_change_takes_no_old_prefix():
+    pair, has_hung, may_go_on = sharing(prefix_cache="1MiB"), threading.Event(), threading.Event()
+    hang = calling("streamer", {3: lambda: has_hung.set() or may_go_on.wait(TIMEOUT_S)})
+    earlier = in_thread(lambda: generate(pair.fast, **prompts(70), **hang))
+    assert has_hung.wait(TIMEOUT_S)
+    for model in pair:
+        model.model.layers[0].self_attn.v_proj.weight.data *= -1
+    check(pair, **prompts(70))
+    may_go_on.set()
+    earlier.result(TIMEOUT_S)

@@ -169,3 +169,15 @@ def test_a_penalty_treats_padding_as_stock_does(num_blocks):
     favourite = generate(pair.stock, **inputs)[1, 9].item()
     inputs["input_ids"][inputs["attention_mask"] == 0] = favourite
     check_call(pair, **inputs, repetition_penalty=50.0)
+
+
+def test_a_prompt_that_cannot_fit_is_refused_before_any_other_runs(steps):
+    with pytest.raises(torch.OutOfMemoryError, match="one row of 300 tokens"):
+        generate(limited(3).fast, **prompts(9, 9, 300))
+    assert not steps
+
+
+@pytest.mark.parametrize("lengths", [(60,), (60, 9)], ids=str)
+def test_a_row_that_outgrows_the_memory_says_so(lengths):
+    with pytest.raises(torch.OutOfMemoryError, match="kv_memory"):
+        generate(limited(1).fast, **prompts(*lengths))

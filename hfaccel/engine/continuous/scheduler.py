@@ -290,8 +290,7 @@ class ContinuousScheduler:
 
     def _refuse(self, row: Row) -> None:
         num_tokens, limit = len(row.prompt.tokens) + row.num_answered, self.kv_cache.budget.limit
-        problem = f"one row of {num_tokens} tokens does not fit in kv_memory, {limit:.0f} bytes"
-        self.too_large.append((row, torch.OutOfMemoryError(problem)))
+        self.too_large.append((row, too_large(num_tokens, limit)))
         row.sequence.truncate(0)
         self.running.remove(row)
 
@@ -309,6 +308,12 @@ class ContinuousScheduler:
         if self.engine.prefix_cache and row.sequence.seq_len > row.sequence.num_stored:
             _label(row)
             self.engine.prefix_cache.store(row.sequence)
+
+
+def too_large(num_tokens: int, budget: float) -> torch.OutOfMemoryError:
+    return torch.OutOfMemoryError(
+        f"one row of {num_tokens} tokens does not fit in kv_memory, {budget:.0f} bytes"
+    )
 
 
 def _label(row: Row) -> None:

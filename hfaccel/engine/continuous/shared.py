@@ -36,8 +36,8 @@ class SharedWorkers:
             worker.send(lambda: worker.loop.scheduler.add(rows))
             yield worker
         finally:
-            if not all(row.is_done for row in rows):
-                worker.send(lambda: worker.loop.end(rows))
+            is_over = all(row.is_done for row in rows)
+            ended = None if is_over else worker.send(lambda: worker.loop.end(rows))
             with self._lock:
                 _, count = self._workers.pop(key)
                 if count > 1:
@@ -45,6 +45,8 @@ class SharedWorkers:
             if count == 1:
                 worker.stop()
                 worker.thread.join()
+            if ended:  # Until then the worker may still use the rows.
+                ended.result()
 
 
 class SharedSteps:

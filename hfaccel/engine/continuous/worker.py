@@ -18,7 +18,7 @@ PATIENCE_SECONDS = 0.002
 
 
 class Worker:
-    """Nothing but the worker's thread touches the loop."""
+    """Only the worker's thread touches the loop, unless a command is holding that thread."""
 
     def __init__(self, loop: ContinuousLoop) -> None:
         """The thread launches on the caller's stream, and so sees the caller's writes."""

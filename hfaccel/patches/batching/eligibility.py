@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from hfaccel.distributed.ranks import Ranks, ranks_of
 from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
@@ -19,7 +21,8 @@ def examine_for_batching(state: PatchState, model: Any) -> Executor:
     family_of(model)
     if ranks_of(model).are_several:
         raise Unsupported("continuous batching is not served on a model that is split over ranks")
-    executor = examine(state, model, Ranks(), None, lambda _: None).executor
+    with torch.autocast(model.device.type, enabled=False):  # It does not reach stock's thread.
+        executor = examine(state, model, Ranks(), None, lambda _: None).executor
     if executor.runs_user_code:
         raise Unsupported("a hook or a module of yours would be shown other batches; remove it")
     if executor.rope_depends_on_length:

@@ -36,6 +36,8 @@ class BatchingManager(stock.ContinuousBatchingManager):
         self.background_thread_status = stock.BackgroundThreadStatus()
         self._lock, self._counter = threading.RLock(), itertools.count()
         self._rows: dict[str, list[Row]] = {}  # By request. Only the worker's thread uses it.
+        self._pausers: list[threading.Thread] = []
+        self._resumed = threading.Event()
         self._generation_thread: threading.Thread | None = None
         self._new_worker()
 
@@ -71,6 +73,8 @@ class BatchingManager(stock.ContinuousBatchingManager):
         with self._lock:
             if (thread := self._generation_thread) is None:
                 return
+            if threading.current_thread() in self._pausers:
+                raise RuntimeError("Cannot stop the manager from inside a pause.")
             worker, self._is_stopping = self._worker, True
             if hard_stop:
                 worker.send(lambda: worker.end_all(RuntimeError("the manager was stopped")))
@@ -90,27 +94,28 @@ class BatchingManager(stock.ContinuousBatchingManager):
         """Hold the batch between passes. Released KV is computed again afterwards."""
         if not self.is_running():
             raise RuntimeError("Cannot pause generation while no generation loop is running.")
-        worker, resumed = self._worker, threading.Event()
-
-        def settle() -> int | None:
-            scheduler, held = worker.loop.scheduler, worker.loop.scheduler.kv_cache.budget.held
-            worker.loop.drain()
-            worker.loop.engine.close()  # KV from now on may be of other weights.
-            if not release_memory:
-                return None
-            while scheduler.running:
-                scheduler.preempt(scheduler.running[-1])
-            scheduler.kv_cache.shrink()
-            return held - scheduler.kv_cache.budget.held
-
+        worker, scheduler = self._worker, self._worker.loop.scheduler
         try:
             with self._lock:
-                settled = worker.send(settle)
-                worker.send(resumed.wait)
-                worker.send(lambda: self._follow_model(worker))
-            yield settled.result()
+                self._pausers.append(threading.current_thread())
+                if len(self._pausers) == 1:
+                    self._resumed = threading.Event()
+                    settled = worker.send(worker.loop.drain)
+                    worker.send(self._resumed.wait)
+                    worker.send(lambda: self._follow_model(worker))
+                    settled.result()
+                    worker.loop.engine.close()  # KV from now on may be of other weights.
+                held = scheduler.kv_cache.budget.held
+                if release_memory:
+                    while scheduler.running:
+                        scheduler.preempt(scheduler.running[-1])
+                    scheduler.kv_cache.shrink()
+            yield held - scheduler.kv_cache.budget.held if release_memory else None
         finally:
-            resumed.set()
+            with self._lock:
+                self._pausers.remove(threading.current_thread())
+                if not self._pausers:
+                    self._resumed.set()
 
     # Requests
 
