@@ -14,9 +14,6 @@ HERE = Path(__file__).parent
 BENCH_OPTIONS = {
     "other_shapes": "--model mistral-7b qwen2.5-7b solar-64l arctic-2l --workload chat",
     "moe": "--model moe --workload chat batch",
-    "families": "--model gemma hybrid oss mla olmo --workload chat batch",
-    "bulk": "--model 8b 1b --workload bulk bulk-batching --repeats 1",
-    "threads": "--model 8b --workload threads threads-as-batch",
     "large": "--model 1b --workload batch-320 long-120k --repeats 1",
     "llamagen": "--model llamagen-xl llamagen-3b",
 }
@@ -24,7 +21,6 @@ NAMES = (
     "against_stock",  # Before scenarios, which needs Triton's cache filled.
     *BENCH_OPTIONS,
     *("scenarios", "fewer_bytes", "per_kernel", "shard_times", "arctic_accuracy"),
-    "family_accuracy",
     *("real_model", "perplexity"),  # These download their models.
 )
 

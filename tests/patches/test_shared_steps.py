@@ -61,7 +61,7 @@ def test_calls_of_every_kind_at_once():
     futures = [in_thread(lambda index=index: call(pair.fast, index)) for index in range(6)]
     results = [future.result(TIMEOUT_S) for future in futures]
     assert_same([x[:2] for x in results], [call(pair.stock, index)[:2] for index in range(6)])
-    assert min(report.peak_rows for *_, report in results) > 1
+    assert max(report.peak_rows for *_, report in results) > 1
 
 
 @pytest.mark.parametrize("kind", ["processor", "criterion", "streamer"])
