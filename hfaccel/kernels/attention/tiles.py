@@ -1,8 +1,10 @@
-"""Tile sizes for attention, measured on an H100 and reduced to fit smaller cards."""
+"""Tile sizes for attention, measured on Hopper and reduced to fit smaller cards."""
 
 from typing import NamedTuple
 
 from hfaccel.kernels.runtime import GPUProperties
+
+LARGE_SMEM = 160 * 1024  # A100s and H100s have more shared memory; consumer cards have less.
 
 
 class DecodeTile(NamedTuple):
@@ -27,6 +29,9 @@ def decode_tile(
     num_splits = min(max(2 * gpu.num_sms // programs, 1), 64)
     if head_bytes > 1024:  # There is no room for a second tile.
         num_warps, num_stages = 8, 1
+    elif head_bytes == 512 and group_size <= 16 and not fp8 and gpu.shared_memory >= LARGE_SMEM:
+        keys, num_warps, num_stages = (64, 4, 2) if 2 * programs > gpu.num_sms else (32, 4, 3)
+        num_splits = min(max(3 * gpu.num_sms // programs, 1), 64)
     elif head_bytes > 256 or group_size > 16:  # These need the registers.
         num_warps, num_stages = 8, 2
     elif fp8:
@@ -45,7 +50,8 @@ def prefill_tile(head_dim: int, itemsize: int, gpu: GPUProperties) -> PrefillTil
     if itemsize == 4:
         return PrefillTile(32, 32 if head_dim <= 128 else 16, 4, 1)
     if head_dim > 128:
-        return PrefillTile(64, 32, 4, 2)
-    if gpu.shared_memory < 160 * 1024:
+        is_hopper = gpu.shared_memory > 200 * 1024
+        return PrefillTile(128, 64, 8, 3) if is_hopper else PrefillTile(64, 32, 4, 2)
+    if gpu.shared_memory < LARGE_SMEM:
         return PrefillTile(64, 64, 4, 2)
     return PrefillTile(128, 64, 8, 5)

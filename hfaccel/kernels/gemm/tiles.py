@@ -51,6 +51,10 @@ def gemv_tile(
     """Choose the tile for one row. `itemsize` is the bytes per weight."""
     if out_features < 4 * gpu.num_sms:  # LoRA's A matrix: few programs, so wide ones.
         return GemmTile(1, 1, min(next_power_of_two(in_features), 4096), num_warps=8, num_stages=1)
+    if itemsize == 2 and in_features % 1024 == 512 and out_features >= in_features:
+        # Longer tiles would leave half of the last one empty.
+        is_tall = gated or out_features > 128 * gpu.num_sms
+        return GemmTile(1, 2, 512, 2, 1) if is_tall else GemmTile(1, 8, 512, 4, 1)
     tile_n, tile_k = 2, 1024
     if itemsize == 1:
         tile_n, tile_k = (2, 2048) if out_features > in_features else (4, 1024)
@@ -59,6 +63,8 @@ def gemv_tile(
     elif in_features >= out_features >= 12 * gpu.num_sms:
         # Few enough programs that all hold their first weights before the input is ready.
         tile_n = 8 if out_features <= 16 * gpu.num_sms else 4
+        if in_features > 4096 and 16 * gpu.num_sms < out_features < 24 * gpu.num_sms:
+            tile_n = 2  # Long rows on too few programs to fill the card.
     tile_k = min(next_power_of_two(in_features), tile_k)
     return GemmTile(1, tile_n, tile_k, num_warps=4, num_stages=1)
 
@@ -69,6 +75,8 @@ def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTil
     tile_n = 64 if allow_split_k or out_features >= 16 * gpu.num_sms else 32
     tile_k, num_stages = 256 // itemsize, 3 if gated or out_features > 128 * gpu.num_sms else 5
     programs = gpu.num_sms
+    if gated and itemsize == 2 and programs < out_features / tile_n < 1.5 * programs:
+        tile_k, num_stages = 64, 6  # Most SMs have one program, which needs more in flight.
     if weight_dtype.itemsize == 1 and dtype != torch.float32:
         # Dequantizing stalls a program, so there have to be more of them.
         tile_n, tile_k, num_stages = (32, 128, 5) if gated else (64, 256, 3)
