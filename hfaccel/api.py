@@ -83,7 +83,8 @@ def quantize(model: Model, format: str) -> Model:
     """Store the decoder's projections and experts in fewer bits, in place, and return `model`.
 
     "fp8" and "int8" have a scale per output channel. "deepspeed-fp8" and "deepspeed-fp6" convert
-    only experts. All are lossy, and none needs the model to be patched.
+    only experts. "int4" (groups of 128) and "fp8-dynamic" are compressed-tensors' formats, and
+    "mxfp4" converts gpt-oss's experts. All are lossy, and none needs the model to be patched.
     """
     inner = unwrap_model(model)
     family_of(inner)

@@ -33,7 +33,9 @@ def t5():
 @pytest.mark.parametrize("function", [hfaccel.patch, hfaccel.unpatch, hfaccel.report])
 @pytest.mark.parametrize("thing", ["a name", None, torch.nn.Linear(1, 1)], ids=type)
 def test_only_transformers_models_are_accepted(function, thing):
-    with pytest.raises(TypeError, match=f"transformers model, not {type(thing).__name__}"):
+    with pytest.raises(
+        TypeError, match=f"transformers model or pipeline, not {type(thing).__name__}"
+    ):
         function(thing)
 
 
@@ -53,7 +55,9 @@ def test_report_describes_this_threads_latest_call(pair):
     backend = "triton" if ON_GPU else "torch"
     assert (report.backend, report.cuda_graph, report.prefill_tokens) == (backend, ON_GPU, 13)
     assert str(report).startswith(f"hfaccel: accelerated, {backend} backend")
-    assert not in_thread(lambda: hfaccel.report(pair.fast)).result(TIMEOUT_S).accelerated
+    in_thread(lambda: generate(pair.fast, **prompts(5))).result(TIMEOUT_S)
+    assert hfaccel.report(pair.fast) is report
+    assert in_thread(lambda: hfaccel.report(pair.fast)).result(TIMEOUT_S).prefill_tokens == 5
     hfaccel.release(pair.fast)
     check(pair, **prompts(9, 4))
 

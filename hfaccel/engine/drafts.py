@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hfaccel.executors.base import Executor
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
 MIN_MATCH, MAX_MATCH = 2, 32
 MAX_DRAFT = 31
@@ -31,6 +32,13 @@ class DraftCosts(NamedTuple):
     step: float  # The card waits while the host reads the result and drafts again.
     token: float
     context: float = 0.0  # Per draft token and token of its context.
+    # With a small sliding window, a draft that ran into the next block would add much to the KV.
+    stays_in_block: bool = False
+
+    def limit(self, seq_len: int, tokens_left: float) -> float:
+        """Return the longest draft that may follow a sequence's next token."""
+        room = BLOCK_SIZE - seq_len % BLOCK_SIZE if self.stays_in_block else math.inf
+        return min(tokens_left, room) - 1
 
 
 def draft_costs(executor: Executor) -> DraftCosts | None:
@@ -39,7 +47,8 @@ def draft_costs(executor: Executor) -> DraftCosts | None:
         return None
     if executor.vocab_size > sys.maxunicode:
         return None
-    return _estimate_costs(executor)
+    windows = (group.spec.sliding_window or math.inf for group in executor.cache_groups)
+    return _estimate_costs(executor)._replace(stays_in_block=min(windows) < 2 * BLOCK_SIZE)
 
 
 def _estimate_costs(executor: Executor) -> DraftCosts:

@@ -34,7 +34,7 @@ class SpeculativeSteps:
             if self._verified and self._verified[0][0] == int(next_inputs):
                 return Scores(self._verified.popleft()[1], self.plain.sampler.all_rows)
             self._verified.clear()
-            if length := self._draft_length(tokens_left - 1):
+            if length := self._draft_length(tokens_left):
                 draft = self._drafter.draft(length, self.plain.engine.executor.vocab_size)
                 return self._verify([int(next_inputs), *draft])
         return self.plain.execute(next_inputs, tokens_left)
@@ -48,7 +48,8 @@ class SpeculativeSteps:
         self.plain.accept()
         self._is_up_to_date = False
 
-    def _draft_length(self, limit: float) -> int:
+    def _draft_length(self, tokens_left: float) -> int:
+        limit = self.costs.limit(self.plain.scheduler.sequences[0].seq_len, tokens_left)
         return (draft_lengths([self._drafter], [limit], self.costs) or [0])[0]
 
     def _verify(self, ids: list[int]) -> Scores:

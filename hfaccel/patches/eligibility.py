@@ -12,7 +12,7 @@ from hfaccel.executors.base import Executor
 from hfaccel.patches.cache_eligibility import check_cache
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.multimodal import media_arguments, rope_positions, takes_three_positions
-from hfaccel.patches.restart import may_restart
+from hfaccel.patches.restart import may_restart, restarts_whole
 
 _UNDERSTOOD = {
     CACHE_KEYWORD,
@@ -80,7 +80,8 @@ def check_call(
         _check_recurrent(config, mask, assisted)
     is_own_cache = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False)
     is_plain = is_own_cache and embeds is None and not (assisted or config.is_assistant)
-    if config.use_cache and not is_plain and may_restart(model, past, max_columns):
+    may_drop = config.use_cache and may_restart(model, past, max_columns)
+    if may_drop and not (is_plain and restarts_whole(model)):
         raise Unsupported("the model replaces its cache on passing its original context length")
     if not config.use_cache or "flash" in (text_config._attn_implementation or ""):
         check_not_packed(positions, mask)

@@ -1,6 +1,7 @@
 """Phi-3 drops its cache on passing its original context length, and computes every token again."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,12 @@ def may_restart(model: Any, num_cached: int, max_columns: int) -> bool:
     family = family_of_class(type(model))
     column = family.restart_column(model.config) if family and family.restart_column else None
     return column is not None and num_cached <= column < max_columns - 1
+
+
+def restarts_whole(model: Any) -> bool:
+    """Whether it then reads every token. Older releases go on from the last token alone."""
+    prepare = inspect.unwrap(type(model).prepare_inputs_for_generation)
+    return "next_sequence_length" in prepare.__code__.co_consts
 
 
 def restart_members(user_class: Any) -> dict[str, Callable[..., Any]]:

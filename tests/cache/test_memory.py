@@ -55,7 +55,7 @@ def largest_held_and_stocks(pair, pools, **options):
     ids=str,
 )
 def test_sliding_layers_beside_a_full_one_hold_their_window(
-    lengths, new_tokens, prefix_cache, pools
+    lengths, new_tokens, prefix_cache, pools, free_drafts
 ):
     pair = mostly_sliding_qwen3()
     hfaccel.patch(pair.fast, prefix_cache=prefix_cache)

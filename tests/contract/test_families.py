@@ -1,8 +1,11 @@
 """The contract again, with each other family in Llama's place."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tests.contract import test_dropin
 from tests.helpers import pairs
@@ -66,6 +69,9 @@ def in_llamas_place(request, monkeypatch):
 
     for module in (test_dropin, pairs):
         monkeypatch.setattr(module, "build_model", build_instead)
+    # torch's memory-efficient attention, and so stock, is wrong for 65 queries on one KV head.
+    with sdpa_kernel(SDPBackend.MATH) if family == "gemma4" else nullcontext():
+        yield
 
 
 @pytest.mark.parametrize("full_layers", [0, 1])

@@ -51,7 +51,9 @@ def test_offloaded_layers(family, away, tmp_path):
     model = type(stock).from_pretrained(tmp_path, device_map=places, offload_folder=tmp_path / "x")
     check_modes(Pair(stock, hfaccel.patch(model)))
     assert model.model.layers[1].self_attn.o_proj.weight.is_meta
-    assert hfaccel.report(model).backend == ("triton" if ON_GPU else "torch")
+    if family != "deepseek_v3":  # Its kernels need `kv_b_proj` in place, so it is not fused.
+        report = hfaccel.report(model)
+        assert (report.executor, report.backend) == ("fused", "triton" if ON_GPU else "torch")
 
 
 def test_everything_offloaded_after_patching_with_lora():

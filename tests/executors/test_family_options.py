@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+import transformers
 
 import hfaccel
+from hfaccel.patches.restart import restarts_whole
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import TINY
 from tests.helpers.pairs import Pair, build_pair, check, generate, prompts
@@ -15,13 +17,16 @@ def pair_of(family, **overrides):
     return build_pair(family, **TINY[family] | overrides)
 
 
+@pytest.mark.core
 @pytest.mark.parametrize("length", [20, 31, 40])
 def test_phi3_passing_its_original_context_length(length):
     factors = {"short_factor": [1.0] * 6, "long_factor": [3.0] * 6}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75, **factors}
     pair = pair_of("phi3", original_max_position_embeddings=32, rope_parameters=rope)
     check(pair, **prompts(length, 9), max_new_tokens=16)
-    assert hfaccel.report(pair.fast).executor == "fused"
+    is_fused = length > 32 or restarts_whole(pair.fast)
+    assert hfaccel.report(pair.fast).executor == ("fused" if is_fused else "generic")
+    assert is_fused or not transformers.__version__.startswith("5.27")
 
 
 @pytest.mark.parametrize(

@@ -57,9 +57,11 @@ def test_results_are_those_of_stocks_own_manager(pair, capsys):
 def test_samples_are_named_as_stocks_and_follow_the_seed(pair):
     def answers(seed):
         options = configs({"seed": seed}, do_sample=True, num_return_sequences=3)
-        results = pair.fast.generate_batch(PROMPTS[:1], **options)
-        assert list(results) == ["req_0__child#0", "req_0__child#1", "req_0"]
-        return [tuple(result.generated_tokens) for result in results.values()]
+        with pair.fast.continuous_batching_context_manager(**options) as manager:
+            manager.add_requests(PROMPTS[:1])
+            results = finished(manager, 3)
+        names = ("req_0", "req_0__child#0", "req_0__child#1")
+        return [tuple(results[name].generated_tokens) for name in names]
 
     assert answers(1) == answers(1) != answers(2) and len(set(answers(1))) == 3
     assert hfaccel.report(pair.fast).prefill_tokens == 3

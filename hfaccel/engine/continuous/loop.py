@@ -264,8 +264,9 @@ class ContinuousLoop:
                 alike = (x.drafter for x in rows if x.prompt is row.prompt and x is not row)
                 assert row.drafter is not None
                 row.drafter.siblings = [x for x in alike if x][: drafting.MAX_SIBLINGS]
-        limits = [row.max_new_tokens - row.num_answered - 1 for row in rows]
-        return draft_lengths([row.drafter for row in rows if row.drafter], limits, self._costs)
+        costs = self._costs
+        limits = [costs.limit(x.sequence.seq_len, x.max_new_tokens - x.num_answered) for x in rows]
+        return draft_lengths([row.drafter for row in rows if row.drafter], limits, costs)
 
 
 def _continues(slots: list[Slot], place: int, token: int) -> bool:

@@ -125,8 +125,10 @@ def _package(frame: FrameType) -> str:
 
 
 def _is_foreign(frame: FrameType) -> bool:
+    """Whether it is the user's code. What a library does within itself is not."""
     package = _package(frame)
-    return bool(package) and not (is_stock_module(package) or package in _PURE_LIBRARIES)
+    is_library = package in _PURE_LIBRARIES or package in _OUTSIDE_LIBRARIES
+    return bool(package) and not (is_stock_module(package) or is_library)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -25,6 +25,7 @@ def attend_reference(
     `sinks` are the layer's, shaped to broadcast over [..., queries, 1].
     """
     if params.softcap is None and sinks is None:
+        query, keys, values = map(aligned, (query, keys, values))
         return F.scaled_dot_product_attention(query, keys, values, mask, scale=params.scale)
     scores = (query @ keys.mT).float().mul_(params.scale)
     if params.softcap is not None:
@@ -34,6 +35,14 @@ def attend_reference(
     if sinks is not None:
         scores = torch.cat([scores, sinks.float().expand(*scores.shape[:-1], 1)], -1)
     return scores.softmax(-1)[..., : keys.shape[-2]].to(values.dtype) @ values
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Copy a view that torch's attention would fault on: on a GPU it assumes 16-byte alignment."""
+    offsets = (x.storage_offset(), *x.stride()[:-1])
+    if x.is_cpu or all(offset * x.itemsize % 16 == 0 for offset in offsets):
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
 
 
 @jit()

@@ -93,6 +93,7 @@ def check_forward_code(model: Any, cache: Any) -> Guard:
         (
             (type(model), (*MODULE_METHODS, *_STEP_METHODS, *_MODEL_PROPERTIES)),
             *((cls, _CACHE_METHODS) for cls in _CACHE_CLASSES),
+            (transformers.DynamicCache, ("has_previous_state",)),  # On a layer, it is data.
             (transformers.utils.ModelOutput, _OUTPUT_METHODS),
             (type(activations.ACT2FN), ("__getitem__",)),
             (type(model.config), _CONFIG_METHODS),

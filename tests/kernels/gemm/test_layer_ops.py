@@ -87,7 +87,7 @@ def test_act_and_mul(dtype, shape, activation, layout):
     if layout == "joined":
         gate, up = torch.cat([gate, up], -1).chunk(2, -1)
     elif layout == "one-gate":
-        gate = gate[..., :1].contiguous()
+        gate = gate[..., :1].clamp(min=-3)  # Below, torch's own GELU cancels, even in fp32.
     exact = act_and_mul_reference(*in_fp32((gate, up)), activation)
     reference = act_and_mul_reference(gate, up, activation)
     assert_as_accurate(act_and_mul(gate, up, activation), reference, exact)

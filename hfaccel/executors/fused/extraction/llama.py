@@ -33,6 +33,11 @@ from hfaccel.executors.fused.spec import TopModules
 
 def top_modules(context: Context, model: Any) -> TopModules:
     base = context.children(decoder_of(model), "Model")
+    # From this layer on, stock's prefill keeps only the last tokens.
+    first = getattr(decoder_of(model), "first_kv_shared_layer_idx", None)
+    sharing = [] if first is None else list(base["layers"])[first:]
+    if not all(getattr(getattr(x, "self_attn", x), "is_kv_shared_layer", True) for x in sharing):
+        raise Unsupported("`first_kv_shared_layer_idx` does not fit the layers")
     return TopModules(
         base["embed_tokens"], base["layers"], base["norm"], model.lm_head, base["rotary_emb"]
     )
