@@ -1,4 +1,4 @@
-"""Every stored GPU result: python benchmarks/measure_all.py FOLDER [NAME...]
+"""Every stored H100 result: python benchmarks/measure_all.py FOLDER [NAME...]
 
 Each benchmark has a process of its own, and one that fails does not stop the rest.
 """

@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from hfaccel.executors.fused.families import FAMILIES
+
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 ALL_REDUCE_SECONDS = 15e-6  # Assumed, not measured.
@@ -49,8 +51,11 @@ def generic() -> str:
 
 def model_types() -> str:
     groups: dict[tuple[str, str, str], list[str]] = {}
+    fused = {family.home.rpartition("modeling_")[2] for family in FAMILIES}
     for x in stored("model_types")["results"]:
         assert x["same_tokens"], x["type"]
+        if x["type"].removesuffix("_text") in fused:
+            continue
         key = (x["executor"] or "none", "yes" if x["graphs"] else "no", x["reason"])
         groups.setdefault(key, []).append(x["type"])
     order = sorted(groups, key=lambda key: (key[0], key[1] == "no", key[2]))
@@ -114,6 +119,14 @@ def accuracy() -> str:
     }
     rows = ([case, f"{x['stock']:.4f}", f"{x['hfaccel']:.4f}"] for case, x in errors.items())
     return table("Model|Unpatched|Patched", rows)
+
+
+def family_accuracy() -> str:
+    rows = (
+        [f"`{x['model']}`", x["case"], f"{x['stock']:.4f}", f"{x['hfaccel']:.4f}"]
+        for x in stored("family_accuracy_h200")["results"]
+    )
+    return table("Model|Case|Unpatched|Patched", rows)
 
 
 def cpu() -> str:
@@ -186,6 +199,9 @@ def rendered(page: Path) -> str:
         "machine": machine(),
         "workloads": workloads("workloads_h100", with_stock=True),
         "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_h100"),
+        "families": workloads("families_h200"),
+        "scheduling": workloads("bulk_h200", "threads_h200"),
+        "family_accuracy": family_accuracy(),
         "compiled": compiled(),
         "scenarios": scenarios(),
         "real_model": real_model(),

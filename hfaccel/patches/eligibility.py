@@ -81,7 +81,8 @@ def check_call(
     is_own_cache = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False)
     is_plain = is_own_cache and embeds is None and not (assisted or config.is_assistant)
     may_drop = config.use_cache and may_restart(model, past, max_columns)
-    if may_drop and not (is_plain and restarts_whole(model)):
+    only_in_prefill = may_drop and not past and not may_restart(model, columns, max_columns)
+    if may_drop and not (is_plain and (only_in_prefill or restarts_whole(model))):
         raise Unsupported("the model replaces its cache on passing its original context length")
     if not config.use_cache or "flash" in (text_config._attn_implementation or ""):
         check_not_packed(positions, mask)

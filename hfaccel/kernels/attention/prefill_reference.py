@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hfaccel.kernels.attention.online_softmax import attend_reference
+from hfaccel.kernels.attention.online_softmax import aligned, attend_reference
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import ceil_div
@@ -47,6 +47,7 @@ def attend_causally(
         keys, values = (x.repeat_interleave(group_size, 1) for x in (keys, values))
     if context_len:
         return _attend_in_two_parts(queries, keys, values, params.scale)
+    queries, keys, values = map(aligned, (queries, keys, values))
     return F.scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=params.scale)
 
 

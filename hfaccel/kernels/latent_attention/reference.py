@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hfaccel.kernels.attention.online_softmax import aligned
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata
 from hfaccel.kernels.attention.prefill_reference import QUERY_TILE, attend_causally
 from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
@@ -79,6 +80,7 @@ def _attend_absorbed(
     rows = torch.cat([absorbed, query_rope], 2).view(len(entries), 1, -1, entries.shape[-1])
     # Whole entries serve as values, because torch's fast attention needs equal sizes.
     attend = partial(F.scaled_dot_product_attention, rows, attn_mask=mask, scale=params.scale)
+    entries = aligned(entries)
     output = attend(entries, entries)
     # Masking does not stop NaN, and a masked entry may be another sequence's in a decode step.
     if mask is not None and mask.ndim == 4 and output.isnan().any():

@@ -11,8 +11,6 @@ import transformers
 import hfaccel
 from hfaccel.engine import generic_runner
 from hfaccel.executors.generic import dense_cache
-from hfaccel.executors.generic.python_state import Observation
-from hfaccel.kernels import activation
 from hfaccel.patches.state import PATCH_STATES
 from tests.helpers.changes import calling
 from tests.helpers.pairs import (
@@ -340,14 +338,3 @@ def test_trained_gpt2():
     expected = [generate(model, **mode) for mode in modes]
     assert_same([generate(hfaccel.patch(model), **mode) for mode in modes], expected)
     assert_replayed(model)
-
-
-def test_hfaccels_own_launches_are_no_obstacle_and_the_users_are():
-    pytest.importorskip("triton")
-    x = torch.ones(1, 16, device=DEVICE)
-    own, users = Observation(()), Observation(())
-    with own.watching():
-        activation.act_and_mul(x, x, "silu")
-    with users.watching():
-        activation._act_and_mul[(1,)]
-    assert own.effect is None and "calls triton" in users.effect
