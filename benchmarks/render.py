@@ -54,8 +54,8 @@ def model_types() -> str:
     fused = {family.home.rpartition("modeling_")[2] for family in FAMILIES}
     for x in stored("model_types")["results"]:
         assert x["same_tokens"], x["type"]
-        if x["type"].removesuffix("_text") in fused:
-            continue
+        if x["executor"] == "generic" and x["type"].removesuffix("_text") in fused:
+            continue  # It was measured on the generic executor, which it no longer gets.
         key = (x["executor"] or "none", "yes" if x["graphs"] else "no", x["reason"])
         groups.setdefault(key, []).append(x["type"])
     order = sorted(groups, key=lambda key: (key[0], key[1] == "no", key[2]))

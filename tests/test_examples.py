@@ -16,7 +16,7 @@ pytestmark = pytest.mark.download
     [
         ("pipeline", "transformers"),
         ("grpo", "trl"),
-        ("evaluation", "lm_eval"),
+        pytest.param("evaluation", "lm_eval", marks=pytest.mark.exhaustive),
         ("json_output", "xgrammar"),
         pytest.param("image_question", "PIL", marks=pytest.mark.exhaustive),
     ],

@@ -19,6 +19,7 @@ from tests.helpers.pairs import (
 )
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.pairwise(strength=1)
 QUICK_FAMILIES = ("gemma2", "qwen3_5")
 
 

@@ -19,26 +19,36 @@ def pytest_collection_modifyitems(config, items):
     left_out, by_test = set(), defaultdict(list)
     for item in items:
         can_run = DEVICE.type == "cuda" or not item.get_closest_marker("gpu")
-        if item.get_closest_marker("exhaustive"):
+        if item.get_closest_marker("exhaustive") or _repeats_without_graphs(item):
             left_out.add(item)
         elif item.get_closest_marker("pairwise") and hasattr(item, "callspec") and can_run:
             by_test[item.path, item.originalname].append(item)
     for cases in by_test.values():
-        chosen = pairwise([_values(item) for item in cases])
+        options = cases[0].get_closest_marker("pairwise").kwargs
+        chosen = pairwise([_values(item) for item in cases], **options)
         left_out.update(item for index, item in enumerate(cases) if index not in chosen)
     config.hook.pytest_deselected(items=[item for item in items if item in left_out])
     items[:] = [item for item in items if item not in left_out]
 
 
-def pairwise(cases):
-    """Return the indices of a few cases that have every pair of values that any case has."""
-    pairs = [set(itertools.combinations_with_replacement(enumerate(case), 2)) for case in cases]
+def pairwise(cases, strength=2):
+    """Return the indices of a few cases that have every pair of values that any case has.
+
+    With a `strength` of 1, they only have every value.
+    """
+    pairs = [set(itertools.combinations_with_replacement(enumerate(x), strength)) for x in cases]
     missing, chosen = set().union(*pairs), set()
     while missing:
         best = max(range(len(cases)), key=lambda index: len(pairs[index] & missing))
         chosen.add(best)
         missing -= pairs[best]
     return chosen
+
+
+def _repeats_without_graphs(item):
+    """Only the contract on Llama runs both ways. The rest take the way that a GPU takes."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("graphs_or_not") == "eager" and item.path.name != "test_dropin.py"
 
 
 def _values(item):

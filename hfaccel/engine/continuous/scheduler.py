@@ -5,6 +5,7 @@ are decoding. If those run out of blocks, the youngest is *preempted*: it gives 
 back to the head of the queue, and is computed again later.
 """
 
+import math
 from collections import deque
 from typing import NamedTuple
 
@@ -46,7 +47,9 @@ class ContinuousScheduler:
         self._plan: Plan | None = None  # The latest, until the rows change.
         self._passes = Scheduler(kv_cache, [], None)  # Of the latest plan's decoding rows.
         self._num_alike = 0  # Passes since the rows last changed.
-        self._rows_when_admitting = 0
+        # Processors are called once for each step that any row is at. So rows that have some are
+        # admitted in cohorts, which then keep in step: only when no more than so many are running.
+        self._cohort_threshold = math.inf
 
     def add(self, rows: list[Row]) -> None:
         """Queue rows. Those whose prompts are in the cache already run at once."""
@@ -96,7 +99,6 @@ class ContinuousScheduler:
             return Plan(list(drafts), step, [], None, {})
 
         num_running, decoding = len(self.running), self.decoding()
-        # Processors are called for each step that any row is at, so rows had best keep in step.
         admits_alone = self._wants_cohorts() and self._may_admit()
         while not self._has_room(needs := self._blocks_for(decoding, [1] * len(decoding))):
             self._free_some()
@@ -112,11 +114,11 @@ class ContinuousScheduler:
 
         self._passes = Scheduler(self.kv_cache, [row.sequence for row in decoding], None)
         num_steps = 1 if chunks else self._num_steps(decoding)
-        if num_steps > 1 and not self._has_room(self._most_blocks(len(decoding))):
-            num_steps = 1
-        self.kv_cache.make_room(
-            needs if num_steps == 1 else self._blocks_ahead(decoding, num_steps)
-        )
+        if num_steps > 1:
+            ahead = self._blocks_for(decoding, [num_steps] * len(decoding))
+            ahead += self._per_pool(0, states=len(decoding))  # A shared state needs a second.
+            needs, num_steps = (ahead, num_steps) if self._has_room(ahead) else (needs, 1)
+        self.kv_cache.make_room(needs)
         step, batch = None, None
         if decoding:
             ones = np.ones(len(decoding), np.int64)
@@ -175,8 +177,8 @@ class ContinuousScheduler:
             chunks[row], budget = count, budget - count
             if count == row.num_missing and not row.answer:
                 copies[row] = self._admit_copies(row, needs)
-        if chunks:
-            self._rows_when_admitting = len(self.running) if budget > 0 else self.max_rows * 2
+        if chunks:  # If the pass is full, the cohort goes on in the next.
+            self._cohort_threshold = 0.75 * len(self.running) if budget > 0 else math.inf
         return needs
 
     def _admit(self, needs: np.ndarray) -> Row | None:
@@ -186,8 +188,7 @@ class ContinuousScheduler:
         if not self.waiting or len(self.running) >= self.max_rows or self.waiting[0].slot >= 0:
             return None
         row, cache = self.waiting[0], self.kv_cache
-        whole = self._most_blocks(1) * (np.arange(len(needs)) >= len(cache.pools))
-        whole[: len(cache.pools)] = ceil_div(row.num_missing + 1, BLOCK_SIZE)
+        whole = self._per_pool(ceil_div(row.num_missing + 1, BLOCK_SIZE), states=2)
         fits = self._has_room(needs + whole + self._headroom(len(self.running)))
         if self.running and not fits:
             return None
@@ -220,7 +221,7 @@ class ContinuousScheduler:
         return sampling is not None and sampling.processors is not None
 
     def _may_admit(self) -> bool:
-        return not self._wants_cohorts() or 4 * len(self.running) <= 3 * self._rows_when_admitting
+        return not self._wants_cohorts() or len(self.running) <= self._cohort_threshold
 
     # Blocks
 
@@ -234,7 +235,7 @@ class ContinuousScheduler:
 
     def _blocks_for(self, rows: list[Row], counts: list[int]) -> np.ndarray:
         """Count the new blocks in each pool that one pass with so many tokens per row needs."""
-        sequences, needs = [row.sequence for row in rows], self._most_blocks(len(rows)) // 2
+        sequences, needs = [row.sequence for row in rows], self._per_pool(0, states=len(rows))
         begins = [sequence.seq_len for sequence in sequences]
         ends = [begin + count for begin, count in zip(begins, counts, strict=True)]
         for group, pool in enumerate(self.kv_cache.pools if rows else ()):
@@ -243,18 +244,14 @@ class ContinuousScheduler:
             needs[group] = len(missing_blocks(tables, begins, ends))
         return needs
 
-    def _blocks_ahead(self, rows: list[Row], num_steps: int) -> np.ndarray:
-        return self._blocks_for(rows, [num_steps] * len(rows))
-
-    def _most_blocks(self, num_rows: int) -> np.ndarray:
-        """Bound what so many rows need for their next several steps."""
-        return np.full(len(self.kv_cache.all_pools), 2 * num_rows)
+    def _per_pool(self, blocks: int, states: int) -> np.ndarray:
+        """Return a count for each of the cache's pools: of KV blocks, then of recurrent states."""
+        cache = self.kv_cache
+        return np.array([blocks] * len(cache.pools) + [states] * len(cache.state_pools))
 
     def _headroom(self, num_rows: int) -> np.ndarray:
         """Return the blocks to keep free, so that preemption stays rare."""
-        headroom = np.full(len(self.kv_cache.all_pools), num_rows)
-        headroom[: len(self.kv_cache.pools)] = ceil_div(num_rows, 2)
-        return headroom
+        return self._per_pool(ceil_div(num_rows, 2), states=num_rows)
 
     def _num_steps(self, rows: list[Row]) -> int:
         """Describe ever more steps at once, the longer that the rows have stayed the same."""
@@ -281,10 +278,9 @@ class ContinuousScheduler:
                 scheduler.shrink_sliding_pools()
 
     def _free_some(self) -> None:
-        if len(self.running) > 1:
+        # A lone row whose token is on its way is not refused yet, since that may be its last.
+        if len(self.running) > 1 or self.running[0].slot >= 0:
             self.preempt(self.running[-1])
-        elif self.running[0].slot >= 0:  # That token may be its last.
-            self.preempt(self.running[0])
         else:
             self._refuse(self.running[0])
 

@@ -17,7 +17,7 @@ from tests.helpers.attention import metadata_for
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random
 from tests.helpers.pairs import DEVICE
 
-pytestmark = pytest.mark.pairwise
+pytestmark = pytest.mark.pairwise(strength=1)  # Interpreting a case takes seconds.
 
 
 class Shape(NamedTuple):
