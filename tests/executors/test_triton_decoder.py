@@ -20,7 +20,7 @@ from tests.helpers.pairs import (
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.pairwise(strength=1)
-QUICK_FAMILIES = ("gemma2", "qwen3_5")
+QUICK_FAMILIES = ("qwen3_5",)
 
 
 @pytest.fixture(autouse=True)
@@ -68,6 +68,7 @@ def test_each_familys_parts(family, lengths):
 
 
 @needs_torchao
+@pytest.mark.exhaustive
 def test_fp8_weights_with_a_prefix_cache():
     pair = Pair(*(hfaccel.quantize(x, "fp8") for x in build_pair(num_hidden_layers=1)))
     hfaccel.patch(pair.fast, prefix_cache="1MiB")
@@ -84,6 +85,7 @@ def test_quantised_experts(family, name):
     check_on_triton(Pair(*(hfaccel.quantize(model, name) for model in pair)), **prompts(3))
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["arctic", "mixtral"])
 def test_deepspeed_experts_of_an_odd_width_are_called(family):
     narrow = {"hidden_size": 16, "intermediate_size": 9, "num_hidden_layers": 1}

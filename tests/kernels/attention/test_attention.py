@@ -164,6 +164,7 @@ def test_decode_attention(dtype, shape, lengths):
     case.compare(1, twice)
 
 
+@pytest.mark.exhaustive  # `test_small_blocks` and `test_fp8_blocks` run it too.
 @each_dtype
 @each_shape
 def test_verify_attention(dtype, shape):
