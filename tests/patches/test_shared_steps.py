@@ -133,3 +133,20 @@ def test_a_call_that_joins_after_a_weight_change_takes_no_old_prefix():
     check(pair, **prompts(70))
     may_go_on.set()
     earlier.result(TIMEOUT_S)
+
+
+@pytest.mark.parametrize("options", [{}, {"eos_token_id": list(range(7, 101, 9))}], ids=str)
+def test_recurrent_rows_that_end_while_others_have_gone_on(options):
+    """Their earlier states have been freed by then, so ending must not go back to one."""
+    pair, endless = sharing("qwen3_5"), threading.Event()
+
+    def until_the_other_ends(input_ids, scores, **kwargs):
+        return torch.tensor([endless.is_set()], device=input_ids.device)
+
+    limits = {"max_new_tokens": 10**5, "stopping_criteria": [until_the_other_ends]}
+    other = in_thread(lambda: generate_unseeded(pair.fast, **prompts(5), **limits))
+    try:
+        check_scenario(pair, lambda x: generate(x, **prompts(9, 4), **options, **WITH_LOGITS))
+    finally:
+        endless.set()
+    other.result(TIMEOUT_S)

@@ -61,9 +61,10 @@ class ContinuousScheduler:
         """Let go of rows that are done."""
         for row in rows:
             sequence = row.sequence
-            # A pass that ran ahead has computed its last token, which stock does not.
-            sequence.truncate(len(row.prompt.tokens) + max(len(row.answer) - 1, 0))
-            sequence.next_position = row.position_of(sequence.seq_len) if sequence.seq_len else 0
+            if self.keeps_blocks and not row.error:
+                # A pass that ran ahead has computed its last token, which stock does not.
+                sequence.truncate(len(row.prompt.tokens) + len(row.answer) - 1)
+                sequence.next_position = row.position_of(sequence.seq_len)
             self._offer_prefix(row)
             if not self.keeps_blocks:
                 sequence.truncate(0)
