@@ -1,7 +1,5 @@
 """One cache group's blocks of keys and values."""
 
-import bisect
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -43,13 +41,10 @@ class BlockPool(SlabPool):
 
     def view(self, block: int, num_tokens: int) -> Tensor:
         """Return a block's first tokens: [layers, sides, num_kv_heads, num_tokens, head_dim]."""
-        slabs, starts, places, _, _ = self._memory
-        place = places.item(block)
-        index = bisect.bisect(starts, place) - 1
+        slab, index = self._find(block)
         # One operation, since beam search copies blocks while the GPU waits.
-        block_stride, *strides = slabs[index].stride()
-        offset = (place - starts[index]) * block_stride
-        return slabs[index].as_strided(self.layout.block_shape(num_tokens), strides, offset)
+        block_stride, *strides = slab.stride()
+        return slab.as_strided(self.layout.block_shape(num_tokens), strides, index * block_stride)
 
     def locate(self, blocks: np.ndarray, offsets: np.ndarray) -> Tensor:
         """Turn tokens' blocks, and their offsets in those, into an index for `read` or `write`."""

@@ -90,9 +90,8 @@ class SlabPool:
 
     def whole(self, block: int) -> Tensor:
         """Return one block's memory."""
-        slabs, starts, places, _, _ = self._memory
-        index = bisect.bisect(starts, places.item(block)) - 1
-        return slabs[index][places.item(block) - starts[index]]
+        slab, index = self._find(block)
+        return slab[index]
 
     def share(self, blocks: list[int]) -> None:
         """Add a reference to each of these blocks."""
@@ -129,6 +128,13 @@ class SlabPool:
     def close(self) -> None:
         """Give all the memory back now, though a traceback may still refer to the pool."""
         self.slabs.clear()
+
+    def _find(self, block: int) -> tuple[Tensor, int]:
+        """Return a block's slab, and its index there."""
+        slabs, starts, places, _, _ = self._memory
+        place = places.item(block)
+        number = bisect.bisect(starts, place) - 1
+        return slabs[number], place - starts[number]
 
     def _count(self, blocks: list[int], change: int) -> None:
         ref_counts = self.ref_counts.data  # Far faster than numpy's indexing, an item at a time.
