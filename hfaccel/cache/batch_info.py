@@ -3,7 +3,7 @@
 import enum
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.recurrent_state import StateTable
 from hfaccel.cache.spec import CacheGroup, StateGroup
-from hfaccel.kernels.attention.paged_kv import AttentionMetadata, VarlenMetadata
+from hfaccel.kernels.attention.paged_kv import AttentionMetadata, SharedPrefixes, VarlenMetadata
 from hfaccel.kernels.delta_rule.state import StateMetadata
 
 
@@ -38,6 +38,23 @@ class BatchInfo(NamedTuple):
         return self._replace(cos_sin=self.cos_sin.to(device), decodes=decodes)
 
 
+class MetadataParts(NamedTuple):
+    """The order in which `AttentionMetadata`'s tensors are packed."""
+
+    table_starts: Any
+    seq_lens: Any
+    window_starts: Any
+    cu_seqlens_q: Any
+    shared_lens: Any
+    run_starts: Any
+    run_ends: Any
+    block_size: Any
+    block_table: Any
+
+
+_NUM_SECTIONS = 7  # The parts that have an entry for each token.
+
+
 def pack_metadata(
     tables: Sequence[BlockTable],
     query_lens: np.ndarray,
@@ -50,19 +67,27 @@ def pack_metadata(
     `seq_lens` and `window_starts` are [steps, tokens]. Returns [steps, size], with padding rows
     up to `num_padded` tokens.
     """
-    pool, section = tables[0].pool, _section_size(num_padded)
+    pool, num_tokens = tables[0].pool, seq_lens.shape[1]
     table_bounds = [0, *itertools.accumulate(len(table.blocks) for table in tables)]
     blocks = itertools.chain.from_iterable(table.blocks for table in tables)
-    buffers = np.zeros((len(seq_lens), 4 * section + 2 + table_bounds[-1]), np.int64)
-    num_tokens = seq_lens.shape[1]
-    buffers[:, :num_tokens] = np.array(table_bounds[:-1]).repeat(query_lens)
-    buffers[:, section : section + num_tokens] = seq_lens
+    size = _NUM_SECTIONS * _section_size(num_padded) + 2 + table_bounds[-1]
+    parts = split_metadata(buffers := np.zeros((len(seq_lens), size), np.int64), num_padded)
+    parts.table_starts[:, :num_tokens] = np.array(table_bounds[:-1]).repeat(query_lens)
+    parts.seq_lens[:, :num_tokens] = seq_lens
     if window_starts is not None:
-        buffers[:, 2 * section : 2 * section + num_tokens] = window_starts
-    buffers[:, 3 * section + 1 : 3 * section + 1 + len(tables)] = query_lens.cumsum()
-    buffers[:, 4 * section] = pool.block_size
-    buffers[:, 4 * section + 2 :] = pool.addresses[np.fromiter(blocks, np.int64, table_bounds[-1])]
+        parts.window_starts[:, :num_tokens] = window_starts
+    parts.cu_seqlens_q[:, 1 : 1 + len(tables)] = query_lens.cumsum()
+    parts.block_size[:] = pool.block_size
+    parts.block_table[:] = pool.addresses[np.fromiter(blocks, np.int64, table_bounds[-1])]
     return buffers
+
+
+def split_metadata(buffer: Any, num_padded: int) -> MetadataParts:
+    """View the parts of a packed array or tensor, along its last dimension."""
+    size = _section_size(num_padded)
+    end = _NUM_SECTIONS * size
+    sections = (buffer[..., start : start + size] for start in range(0, end, size))
+    return MetadataParts._make((*sections, buffer[..., end : end + 1], buffer[..., end + 2 :]))
 
 
 def view_metadata(
@@ -73,21 +98,23 @@ def view_metadata(
     storage: Tensor | None = None,
     varlen: VarlenMetadata | None = None,
     num_kv_tokens: int = 0,
+    shares_prefixes: bool = False,
 ) -> AttentionMetadata:
     """View the device's copy of one step from `pack_metadata`."""
-    section = _section_size(num_padded)
-    table_starts, seq_lens, window_starts, cu_seqlens_q = buffer[: 4 * section].view(4, section)
+    parts, has_window = split_metadata(buffer, num_padded), group.spec.sliding_window is not None
+    shared = SharedPrefixes(parts.shared_lens, parts.run_starts, parts.run_ends)
     return AttentionMetadata(
         layout=group.layout,
-        block_size=buffer[4 * section : 4 * section + 1],
-        block_table=buffer[4 * section + 2 :],
-        block_table_starts=table_starts[:num_padded],
-        seq_lens=seq_lens[:num_padded],
-        window_starts=None if group.spec.sliding_window is None else window_starts[:num_padded],
-        cu_seqlens_q=cu_seqlens_q[: num_seqs + 1],
+        block_size=parts.block_size,
+        block_table=parts.block_table,
+        block_table_starts=parts.table_starts[:num_padded],
+        seq_lens=parts.seq_lens[:num_padded],
+        window_starts=parts.window_starts[:num_padded] if has_window else None,
+        cu_seqlens_q=parts.cu_seqlens_q[: num_seqs + 1],
         storage=storage,
         varlen=varlen,
         num_kv_tokens=num_kv_tokens,
+        shared=shared if shares_prefixes and not has_window else None,
     )
 
 

@@ -1,4 +1,4 @@
-"""CUDA graphs of a decode or verify step, one per phase and padded number of tokens.
+"""CUDA graphs of a decode step, a verify step or a short prefill, one for each `GraphShape`.
 
 A graph holds the weights' addresses and its own buffers. Lengths and block tables are data
 in those buffers, so it serves every cache and context length.
@@ -18,6 +18,8 @@ from hfaccel.kernels.runtime import ceil_div, launching_on, next_power_of_two
 
 MAX_GRAPH_KEYS = 4  # So that switching adapters back and forth captures nothing.
 MAX_CAPTURED_LOGIT_ROWS = 64  # A graph keeps its output, so larger ones stop before the head.
+# Below this, launching a prefill's kernels takes longer than running them.
+MAX_CAPTURED_PREFILL_TOKENS, PREFILL_MULTIPLE = 512, 64
 
 
 def graph_key(executor: Executor) -> Hashable:
@@ -33,9 +35,14 @@ def padded_size(num_tokens: int) -> int:
     return ceil_div(num_tokens, multiple) * multiple
 
 
-class StepInputs(NamedTuple):
+class GraphShape(NamedTuple):
     phase: Phase
-    num_padded: int
+    num_padded: int  # Tokens, with the padding rows.
+    shares_prefixes: bool = False  # See `shared_prefix`.
+
+
+class StepInputs(NamedTuple):
+    shape: GraphShape
     tokens: Tensor  # Packed ids or embeddings.
     cos_sin: Tensor
     metadata: list[Tensor]  # Per cache group, then per state group. See `batch_info`.
@@ -51,24 +58,31 @@ class StepGraph:
         sibling: torch.cuda.CUDAGraph | None,
         streams: dict[torch.device, torch.cuda.Stream],
     ) -> None:
-        size = inputs.num_padded
+        phase, size, shares = inputs.shape
+        num_seqs = 1 if phase is Phase.PREFILL else size
         self.embeds = inputs.cos_sin.new_zeros(size, executor.embedding_size, dtype=executor.dtype)
         self.cos_sin = inputs.cos_sin.new_zeros(size, *inputs.cos_sin.shape[1:])
         # With room for the block tables to grow.
-        self.metadata = [x.new_zeros(max(4 * len(x), 512 * size, 16384)) for x in inputs.metadata]
+        self.metadata = [
+            x.new_zeros(max(4 * len(x), 512 * num_seqs, 16384)) for x in inputs.metadata
+        ]
         attention = [
-            view_metadata(buffer, group, size, size)
+            view_metadata(buffer, group, size, num_seqs, shares_prefixes=shares)
             for buffer, group in zip(self.metadata, executor.cache_groups, strict=False)
         ]
         state_buffers = zip(self.metadata[len(attention) :], executor.state_groups, strict=True)
-        states = [view_states(buffer, group, size) for buffer, group in state_buffers]
+        states = [view_states(buffer, group, num_seqs) for buffer, group in state_buffers]
         self.has_head = executor.head_is_capturable and size <= MAX_CAPTURED_LOGIT_ROWS
-        batch_info = BatchInfo(inputs.phase, self.cos_sin, attention, states)
+        length = None
+        if phase is Phase.PREFILL:  # It returns only the last token's hidden state.
+            self.has_head, length = False, attention[0].cu_seqlens_q[1:]
+        batch_info = BatchInfo(phase, self.cos_sin, attention, states)
         self._kept_alive = (batch_info, executor.graph_inputs)
 
         # Every token is a padding row as yet, so the warm-up stores nothing.
         def forward(is_warm_up: bool) -> Tensor:
-            hidden_states = executor.forward(self.embeds, batch_info, is_warm_up=is_warm_up)
+            wanted = None if length is None else (length - 1).clamp(min=0)
+            hidden_states = executor.forward(self.embeds, batch_info, wanted, is_warm_up)
             if self.has_head:
                 return executor.compute_logits(hidden_states[None])[0]
             return hidden_states
@@ -92,7 +106,7 @@ class StepGraph:
         return self.output[:count].clone()
 
 
-StepGraphs = dict[tuple[Phase, int], StepGraph]
+StepGraphs = dict[GraphShape, StepGraph]
 
 
 class GraphCache:
@@ -131,10 +145,10 @@ class GraphCache:
                     stream.wait_stream(self._last_stream)
                 self._last_stream = stream
 
-            step = graphs.get((inputs.phase, inputs.num_padded))
+            step = graphs.get(inputs.shape)
             if step is None or not step.fits(inputs):
                 sibling = next((other.graph for other in graphs.values()), None)
                 with torch.inference_mode(False), torch.no_grad():
                     step = StepGraph(executor, inputs, sibling, self._capture_streams)
-                graphs[inputs.phase, inputs.num_padded] = step
+                graphs[inputs.shape] = step
             return step.replay(executor, inputs), step.has_head

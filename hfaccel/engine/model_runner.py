@@ -13,20 +13,20 @@ from hfaccel.cache.batch_info import (
     view_metadata,
     view_states,
 )
-from hfaccel.engine import graph_capture
-from hfaccel.engine.cuda_graphs import GraphCache, StepInputs, padded_size
+from hfaccel.cache.shared_prefix import mark_shared_prefixes
+from hfaccel.engine import cuda_graphs, graph_capture
+from hfaccel.engine.cuda_graphs import GraphCache, GraphShape, StepInputs, padded_size
 from hfaccel.engine.scheduler import ScheduledBatch, Step
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import VarlenMetadata
 from hfaccel.kernels.delta_rule.state import StateMetadata
-from hfaccel.kernels.runtime import upload
+from hfaccel.kernels.runtime import ceil_div, joined_ranges, upload
 
 
 class _PreparedSteps(NamedTuple):
     """A scheduled batch's steps, described on the device ahead of time."""
 
-    phase: Phase
-    num_padded: int  # Tokens per step, with a graph's padding rows.
+    shape: GraphShape
     metadata: list[Tensor]  # Per cache group, then per state group: [steps, size].
     cos_sin: Tensor  # [steps, tokens, 2, pairs]
 
@@ -55,6 +55,8 @@ class ModelRunner:
         """
         executor, count = self.executor, len(decodes.rows) if decodes else 0
         cos_sin = executor.cos_sin(positions, max_position)
+        if not decodes and self._has_prefill_graph(batch, output_tokens):
+            return self._replay_prefill(batch, inputs, cos_sin)[: len(output_tokens)]
         batch_info = self._describe(Phase.PREFILL, batch, cos_sin[count:])
         if decodes:
             decode_info = self._describe(Phase.DECODE, decodes, cos_sin[:count])
@@ -75,20 +77,26 @@ class ModelRunner:
         if step.number == 0:
             self._prepared = self._prepare(step.batch, positions)
         assert self._prepared is not None
-        phase, num_padded, metadata, cos_sin = self._prepared
+        graph_shape, metadata, cos_sin = self._prepared
         buffers = [steps[step.number] for steps in metadata]
 
         inputs = inputs.to(executor.device)
-        if inputs.ndim == 2 and not (self.uses_graphs and executor.embedding_is_lookup):
-            inputs = executor.embed(inputs)
-        inputs = inputs.flatten(0, 1)
+        inputs = self._packed(inputs)
         if self.uses_graphs:
-            step_inputs = StepInputs(phase, num_padded, inputs, cos_sin[step.number], buffers)
+            step_inputs = StepInputs(graph_shape, inputs, cos_sin[step.number], buffers)
             output, is_logits = self._graph_cache.replay(self._graphs, executor, step_inputs)
         else:
             tables, num_seqs = step.batch.sequences[0].block_tables, len(step.batch.rows)
+            phase, num_tokens, shares = graph_shape
             attention = [
-                view_metadata(buffer, table.pool.group, num_padded, num_seqs, table.pool.storage)
+                view_metadata(
+                    buffer,
+                    table.pool.group,
+                    num_tokens,
+                    num_seqs,
+                    table.pool.storage,
+                    shares_prefixes=shares,
+                )
                 for buffer, table in zip(buffers, tables, strict=False)
             ]
             states = _view_states(step.batch, buffers[len(tables) :])
@@ -97,13 +105,39 @@ class ModelRunner:
         output = output.view(*shape, -1)
         return output if is_logits else executor.compute_logits(output)
 
+    def _packed(self, inputs: Tensor) -> Tensor:
+        """Pack ids [rows, tokens] or their embeddings. Ids stay ids if a graph can look them up."""
+        if inputs.ndim == 2 and not (self.uses_graphs and self.executor.embedding_is_lookup):
+            inputs = self.executor.embed(inputs)
+        return inputs.flatten(0, 1)
+
+    def _has_prefill_graph(self, batch: ScheduledBatch, output_tokens: np.ndarray) -> bool:
+        if not (self.uses_graphs and self.executor.prefill_is_capturable and len(batch.rows) == 1):
+            return False
+        count = batch.query_lens.item()
+        wants_only_the_last = (output_tokens == count - 1).all()
+        return count <= cuda_graphs.MAX_CAPTURED_PREFILL_TOKENS and bool(wants_only_the_last)
+
+    def _replay_prefill(self, batch: ScheduledBatch, inputs: Tensor, cos_sin: Tensor) -> Tensor:
+        """Return the last token's hidden state."""
+        multiple = cuda_graphs.PREFILL_MULTIPLE
+        size = ceil_div(len(inputs), multiple) * multiple
+        metadata = self._upload_metadata(self._pack_metadata(batch, _seq_lens(batch), size))
+        buffers = [steps[0] for steps in (*metadata, *_upload_states(batch, 1))]
+        shape = GraphShape(Phase.PREFILL, size)
+        step_inputs = StepInputs(shape, self._packed(inputs[None]), cos_sin, buffers)
+        return self._graph_cache.replay(self._graphs, self.executor, step_inputs)[0]
+
     def _describe(self, phase: Phase, batch: ScheduledBatch, cos_sin: Tensor) -> BatchInfo:
         """Describe one pass that runs without a graph."""
-        seq_lens, attention, sizes = _seq_lens(batch), [], (len(cos_sin), len(batch.rows))
+        attention, sizes = [], (len(cos_sin), len(batch.rows))
+        metadata = self._upload_metadata(self._pack_metadata(batch, _seq_lens(batch), sizes[0]))
         num_kv_tokens = sum(sequence.seq_len for sequence in batch.sequences) + len(cos_sin)
         for index, group in enumerate(self.executor.cache_groups):
-            buffer = self._upload_metadata(batch, index, seq_lens, len(cos_sin))[0]
-            storage = batch.sequences[0].block_tables[index].pool.storage
+            buffer, storage = (
+                metadata[index][0],
+                batch.sequences[0].block_tables[index].pool.storage,
+            )
             varlen = _varlen_metadata(batch, group.spec.sliding_window)
             attention.append(view_metadata(buffer, group, *sizes, storage, varlen, num_kv_tokens))
         buffers = [steps[0] for steps in _upload_states(batch, len(batch.rows))]
@@ -120,27 +154,25 @@ class ModelRunner:
             phase = Phase.VERIFY
             cos_sin = executor.verify_cos_sin(positions.ravel())[None]
         num_padded = padded_size(num_tokens) if self.uses_graphs else num_tokens
-        metadata = [
-            self._upload_metadata(batch, group, seq_lens, num_padded)
-            for group in range(len(executor.cache_groups))
-        ]
-        metadata += _upload_states(batch, num_padded)
-        return _PreparedSteps(phase, num_padded, metadata, cos_sin)
+        packed, shares = self._pack_metadata(batch, seq_lens, num_padded), False
+        for buffers, group in zip(packed, executor.cache_groups, strict=True):
+            shares |= mark_shared_prefixes(buffers, group, num_tokens, num_padded)
+        metadata = [*self._upload_metadata(packed), *_upload_states(batch, num_padded)]
+        return _PreparedSteps(GraphShape(phase, num_padded, shares), metadata, cos_sin)
 
-    def _upload_metadata(
-        self, batch: ScheduledBatch, group: int, seq_lens: np.ndarray, num_padded: int
-    ) -> Tensor:
-        spec = self.executor.cache_groups[group].spec
-        tables = [sequence.block_tables[group] for sequence in batch.sequences]
-        window_starts = _window_starts(batch, seq_lens, spec.sliding_window)
-        packed = pack_metadata(tables, batch.query_lens, seq_lens, window_starts, num_padded)
-        return upload(packed, spec.device)
+    def _pack_metadata(
+        self, batch: ScheduledBatch, seq_lens: np.ndarray, num_padded: int
+    ) -> list[np.ndarray]:
+        packed = []
+        for index, group in enumerate(self.executor.cache_groups):
+            tables = [sequence.block_tables[index] for sequence in batch.sequences]
+            starts = _window_starts(batch, seq_lens, group.spec.sliding_window)
+            packed.append(pack_metadata(tables, batch.query_lens, seq_lens, starts, num_padded))
+        return packed
 
-
-def joined_ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Concatenate arange(start, start + count) for each pair."""
-    ends = counts.cumsum()
-    return (starts - ends + counts).repeat(counts) + np.arange(ends[-1])
+    def _upload_metadata(self, packed: list[np.ndarray]) -> list[Tensor]:
+        pairs = zip(packed, self.executor.cache_groups, strict=True)
+        return [upload(buffers, group.spec.device) for buffers, group in pairs]
 
 
 def _upload_states(batch: ScheduledBatch, num_padded: int) -> list[Tensor]:

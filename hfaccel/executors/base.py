@@ -40,6 +40,7 @@ class Executor(ABC):
     graph_inputs: list[Tensor]  # Tensors that the executor made, and a graph has to keep alive.
     embedding_is_lookup: bool  # Embedding calls no module.
     head_is_capturable: bool
+    prefill_is_capturable: bool  # For one sequence, with padding rows after its tokens.
 
     # For noticing changes during a call.
     guards: list[Guard]  # Of the code that the executor stands in for.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels import checksum, runtime
-from hfaccel.kernels.attention import decode, prefill, rope
+from hfaccel.kernels.attention import decode, prefill, reorder, rope
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata
 from hfaccel.kernels.attention.prefill_reference import prefill_attention_reference
 from hfaccel.kernels.delta_rule.decode import decode_delta_rule
@@ -35,6 +35,7 @@ class Backend(NamedTuple):
     decode_latent_attention: Callable[..., Tensor]  # It verifies too.
     prefill_delta_rule: Callable[..., Tensor]
     decode_delta_rule: Callable[..., Tensor]
+    reorder_kv: Callable[..., None]
     next_tokens: Callable[..., Tensor]
     checksums: Callable[[Sequence[Tensor]], Tensor]
 
@@ -52,6 +53,7 @@ TORCH = Backend(
     latent_attention_reference,
     delta_rule_reference,
     delta_rule_reference,
+    reorder.reorder_kv_reference,
     sampler.next_tokens_reference,
     checksum.checksums_without_triton,
 )
@@ -68,6 +70,7 @@ TRITON = Backend(
     decode_latent_attention,
     prefill_delta_rule,
     decode_delta_rule,
+    reorder.reorder_kv,
     sampler.next_tokens,
     checksum.checksums,
 )

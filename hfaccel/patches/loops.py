@@ -13,7 +13,7 @@ from hfaccel.patches.beam_search.loop import beam_loop
 from hfaccel.patches.compat.outer_call import OuterCall
 from hfaccel.patches.compat.stock_code import loop_guard, runs_user_code
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.stopping import FUSABLE_CRITERIA, pads_finished_rows
+from hfaccel.patches.stopping import pads_finished_rows
 from hfaccel.patches.text_call import generate_text
 
 
@@ -78,15 +78,13 @@ def run_loop(
 
 def _is_plain_search(call: Call) -> bool:
     config = call.config
-    # Beam sampling differs between releases, and stock's penalties have the default dtype.
-    if config.do_sample or config.low_memory or torch.get_default_dtype() != torch.float32:
+    # Stock's penalties have the default dtype.
+    if config.low_memory or torch.get_default_dtype() != torch.float32:
         return False
     if hasattr(call.model, "_reorder_cache"):
         return False
     # Users' callbacks are handed stock's own buffers, and may write to them.
-    if any(type(criterion) not in FUSABLE_CRITERIA for criterion in call.criteria):
-        return False
-    if any(package_of(type(processor)) != "transformers" for processor in call.processors):
+    if any(package_of(type(x)) != "transformers" for x in (*call.processors, *call.criteria)):
         return False
     max_length = call.criteria.max_length
     return max_length is not None and max_length <= config.max_length  # Or stock overruns those.

@@ -8,11 +8,13 @@ import torch
 
 import hfaccel
 from hfaccel.bench.models import random_model
+from hfaccel.cache.batch_info import Phase
+from hfaccel.engine import cuda_graphs
 from hfaccel.engine.cuda_graphs import StepGraph
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import flash
 from hfaccel.kernels.attention.flash import bundled_varlen
-from tests.helpers.models import ON_GPU, assert_on_graphs
+from tests.helpers.models import ON_GPU, TINY, assert_on_graphs
 from tests.helpers.pairs import (
     TIMEOUT_S,
     WITH_LOGITS,
@@ -35,14 +37,15 @@ def captures(monkeypatch):
     seen, init = [], StepGraph.__init__
 
     def recording_init(self, executor, inputs, *args):
-        seen.append(inputs.num_padded)
+        if inputs.shape.phase is not Phase.PREFILL:
+            seen.append(inputs.shape.num_padded)
         init(self, executor, inputs, *args)
 
     monkeypatch.setattr(StepGraph, "__init__", recording_init)
     return seen
 
 
-def test_a_new_length_compiles_and_captures_nothing(pair, captures, monkeypatch):
+def test_a_new_length_compiles_nothing_and_captures_no_step(pair, captures, monkeypatch):
     triton = pytest.importorskip("triton")
     generate(pair.fast, **prompts(9, 4, 5), do_sample=True)
     compiled = []
@@ -53,6 +56,23 @@ def test_a_new_length_compiles_and_captures_nothing(pair, captures, monkeypatch)
         generate(pair.fast, **prompts(*lengths), do_sample=True, max_new_tokens=70)
     assert (captures, compiled) == ([4], [])
     assert_on_graphs(pair.fast)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+def test_a_short_prompt_is_replayed_from_a_graph(family, monkeypatch):
+    pair, shapes, replay = build_pair(family, **TINY.get(family, {})), [], StepGraph.replay
+
+    def recording_replay(self, executor, inputs):
+        shapes.append((self, inputs.shape.num_padded) * (inputs.shape.phase is Phase.PREFILL))
+        return replay(self, executor, inputs)
+
+    monkeypatch.setattr(StepGraph, "replay", recording_replay)
+    monkeypatch.setattr(cuda_graphs, "MAX_CAPTURED_PREFILL_TOKENS", 128)
+    for lengths in [(64,), (1,), (30,), (65,), (129,), (9, 4)]:
+        options = prompts(*lengths) | WITH_LOGITS | {"max_new_tokens": 2}
+        assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
+    graphs, sizes = zip(*filter(None, shapes), strict=True)
+    assert (len(set(graphs)), sizes) == (2, (64, 64, 64, 128))
 
 
 def test_only_the_next_forward_pass_runs_ahead(pair, steps):
@@ -124,7 +144,7 @@ def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
         runtime, "gpu_properties", lambda device: runtime.GPUProperties(8, 82, 99 * 1024)
     )
     with mock.patch.object(flash, "bundled_varlen", wraps=bundled_varlen) as varlen:
-        test_1b_is_as_accurate_as_stock(rows, 200)
+        test_1b_is_as_accurate_as_stock(rows, 200 if rows > 1 else 600)
     assert varlen.called
 
 

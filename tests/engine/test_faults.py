@@ -17,6 +17,7 @@ from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
 from hfaccel.engine import scheduler
 from hfaccel.engine.cuda_graphs import GraphCache
+from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.engine.sampler import Sampler
 from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.fused.decoder import StageDecoder
@@ -131,7 +132,7 @@ def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(can_shrink, po
     stock_cache, cache = (output.past_key_values for output in caches)
     monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 100)
     with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
-        fail_later(patcher, PLACES[0], 5, KeyboardInterrupt)
+        fail_later(patcher, (ModelRunner, "run_prefill"), 2, KeyboardInterrupt)
         if not can_shrink:
             fail_later(patcher, (slab_pool, "upload"), 0, torch.OutOfMemoryError)
         generate(pair.fast, input_ids=ids, past_key_values=cache)

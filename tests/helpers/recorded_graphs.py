@@ -183,6 +183,20 @@ class AddressSpace:
 
         return as_one_launch(kernel)
 
+    def following_table(self, reference):
+        """Make the beams' reordering behave as its kernel does."""
+
+        def kernel(table, parents, num_beams, layout, block_size, storage):
+            addresses, numbers = table[:, 1 + num_beams :].unique(return_inverse=True)
+            shape = layout.block_shape(block_size)
+            blocks = [self.block_at(address, shape) for address in addresses.tolist()]
+            storage, table = torch.stack(blocks), table.clone()
+            table[:, 1 + num_beams :] = storage.data_ptr() + numbers * storage[0].nbytes
+            reference(table, parents, num_beams, layout, block_size, storage)
+            torch._foreach_copy_(blocks, list(storage))
+
+        return kernel
+
     def following_states(self, reference, is_decode):
         """Make the delta rule's reference behave as its kernel does."""
 
@@ -245,6 +259,7 @@ def install(monkeypatch):
         decode_latent_attention=memory.following_addresses(latent_attention),
         prefill_delta_rule=memory.following_states(references.prefill_delta_rule, False),
         decode_delta_rule=memory.following_states(references.decode_delta_rule, True),
+        reorder_kv=memory.following_table(references.reorder_kv),
     )
     monkeypatch.setattr(SlabPool, "__init__", tracking_init)
     monkeypatch.setattr(backend, "TORCH", kernels)

@@ -10,14 +10,15 @@ import torch
 import transformers
 
 import hfaccel
+from hfaccel.engine.beam_steps import BeamSteps
 from hfaccel.patches import loops
+from hfaccel.patches.beam_search import beams
 from hfaccel.patches.beam_search.beams import Ranking
 from hfaccel.patches.compat.stock_code import BEAM_METHODS
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import ON_GPU, RETURNED, assert_on_graphs, ids_of
 from tests.helpers.pairs import (
     DEVICE,
-    VOCAB_SIZE,
     assert_accelerated,
     assert_same,
     build_pair,
@@ -56,10 +57,10 @@ def only(tokens):
 
 
 def draw_search(draw):
-    beams = draw.choice([2, 3, 4, 9])
+    num_beams = draw.choice([2, 3, 4, 9])
     options = {
-        "num_beams": beams,
-        "num_return_sequences": draw.choice([1, beams, beams]),
+        "num_beams": num_beams,
+        "num_return_sequences": draw.choice([1, num_beams, num_beams]),
         "max_new_tokens": draw.choice([1, 2, 7, 20]),
         "early_stopping": draw.choice([True, False, "never"]),
         # CUDA divides by way of a reciprocal, and that last bit would decide scripted near-ties.
@@ -73,6 +74,7 @@ def draw_search(draw):
         # Fewer allowed sequences than beams: stock then returns some that it had ruled out.
         {"prefix_allowed_tokens_fn": only(draw.choice([[2], [3], [2, 3]]))},
         {"forced_eos_token_id": 2},
+        {"do_sample": True, "top_k": 0},
         {"stopping_criteria": [transformers.EosTokenCriteria(3)]},
     ]
     return options | draw.choice([{}, {}, {}, *processing])
@@ -116,18 +118,31 @@ def test_ranking_is_the_devices_own(odd):
         assert ranking(scores).tolist() == ranking(scores).tolist() == expected
 
 
-def test_a_step_asks_the_device_for_its_candidates_alone(pair, monkeypatch):
-    shapes, topk = [], torch.Tensor.topk
-
-    def recording_topk(scores, count):
-        shapes.append(tuple(scores.shape))
-        return topk(scores, count)
-
-    monkeypatch.setattr(torch.Tensor, "topk", recording_topk)
+def test_a_step_waits_for_its_candidates_alone(pair, monkeypatch):
+    """Ranking on the device would also wait for the pass that ran ahead."""
+    monkeypatch.setattr(beams, "upload", asked := mock.Mock(wraps=beams.upload))
     generate(pair.fast, **prompts(9), num_beams=4, max_new_tokens=30, eos_token_id=None)
     assert_on_graphs(pair.fast)
-    assert shapes.count((1, 4 * VOCAB_SIZE)) == 30
-    assert len(shapes) <= 32  # Ties: among the first step's finished, and the last step's running.
+    assert asked.call_count <= 2  # For ties among the first step's finished, and the last's.
+
+
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("window", [None, 5, 70])
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_passes_run_ahead_on_keys_that_the_device_has_reordered(window, do_sample, monkeypatch):
+    pair, reorder = build_pair("mistral", sliding_window=window), BeamSteps.reorder
+    calls = []
+    monkeypatch.setattr(BeamSteps, "reorder", lambda *x: calls.append(reorder(*x)))
+    options = {"num_beams": 3, "max_new_tokens": 80, "eos_token_id": None, "do_sample": do_sample}
+    check_scenario(pair, lambda model: generate(model, **prompts(60, 4), **options, **EVERYTHING))
+    assert len(calls) == 80
+
+
+def test_stop_strings(pair, tokenizer, own_loop):
+    answer = generate(pair.stock, **prompts(9, 4), num_beams=3)[0, 9:]
+    options = {"stop_strings": [tokenizer.decode(answer[3:5]), "e"], "tokenizer": tokenizer}
+    check(pair, **prompts(9, 4), num_beams=3, num_return_sequences=3, **options)
+    assert own_loop.call_count == 2
 
 
 @pytest.mark.parametrize(
@@ -142,6 +157,7 @@ def test_a_step_asks_the_device_for_its_candidates_alone(pair, monkeypatch):
         {"cache_implementation": "static"},
         {"position_ids": 3 * torch.arange(18, device=DEVICE).view(2, 9)},
         {"prefill_chunk_size": 4},
+        {"do_sample": True, "top_p": 0.9, "eos_token_id": [2, 5, 6], "num_return_sequences": 3},
         {"max_new_tokens": 70, "output_scores": True, "num_return_sequences": 2},
     ],
     ids=lambda options: next(iter(options)),
@@ -176,11 +192,10 @@ class Overwriting(transformers.LogitsProcessor):
 @pytest.mark.parametrize(
     "options",
     [
-        {"do_sample": True},
         {"logits_processor": [Overwriting()]},
         {"stopping_criteria": [lambda ids, scores: ids[:, -1] % 7 == 0]},
     ],
-    ids=["sampling", "processor", "criterion"],
+    ids=["processor", "criterion"],
 )
 def test_other_searches_keep_stocks_loop(pair, options, own_loop):
     check_scenario(pair, lambda model: generate(model, **prompts(9, 4), num_beams=3, **options))

@@ -15,6 +15,7 @@ from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.embedding import Embedding
 from hfaccel.executors.fused.rotary import Rotary
 from hfaccel.executors.fused.spec import ModelSpec
+from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.moe.operands import Experts
@@ -51,6 +52,13 @@ class FusedExecutor(Executor):
         self.embedding_is_lookup = all(isinstance(x, Embedding) for x in self._embeddings)
         head = spec.head
         self.head_is_capturable = head is not None and not isinstance(head.weight, OpaqueModule)
+        self.prefill_is_capturable = not (
+            self.has_experts  # Padding rows would be routed too.
+            or spec.num_opaque_modules
+            or spec.ranks.are_several
+            or any(group.spec.latent_dim for group in spec.cache_groups)
+            or any(x not in (None, bundled_varlen) for x in spec.varlen_functions)
+        )
 
         rotary, is_dynamic = spec.modules.rotary, self._rotary.depends_on_length
         self.guards, self.stateful_modules = [spec.guard], [rotary] if is_dynamic else []

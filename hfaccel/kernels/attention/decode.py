@@ -1,7 +1,7 @@
 """Paged attention for a decode step, with RoPE and the KV write in the same launch.
 
 A program serves the query heads of one KV head, over one split of one token's context. The last
-split to finish merges them all.
+split to finish merges them all, with any that `shared_prefix` has made.
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from hfaccel.kernels.attention.paged_kv import (
     write_kv,
 )
 from hfaccel.kernels.attention.rope import head_arguments, load_heads, rope_and_write_kv_reference
+from hfaccel.kernels.attention.shared_prefix import attend_to_shared, max_shared_splits
 from hfaccel.kernels.attention.splits import merge_splits
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, pdl_wait, tl
@@ -78,14 +79,31 @@ def decode_attention(
         num_tokens * num_kv_heads, group_size, head_dim_padded * dtype.itemsize, bool(scales), gpu
     )
     result = query.new_empty(num_tokens, query.shape[1] * head_dim)
-    splits_to_merge = tile.num_splits if tile.num_splits > 1 else 0
-    splits_shape = (num_tokens, num_kv_heads, splits_to_merge, group_size)
+    group_size_padded, shared_tile, capacity = next_power_of_two(group_size), None, tile.num_splits
+    if metadata.shared and not (params.norms_span_heads and params.query_norm):
+        shared_tile = tiles.shared_tile(group_size_padded, head_dim_padded, dtype.itemsize, gpu)
+    if shared_tile:
+        capacity += max_shared_splits(shared_tile, num_tokens * num_kv_heads)
+    splits_shape = (num_tokens, num_kv_heads, capacity if capacity > 1 else 0, group_size)
+    split_outputs = query.new_empty((*splits_shape, head_dim_padded), dtype=torch.float32)
+    split_lse = query.new_empty(splits_shape, dtype=torch.float32)
+    shared_lens = shared_splits = None
+    if metadata.shared and shared_tile:
+        shared_lens, shared_splits = (
+            metadata.shared.lens,
+            attend_to_shared(
+                query, cos_sin, params, metadata, shared_tile, split_outputs, split_lse
+            ),
+        )
     # Tokens vary fastest, so rows that share blocks run together and meet in L2.
     _decode_attention[(num_tokens, num_kv_heads, tile.num_splits)](
         **head_arguments(query, key, value, cos_sin, params),
         result=result,
-        split_outputs=query.new_empty((*splits_shape, head_dim_padded), dtype=torch.float32),
-        split_lse=query.new_empty(splits_shape, dtype=torch.float32),
+        split_outputs=split_outputs,
+        split_lse=split_lse,
+        split_capacity=capacity,
+        shared_lens=shared_lens,
+        shared_splits=shared_splits,
         split_counters=metadata.split_counters,
         block_size=metadata.block_size,
         block_table=metadata.block_table,
@@ -98,7 +116,7 @@ def decode_attention(
         sinks=params.sinks,
         kv_scales=metadata.layout.scales_of(params.layer),
         NUM_KV_HEADS=num_kv_heads,
-        GROUP_SIZE_PADDED=next_power_of_two(group_size),
+        GROUP_SIZE_PADDED=group_size_padded,
         HEAD_DIM_PADDED=head_dim_padded,
         TILE_KV=tile.kv,
         BLOCK_SIZE=BLOCK_SIZE,
@@ -111,7 +129,7 @@ def decode_attention(
     return result
 
 
-@jit("layer")
+@jit("split_capacity", "layer")
 def _decode_attention(
     query: tl.tensor,
     key: tl.tensor,
@@ -123,6 +141,9 @@ def _decode_attention(
     result: tl.tensor,
     split_outputs: tl.tensor,
     split_lse: tl.tensor,
+    split_capacity: tl.tensor,
+    shared_lens: tl.tensor,
+    shared_splits: tl.tensor,
     split_counters: tl.tensor,
     block_size: tl.tensor,
     block_table: tl.tensor,
@@ -153,6 +174,8 @@ def _decode_attention(
     block_table += tl.load(block_table_starts + token)
     key_offset, value_offset = kv_offsets(block_size, layer, kv_head, NUM_KV_HEADS, HEAD_DIM)
     first = 0 if window_starts is None else tl.load(window_starts + token).to(tl.int32)
+    if shared_lens is not None:
+        first = tl.load(shared_lens + token).to(tl.int32)
     num_cached = seq_len if key is None else seq_len - 1
     tile_count = tl.cdiv(num_cached, TILE_KV) - first // TILE_KV
     tiles_per_split = tl.maximum(tl.cdiv(tile_count, tl.num_programs(2)), 1)
@@ -161,6 +184,7 @@ def _decode_attention(
     if (seq_len == 0) | (split >= num_splits):
         return
 
+    num_shared = 0 if shared_splits is None else tl.load(shared_splits + token)
     KV_DTYPE: tl.constexpr = query.dtype.element_ty if kv_scales[0] is None else tl.uint8
     if kv_scales[0] is not None:
         scale *= kv_scales[0]
@@ -222,22 +246,25 @@ def _decode_attention(
 
     program = token * NUM_KV_HEADS + kv_head
     result += program * GROUP_SIZE * HEAD_DIM
-    if num_splits == 1:
+    if num_shared + num_splits == 1:
         tl.store(result + group_head * HEAD_DIM + dim, acc, head_mask & dim_mask)
     else:
-        split_lse += program * tl.num_programs(2) * GROUP_SIZE
-        split_outputs += program * tl.num_programs(2) * GROUP_SIZE * HEAD_DIM_PADDED
-        mine = split * GROUP_SIZE + group_head
+        split_lse += program * split_capacity * GROUP_SIZE
+        split_outputs += program * split_capacity * GROUP_SIZE * HEAD_DIM_PADDED
+        mine = (num_shared + split) * GROUP_SIZE + group_head
         tl.store(split_lse + mine, (running_max + tl.log2(running_sum))[:, None], head_mask)
         tl.store(split_outputs + mine * HEAD_DIM_PADDED + dim, acc, head_mask)
         tl.debug_barrier()
-        if tl.atomic_add(split_counters + program, 1) == num_splits - 1:
+        is_last = num_splits == 1
+        if num_splits > 1:
+            is_last = tl.atomic_add(split_counters + program, 1) == num_splits - 1
+        if is_last:
             tl.store(split_counters + program, 0)
             merge_splits(
                 result,
                 split_outputs,
                 split_lse,
-                num_splits,
+                num_shared + num_splits,
                 GROUP_SIZE,
                 GROUP_SIZE_PADDED,
                 HEAD_DIM,

@@ -92,6 +92,7 @@ class AttentionMetadata:
     storage: Tensor | None = None  # For the references: one tensor with every block.
     varlen: VarlenMetadata | None = None  # Set where FlashAttention can serve.
     num_kv_tokens: int = 0  # The sum of the sequences' final lengths. Set for prefill.
+    shared: SharedPrefixes | None = None  # Set if reading those only once saves time.
 
     @cached_property
     def split_counters(self) -> Tensor:
@@ -112,6 +113,14 @@ class AttentionMetadata:
     @cached_property
     def reference(self) -> ReferenceKV:
         return ReferenceKV(self)
+
+
+class SharedPrefixes(NamedTuple):
+    """Runs of consecutive tokens whose contexts begin with the same blocks. Each is [tokens]."""
+
+    lens: Tensor  # A multiple of `BLOCK_SIZE`; 0 for a token that is in no run.
+    run_starts: Tensor
+    run_ends: Tensor
 
 
 class VarlenMetadata(NamedTuple):

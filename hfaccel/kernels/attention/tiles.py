@@ -14,6 +14,14 @@ class DecodeTile(NamedTuple):
     num_splits: int  # The most programs that share one row's context.
 
 
+class SharedTile(NamedTuple):
+    tokens: int  # Those of a run whose queries one program takes.
+    kv: int
+    num_warps: int
+    num_stages: int
+    num_programs: int  # How many should be at work, if all tokens were in runs.
+
+
 class PrefillTile(NamedTuple):
     q: int
     kv: int
@@ -42,6 +50,18 @@ def decode_tile(
     else:  # Small tiles need more in flight, and following the block table takes every other stage.
         num_warps, num_stages = 4, 7 if programs > 2 * gpu.num_sms else 5 if num_splits <= 4 else 2
     return DecodeTile(keys, num_warps, num_stages, num_splits)
+
+
+def shared_tile(
+    group_size: int, head_dim: int, itemsize: int, gpu: GPUProperties
+) -> SharedTile | None:
+    """Choose a tile for padded sizes. None if it has no room for two tokens' queries."""
+    rows = 16 if itemsize == 4 else 64 if head_dim <= 128 else 32
+    if head_dim > 256 or rows < 2 * group_size:
+        return None
+    keys = min(64, 16384 // (head_dim * itemsize))
+    num_stages = 3 if gpu.shared_memory >= LARGE_SMEM and itemsize == 2 else 2
+    return SharedTile(rows // group_size, keys, 4, num_stages, 2 * gpu.num_sms)
 
 
 def prefill_tile(head_dim: int, itemsize: int, gpu: GPUProperties) -> PrefillTile:

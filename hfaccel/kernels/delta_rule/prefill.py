@@ -85,6 +85,7 @@ def _scan_chunks(
 ) -> None:
     """Write the outputs over `value`, and the recurrent state to the target."""
     DTYPE: tl.constexpr = query_key.dtype.element_ty
+    IS_FP16: tl.constexpr = value.dtype.element_ty == tl.float16
     NUM_HEADS: tl.constexpr = NUM_KEY_HEADS * GROUP_SIZE
     seq, head = tl.program_id(0) // NUM_HEADS, tl.program_id(0) % NUM_HEADS
     source_address, target_address = tl.load(sources + seq), tl.load(targets + seq)
@@ -133,11 +134,11 @@ def _scan_chunks(
         # From here on, tokens are columns.
         rounded_state = state.to(DTYPE)
         recalled = tl.dot(rounded_state, k.T, input_precision="ieee") * from_start
-        error = (v.T.to(tl.float32) * scale - recalled).to(DTYPE)
+        error = v.T.to(tl.float32) * scale - recalled
         output = tl.dot(rounded_state, q.T, input_precision="ieee") * from_start
-        delta = tl.dot(error, chunk_transform.T, input_precision="ieee")
+        delta = _fine_dot(error, chunk_transform.T, None, IS_FP16)
         output = tl.dot(delta.to(DTYPE), chunk_scores.T, output, input_precision="ieee")
-        state = tl.dot((delta * to_end).to(DTYPE), k, state * chunk_decay, input_precision="ieee")
+        state = _fine_dot(delta * to_end, k, state * chunk_decay, IS_FP16)
 
         output = output.T * (KEY_DIM**-0.5 / scale)
         if TILE_V >= VALUE_DIM:
@@ -145,6 +146,15 @@ def _scan_chunks(
         tl.store(values + value_offsets, output, is_token & value_mask)
     target = layer_pointer(target_address, layer, LAYER_SIZE)
     tl.store(target + state_offsets, state * (1.0 / scale), state_mask)
+
+
+@jit()
+def _fine_dot(x: tl.tensor, y: tl.tensor, acc: tl.tensor, IS_FP16: tl.constexpr) -> tl.tensor:
+    """Multiply an fp32 `x`. An fp16 model's operands are no finer than stock's, so add x's rest."""
+    rounded = x.to(y.dtype)
+    if IS_FP16:
+        acc = tl.dot((x - rounded.to(tl.float32)).to(y.dtype), y, acc)
+    return tl.dot(rounded, y, acc, input_precision="ieee")
 
 
 @jit()

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from hfaccel.kernels.runtime import upload
+from hfaccel.patches.beam_search.candidates import RULED_OUT, Candidates
 
-RULED_OUT = np.float32(-1e9)  # Added to a score. Stock may still return such a sequence.
 NO_CANDIDATE = -1
 
 
@@ -41,35 +41,28 @@ class Beams:
     def __init__(self, prompts: int, max_steps: int, config: Any, device: torch.device) -> None:
         shape = (prompts, config.num_beams)
         self.config, self.max_steps = config, max_steps
-        self.scores = np.full(shape, RULED_OUT)
-        self.scores[:, 0] = 0  # All beams begin alike, so only one may be extended.
         self.goes_on = True
         self._running = np.full(shape, NO_CANDIDATE)
         self._finished, self._finished_scores = self._running.copy(), np.full(shape, RULED_OUT)
         self._is_finished = np.zeros(shape, bool)
         self._may_improve = np.ones((prompts, 1), bool)
         self._prompt = np.arange(prompts)[:, None]
-        self._rank_running, self._rank_finished = (Ranking(shape[1], device) for _ in range(2))
+        self._rank_finished = Ranking(shape[1], device)
         # Per step, [3, prompts, candidates]: the token, and the row and candidate that it extends.
         self._steps: list[np.ndarray] = []
 
     @np.errstate(all="ignore")
-    def advance(
-        self, scores: np.ndarray, beams: np.ndarray, tokens: np.ndarray, stops: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Take a step's candidates, [prompts, candidates] with the best first.
-
-        Returns each row's next token, and the row that it continues.
-        """
-        rows = beams + self._prompt * self.config.num_beams
+    def advance(self, candidates: Candidates) -> tuple[np.ndarray, np.ndarray]:
+        """Take a step's candidates. Returns each row's next token and its parent row."""
+        scores, tokens, rows, stops, running = candidates
         numbers = np.arange(scores.size).reshape(scores.shape) + scores.size * len(self._steps)
         self._steps.append(np.stack([tokens, rows, self._running.ravel()[rows]]))
 
-        running_scores = scores + stops * RULED_OUT
-        kept = self._prompt, self._rank_running(running_scores)
-        self.scores, self._running = running_scores[kept], numbers[kept]
+        kept = self._prompt, running
+        self._running = numbers[kept]
         self._finish(scores, numbers, stops)
-        self.goes_on = self._can_improve() and not stops.all()
+        best_running = (scores + stops * RULED_OUT)[kept][:, :1]
+        self.goes_on = self._can_improve(best_running) and not stops.all()
         return tokens[kept].ravel(), rows[kept].ravel()
 
     def best(self, count: int, pad_token_id: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -99,10 +92,10 @@ class Beams:
         self._finished = np.hstack([self._finished, numbers])[kept]
         self._is_finished = np.hstack([self._is_finished, finishes])[kept]
 
-    def _can_improve(self) -> bool:
+    def _can_improve(self, best_running: np.ndarray) -> bool:
         early, penalty = self.config.early_stopping, self.config.length_penalty
         length = self.max_steps if early == "never" and penalty > 0 else len(self._steps)
-        best = self._for_length(self.scores[:, :1], length)
+        best = self._for_length(best_running, length)
         worst = np.where(self._is_finished, self._finished_scores.min(1, keepdims=True), RULED_OUT)
         self._may_improve &= (best > worst).any(1, keepdims=True)
         return bool(self._may_improve.any()) and not (early is True and self._is_finished.all())

@@ -1,22 +1,23 @@
 """The loop of a plain beam search, in place of stock's `_beam_search`.
 
 Stock's launches dozens of tiny operations per step, and the card waits for them. Here the device
-only finds the best candidates, and the host does the rest.
+only chooses the running beams. The host keeps the finished ones, while the next pass runs.
 """
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from transformers.generation.utils import GenerateBeamDecoderOnlyOutput
 
+from hfaccel.engine.beam_steps import BeamSteps, can_reorder_in_place
 from hfaccel.kernels.runtime import upload
 from hfaccel.patches.beam_search.beams import Beams
+from hfaccel.patches.beam_search.candidates import RunningBeams
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.stock_steps import StockSteps
-from hfaccel.patches.stopping import Stopping
 
 
 def beam_loop(
@@ -31,48 +32,43 @@ def beam_loop(
     cache: PagedCache = model_kwargs[CACHE_KEYWORD]
     forward = cache.forward
     assert forward is not None
-    stopping = Stopping(stopping_criteria, config, torch.device("cpu"))
-    steps, is_stale = StockSteps(model, model_kwargs), False
-    prompts, length = input_ids[:: config.num_beams], input_ids.shape[1]
-    beams = Beams(len(prompts), config.max_length - length, config, device)
-    # Enough that all beams can go on, even if each one's best tokens end it.
-    eos_count = 0 if config._eos_token_tensor is None else len(config._eos_token_tensor)
-    candidates = config.num_beams * (1 + max(1, eos_count))
-    all_scores, all_logits, eos_token_ids = [], [], None
+    steps, is_stale, is_fresh = StockSteps(model, model_kwargs), False, not cache.get_seq_length()
+    prompts, prompt_columns = input_ids[:: config.num_beams], input_ids.shape[1]
+    running = RunningBeams(model, input_ids, stopping_criteria, config)
+    beams = Beams(len(prompts), config.max_length - prompt_columns, config, device)
+    returned = config.return_dict_in_generate
+    all_scores: tuple[Tensor, ...] | None = () if returned and config.output_scores else None
+    all_logits: tuple[Tensor, ...] | None = () if returned and config.output_logits else None
 
     logits = model._prefill(input_ids, config, model_kwargs, not config.is_assistant).logits[:, -1]
+    ahead = _steps_that_run_ahead(forward, input_ids, config) if is_fresh else None
     while True:
         logits = logits.to(device, torch.float32, copy=True)
-        scores = logits_processor(input_ids, logits.log_softmax(-1))  # [rows, vocab]
-        if config.return_dict_in_generate and config.output_scores:
-            all_scores.append(scores.clone())
-        if config.return_dict_in_generate and config.output_logits:
-            all_logits.append(logits)
-        totals = scores + upload(beams.scores.reshape(-1, 1), device)
-        top = totals.reshape(len(prompts), -1).topk(candidates)
-        queued = top.values.to("cpu", non_blocking=top.values.is_cuda)
-        places, best = top.indices.cpu().numpy(), queued.numpy()  # One wait, for both copies.
+        scores = logits_processor(running.input_ids, logits.log_softmax(-1))  # [rows, vocab]
+        if all_scores is not None:
+            all_scores += (scores.clone(),)
+        if all_logits is not None:
+            all_logits += (logits,)
+        parents, read_candidates = running.extend(scores, all_scores)
+        num_columns = running.input_ids.shape[1]
+        if ahead:
+            ahead.reorder(parents)
+            if (tokens_left := stopping_criteria.max_length - num_columns) > 0:
+                logits = ahead.execute(running.input_ids[:, -1], tokens_left)
 
-        length += 1
-        extended, tokens = np.divmod(places, scores.shape[1])
-        if eos_token_ids is None or forward.watch:
-            ids = stopping.eos_token_ids()
-            eos_token_ids = np.zeros(0) if ids is None else ids.numpy()
-        stops = (tokens[..., None] == eos_token_ids).any(-1) | stopping.reached(length)
-        tokens, rows = beams.advance(best, extended, tokens, stops)
+        tokens, rows = beams.advance(read_candidates())
         if forward.watch and not is_stale and (is_stale := forward.is_stale(cache, True)):
             forward.leave_own_loop(cache)
-            steps.catch_up(length - prompts.shape[1])
-        cache.reorder_cache(torch.from_numpy(rows))
+            steps.catch_up(num_columns - prompt_columns)
+        if not ahead:
+            cache.reorder_cache(torch.from_numpy(rows))
         if not beams.goes_on:
             break
-        if not is_stale:
-            logits = forward.extend(tokens)
-        if logits_processor or forward.watch:
-            row, token = upload(np.stack([rows, tokens]), device)
-            input_ids = torch.cat([input_ids[row], token[:, None]], 1)
-        if is_stale:
-            logits = steps.next_logits(input_ids)
+        if ahead:
+            ahead.accept(rows)
+            forward.count_column()
+        else:
+            logits = steps.next_logits(running.input_ids) if is_stale else forward.extend(tokens)
 
     count = config.num_return_sequences
     answers, beam_indices, final = (
@@ -84,11 +80,23 @@ def beam_loop(
     return GenerateBeamDecoderOnlyOutput(
         sequences=sequences,
         sequences_scores=final if config.output_scores else None,
-        scores=tuple(all_scores) or None,
-        logits=tuple(all_logits) or None,
+        scores=all_scores,
+        logits=all_logits,
         beam_indices=beam_indices,
         **{CACHE_KEYWORD: cache},
     )
+
+
+def _steps_that_run_ahead(
+    forward: PaddedForward, input_ids: Tensor, config: Any
+) -> BeamSteps | None:
+    engine, (num_rows, num_columns) = forward.engine, input_ids.shape
+    if forward.watch or forward.state.kv_memory or input_ids.device != engine.executor.device:
+        return None
+    num_new_tokens = num_rows * (config.max_length - num_columns)
+    if not can_reorder_in_place(engine, config.num_beams, num_new_tokens):
+        return None
+    return BeamSteps(engine, forward.batch.kv_cache, forward.batch.sequences, config.num_beams)
 
 
 def _pad_token_id(config: Any) -> int:

@@ -1,14 +1,17 @@
 """RoPE, the cache write and both attention kernels against their references."""
 
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from hfaccel.cache import shared_prefix
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.spec import CacheGroup, CacheSpec
+from hfaccel.kernels.attention import decode
 from hfaccel.kernels.attention.flash import bundled_varlen, flash_attention
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.backend import TORCH, TRITON
@@ -49,7 +52,9 @@ each_shape = pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
 class Case:
     """Random tokens for sequences of the given lengths, attended to in several passes."""
 
-    def __init__(self, lengths, dtype, shape):
+    def __init__(self, lengths, dtype, shape, shared=None):
+        """`shared` says for some rows how many first blocks they take from the row before."""
+        self.shared = shared or {}
         num_heads, num_kv_heads, head_dim, window, norms, rope_dim = shape[:6]
         self.lengths, device = lengths, torch.empty(0, device=DEVICE).device
         self.group = CacheGroup(CacheSpec(num_kv_heads, head_dim, dtype, device, window), (0, 1))
@@ -104,6 +109,9 @@ class Case:
         context_lens = [max(length - new, 0) for length in self.lengths]
         if any(context_lens):
             backend.rope_and_write_kv(*operands([0] * len(self.lengths), context_lens))
+        for row, count in self.shared.items():
+            self.tables[row].blocks[:count] = blocks = self.tables[row - 1].blocks[:count]
+            pool.share(blocks)
         return operands(context_lens, self.lengths)
 
     def compare(self, new, attend, reference=None):
@@ -170,6 +178,52 @@ def test_decode_attention(dtype, shape, lengths):
 def test_verify_attention(dtype, shape):
     case = Case([130, 9], dtype, shape)
     case.compare(4, rotated_attention("verify_attention"))
+
+
+@pytest.fixture
+def shared_launches(monkeypatch):
+    monkeypatch.setattr(shared_prefix, "MIN_SAVED_BYTES", 0)
+    monkeypatch.setattr(decode, "attend_to_shared", spy := mock.Mock(wraps=decode.attend_to_shared))
+    return spy
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(4, 1, 128),
+        Shape(3, 1, 24, None, "zero-centered", rope_dim=8, interleaved=True, sinks=True),
+        Shape(2, 1, 256, softcap=2.0),
+    ],
+    ids=["4:1", "3:1-odd", "head256"],
+)
+@pytest.mark.parametrize("new", [1, 5], ids=["samples", "drafts"])
+def test_shared_prefixes(dtype, shape, new, shared_launches):
+    case = Case([140, 200, 134, 9, 70, 70], dtype, shape, {1: 2, 2: 2, 5: 1})
+    if new == 1:
+        case.compare(1, lambda backend, *operands: backend.decode_attention(*operands))
+    else:
+        case.compare(new, rotated_attention("verify_attention"))
+    assert shared_launches.call_count == 1
+
+
+@each_dtype
+def test_a_long_draft_in_fp8_blocks(dtype, shared_launches):
+    case = Case([330], dtype, Shape(8, 1, 32, rope_dim=0))
+    case.group = case.group._replace(scales=((1.0, 1.0), (0.25, 2**-8)))
+    case.compare(17, rotated_attention("verify_attention"))
+    assert shared_launches.call_count == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("new", [1, 9], ids=["samples", "drafts"])
+def test_shared_prefixes_at_real_sizes(new, shared_launches):
+    lengths = [1100] * 48 if new == 1 else [9000]
+    shared = {row: 16 for row in range(len(lengths)) if row % 24}
+    case = Case(lengths, torch.bfloat16, Shape(32, 8, 128), shared)
+    case.compare(new, rotated_attention("verify_attention"))
+    assert shared_launches.call_count == 1
 
 
 @each_dtype

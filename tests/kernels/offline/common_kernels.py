@@ -1,5 +1,7 @@
 """Launches the kernels that most models use."""
 
+import dataclasses
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -11,6 +13,7 @@ from hfaccel.executors.generic.fusion import fuse
 from hfaccel.executors.generic.operations import Program
 from hfaccel.executors.generic.recorder import Recorder
 from hfaccel.kernels.attention.masked import masked_attention
+from hfaccel.kernels.attention.paged_kv import SharedPrefixes
 from hfaccel.kernels.backend import TRITON
 from hfaccel.kernels.gemm.grouped import grouped_gemm
 from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight
@@ -24,6 +27,7 @@ from tests.helpers.attention import metadata_for
 KERNELS = {
     "_act_and_mul",
     "_add_rms_norm",
+    "_attend_to_shared",
     "_attend_to_split",
     "_checksums",
     "_choose_token",
@@ -36,6 +40,7 @@ KERNELS = {
     "_multiply_by_expert",
     "_philox_noise",
     "_prefill_attention",
+    "_reorder_kv",
     "_rope_and_write_kv",
     "_route",
     "_skinny_gemm",
@@ -93,6 +98,12 @@ def launch_attention(dtype, size, windowed, scales=None):
     query, key, value = (torch.empty(1, count, size, dtype=dtype) for count in (32, 8, 8))
     operands = (query, key, value, torch.empty(1, 2, size // 2, dtype=dtype), heads, metadata)
     TRITON.decode_attention(*operands)
+    if not windowed:
+        shared = SharedPrefixes(*[metadata.seq_lens] * 3)
+        TRITON.decode_attention(*operands[:-1], dataclasses.replace(metadata, shared=shared))
+        TRITON.reorder_kv(
+            metadata.seq_lens.expand(4, 8), metadata.seq_lens, 4, metadata.layout, 64, None
+        )
     query, _ = TRITON.rope_and_write_kv(*operands)
     TRITON.prefill_attention(query, heads, metadata)
     if windowed:
@@ -161,6 +172,7 @@ def launch_every_variant():
     launch_attention(torch.bfloat16, 128, windowed=False)
     launch_attention(torch.bfloat16, 100, windowed=False)
     launch_attention(torch.float16, 256, windowed=True)
+    launch_attention(torch.bfloat16, 256, windowed=False)
     launch_attention(torch.float32, 128, windowed=False)
     launch_attention(torch.float32, 256, windowed=False)
     launch_attention(torch.bfloat16, 512, windowed=False)

@@ -1,0 +1,49 @@
+"""Finds the tokens of a step that read the same blocks: a row's drafts, or a prompt's samples."""
+
+import numpy as np
+
+from hfaccel.cache.batch_info import split_metadata
+from hfaccel.cache.spec import CacheGroup
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
+from hfaccel.kernels.runtime import joined_ranges
+
+MIN_SAVED_BYTES = 24 << 20  # Per layer. Fewer come from L2 in the time of the extra launch.
+
+
+def mark_shared_prefixes(
+    buffers: np.ndarray, group: CacheGroup, num_tokens: int, num_padded: int
+) -> bool:
+    """Fill in `SharedPrefixes` in the result of `pack_metadata`. False if that would not pay."""
+    if num_tokens == 1 or group.spec.sliding_window is not None or group.spec.latent_dim:
+        return False
+    parts = split_metadata(buffers, num_padded)
+    min_saved = MIN_SAVED_BYTES * len(group.layers) / (group.token_bytes * BLOCK_SIZE)
+    num_full = (parts.seq_lens[0, :num_tokens] - 1) // BLOCK_SIZE
+    table, starts = parts.block_table[0], parts.table_starts[0, :num_tokens]
+    limits = np.minimum(num_full[:-1], num_full[1:]) * (table[starts[:-1]] == table[starts[1:]])
+    if limits.sum() <= min_saved:
+        return False
+
+    common = _common_blocks(table, starts, limits)
+    # A few blocks that everything shares must not shorten what a prompt's samples share.
+    around = np.pad(common, 1)
+    is_linked = (common > 0) & (2 * common >= np.maximum(around[:-2], around[2:]))
+    bounds = np.flatnonzero(np.concatenate([[True], ~is_linked, [True]]))
+    sizes, links = np.diff(bounds), np.append(np.where(is_linked, common, len(table)), len(table))
+    shared = np.minimum.reduceat(links, bounds[:-1]) * (sizes > 1)
+    if shared @ (sizes - 1) <= min_saved:
+        return False
+    parts.shared_lens[:, :num_tokens] = (shared * BLOCK_SIZE).repeat(sizes)
+    parts.run_starts[:, :num_tokens] = bounds[:-1].repeat(sizes)
+    parts.run_ends[:, :num_tokens] = bounds[1:].repeat(sizes)
+    return True
+
+
+def _common_blocks(table: np.ndarray, starts: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """Count the first blocks that each token has in common with the next, up to `limits`."""
+    own, others = (table[joined_ranges(x, limits)] for x in (starts[:-1], starts[1:]))
+    differences, begins = (
+        np.append(np.flatnonzero(own != others), len(own)),
+        limits.cumsum() - limits,
+    )
+    return np.minimum(differences[differences.searchsorted(begins)] - begins, limits)

@@ -1,0 +1,79 @@
+"""Decode steps of a beam search that run ahead of the host.
+
+Forking block tables would need each beam's parent on the host. So here a row keeps its blocks, and
+the device copies into them the last few tokens in which the row differs from its parent.
+"""
+
+import numpy as np
+from torch import Tensor
+
+from hfaccel.cache.kv_cache import KVCache
+from hfaccel.engine.engine import Engine
+from hfaccel.engine.scheduler import Step
+from hfaccel.engine.sequence import Sequence
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
+from hfaccel.kernels.attention.reorder import MAX_BEAMS
+from hfaccel.kernels.backend import backend_for
+from hfaccel.kernels.runtime import launching_on, upload
+
+MAX_UNSHARED_BYTES = 1 << 30  # The answers' KV, which forks would have shared in large part.
+
+
+def can_reorder_in_place(engine: Engine, num_beams: int, num_new_tokens: int) -> bool:
+    """`num_new_tokens` is the most that all rows together may get."""
+    executor = engine.executor
+    token_bytes = sum(group.token_bytes for group in executor.cache_groups)
+    return (
+        engine.runner.uses_graphs
+        and executor.can_skip_work
+        and not (executor.state_groups or executor.ranks.are_several or engine.prefix_cache)
+        and num_beams <= MAX_BEAMS
+        and num_new_tokens * token_bytes <= MAX_UNSHARED_BYTES
+    )
+
+
+class BeamSteps:
+    _step: Step  # The latest that was executed.
+
+    def __init__(
+        self, engine: Engine, kv_cache: KVCache, sequences: list[Sequence], num_beams: int
+    ) -> None:
+        """A prompt's sequences are neighbours, and hold the same tokens."""
+        self.engine, self.scheduler = engine, engine.scheduler(kv_cache, sequences)
+        self.num_beams = num_beams
+        # [rows, beams] How many last tokens of a row differ from those of each beam of its prompt.
+        self._differing = np.zeros((len(sequences), num_beams), np.int64)
+
+    def reorder(self, parents: Tensor) -> None:
+        """Queue the copies that make each row its parent, [rows]."""
+        kv_cache, sequences = self.scheduler.kv_cache, self.scheduler.sequences
+        device = self.engine.executor.device
+        for group, pool in enumerate(kv_cache.pools):
+            differing = np.minimum(self._differing, kv_cache.eviction_windows.get(group, 1 << 30))
+            if not (most := int(differing.max())):
+                return
+            seq_lens = np.array([sequence.seq_len for sequence in sequences])
+            firsts = (seq_lens - most) // BLOCK_SIZE
+            blocks = np.zeros((len(sequences), most // BLOCK_SIZE + 2), np.int64)
+            for own, sequence, first in zip(blocks, sequences, firsts.tolist(), strict=True):
+                last_blocks = sequence.block_tables[group].blocks[first : first + len(own)]
+                own[: len(last_blocks)] = last_blocks
+            ends = seq_lens - firsts * BLOCK_SIZE
+            table = upload(np.column_stack([ends, differing, pool.addresses[blocks]]), device)
+            with launching_on(device):
+                backend_for(device).reorder_kv(
+                    table, parents, self.num_beams, pool.layout, pool.block_size, pool.storage
+                )
+
+    def execute(self, tokens: Tensor, tokens_left: float) -> Tensor:
+        """Queue the pass that follows these tokens, [rows]. Returns logits [rows, vocab_size]."""
+        self._step = self.scheduler.schedule(tokens_left)
+        return self.engine.run_step(self._step, tokens[:, None])[:, 0]
+
+    def accept(self, parents: np.ndarray) -> None:
+        """Let the latest pass count. `parents` are those that it was reordered by."""
+        self.scheduler.advance(self._step)
+        columns = (parents % self.num_beams).reshape(-1, self.num_beams).repeat(self.num_beams, 0)
+        self._differing = self._differing[parents[:, None], columns] + 1
+        rows = np.arange(len(parents))
+        self._differing[rows, rows % self.num_beams] = 0
