@@ -1,11 +1,14 @@
 """The least time that decoding one token per step can take on a device."""
 
+import copy
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from hfaccel.bench.workloads import Workload
 
@@ -55,16 +58,14 @@ def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
     if latent := getattr(config, "kv_lora_rank", None):
         kv_per_token = latent + config.qk_rope_head_dim
         head_dim = (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim) / 2
-    head = model.get_output_embeddings().weight
-    outside = {id(head), id(model.get_input_embeddings().weight)}
-    sizes = {name: p.numel() for name, p in model.named_parameters() if id(p) not in outside}
-    experts = sum(size for name, size in sizes.items() if ".experts." in name)
-    dense = sum(sizes.values()) - experts
+    with torch.device("meta"):  # Packed weights do not show how many they are.
+        dense, experts, head = _add_up(type(model)(copy.deepcopy(model.config)), Tensor.numel)
+    dense_bytes, expert_bytes, head_bytes = _add_up(model, _stored_bytes)
     chosen = config.num_experts_per_tok / _num_experts(config) if experts else 0
 
     def weight_bytes(tokens: Any) -> Any:
         """Count a pass's weight bytes, with the experts that uniform routing would touch."""
-        return (dense + experts * (1 - (1 - chosen) ** tokens) + head.numel()) * itemsize
+        return dense_bytes + expert_bytes * (1 - (1 - chosen) ** tokens) + head_bytes
 
     lengths, steps = np.array(workload.prompt_lengths), np.arange(1, max(workload.row_tokens))
     live = steps[:, None] < np.array(workload.row_tokens)  # [steps, prompts]
@@ -81,11 +82,27 @@ def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
     )
     rows = live.sum(1) * workload.copies
     # With many rows, the products take longer than reading their weights.
-    products = 2 * (dense + experts * chosen + head.numel()) * rows / ceilings.flops_per_second
+    products = 2 * (dense + experts * chosen + head) * rows / ceilings.flops_per_second
     weights = np.maximum(weight_bytes(rows) / ceilings.bytes_per_second, products).sum()
     state_bytes = rows.sum() * 2 * _state_bytes(config)  # Read and written.
     cache_bytes = kv_tokens * kv_per_token * itemsize + state_bytes
     return float(prefill + weights + cache_bytes / ceilings.bytes_per_second)
+
+
+def _add_up(model: Any, size_of: Callable[[Tensor], int]) -> tuple[int, int, int]:
+    """Return the sizes of the layers without their experts, of the experts, and of the head."""
+    head = model.get_output_embeddings().weight
+    outside = {id(head), id(model.get_input_embeddings().weight)}
+    weights = model.state_dict(keep_vars=True).items()
+    sizes = {name: size_of(x) for name, x in weights if id(x) not in outside}
+    experts = sum(size for name, size in sizes.items() if ".experts." in name)
+    return sum(sizes.values()) - experts, experts, size_of(head)
+
+
+def _stored_bytes(tensor: Any) -> int:
+    if is_traceable_wrapper_subclass(tensor):  # torchao's.
+        return sum(getattr(tensor, name).nbytes for name in tensor.__tensor_flatten__()[0])
+    return tensor.nbytes
 
 
 def _num_experts(config: Any) -> int:

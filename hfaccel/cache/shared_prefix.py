@@ -7,14 +7,18 @@ from hfaccel.cache.spec import CacheGroup
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.runtime import joined_ranges
 
-MIN_SAVED_BYTES = 24 << 20  # Per layer. Fewer come from L2 in the time of the extra launch.
+MIN_SAVED_BYTES = 72 << 20  # Per layer. Fewer come from L2 in the time of the extra launch.
+
+
+def can_share(group: CacheGroup) -> bool:
+    return group.spec.sliding_window is None and not group.spec.latent_dim
 
 
 def mark_shared_prefixes(
     buffers: np.ndarray, group: CacheGroup, num_tokens: int, num_padded: int
 ) -> bool:
     """Fill in `SharedPrefixes` in the result of `pack_metadata`. False if that would not pay."""
-    if num_tokens == 1 or group.spec.sliding_window is not None or group.spec.latent_dim:
+    if num_tokens == 1 or not can_share(group):
         return False
     parts = split_metadata(buffers, num_padded)
     min_saved = MIN_SAVED_BYTES * len(group.layers) / (group.token_bytes * BLOCK_SIZE)

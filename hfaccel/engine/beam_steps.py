@@ -45,7 +45,7 @@ class BeamSteps:
         self._differing = np.zeros((len(sequences), num_beams), np.int64)
 
     def reorder(self, parents: Tensor) -> None:
-        """Queue the copies that make each row its parent, [rows]."""
+        """Queue the copies that make each row its parent, [rows], a beam of its own prompt."""
         kv_cache, sequences = self.scheduler.kv_cache, self.scheduler.sequences
         device = self.engine.executor.device
         for group, pool in enumerate(kv_cache.pools):
@@ -71,7 +71,7 @@ class BeamSteps:
         return self.engine.run_step(self._step, tokens[:, None])[:, 0]
 
     def accept(self, parents: np.ndarray) -> None:
-        """Let the latest pass count. `parents` are those that it was reordered by."""
+        """Let the latest pass count. `parents` are the rows that it was reordered by."""
         self.scheduler.advance(self._step)
         columns = (parents % self.num_beams).reshape(-1, self.num_beams).repeat(self.num_beams, 0)
         self._differing = self._differing[parents[:, None], columns] + 1

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hfaccel.cache.shared_prefix import MIN_SAVED_BYTES, can_share
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
@@ -32,6 +33,7 @@ class DraftCosts(NamedTuple):
     step: float  # The card waits while the host reads the result and drafts again.
     token: float
     context: float = 0.0  # Per draft token and token of its context.
+    max_context: float = math.inf  # Of a longer one, a row's drafts read the KV only once.
     # With a small sliding window, a draft that ran into the next block would add much to the KV.
     stays_in_block: bool = False
 
@@ -57,9 +59,12 @@ def _estimate_costs(executor: Executor) -> DraftCosts:
     # Microseconds on an H100. A slower card has the same host, and so gains more.
     step_time = sum(x.nbytes for x in executor.tensors) / 3e6 + 20 * executor.num_layers
     step_time = max(step_time, 400)  # The host's own time for a step.
-    kv_time = sum(group.token_bytes for group in executor.cache_groups) / 6e6
+    kv_time = sum(group.token_bytes for group in executor.cache_groups) / 3e6
     token = 0.2 if executor.has_experts else 0.01
-    return DraftCosts(0.05 + 750 / step_time, token, kv_time / step_time)
+    layer_bytes = max(x.token_bytes / len(x.layers) for x in executor.cache_groups)
+    shares = all(map(can_share, executor.cache_groups))
+    max_context = MIN_SAVED_BYTES / (8 * layer_bytes) if shares else math.inf
+    return DraftCosts(0.05 + 750 / step_time, token, kv_time / step_time, max_context)
 
 
 class Acceptance:
@@ -132,7 +137,8 @@ def draft_lengths(
     num_rows, gain, cost, lengths = len(drafters), 0.0, costs.step, []
     most = min(MAX_DRAFT, MAX_VERIFIED_TOKENS // num_rows - 1)
     for drafter, limit in zip(drafters, limits, strict=True):
-        token_cost, chance, length = costs.token + costs.context * len(drafter.text), 1.0, 0
+        token_cost = costs.token + costs.context * min(len(drafter.text), costs.max_context)
+        chance, length = 1.0, 0
         while drafter.match and length < min(most, limit):
             chance *= drafter.acceptance.rate(drafter.match + length)
             if chance < 1.5 * token_cost * num_rows:

@@ -7,6 +7,7 @@ import weakref
 import pytest
 import torch
 
+import hfaccel
 from hfaccel.bench import workloads
 from hfaccel.bench.floor import Ceilings, floor_seconds
 from hfaccel.bench.measure import measure
@@ -100,3 +101,21 @@ def test_floors_at_an_h100s_ceilings(shape, workload, seconds):
     model = random_model(shape, torch.device("meta"))
     floor = floor_seconds(model, workloads.WORKLOADS[workload], Ceilings(3.125e12, 730e12))
     assert floor == pytest.approx(seconds, rel=0.015)
+
+
+@pytest.mark.parametrize(("name", "share"), [("fp8", 0.52), ("fp8-dynamic", 0.52), ("int4", 0.27)])
+def test_the_floor_counts_quantised_weights_as_stored(name, share):
+    pytest.importorskip("torchao")
+    pytest.importorskip("compressed_tensors")
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 8, "num_hidden_layers": 1}
+    model, short = (
+        random_model("1b", torch.device("cpu"), **sizes),
+        workloads.Workload((2,), 2),
+    )
+
+    def floors():  # Of a card that is slow at reading, and of one that is slow at multiplying.
+        return [floor_seconds(model, short, x) for x in (Ceilings(1, 1e9), Ceilings(1e9, 1))]
+
+    reading, multiplying = floors()
+    hfaccel.quantize(model, name)
+    assert floors() == [pytest.approx(share * reading, rel=0.05), pytest.approx(multiplying)]

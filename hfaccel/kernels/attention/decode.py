@@ -102,6 +102,7 @@ def decode_attention(
         split_outputs=split_outputs,
         split_lse=split_lse,
         split_capacity=capacity,
+        min_split=tile.min_split,
         shared_lens=shared_lens,
         shared_splits=shared_splits,
         split_counters=metadata.split_counters,
@@ -129,7 +130,7 @@ def decode_attention(
     return result
 
 
-@jit("split_capacity", "layer")
+@jit("split_capacity", "min_split", "layer")
 def _decode_attention(
     query: tl.tensor,
     key: tl.tensor,
@@ -142,6 +143,7 @@ def _decode_attention(
     split_outputs: tl.tensor,
     split_lse: tl.tensor,
     split_capacity: tl.tensor,
+    min_split: tl.tensor,
     shared_lens: tl.tensor,
     shared_splits: tl.tensor,
     split_counters: tl.tensor,
@@ -178,7 +180,8 @@ def _decode_attention(
         first = tl.load(shared_lens + token).to(tl.int32)
     num_cached = seq_len if key is None else seq_len - 1
     tile_count = tl.cdiv(num_cached, TILE_KV) - first // TILE_KV
-    tiles_per_split = tl.maximum(tl.cdiv(tile_count, tl.num_programs(2)), 1)
+    most_splits = tl.minimum(tl.maximum(tile_count // min_split, 1), tl.num_programs(2))
+    tiles_per_split = tl.maximum(tl.cdiv(tile_count, most_splits), 1)
     num_splits = tl.maximum(tl.cdiv(tile_count, tiles_per_split), 1)
     pdl_wait(USE_PDL)
     if (seq_len == 0) | (split >= num_splits):

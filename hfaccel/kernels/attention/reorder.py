@@ -28,11 +28,11 @@ def reorder_kv_reference(
 ) -> None:
     assert storage is not None
     blocks = (table[:, 1 + num_beams :] - storage.data_ptr()) // storage[0].nbytes
-    counts = table.gather(1, 1 + parents[:, None] % num_beams)
+    counts = table.gather(1, 1 + parents[:, None])
     rows, back = (torch.arange(int(counts.max()), device=table.device) < counts).nonzero().T
     tokens = table[rows, 0] - 1 - back
     block, slot = tokens // BLOCK_SIZE, tokens % BLOCK_SIZE
-    taken = storage[blocks[parents[rows], block], :, :, :, slot]
+    taken = storage[blocks[rows - rows % num_beams + parents[rows], block], :, :, :, slot]
     storage[blocks[rows, block], :, :, :, slot] = taken
 
 
@@ -44,7 +44,7 @@ def reorder_kv(
     block_size: int,
     storage: Tensor | None,
 ) -> None:
-    """Copy the differing tokens in place. `parents` [rows] names a row of the same prompt."""
+    """Copy the differing tokens in place. `parents` [rows] names a beam of the same prompt."""
     num_pages, beams = math.prod(layout.block_shape(1)[:3]), next_power_of_two(num_beams)
     head_dim_padded = next_power_of_two(layout.head_dim)
     pages = min(max(8192 // (beams * head_dim_padded), 1), next_power_of_two(num_pages))
@@ -85,9 +85,10 @@ def _reorder_kv(
     beam, first_row = tl.arange(0, NUM_BEAMS_PADDED), tl.program_id(0) * NUM_BEAMS
     is_beam = beam < NUM_BEAMS
     parent = tl.load(parents + first_row + beam, is_beam, 0)
-    own_row, parents_row = table + (first_row + beam) * table_stride, table + parent * table_stride
-    counts = tl.load(own_row + 1 + parent % NUM_BEAMS, is_beam, 0).to(tl.int32)
-    end = tl.load(table + first_row * table_stride).to(tl.int32)
+    table += first_row * table_stride
+    own_row, parents_row = table + beam * table_stride, table + parent * table_stride
+    counts = tl.load(own_row + 1 + parent, is_beam, 0).to(tl.int32)
+    end = tl.load(table).to(tl.int32)
     page = tl.program_id(1) * TILE_PAGES + tl.arange(0, TILE_PAGES)[None, :, None]
     dim = tl.arange(0, HEAD_DIM_PADDED)[None, None, :]
     for back in range(tl.program_id(2), tl.max(counts), tl.num_programs(2)):

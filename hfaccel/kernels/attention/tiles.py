@@ -12,6 +12,7 @@ class DecodeTile(NamedTuple):
     num_warps: int
     num_stages: int
     num_splits: int  # The most programs that share one row's context.
+    min_split: int = 1  # The fewest tiles that each of them gets.
 
 
 class SharedTile(NamedTuple):

@@ -77,6 +77,8 @@ def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTil
     programs = gpu.num_sms
     if gated and itemsize == 2 and programs < out_features / tile_n < 1.5 * programs:
         tile_k, num_stages = 64, 6  # Most SMs have one program, which needs more in flight.
+    if itemsize == 2 and in_features <= 2048 and not allow_split_k and out_features >= 512:
+        tile_n, tile_k, num_stages = 64, 64, 6  # Short rows end before longer tiles are in flight.
     if weight_dtype.itemsize == 1 and dtype != torch.float32:
         # Dequantizing stalls a program, so there have to be more of them.
         tile_n, tile_k, num_stages = (32, 128, 5) if gated else (64, 256, 3)
@@ -87,7 +89,7 @@ def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTil
     tile_k, split_k = min(tile_k, max(next_power_of_two(in_features), 16)), 1
     if allow_split_k:
         wanted = programs // ceil_div(out_features, tile_n)
-        split_k = max(min(wanted, in_features // (4 * tile_k), 4), 1)
+        split_k = max(min(wanted, in_features // min(4 * tile_k, 256), 4), 1)
     stage_bytes = (tile_n * (1 + gated) * weight_dtype.itemsize + rows * dtype.itemsize) * tile_k
     num_stages = min(num_stages, gpu.shared_memory // stage_bytes)
     return GemmTile(rows, tile_n, tile_k, 4, num_stages, split_k)

@@ -1,4 +1,4 @@
-"""The routed experts' MLPs, as grouped GEMMs that read the weights in place with no host sync.
+"""The routed experts' MLPs, as grouped GEMMs that read the weights in place.
 
 Both `apply_experts` return [addends, tokens, hidden_size], already weighted. The next norm sums the
 addends as it adds them to the residual.
@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
+from hfaccel.kernels.activation import act_and_mul
+from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
 from hfaccel.kernels.gemm.packed.tiles import packed_expert_tile
 from hfaccel.kernels.gemm.packed.weight import PackedWeight
 from hfaccel.kernels.gemm.weights import as_packed
@@ -22,6 +24,8 @@ from hfaccel.kernels.moe.packed_gemm import packed_grouped_gemm
 from hfaccel.kernels.moe.routing import Routing
 from hfaccel.kernels.moe.row_tiles import group_by_expert
 from hfaccel.kernels.moe.sorted_pairs import SortedPairs
+
+MIN_ROWS_TO_UNPACK = 256  # Per expert. From there on, torch's GEMM repays a host sync and a copy.
 
 
 def apply_experts_reference(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
@@ -59,6 +63,9 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     num_experts, gpu = experts.addresses.shape[1], runtime.gpu_properties(x.device)
     gate, _, down = (role[0] for role in experts.matrices)
     packed_gate, packed_down = as_packed(gate, x.dtype), as_packed(down, x.dtype)
+    is_long = not skinny and num_tokens * top_k >= MIN_ROWS_TO_UNPACK * num_experts
+    if packed_gate and packed_down and is_long and experts.clamped is None:
+        return _apply_unpacked_experts(x, experts, routing)
     # DeepSpeed's formats have their own GEMV, and a taller tile for prefill.
     if packed_gate and packed_down and (gate is packed_gate or (skinny and num_tokens > 1)):
         return _apply_packed_experts(x, experts, routing, skinny, (packed_gate, packed_down))
@@ -80,6 +87,26 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     result = x.new_empty(top_k, *x.shape)
     grouped_gemm(x, intermediate, experts, routing, row_tiles, gate_up_tile, is_gate_up=True)
     grouped_gemm(intermediate, result, experts, routing, row_tiles, down_tile, is_gate_up=False)
+    return result
+
+
+def _apply_unpacked_experts(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+    """Unpack one matrix at a time."""
+    top_k, (gate, up, down) = routing.topk_ids.shape[1], experts.matrices
+    pairs, result = SortedPairs(routing, experts.addresses.shape[1]), x.new_empty(top_k, *x.shape)
+
+    def multiply(rows: Tensor, matrix: Any) -> Tensor:
+        packed = as_packed(matrix, x.dtype)
+        assert packed is not None
+        return F.linear(rows, dequantize_packed(packed, x.dtype))
+
+    for expert, own in enumerate(pairs.order.split(pairs.counts.tolist())):
+        if len(own):
+            tokens, choices = own // top_k, own % top_k
+            rows = x[tokens]
+            inner = act_and_mul(multiply(rows, gate[expert]), multiply(rows, up[expert]), "silu")
+            weights = routing.topk_weights[tokens, choices, None]
+            result[choices, tokens] = multiply(inner, down[expert]).mul_(weights)
     return result
 
 

@@ -34,7 +34,8 @@ def beam_loop(
     assert forward is not None
     steps, is_stale, is_fresh = StockSteps(model, model_kwargs), False, not cache.get_seq_length()
     prompts, prompt_columns = input_ids[:: config.num_beams], input_ids.shape[1]
-    running = RunningBeams(model, input_ids, stopping_criteria, config)
+    keeps_ids = bool(logits_processor or forward.watch)
+    running = RunningBeams(model, input_ids, stopping_criteria, config, keeps_ids)
     beams = Beams(len(prompts), config.max_length - prompt_columns, config, device)
     returned = config.return_dict_in_generate
     all_scores: tuple[Tensor, ...] | None = () if returned and config.output_scores else None
@@ -49,14 +50,13 @@ def beam_loop(
             all_scores += (scores.clone(),)
         if all_logits is not None:
             all_logits += (logits,)
-        parents, read_candidates = running.extend(scores, all_scores)
-        num_columns = running.input_ids.shape[1]
+        choice, num_columns = running.extend(scores, all_scores), running.num_columns
         if ahead:
-            ahead.reorder(parents)
+            ahead.reorder(choice.parents)
             if (tokens_left := stopping_criteria.max_length - num_columns) > 0:
-                logits = ahead.execute(running.input_ids[:, -1], tokens_left)
+                logits = ahead.execute(choice.tokens, tokens_left)
 
-        tokens, rows = beams.advance(read_candidates())
+        tokens, rows = beams.advance(choice.read_candidates())
         if forward.watch and not is_stale and (is_stale := forward.is_stale(cache, True)):
             forward.leave_own_loop(cache)
             steps.catch_up(num_columns - prompt_columns)

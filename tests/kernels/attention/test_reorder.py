@@ -30,6 +30,6 @@ def test_each_beam_gets_its_parents_last_tokens(function, dtype, head_dim, block
     for row, parent in enumerate(parents):
         tokens = slice(ends[row // 3] - differing[row][parent % 3], ends[row // 3])
         expected[row, ..., tokens, :] = before[parent, ..., tokens, :]
-    operands = (torch.tensor(x, device=DEVICE) for x in (table, parents))
+    operands = (torch.tensor(x, device=DEVICE) for x in (table, [x % 3 for x in parents]))
     function(*operands, 3, layout, block_size, storage)
     assert torch.equal(by_row(), expected)
