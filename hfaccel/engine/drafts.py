@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from hfaccel.cache.shared_prefix import MIN_SAVED_BYTES, can_share
 from hfaccel.executors.base import Executor
@@ -53,11 +54,19 @@ def draft_costs(executor: Executor) -> DraftCosts | None:
     return _estimate_costs(executor)._replace(stays_in_block=min(windows) < 2 * BLOCK_SIZE)
 
 
+def cpu_costs(has_experts: bool) -> DraftCosts:
+    return DraftCosts(0.3, 0.3 if has_experts else 0.12)  # Arithmetic is the cost.
+
+
+def read_microseconds(weights: Iterable[Tensor]) -> float:
+    return sum(x.nbytes for x in weights) / 3e6
+
+
 def _estimate_costs(executor: Executor) -> DraftCosts:
-    if executor.device.type == "cpu":  # Arithmetic is the cost.
-        return DraftCosts(0.3, 0.3 if executor.has_experts else 0.12)
+    if executor.device.type == "cpu":
+        return cpu_costs(executor.has_experts)
     # Microseconds on an H100. A slower card has the same host, and so gains more.
-    step_time = sum(x.nbytes for x in executor.tensors) / 3e6 + 20 * executor.num_layers
+    step_time = read_microseconds(executor.tensors) + 20 * executor.num_layers
     step_time = max(step_time, 400)  # The host's own time for a step.
     kv_time = sum(group.token_bytes for group in executor.cache_groups) / 3e6
     token = 0.2 if executor.has_experts else 0.01

@@ -33,15 +33,27 @@ class PlanCache:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()  # Held while a graph is made.
-        self.streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self.plans: dict[Trace, Plan] = {}
         # Never replayed again. A new graph takes one's memory pool, which torch would not reuse.
-        self.retired: dict[torch.device, list[torch.cuda.CUDAGraph]] = {}
+        self._retired: dict[torch.device, list[torch.cuda.CUDAGraph]] = {}
+
+    def capture(
+        self, function: Callable[[bool], Any], device: torch.device
+    ) -> tuple[torch.cuda.CUDAGraph, Any]:
+        """Capture a graph for one call. The caller holds the lock."""
+        retired = self._retired.get(device)
+        return graph_capture.capture(
+            function, retired.pop() if retired else None, self._streams, device
+        )
+
+    def retire(self, graph: torch.cuda.CUDAGraph, device: torch.device) -> None:
+        self._retired.setdefault(device, []).append(graph)
 
     def clear(self) -> None:
         with self.lock:
             self.plans.clear()
-            self.retired.clear()
+            self._retired.clear()
 
 
 class TracedGraph:
@@ -60,11 +72,9 @@ class TracedGraph:
         with kept.lock:
             known = kept.plans.pop(trace, None)
             self.plan = known or make_plan(trace)
-            self._needs_warm_up, retired = known is None, kept.retired.get(self.device)
+            self._needs_warm_up = known is None
             try:
-                self.graph, self._outputs = graph_capture.capture(
-                    self._run, retired.pop() if retired else None, kept.streams, self.device
-                )
+                self.graph, self._outputs = kept.capture(self._run, self.device)
             finally:
                 recorder.undo()
         if not known:
@@ -109,8 +119,9 @@ class TracedGraph:
             output = self.executor.run(inputs)
             expected = split_output(output)[1]
             shapes_agree = [x.shape for x in actual] == [x.shape for x in expected]
+            dtypes = {view.dtype for x in trace.operations for view in x.outputs if view}
             if not (
-                shapes_agree and _is_close(self._layout.fill(actual).logits, output.logits, trace)
+                shapes_agree and is_close(self._layout.fill(actual).logits, output.logits, dtypes)
             ):
                 raise Uncapturable("the model computes something else on a cache of fixed size")
         finally:
@@ -157,7 +168,7 @@ class GenericRunner:
         if (graph := self.graph) is None:
             return
         self.graph, self._is_observed = None, False
-        self._kept.retired.setdefault(graph.device, []).append(graph.graph)
+        self._kept.retire(graph.graph, graph.device)
         self._num_short_lived += graph.num_replays < MIN_GRAPH_STEPS and not is_planned
         if self._num_short_lived == MAX_SHORT_LIVED_GRAPHS:
             self.give_up_graphs("the model, its inputs or its cache change at every step")
@@ -192,9 +203,8 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _is_close(actual: Tensor, expected: Tensor, trace: Trace) -> bool:
+def is_close(actual: Tensor, expected: Tensor, dtypes: set[torch.dtype]) -> bool:
     """Compare logits within the rounding of the coarsest dtype that the step computes in."""
-    dtypes = {view.dtype for operation in trace.operations for view in operation.outputs if view}
     is_tf32 = actual.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
     least = _TF32_TOLERANCE if is_tf32 else _FP32_TOLERANCE
     tolerance = max(_TOLERANCES.get(dtype, least) for dtype in dtypes)

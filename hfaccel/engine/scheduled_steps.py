@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from hfaccel.cache.kv_cache import KVCache
+from hfaccel.engine.drafts import DraftCosts
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.sampler import Sampler, Scores
 from hfaccel.engine.scheduler import Step
@@ -12,7 +13,7 @@ from hfaccel.kernels.runtime import upload
 
 
 class ScheduledSteps:
-    """See `Steps`."""
+    """See `VerifyingSteps`."""
 
     step: Step  # The latest that was executed.
 
@@ -27,6 +28,7 @@ class ScheduledSteps:
         rows_may_leave: bool = False,
     ) -> None:
         self.engine, self.sampler = engine, sampler
+        self.vocab_size = engine.executor.vocab_size
         self.scheduler, executor = engine.scheduler(kv_cache, sequences), engine.executor
         # An unknown pad id is an error, but only once a finished row feeds it back.
         can_skip = executor.can_skip_work and 0 <= (sampler.pad_token_id or 0) < executor.vocab_size
@@ -64,6 +66,22 @@ class ScheduledSteps:
 
     def accept(self) -> None:
         self.engine.advance(self.scheduler, self.step, self._tokens[:, None])
+
+    def max_draft(self, costs: DraftCosts, tokens_left: float) -> float:
+        return costs.limit(self.scheduler.sequences[0].seq_len, tokens_left)
+
+    def verify(self, ids: list[int]) -> list[Tensor]:
+        engine, tokens = self.engine, np.array([ids])
+        engine.check_ids(tokens[:, :1])
+        step = self.scheduler.schedule(query_len=len(ids))
+        positions = step.batch.sequences[0].next_position + np.arange(len(ids))
+        logits = engine.run_step(step, upload(tokens, engine.executor.device), positions)
+        # Each `accept` counts one token of it.
+        self.step = Step(step.batch._replace(query_lens=np.ones(1, np.int64)), 0)
+        return list(logits.unbind(1))
+
+    def take(self, next_inputs: Tensor, logits: Tensor) -> Scores:
+        return Scores(logits, self.sampler.all_rows)
 
     def _finish(self, rows: np.ndarray) -> None:
         if not len(rows):

@@ -5,21 +5,34 @@ the draft's, each step takes the next of those logits and runs nothing.
 """
 
 from collections import deque
+from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
+from hfaccel.engine.decode_loop import Steps
 from hfaccel.engine.drafts import Acceptance, DraftCosts, Drafter, draft_lengths
 from hfaccel.engine.sampler import Scores
-from hfaccel.engine.scheduled_steps import ScheduledSteps
-from hfaccel.engine.scheduler import Step
-from hfaccel.kernels.runtime import upload
+
+
+class VerifyingSteps(Steps, Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+
+    def max_draft(self, costs: DraftCosts, tokens_left: float) -> float:
+        """Return the longest draft that may follow the next token."""
+
+    def verify(self, ids: list[int]) -> list[Tensor]:
+        """Run the next token and its draft. Returns the logits after each, or after only some."""
+
+    def take(self, next_inputs: Tensor, logits: Tensor) -> Scores | None:
+        """Stand in for `execute`, with a verified token's logits. None if they cannot be used."""
 
 
 class SpeculativeSteps:
     """See `Steps`."""
 
-    def __init__(self, plain: ScheduledSteps, prompt_ids: np.ndarray, costs: DraftCosts) -> None:
+    def __init__(self, plain: VerifyingSteps, prompt_ids: np.ndarray, costs: DraftCosts) -> None:
         self.plain, self.costs = plain, costs
         self._drafter = Drafter(prompt_ids, Acceptance())
         self._verified: deque[tuple[int, Tensor]] = deque()  # A token, and the logits after it.
@@ -31,12 +44,16 @@ class SpeculativeSteps:
 
     def execute(self, next_inputs: Tensor, tokens_left: float) -> Scores:
         if self._is_up_to_date:
-            if self._verified and self._verified[0][0] == int(next_inputs):
-                return Scores(self._verified.popleft()[1], self.plain.sampler.all_rows)
-            self._verified.clear()
-            if length := self._draft_length(tokens_left):
-                draft = self._drafter.draft(length, self.plain.engine.executor.vocab_size)
-                return self._verify([int(next_inputs), *draft])
+            token = int(next_inputs)  # A criterion may have changed it.
+            if self._verified and self._verified[0][0] != token:
+                self._verified.clear()
+            if not self._verified and (length := self._draft_length(tokens_left)):
+                ids = [token, *self._drafter.draft(length, self.plain.vocab_size)]
+                self._verified.extend(zip(ids, self.plain.verify(ids), strict=False))
+            if self._verified:
+                if scores := self.plain.take(next_inputs, self._verified.popleft()[1]):
+                    return scores
+                self._verified.clear()
         return self.plain.execute(next_inputs, tokens_left)
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
@@ -49,17 +66,7 @@ class SpeculativeSteps:
         self._is_up_to_date = False
 
     def _draft_length(self, tokens_left: float) -> int:
-        limit = self.costs.limit(self.plain.scheduler.sequences[0].seq_len, tokens_left)
+        if not self._drafter.match:
+            return 0
+        limit = self.plain.max_draft(self.costs, tokens_left)
         return (draft_lengths([self._drafter], [limit], self.costs) or [0])[0]
-
-    def _verify(self, ids: list[int]) -> Scores:
-        plain, engine, tokens = self.plain, self.plain.engine, np.array([ids])
-        engine.check_ids(tokens[:, :1])
-        step = plain.scheduler.schedule(query_len=len(ids))
-        positions = step.batch.sequences[0].next_position + np.arange(len(ids))
-        logits = engine.run_step(step, upload(tokens, engine.executor.device), positions)
-        first, *later = logits.unbind(1)
-        self._verified.extend(zip(tokens[0, 1:].tolist(), later, strict=True))
-        # Each `accept` counts one token of it.
-        plain.step = Step(step.batch._replace(query_lens=np.ones(1, np.int64)), 0)
-        return Scores(first, plain.sampler.all_rows)

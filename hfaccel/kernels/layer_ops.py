@@ -159,7 +159,13 @@ class LayerOps(NamedTuple):
             return None
         out_features = sum(linear.out_features for linear in (linears[:1] if gated else linears))
         problem = tiles.GemmProblem(
-            out_features, x.shape[1], weight_dtype, dtype, gated, allow_split_k
+            out_features,
+            x.shape[1],
+            weight_dtype,
+            dtype,
+            gated,
+            allow_split_k,
+            len(linears) > 1 and not adapters,
         )
         return tiles.gemm_tile(len(x), problem, runtime.gpu_properties(x.device))
 

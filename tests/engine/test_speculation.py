@@ -10,6 +10,7 @@ from hfaccel.engine.drafts import Acceptance, DraftCosts, Drafter, draft_lengths
 from tests.helpers.changes import FOLLOWED, LEFT_TO_STOCK, calling
 from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (
+    DEVICE,
     WITH_LOGITS,
     Pair,
     RecordingStreamer,
@@ -60,6 +61,36 @@ def test_each_row_has_its_own_drafts(lengths, options):
     assert (
         steps_saved(repeating(), lambda x: generate(x, **prompts(*lengths), **LONG, **options)) > 0
     )
+
+
+@pytest.mark.parametrize("family", ["llama", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("options", [WITH_LOGITS, SAMPLED], ids=["greedy", "sampled"])
+def test_the_generic_executor(family, options):
+    pair = repeating(family, executor="generic")
+    saved = steps_saved(pair, lambda x: generate(x, **prompts(9), **LONG, **options))
+    assert saved > 0 or family == "gpt_oss"  # Its window ends the drafts early.
+
+
+def test_the_generic_executor_stops_drafts_at_a_window_that_only_the_cache_has():
+    pair = repeating(executor="generic")
+    for model in pair:
+        model.config.sliding_window = 50
+    assert steps_saved(pair, lambda x: generate(x, **prompts(9), **LONG, **WITH_LOGITS)) > 0
+
+
+@pytest.mark.parametrize("change", ["is_causal", "rope", "hook"])
+def test_the_generic_executor_uses_no_draft_that_would_differ(change):
+    pair = repeating(executor="generic")
+    for model in pair:
+        if change == "is_causal":
+            model.config.is_causal = False
+        elif change == "rope":
+            model.config.rope_parameters |= {"rope_type": "dynamic", "factor": 2.0}
+            model.config.max_position_embeddings = 20
+            model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(DEVICE).eval()
+        else:
+            model.model.norm.register_forward_hook(lambda module, _, x: x * x.shape[1])
+    assert steps_saved(pair, lambda x: generate(x, **prompts(9), **LONG, **WITH_LOGITS)) <= 0
 
 
 def test_a_stop_in_the_middle_of_a_draft(tokenizer):

@@ -11,6 +11,7 @@ import hfaccel
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.engine import drafts
 from hfaccel.engine.model_runner import ModelRunner
+from hfaccel.patches.generic import drafts as generic_drafts
 from tests.helpers import recorded_graphs
 from tests.helpers.pairs import DEVICE, VOCAB_SIZE, build_model, build_pair
 
@@ -71,6 +72,7 @@ def graphs_or_not(request):
 def free_drafts(monkeypatch):
     """Every guess is verified, however unlikely."""
     monkeypatch.setattr(drafts, "_estimate_costs", lambda executor: drafts.DraftCosts(0, 1e-3))
+    monkeypatch.setattr(generic_drafts, "estimate_costs", drafts._estimate_costs)
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from hfaccel.engine.beam_steps import BeamSteps
 from hfaccel.patches import loops
 from hfaccel.patches.beam_search import beams
 from hfaccel.patches.beam_search.beams import Ranking
+from hfaccel.patches.beam_search.candidates import RunningBeams
 from hfaccel.patches.compat.stock_code import BEAM_METHODS
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import ON_GPU, RETURNED, assert_on_graphs, ids_of
@@ -136,6 +137,16 @@ def test_passes_run_ahead_on_keys_that_the_device_has_reordered(window, do_sampl
     options = {"num_beams": 3, "max_new_tokens": 80, "eos_token_id": None, "do_sample": do_sample}
     check_scenario(pair, lambda model: generate(model, **prompts(60, 4), **options, **EVERYTHING))
     assert len(calls) == 80
+
+
+@pytest.mark.usefixtures("graphs")
+def test_the_choice_of_beams_is_replayed_from_a_graph(pair, monkeypatch):
+    extend, calls = RunningBeams.extend, []
+    monkeypatch.setattr(RunningBeams, "extend", lambda *x: calls.append(x) or extend(*x))
+    options = {"num_beams": 3, "num_return_sequences": 3, "eos_token_id": list(range(3, 20))}
+    options |= {"max_new_tokens": 12, "early_stopping": "never", "length_penalty": 2.0}
+    check_scenario(pair, lambda model: generate(model, **prompts(9, 4), **options, **RETURNED))
+    assert (len(calls), hfaccel.report(pair.fast).steps) == (2, 11)  # The first and the last.
 
 
 def test_stop_strings(pair, tokenizer, own_loop):

@@ -141,6 +141,17 @@ class DenseKV:
         self.was_used = True
         self._show(start, end)
 
+    def rewind(self, end: int) -> None:
+        """Hide the columns from `end` on, which stay in the buffers. No window may have moved."""
+        if self.window:
+            self.layer.cumulative_length -= self.end - end
+        self._show(self.start, end)
+
+    def room(self) -> int:
+        """Count the columns that can be added before the buffers or the window have to move."""
+        unmoved = self.window - 1 - self.layer.cumulative_length if self.window else self.capacity
+        return min(self.capacity - self.end, unmoved)
+
     def counters(self) -> Counters:
         held = self.end - self.start
         length = self.layer.cumulative_length if self.window else held

@@ -76,7 +76,7 @@ def decode_attention(
     gpu = runtime.gpu_properties(device)
     head_dim_padded = max(next_power_of_two(head_dim), 16)
     tile = tiles.decode_tile(
-        num_tokens * num_kv_heads, group_size, head_dim_padded * dtype.itemsize, bool(scales), gpu
+        num_tokens * num_kv_heads, group_size, head_dim_padded, dtype.itemsize, bool(scales), gpu
     )
     result = query.new_empty(num_tokens, query.shape[1] * head_dim)
     group_size_padded, shared_tile, capacity = next_power_of_two(group_size), None, tile.num_splits
@@ -120,6 +120,7 @@ def decode_attention(
         GROUP_SIZE_PADDED=group_size_padded,
         HEAD_DIM_PADDED=head_dim_padded,
         TILE_KV=tile.kv,
+        NUM_WARPS=tile.num_warps,
         BLOCK_SIZE=BLOCK_SIZE,
         USE_PDL=gpu.supports_pdl,
         num_warps=tile.num_warps,
@@ -168,6 +169,7 @@ def _decode_attention(
     NORMS_SPAN_HEADS: tl.constexpr,
     ROPE: tl.constexpr,
     TILE_KV: tl.constexpr,
+    NUM_WARPS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -272,4 +274,5 @@ def _decode_attention(
                 GROUP_SIZE_PADDED,
                 HEAD_DIM,
                 HEAD_DIM_PADDED,
+                NUM_WARPS,
             )

@@ -15,9 +15,11 @@ def merge_splits(
     GROUP_SIZE_PADDED: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HEAD_DIM_PADDED: tl.constexpr,
+    NUM_WARPS: tl.constexpr,
 ) -> None:
     """Average the splits' outputs by their log-sum-exp. Other SMs wrote them, so skip L1."""
-    AT_ONCE: tl.constexpr = min(max(8192 // (GROUP_SIZE_PADDED * HEAD_DIM_PADDED), 1), 16)
+    REGISTERS: tl.constexpr = 4096 * min(NUM_WARPS, 2)
+    AT_ONCE: tl.constexpr = min(max(REGISTERS // (GROUP_SIZE_PADDED * HEAD_DIM_PADDED), 1), 16)
     group_head = tl.arange(0, GROUP_SIZE_PADDED)[:, None]
     dim = tl.arange(0, HEAD_DIM_PADDED)
     running_max = tl.full((GROUP_SIZE_PADDED,), -1e30, tl.float32)

@@ -31,26 +31,47 @@ class PrefillTile(NamedTuple):
 
 
 def decode_tile(
-    programs: int, group_size: int, head_bytes: int, fp8: bool, gpu: GPUProperties
+    programs: int, group_size: int, head_dim: int, itemsize: int, fp8: bool, gpu: GPUProperties
 ) -> DecodeTile:
-    """Choose a tile. `programs` is rows times KV heads; `head_bytes` is one key, dequantized."""
-    keys = min(64, max(16384 // head_bytes, 16))
-    num_splits = min(max(2 * gpu.num_sms // programs, 1), 64)
+    """Choose a tile. `programs` is rows times KV heads; `head_dim` is padded."""
+    head_bytes = head_dim * itemsize
+    if itemsize == 2 and group_size <= 16 and not fp8 and 4 * programs > gpu.num_sms:
+        if tile := _batch_tile(programs, head_dim, gpu):
+            return tile
+    keys, num_splits = min(64, max(16384 // head_bytes, 16)), _splits(2, programs, gpu)
     if head_bytes > 1024:  # There is no room for a second tile.
         num_warps, num_stages = 8, 1
     elif head_bytes == 512 and group_size <= 16 and not fp8 and gpu.shared_memory >= LARGE_SMEM:
         keys, num_warps, num_stages = (64, 4, 2) if 2 * programs > gpu.num_sms else (32, 4, 3)
-        num_splits = min(max(3 * gpu.num_sms // programs, 1), 64)
+        num_splits = _splits(3, programs, gpu)
     elif head_bytes > 256 or group_size > 16:  # These need the registers.
         num_warps, num_stages = 8, 2
     elif fp8:
-        return DecodeTile(32, 2, 5, min(max(4 * gpu.num_sms // programs, 1), 64))
-    elif head_bytes == 256:
-        # Smaller tiles in a deeper pipeline, once the programs fill the card by themselves.
-        keys, num_warps, num_stages = (32, 2, 5) if programs > 2 * gpu.num_sms else (keys, 2, 2)
-    else:  # Small tiles need more in flight, and following the block table takes every other stage.
-        num_warps, num_stages = 4, 7 if programs > 2 * gpu.num_sms else 5 if num_splits <= 4 else 2
+        return DecodeTile(32, 2, 5, _splits(4, programs, gpu))
+    else:
+        num_warps, num_stages = 2 if head_bytes == 256 else 4, 2
     return DecodeTile(keys, num_warps, num_stages, num_splits)
+
+
+def _batch_tile(programs: int, head_dim: int, gpu: GPUProperties) -> DecodeTile | None:
+    """Choose small programs, so that many splits fit on the card and a long row is no straggler.
+
+    Their pipelines are deep, because following the block table takes every other stage.
+    """
+    fills_card, num_splits = programs > gpu.num_sms, _splits(8, programs, gpu)
+    if head_dim <= 64:
+        return DecodeTile(32, 1, 5, num_splits, 8 if fills_card else 2)
+    if head_dim == 128 and fills_card:
+        return DecodeTile(16, 1, 5, num_splits, 16)
+    if head_dim == 128:
+        return DecodeTile(32, 2, 5, _splits(4, programs, gpu), 4)
+    if head_dim == 256 and gpu.num_sms < 2 * programs <= 4 * gpu.num_sms:
+        return DecodeTile(16, 1, 5, num_splits, 8)
+    return None
+
+
+def _splits(per_sm: int, programs: int, gpu: GPUProperties) -> int:
+    return min(max(per_sm * gpu.num_sms // programs, 1), 64)
 
 
 def shared_tile(

@@ -21,6 +21,7 @@ class GemmProblem(NamedTuple):
     dtype: torch.dtype  # What they are multiplied in.
     gated: bool  # A program reads a gate's rows and an up projection's.
     allow_split_k: bool
+    saves_launches: bool = False  # It is several linears, and they have no adapters.
 
 
 class GemmTile(NamedTuple):
@@ -36,13 +37,13 @@ class GemmTile(NamedTuple):
 
 def gemm_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile | None:
     """Choose the tile for so many rows, or None where torch's GEMM is faster."""
-    out_features, in_features, weight_dtype, dtype, gated, _ = problem
+    out_features, in_features, weight_dtype, dtype, gated, *_ = problem
     max_rows = MAX_SKINNY_ROWS_8BIT if weight_dtype.itemsize == 1 else MAX_SKINNY_ROWS
     if dtype == torch.float32:  # Exact fp32 has no tensor cores, so arithmetic becomes the cost.
         max_rows = 16
     if rows == 1:
         return gemv_tile(out_features, in_features, weight_dtype.itemsize, gated, gpu)
-    return _skinny_tile(rows, problem, gpu) if rows <= max_rows else None
+    return _skinny_tile(rows, problem, gpu) if rows <= max_rows else _tall_tile(rows, problem, gpu)
 
 
 def gemv_tile(
@@ -69,8 +70,23 @@ def gemv_tile(
     return GemmTile(1, tile_n, tile_k, num_warps=4, num_stages=1)
 
 
+def _tall_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile | None:
+    """Choose the tile for more rows, where one launch still beats several of torch's."""
+    is_half = problem.weight_dtype.itemsize == problem.dtype.itemsize == 2
+    is_hopper, is_small = gpu.shared_memory > 200 * 1024, problem.in_features <= 2048
+    if not (problem.saves_launches and is_half and is_hopper) or rows > (
+        128 if problem.gated else 256
+    ):
+        return None
+    if rows <= 128 and not problem.gated:
+        return GemmTile(64, 64, 128, 4, 5) if is_small else GemmTile(64, 64, 64, 4, 6)
+    if is_small:
+        return GemmTile(128, 64, 64, 4, 6)
+    return GemmTile(128, 128, 64, 8, 4 if problem.gated else 5)
+
+
 def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
-    out_features, in_features, weight_dtype, dtype, gated, allow_split_k = problem
+    out_features, in_features, weight_dtype, dtype, gated, allow_split_k, _ = problem
     itemsize = max(weight_dtype.itemsize, dtype.itemsize)
     tile_n = 64 if allow_split_k or out_features >= 16 * gpu.num_sms else 32
     tile_k, num_stages = 256 // itemsize, 3 if gated or out_features > 128 * gpu.num_sms else 5

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from hfaccel.engine.decode_loop import start_reading
+from hfaccel.engine.generic_runner import PlanCache
 from hfaccel.engine.graph_capture import CAPTURE_LOCK
-from hfaccel.patches.stopping import FUSABLE_CRITERIA
+from hfaccel.patches.stopping import Stopping
 
 RULED_OUT = np.float32(-1e9)  # Added to a score. Stock may still return such a sequence.
 
@@ -30,8 +31,15 @@ class Choice(NamedTuple):
     read_candidates: Callable[[], Candidates]  # It waits for the device.
 
 
+class _Chosen(NamedTuple):
+    tokens: Tensor
+    parents: Tensor
+    scores: Tensor  # Of the running beams.
+    candidates: Tensor  # The parts of `Candidates` side by side, so that one copy reads them.
+
+
 class RunningBeams:
-    """It launches as little as it can, since for a small model the host sets the pace."""
+    _chosen: _Chosen  # The graph's outputs.
 
     def __init__(
         self, model: Any, input_ids: Tensor, criteria: Any, config: Any, keeps_ids: bool
@@ -39,7 +47,10 @@ class RunningBeams:
         """With `keeps_ids`, `input_ids` follows the beams. Otherwise it remains the prompts."""
         self.model, self.criteria, self.config = model, criteria, config
         self.input_ids, self.num_columns = input_ids, input_ids.shape[1]
-        self._keeps_ids = keeps_ids or any(type(x) not in FUSABLE_CRITERIA for x in criteria)
+        self._stopping = Stopping(criteria, config, input_ids.device)
+        self._keeps_ids = keeps_ids or bool(self._stopping.called)
+        self._is_warm = False  # A step has run, outside a graph.
+        self._graph: torch.cuda.CUDAGraph | None = None
         shape, device = (len(input_ids) // config.num_beams, config.num_beams), input_ids.device
         self._scores = torch.full(shape, float(RULED_OUT), dtype=torch.float32, device=device)
         self._scores[:, 0] = 0  # All beams begin alike, so only one may be extended.
@@ -50,31 +61,67 @@ class RunningBeams:
 
     def extend(self, scores: Tensor, all_scores: tuple[Tensor, ...] | None) -> Choice:
         """Choose from the tokens' scores, [rows, vocab_size]."""
+        self.num_columns += 1
+        return self._choice(self._choose(scores, all_scores), scores.shape[1])
+
+    def replay(self, logits: Tensor, graphs: PlanCache) -> Choice | None:
+        """Do as `extend` does with these logits' log-softmax, from a graph. None if it cannot."""
+        is_plain = not (self._keeps_ids or self.config.do_sample)
+        if not is_plain or not self._is_warm or self._stopping.reached(self.num_columns + 1):
+            return None
+        if self._graph is None:
+            self._logits = buffer = torch.empty_like(logits, dtype=torch.float32)
+
+            def choose(is_warm_up: bool) -> Any:
+                return None if is_warm_up else self._choose(buffer.log_softmax(-1), None)
+
+            with graphs.lock:
+                self._graph, self._chosen = graphs.capture(choose, logits.device)
+        self._logits.copy_(logits)
+        self._graph.replay()
+        self.num_columns += 1
+        return self._choice(self._chosen, logits.shape[1])
+
+    def retire(self, graphs: PlanCache) -> None:
+        if self._graph is not None:
+            graphs.retire(self._graph, self._logits.device)
+
+    def _choose(self, scores: Tensor, all_scores: Any) -> _Chosen:
         (num_prompts, num_beams), vocab_size = self._scores.shape, scores.shape[1]
         totals = (scores + self._scores.view(-1, 1)).reshape(num_prompts, -1)
         best, places = self._sample(totals) if self.config.do_sample else totals.topk(self._count)
-        tokens, self.num_columns = places % vocab_size, self.num_columns + 1
+        tokens = places % vocab_size
         if self._keeps_ids:
             by_prompt = self.input_ids.reshape(num_prompts, num_beams, -1)
             pasts = by_prompt.take_along_dim(places[..., None] // vocab_size, 1)
             ids = torch.cat([pasts, tokens[..., None]], 2)
-        else:  # The criteria read only the length and the last column.
-            ids = tokens[..., None].expand(-1, -1, self.num_columns)
-        stops = self.criteria(ids.flatten(0, 1), all_scores).view(best.shape)
-        self._scores, kept = torch.add(best, stops, alpha=float(RULED_OUT)).topk(num_beams)
+            stops = self.criteria(ids.flatten(0, 1), all_scores).view(best.shape)
+        else:
+            stops = torch.full_like(
+                tokens, self._stopping.reached(self.num_columns), dtype=torch.bool
+            )
+            if (eos_token_ids := self._stopping.eos_token_ids()) is not None:
+                stops |= (tokens[..., None] == eos_token_ids).any(-1)
+        running_scores, kept = torch.add(best, stops, alpha=float(RULED_OUT)).topk(num_beams)
         if self._keeps_ids:
             self.input_ids = ids.take_along_dim(kept[..., None], 1).flatten(0, 1)
-        read = start_reading(torch.cat([best.float().view(torch.int32), places, stops, kept], 1))
+        chosen, bits = places.gather(1, kept).view(-1), best.float().view(torch.int32)
+        self._is_warm = True
+        joined = torch.cat([bits, places, stops, kept], 1)
+        return _Chosen(chosen % vocab_size, chosen // vocab_size, running_scores, joined)
+
+    def _choice(self, chosen: _Chosen, vocab_size: int) -> Choice:
+        self._scores.copy_(chosen.scores)
+        read, count = start_reading(chosen.candidates), self._count
 
         def candidates() -> Candidates:
-            values, count = read(), self._count
+            values = read()
             bits, places, stops = values[:, : 3 * count].reshape(-1, 3, count).swapaxes(0, 1)
             beams, tokens = np.divmod(places, vocab_size)
             best, rows = bits.astype(np.int32).view(np.float32), beams + self._first_rows
             return Candidates(best, tokens, rows, stops == 1, values[:, 3 * count :])
 
-        chosen = places.gather(1, kept).view(-1)
-        return Choice(chosen % vocab_size, chosen // vocab_size, candidates)
+        return Choice(chosen.tokens, chosen.parents, candidates)
 
     def _sample(self, totals: Tensor) -> tuple[Tensor, Tensor]:
         """Return what `topk` would, from stock's own step: releases differ in their order."""

@@ -43,14 +43,18 @@ def beam_loop(
 
     logits = model._prefill(input_ids, config, model_kwargs, not config.is_assistant).logits[:, -1]
     ahead = _steps_that_run_ahead(forward, input_ids, config) if is_fresh else None
+    may_replay, graphs = all_scores is None and all_logits is None, forward.state.plans
     while True:
-        logits = logits.to(device, torch.float32, copy=True)
-        scores = logits_processor(running.input_ids, logits.log_softmax(-1))  # [rows, vocab]
-        if all_scores is not None:
-            all_scores += (scores.clone(),)
-        if all_logits is not None:
-            all_logits += (logits,)
-        choice, num_columns = running.extend(scores, all_scores), running.num_columns
+        choice = running.replay(logits, graphs) if ahead and may_replay else None
+        if choice is None:
+            logits = logits.to(device, torch.float32, copy=True)
+            scores = logits_processor(running.input_ids, logits.log_softmax(-1))  # [rows, vocab]
+            if all_scores is not None:
+                all_scores += (scores.clone(),)
+            if all_logits is not None:
+                all_logits += (logits,)
+            choice = running.extend(scores, all_scores)
+        num_columns = running.num_columns
         if ahead:
             ahead.reorder(choice.parents)
             if (tokens_left := stopping_criteria.max_length - num_columns) > 0:
@@ -70,6 +74,7 @@ def beam_loop(
         else:
             logits = steps.next_logits(running.input_ids) if is_stale else forward.extend(tokens)
 
+    running.retire(graphs)
     count = config.num_return_sequences
     answers, beam_indices, final = (
         upload(x, device) for x in beams.best(count, _pad_token_id(config))

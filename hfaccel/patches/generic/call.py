@@ -11,6 +11,7 @@ from transformers import Cache, GenerationMixin
 from hfaccel.errors import Unsupported, explain_memory
 from hfaccel.patches.compat.stock_code import has_own_steps, loop_guard
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from hfaccel.patches.generic.drafts import can_verify
 from hfaccel.patches.generic.eligibility import (
     cache_to_run_on,
     check_model,
@@ -18,7 +19,7 @@ from hfaccel.patches.generic.eligibility import (
     fill_static,
 )
 from hfaccel.patches.generic.forward import GenericForward
-from hfaccel.patches.generic.steps import generate_generic
+from hfaccel.patches.generic.own_loop import generate_generic
 from hfaccel.patches.generic.waves import (
     generate_in_waves,
     may_exceed,
@@ -76,7 +77,10 @@ def prepare_generic(
     needs_stock = has_own_loop or shows_layers or call.lacks_pad_token or kwargs.get("synced_gpus")
     is_sample = stock_method is GenerationMixin._sample and call.input_ids.ndim == 2
     is_plain_sample = is_sample and not needs_stock
-    return GenericCall(forward, is_plain_sample and runner.wants_graphs, is_plain_sample)
+    is_one_row = is_plain_sample and len(call.input_ids) == 1 and not config.is_assistant
+    forward.may_draft = state.speculate and is_one_row and can_verify(forward)
+    uses_own_loop = is_plain_sample and (runner.wants_graphs or forward.may_draft)
+    return GenericCall(forward, uses_own_loop, is_plain_sample)
 
 
 def run_generic(

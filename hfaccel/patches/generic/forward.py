@@ -36,6 +36,7 @@ class GenericForward:
         self.usage, self.prompt_columns = Usage(), prompt_columns
         self._num_columns = int(cache.get_seq_length()) if self.dense.filled_layers() else 0
         self.has_callbacks = has_callbacks
+        self.may_draft = False
         self._watch: ModelWatch | None = None
 
     def begin_wave(self, cache: Any) -> Any:
@@ -60,6 +61,10 @@ class GenericForward:
         if self.state.kv_memory:
             Budget(self.state.kv_memory).check(self._count_kv())
         return output
+
+    def count_column(self) -> None:
+        """Note a column that a draft's pass has computed."""
+        self._num_columns += 1
 
     def _count_kv(self) -> int:
         self.usage.count_kv(num_bytes := held_bytes(self.cache))

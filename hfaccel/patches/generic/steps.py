@@ -1,4 +1,4 @@
-"""Greedy and sampled calls on the generic executor, in the engine's decode loop."""
+"""The decode loop's steps on the generic executor."""
 
 import math
 from typing import Any
@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.decode_loop import DecodeLoop
 from hfaccel.engine.sampler import Scores
 from hfaccel.patches.generic.forward import GenericForward
-from hfaccel.patches.loops import Call
 from hfaccel.patches.text_request import TextRequest
 
 
@@ -48,7 +46,7 @@ class ModelSteps:
         )
         outputs = model(**inputs, return_dict=True)
         self.kwargs = model._update_model_kwargs_for_generation(outputs, self.kwargs)
-        return Scores(_last_logits(outputs), self._rows)
+        return Scores(last_logits(outputs), self._rows)
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         """Finished rows stay, since the modules may look across rows."""
@@ -57,31 +55,9 @@ class ModelSteps:
         """A pass has already counted."""
 
 
-def generate_generic(
-    forward: GenericForward, call: Call, kwargs: dict[str, Any], cache_is_kept: bool
-) -> Any:
-    """Stand in for stock's `_sample`."""
-    request = TextRequest(*call[1:], kwargs.get("streamer"), not forward.has_callbacks)
-    cache = run_request(forward, request, kwargs, cache_is_kept)
-    forward.state.latest.report = forward.report()  # For whoever is reading the stream.
-    return request.finish(request.sequences(), cache)
+def last_logits(outputs: Any) -> Tensor:
+    return sampled_dtype(outputs.logits[:, -1])
 
 
-def run_request(
-    forward: GenericForward, request: TextRequest, kwargs: dict[str, Any], cache_is_kept: bool
-) -> Any:
-    """Prefill and decode. Returns the cache."""
-    model = forward.model
-    kwargs = {name: x for name, x in kwargs.items() if name not in ("streamer", "synced_gpus")}
-    outputs = model._prefill(request.input_ids, request.config, kwargs, True)
-    kwargs = model._update_model_kwargs_for_generation(outputs, kwargs)
-    steps = ModelSteps(forward, request, kwargs, cache_is_kept)
-    logits = _last_logits(outputs).clone()
-    del outputs
-    DecodeLoop(steps, request.sampler, request).run(logits)
-    return steps.kwargs[forward.cache_keyword]
-
-
-def _last_logits(outputs: Any) -> Tensor:
-    logits = outputs.logits[:, -1]
+def sampled_dtype(logits: Tensor) -> Tensor:
     return logits.float() if logits.dtype == torch.float64 else logits  # Stock samples in fp32.

@@ -18,7 +18,7 @@ from hfaccel.engine.continuous.scheduler import MAX_RUNNING_ROWS
 from hfaccel.engine.noise import StockNoise, borrow_generator
 from hfaccel.executors.generic.dense_cache import capacity_for, held_bytes
 from hfaccel.patches.generic.forward import GenericForward
-from hfaccel.patches.generic.steps import run_request
+from hfaccel.patches.generic.own_loop import run_request
 from hfaccel.patches.in_step import why_in_step
 from hfaccel.patches.logits_processors import for_rows
 from hfaccel.patches.loops import Call

@@ -290,7 +290,10 @@ def test_bundled_flash_attention(window):
 
 @pytest.mark.gpu
 @pytest.mark.large
-@pytest.mark.parametrize("lengths", [[20_000], [700, 64, 3000] * 11], ids=["long", "many"])
-def test_decode_attention_at_real_sizes(lengths):
-    case = Case(lengths, torch.bfloat16, Shape(32, 8, 128))
+@pytest.mark.parametrize("shape", [Shape(32, 8, 128), Shape(64, 8, 64), Shape(16, 4, 256)], ids=str)
+@pytest.mark.parametrize(
+    "lengths", [[20_000], [700, 64, 3000] * 3, [700, 64, 3000] * 11], ids=["long", "some", "many"]
+)
+def test_decode_attention_at_real_sizes(lengths, shape):
+    case = Case(lengths, torch.bfloat16, shape)
     case.compare(1, lambda backend, *operands: backend.decode_attention(*operands))

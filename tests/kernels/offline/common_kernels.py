@@ -87,16 +87,16 @@ def launch_experts(dtype, tokens, ops, form=None):
     ops.add_experts(Residual(x), x, experts, live)
 
 
-def launch_attention(dtype, size, windowed, scales=None):
+def launch_attention(dtype, size, windowed, scales=None, rows=1):
     spec = CacheSpec(8, size, dtype, torch.device("cpu"), 64 if windowed else None)
-    metadata = metadata_for([BlockTable(BlockPool(CacheGroup(spec, (0,), scales)))], [0], [1])
+    metadata = metadata_for([BlockTable(BlockPool(CacheGroup(spec, (0,), scales)))], [0], [rows])
     norms = [RMSNorm(torch.empty(size, dtype=dtype), 1e-6)] * (2 * windowed)
     heads = AttentionParams(0, 0.1, *norms, interleaved_rope=size == 100)
     if size in (64, 512):  # Every other option.
         norm, sinks = RMSNorm(torch.empty(32 * size, dtype=dtype), 1e-6, True), torch.empty(32)
         heads = AttentionParams(0, 0.1, norm, norm, RMSNorm(None, 1e-6), True, False, 50.0, sinks)
-    query, key, value = (torch.empty(1, count, size, dtype=dtype) for count in (32, 8, 8))
-    operands = (query, key, value, torch.empty(1, 2, size // 2, dtype=dtype), heads, metadata)
+    query, key, value = (torch.empty(rows, count, size, dtype=dtype) for count in (32, 8, 8))
+    operands = (query, key, value, torch.empty(rows, 2, size // 2, dtype=dtype), heads, metadata)
     TRITON.decode_attention(*operands)
     if not windowed:
         shared = SharedPrefixes(*[metadata.seq_lens] * 3)
@@ -163,7 +163,7 @@ def launch_every_variant():
     launch_masked_attention(torch.float32, 128, 128, 64)
     launch_masked_attention(torch.bfloat16, 192, 128, 1)
     launch_grouped_gemm(torch.float32, 128)
-    for rows in (1, 16, 32, 64):
+    for rows in (1, 16, 32, 64, 128, 256):
         launch_projections(torch.bfloat16, rows, rank=0)
     launch_projections(torch.float16, 1, rank=16)
     launch_projections(torch.float16, 64, rank=16)
@@ -171,6 +171,8 @@ def launch_every_variant():
     launch_attention(torch.bfloat16, 64, windowed=False)
     launch_attention(torch.bfloat16, 128, windowed=False)
     launch_attention(torch.bfloat16, 100, windowed=False)
+    for size, rows in ((64, 32), (128, 8), (128, 32), (256, 12)):
+        launch_attention(torch.bfloat16, size, windowed=False, rows=rows)
     launch_attention(torch.float16, 256, windowed=True)
     launch_attention(torch.bfloat16, 256, windowed=False)
     launch_attention(torch.float32, 128, windowed=False)

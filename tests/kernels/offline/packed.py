@@ -6,6 +6,7 @@ import torch
 
 from hfaccel.kernels.backend import TRITON
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
+from hfaccel.kernels.gemm.weights import as_packed
 from hfaccel.kernels.operands import Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
 from tests.helpers.packed import WEIGHT_ONLY, WITH_ACTIVATIONS, packed_experts, packed_weight
@@ -74,3 +75,5 @@ def launch_every_variant():
     launch_layer("fp8-dynamic", 1)
     launch_experts("mxfp4", 8, False)
     launch_experts("deepspeed6", 8, True)
+    matrix = packed_experts("deepspeed6", 2, 2, 1024, 1024, torch.bfloat16, "cpu").matrices[0][0]
+    dequantize_packed(as_packed(matrix, torch.bfloat16), torch.bfloat16)
