@@ -32,13 +32,16 @@ def can_verify(forward: GenericForward) -> bool:
     executor, cache = forward.runner.executor, forward.cache
     if forward.has_callbacks or type(cache) is not DynamicCache:
         return False
-    if forward.model._is_stateful or not all(map(_has_only_kv, cache.layers)):
+    if getattr(forward.model, "_is_stateful", False) or not all(map(_has_only_kv, cache.layers)):
         return False
-    embedding = forward.model.get_input_embeddings()
-    if not isinstance(embedding, nn.Embedding) or embedding.num_embeddings > sys.maxunicode:
+    if not 0 < getattr(_text_config(forward), "vocab_size", 0) <= sys.maxunicode:
         return False
     modules_suit = all(map(_treats_tokens_alone, forward.model.modules()))
     return modules_suit and not executor.graph_obstacle() and executor.is_stock()
+
+
+def _text_config(forward: GenericForward) -> Any:
+    return forward.model.config.get_text_config(decoder=True)
 
 
 def _has_only_kv(layer: Any) -> bool:
@@ -72,7 +75,7 @@ class DraftedModelSteps(ModelSteps):
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self.vocab_size = self.model.get_input_embeddings().num_embeddings
+        self.vocab_size = _text_config(self.forward).vocab_size
         self._is_off = self._is_trusted = False
         self._num_taken = 0  # Of the latest draft's tokens.
         self._written: list[tuple[DenseKV, tuple[Tensor, ...]]] = []  # Where its KV lies.
@@ -88,9 +91,7 @@ class DraftedModelSteps(ModelSteps):
 
     def verify(self, ids: list[int]) -> list[Tensor]:
         # Some models number their positions by the tokens that are not padding.
-        pad_token_id = getattr(
-            self.model.config.get_text_config(decoder=True), "pad_token_id", None
-        )
+        pad_token_id = getattr(_text_config(self.forward), "pad_token_id", None)
         ids = ids[: ids.index(pad_token_id)] if pad_token_id in ids else ids
         if len(ids) < 2:
             return []
