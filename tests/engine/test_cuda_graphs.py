@@ -129,7 +129,7 @@ def test_memory_goes_back_and_does_not_creep():
         return torch.cuda.memory_allocated()
 
     gc.collect()
-    settled = allocated_after(12)
+    settled = allocated_after(32)  # By then each size of a lone prompt has its graph.
     assert allocated_after(200) == settled
     hfaccel.release(model)
     assert torch.cuda.memory_allocated() < settled

@@ -52,7 +52,7 @@ def test_a_replay_runs_none_of_the_decoders_python(pair, graphs, monkeypatch):
     monkeypatch.setattr(StageDecoder, "mlp", lambda *args: calls.append("mlp") or mlp(*args))
     monkeypatch.setattr(StepGraph, "replay", lambda *args: calls.append("replay") or replay(*args))
     generate(pair.fast, **prompts(9), max_new_tokens=4)
-    assert calls == ["mlp"] * 2 + ["replay"] * 3
+    assert calls == ["replay"] * 4
 
 
 @pytest.mark.parametrize(("row", "column"), [(0, 0), (1, 5), (1, 17)])
