@@ -102,7 +102,7 @@ def launch_attention(dtype, size, windowed, scales=None, rows=1):
         shared = SharedPrefixes(*[metadata.seq_lens] * 3)
         TRITON.decode_attention(*operands[:-1], dataclasses.replace(metadata, shared=shared))
         TRITON.reorder_kv(
-            metadata.seq_lens.expand(4, 8), metadata.seq_lens, 4, metadata.layout, 64, None
+            torch.zeros(4, 8, dtype=torch.long), metadata.seq_lens, 4, metadata.layout, 64, None
         )
     query, _ = TRITON.rope_and_write_kv(*operands)
     TRITON.prefill_attention(query, heads, metadata)
