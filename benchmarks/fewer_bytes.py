@@ -1,6 +1,5 @@
-"""Quantised weights, FP8 KV and the prefix cache: python benchmarks/fewer_bytes.py OUT.json"""
+"""FP8 KV and the prefix cache: python benchmarks/fewer_bytes.py OUT.json"""
 
-import gc
 import json
 import statistics
 import sys
@@ -12,24 +11,11 @@ from transformers import StoppingCriteriaList
 
 import hfaccel
 from hfaccel.bench.floor import timed
-from hfaccel.bench.measure import environment, measure
+from hfaccel.bench.measure import environment
 from hfaccel.bench.models import random_model
-from hfaccel.bench.workloads import WORKLOADS, Workload
+from hfaccel.bench.workloads import Workload
 
 DEVICE = torch.device("cuda", 0)
-
-
-def weights(shape: str, name: str | None) -> dict[str, Any]:
-    gc.collect()
-    before = torch.cuda.memory_allocated()
-    model = random_model(shape, DEVICE)
-    if name:
-        hfaccel.quantize(model, name)
-    result = {"model": shape, "format": name, "bytes": torch.cuda.memory_allocated() - before}
-    for workload in ("chat", "batch"):
-        timing = measure(model, WORKLOADS[workload], "hfaccel", repeats=1)
-        result[workload] = WORKLOADS[workload].output_tokens / timing.seconds
-    return result
 
 
 def decode_step(model: Any, kv_cache: str | None) -> dict[str, float]:
@@ -70,10 +56,6 @@ def main(target: str) -> None:
     model = random_model("8b", DEVICE)
     result = environment(DEVICE) | {"first_token": first_token(model)}
     result["kv"] = {str(name): decode_step(model, name) for name in (None, "fp8")}
-    del model
-    cases = [("8b", name) for name in (None, "fp8", "int8")]
-    cases += [("moe", name) for name in (None, "fp8", "deepspeed-fp8", "deepspeed-fp6")]
-    result["weights"] = [weights(*case) for case in cases]
     Path(target).write_text(json.dumps(result, indent=1) + "\n")
 
 

@@ -1,13 +1,13 @@
 """`chat` and `batch` in each weight format: python benchmarks/packed_weights.py OUT.json [CASE ...]
 
-A case is MODEL:FORMAT. To save time, as many as the card holds are built and compiled at once, in
-processes of their own; then each has the card to itself for one timed call of each workload.
-"nf4" needs bitsandbytes, and "gptq" and "awq" need GPTQModel. "int4" is compressed-tensors' W4A16.
+A case is MODEL:FORMAT, and each workload is timed on one call, after a short one. "nf4" needs
+bitsandbytes, and "gptq" and "awq" need GPTQModel. "int4" is compressed-tensors' W4A16.
 """
 
+import gc
 import json
-import multiprocessing
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +21,11 @@ from hfaccel.bench.models import random_model
 from hfaccel.bench.workloads import WORKLOADS
 
 DEVICE = torch.device("cuda", 0)
-# With the GiB that each needs while it runs.
-CASES = {
-    **{f"8b:{name}": 11 for name in ("int4", "gptq", "awq", "nf4")},
-    **{"8b:fp8-dynamic": 14, "8b:fp8": 14, "oss:mxfp4": 9, "oss:bf16": 18},
-    **{"8b:bf16": 20, "8b:int8": 14, "moe:bf16": 26, "moe:deepspeed-fp8": 16},
-    "moe:deepspeed-fp6": 13,
-}
-BUILDING_GIB = 16  # What the model that is being converted needs besides.
+CASES = (
+    *(f"8b:{x}" for x in ("bf16", "fp8", "int8", "fp8-dynamic", "int4", "nf4", "gptq", "awq")),
+    *(f"moe:{x}" for x in ("bf16", "fp8", "deepspeed-fp8", "deepspeed-fp6")),
+    *("oss:bf16", "oss:mxfp4"),
+)
 
 
 def gptqmodel_layer(linear: nn.Linear, name: str) -> nn.Module:
@@ -63,55 +60,28 @@ def build(shape: str, name: str) -> Any:
             layers.set_submodule(path, convert(layers.get_submodule(path), name))
     elif name != "bf16":
         hfaccel.quantize(model, name)
-    torch.cuda.empty_cache()
     return hfaccel.patch(model, strict=True, speculate=False)
 
 
-def run(case: str, turn: Any, ready: Any, results: Any) -> None:
-    shape, name = case.split(":")
-
-    def seconds(workload: str) -> float:
+def run(case: str) -> dict[str, Any]:
+    gc.collect()
+    (shape, name), before = case.split(":"), torch.cuda.memory_allocated()
+    model = build(shape, name)
+    result = {"model": shape, "format": name, "bytes": torch.cuda.memory_allocated() - before}
+    for workload in ("chat", "batch"):
         arguments = WORKLOADS[workload].arguments(model.config.vocab_size, DEVICE)
-        return timed(lambda: model.generate(**arguments), DEVICE)
-
-    try:
-        with turn:
-            model = build(shape, name)
-        result = {"model": shape, "format": name, "bytes": torch.cuda.memory_allocated()}
-        for workload in ("chat", "batch"):
-            seconds(workload)
-    finally:
-        ready.wait()
-    with turn:
-        result["chat_tokens_per_second"] = WORKLOADS["chat"].output_tokens / seconds("chat")
-        result |= {"batch_seconds": seconds("batch"), "report": vars(hfaccel.report(model))}
-        print(result, flush=True)
-        results.put(environment(DEVICE) | result)
-
-
-def card_gib() -> float:
-    return torch.cuda.get_device_properties(DEVICE).total_memory / 2**30
+        model.generate(**arguments | {"max_new_tokens": 3})
+        result[f"{workload}_seconds"] = timed(partial(model.generate, **arguments), DEVICE)
+    return result | {"report": vars(hfaccel.report(model))}
 
 
 def main(target: str, *chosen: str) -> None:
-    context, waiting, results = multiprocessing.get_context("fork"), list(chosen or CASES), []
-    with context.Pool(1) as pool:  # This process may not start CUDA, or it could not fork.
-        room = pool.apply(card_gib) - BUILDING_GIB
-    while waiting:
-        wave = [waiting.pop(0)]
-        while waiting and sum(CASES.get(x, 26) for x in (*wave, waiting[0])) <= room:
-            wave.append(waiting.pop(0))
-        shared = (context.Lock(), context.Barrier(len(wave)), queue := context.SimpleQueue())
-        processes = [context.Process(target=run, args=(case, *shared)) for case in wave]
-        for process in processes:
-            process.start()
-        for process in processes:
-            process.join()
-        while not queue.empty():
-            results.append(queue.get())
-        Path(target).write_text(json.dumps(results, indent=1) + "\n")
-    if len(results) < len(chosen or CASES):
-        sys.exit("some cases failed; see above")
+    results = []
+    for case in chosen or CASES:
+        results.append(run(case))
+        print({key: x for key, x in results[-1].items() if key != "report"}, flush=True)
+        record = environment(DEVICE) | {"results": results}
+        Path(target).write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":

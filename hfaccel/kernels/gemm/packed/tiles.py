@@ -54,7 +54,7 @@ def packed_tile(
     elif weight.packing.bits == 8:
         tile = PackedTile(m, 4, 1, 8, 1)
     else:
-        tile = PackedTile(m, 4, 1, 8, 2) if is_wide else PackedTile(m, 2, 1, 4, 4)
+        tile = PackedTile(m, 4, 1, 8, 2) if is_wide else PackedTile(m, 2, 1, 8, 4)
     return fitted(tile, weight, sizes)
 
 
