@@ -15,7 +15,7 @@ from hfaccel.cache import slab_pool
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
-from hfaccel.engine import scheduler
+from hfaccel.engine import cuda_graphs, scheduler
 from hfaccel.engine.cuda_graphs import GraphCache
 from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.engine.sampler import Sampler
@@ -232,7 +232,8 @@ def test_out_of_memory_under_a_cap(phase, pools, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_capture_takes_back_memory_that_torch_has_only_cached():
+def test_a_capture_takes_back_memory_that_torch_has_only_cached(monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MAX_CAPTURED_PREFILL_TOKENS", 0)  # Its pool would have room.
     pair = build_pair()
     expected = generate(pair.stock, **prompts(9))
     generate(pair.fast, **prompts(9, 9))

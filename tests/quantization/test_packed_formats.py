@@ -1,6 +1,6 @@
 """Checkpoints in other libraries' formats, against those libraries."""
 
-from functools import partial
+from functools import lru_cache
 
 import pytest
 import torch
@@ -53,19 +53,17 @@ def is_packed(model):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """Switch the Triton backend on, and list the launches of its kernels for packed weights."""
-    monkeypatch.setattr(runtime, "triton_runs_on", lambda device: True)
-    monkeypatch.setattr(generic, "triton_runs_on", lambda device: True)
-    monkeypatch.setattr(flash, "bundled_is_faster", lambda shape: False)
-    seen = []
-
-    def counted(launch, *args, **kwargs):
-        seen.append(launch)
-        return launch(*args, **kwargs)
-
-    for name in ("packed_skinny_gemm", "eight_bit_gemm", "_channel_gemv"):
-        monkeypatch.setattr(packed, name, partial(counted, getattr(packed, name)))
-    return seen
+    """Switch the Triton backend on, and count the launches of its kernels for packed weights."""
+    if not ON_GPU:
+        monkeypatch.setattr(runtime, "triton_runs_on", lambda device: True)
+        monkeypatch.setattr(generic, "triton_runs_on", lambda device: True)
+        monkeypatch.setattr(flash, "bundled_is_faster", lambda shape: False)
+    # A cache of size 0 only counts. The generic executor would notice a spy in Python.
+    names = ("packed_skinny_gemm", "eight_bit_gemm", "_channel_gemv")
+    spies = [lru_cache(maxsize=0)(getattr(packed, name)) for name in names]
+    for name, spy in zip(names, spies, strict=True):
+        monkeypatch.setattr(packed, name, spy)
+    return lambda: sum(spy.cache_info().misses for spy in spies)
 
 
 def check_within_rounding(pair, launches, lengths=(5,), roundings=8):
@@ -79,7 +77,7 @@ def check_within_rounding(pair, launches, lengths=(5,), roundings=8):
     stock, fast = (torch.stack(generate(model, **options).logits) for model in pair)
     assert (fast - stock).norm() <= roundings * torch.finfo(pair.stock.dtype).eps * stock.norm()
     report = hfaccel.report(pair.fast)
-    assert launches and (report.accelerated, report.cuda_graph) == (True, ON_GPU), report
+    assert launches() and (report.accelerated, report.cuda_graph) == (True, ON_GPU), report
 
 
 @pytest.mark.parametrize("name", COMPRESSED)

@@ -24,6 +24,7 @@ _OUTSIDE_BUILTINS = {
     *("time", "time_ns", "perf_counter", "monotonic", "sleep"),
 }
 _PURE_LIBRARIES = ("accelerate", "einops")
+_NOT_SCRIPTS = ("transformers_modules", "bitsandbytes")  # They read nothing of a callback's.
 _DEPTH = 3  # How far into the user's objects a change is looked for.
 
 
@@ -106,7 +107,7 @@ class Observation:
 
     def _enter(self, frame: FrameType) -> None:
         code = frame.f_code
-        self.ran_scripts |= _package(frame) != "transformers_modules"
+        self.ran_scripts |= _package(frame) not in _NOT_SCRIPTS
         if _assigns_outer_names(code):
             self._note(frame, "changes state outside itself")
         reachable = [frame.f_globals.get(name) for name in code.co_names]
@@ -128,6 +129,7 @@ def _is_foreign(frame: FrameType) -> bool:
     """Whether it is the user's code. What a library does within itself is not."""
     package = _package(frame)
     is_library = package in _PURE_LIBRARIES or package in _OUTSIDE_LIBRARIES
+    is_library |= package.startswith("namedtuple_")  # Python's own constructor for one.
     return bool(package) and not (is_stock_module(package) or is_library)
 
 

@@ -15,7 +15,7 @@ from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import act_and_mul
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
 from hfaccel.kernels.gemm.packed.tiles import packed_expert_tile
-from hfaccel.kernels.gemm.packed.weight import PackedWeight
+from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
 from hfaccel.kernels.gemm.weights import as_packed
 from hfaccel.kernels.moe import tiles
 from hfaccel.kernels.moe.grouped_gemm import grouped_gemm
@@ -64,7 +64,12 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     gate, _, down = (role[0] for role in experts.matrices)
     packed_gate, packed_down = as_packed(gate, x.dtype), as_packed(down, x.dtype)
     is_long = not skinny and num_tokens * top_k >= MIN_ROWS_TO_UNPACK * num_experts
-    if packed_gate and packed_down and is_long and experts.clamped is None:
+    if (
+        packed_gate
+        and packed_down
+        and experts.clamped is None
+        and (is_long or x.dtype not in HALF_DTYPES)
+    ):
         return _apply_unpacked_experts(x, experts, routing)
     # DeepSpeed's formats have their own GEMV, and a taller tile for prefill.
     if packed_gate and packed_down and (gate is packed_gate or (skinny and num_tokens > 1)):

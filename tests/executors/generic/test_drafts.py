@@ -11,6 +11,7 @@ from tests.helpers.tiny_models import TEXT_TYPES, text_model, text_prompts
 pytestmark = [pytest.mark.usefixtures("free_drafts"), pytest.mark.filterwarnings("ignore")]
 DRAFTED = ("gpt2", "bloom", "falcon")
 QUICK = (*DRAFTED, "roberta", "falcon_h1")  # One is not causal, and one has recurrent state.
+SEEDS = {"qwen2_moe": 1}  # With 0, a GPU meets a tie between two experts.
 
 
 @pytest.mark.parametrize(
@@ -23,7 +24,7 @@ def test_verified_logits_are_stocks(kind, monkeypatch):
     options |= {"return_dict_in_generate": True, "output_logits": True}
 
     def generate():
-        torch.manual_seed(0)
+        torch.manual_seed(SEEDS.get(kind, 0))
         return model.generate(**inputs, **options)
 
     try:

@@ -16,6 +16,7 @@ from hfaccel.kernels.moe.routing import Routing, route, route_reference
 from hfaccel.kernels.moe.row_tiles import group_by_expert
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random, scaled
 from tests.helpers.models import ON_GPU
+from tests.helpers.packed import packed_experts
 from tests.helpers.pairs import DEVICE
 
 pytestmark = pytest.mark.pairwise
@@ -137,6 +138,16 @@ def test_a_long_prefill_unpacks_each_chosen_matrix_once(bits, monkeypatch):
         apply_experts_reference(x.float(), experts, routes),
     )
     assert unpack.call_count == 9
+
+
+def test_packed_experts_in_fp32():
+    experts, x = (
+        packed_experts("w4-zeros", 3, 2, 64, 32, torch.float32, DEVICE),
+        random(5, 64, dtype=torch.float32),
+    )
+    routes = route_reference(random(5, 3, dtype=torch.float32), experts.rule)
+    actual = apply_experts(x, experts, routes, True).sum(0, keepdim=True)
+    torch.testing.assert_close(actual, apply_experts_reference(x, experts, routes))
 
 
 def test_filler_does_not_disturb_real_tokens():

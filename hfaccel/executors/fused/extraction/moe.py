@@ -170,10 +170,11 @@ def _packed_experts(context: Context, matrices: tuple[list[Any], ...]) -> _Exper
         if not all(isinstance(x, PackedWeight) and x.kind == first.kind for x in role):
             return None
         check_fit(all(x.shape == role[0].shape for x in role))
-    if first.activations or not first.packing.group_size or not _has_packed_kernels(context):
+    if first.activations or not first.packing.group_size:
         return None
     if first.dtype not in (None, context.compute_dtype):
         return None
+    context.is_capturable &= _has_packed_kernels(context)  # Or the host picks what to unpack.
     count = len(first.tensors)
     addresses = [[x.tensors[i].data_ptr() for x in role] for i in range(count) for role in matrices]
     return _ExpertWeights(matrices, np.array(addresses), None)
