@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from hfaccel.bench.workloads import WORKLOADS
 from hfaccel.executors.fused.families import FAMILIES
 
 HERE = Path(__file__).parent
@@ -158,11 +159,26 @@ def perplexity(run: str) -> str:
 
 def weight_formats() -> str:
     rows = (
-        [f"`{x['model']}`", x["format"] or "bf16", f"{x['bytes'] / 2**30:.2f}", f"{x['chat']:.0f}"]
-        + [f"{x['batch']:,.0f}"]
-        for x in stored("fewer_bytes_h100")["weights"]
+        [f"`{x['model']}`", x["format"], f"{x['bytes'] / 2**30:.2f}"]
+        + [f"{WORKLOADS['chat'].new_tokens / x['chat_seconds']:.0f}", f"{x['batch_seconds']:.2f}"]
+        for x in stored("packed_weights_h200")["results"]
     )
-    return table("Model|Format|Weights, GiB|`chat`, tokens/s|`batch`, tokens/s", rows)
+    return table("Model|Format|Weights, GiB|`chat`, tokens/s|`batch`, s", rows)
+
+
+def speculation() -> str:
+    rows = []
+    for x in stored("speculation_h200")["results"]:
+        plain, fast = x["plain_seconds"], x["speculating_seconds"]
+        row = [
+            f"`{x['prompt']}`",
+            x["tokens"],
+            x["steps"],
+            f"{plain * 1000:.0f}",
+            f"{fast * 1000:.0f}",
+        ]
+        rows.append([*row, f"{plain / fast:.2f}×", "yes" if x["same_tokens"] else "no"])
+    return table("Prompt|New tokens|Steps|Off, ms|On, ms|Speed-up|Same tokens", rows)
 
 
 def fp8_kv() -> str:
@@ -200,7 +216,8 @@ def rendered(page: Path) -> str:
         "workloads": workloads("workloads_h100", with_stock=True),
         "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_h100"),
         "families": workloads("families_h200"),
-        "scheduling": workloads("bulk_h200", "threads_h200"),
+        "scheduling": workloads("bulk_h200", "waves_h200", "threads_h200"),
+        "speculation": speculation(),
         "family_accuracy": family_accuracy(),
         "compiled": compiled(),
         "scenarios": scenarios(),

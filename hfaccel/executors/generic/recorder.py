@@ -95,7 +95,7 @@ class Recorder(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         traits, kwargs = _traits(function), kwargs or {}
-        if types and types != (Tensor,):
+        if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
             return NotImplemented  # A quantised tensor first turns it into plain operations.
         if traits.is_composite and torch.is_inference_mode_enabled():  # Only then is it whole.
             with self:
