@@ -134,10 +134,8 @@ class ModelRunner:
         metadata = self._upload_metadata(self._pack_metadata(batch, _seq_lens(batch), sizes[0]))
         num_kv_tokens = sum(sequence.seq_len for sequence in batch.sequences) + len(cos_sin)
         for index, group in enumerate(self.executor.cache_groups):
-            buffer, storage = (
-                metadata[index][0],
-                batch.sequences[0].block_tables[index].pool.storage,
-            )
+            buffer = metadata[index][0]
+            storage = batch.sequences[0].block_tables[index].pool.storage
             varlen = _varlen_metadata(batch, group.spec.sliding_window)
             attention.append(view_metadata(buffer, group, *sizes, storage, varlen, num_kv_tokens))
         buffers = [steps[0] for steps in _upload_states(batch, len(batch.rows))]

@@ -1,11 +1,14 @@
 """Whole calls on the Triton backend, interpreted where there is no GPU."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import hfaccel
+from hfaccel.cache import shared_prefix
 from hfaccel.kernels import runtime
-from hfaccel.kernels.attention import flash
+from hfaccel.kernels.attention import decode, flash
 from tests.helpers.models import TINY, ids_of, needs_torchao
 from tests.helpers.pairs import (
     DEVICE,
@@ -43,6 +46,15 @@ def test_sampled_copies_across_a_block_boundary():
         "qwen3", head_dim=16, use_sliding_window=True, sliding_window=8, max_window_layers=1
     )
     check_on_triton(pair, **prompts(63, 2), do_sample=True, top_p=0.9, num_return_sequences=2)
+
+
+@pytest.mark.usefixtures("graphs")
+def test_samples_read_their_prompt_together_beside_a_padding_row(monkeypatch):
+    monkeypatch.setattr(shared_prefix, "MIN_SAVED_BYTES", 0)
+    monkeypatch.setattr(decode, "attend_to_shared", spy := mock.Mock(wraps=decode.attend_to_shared))
+    pair = build_pair(num_hidden_layers=1, intermediate_size=32)
+    check_on_triton(pair, **prompts(66), do_sample=True, num_return_sequences=3)
+    assert spy.called
 
 
 @pytest.mark.parametrize("lengths", [(3,), (3, 2)], ids=["one-row", "two-rows"])

@@ -74,9 +74,8 @@ def _tall_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile 
     """Choose the tile for more rows, where one launch still beats several of torch's."""
     is_half = problem.weight_dtype.itemsize == problem.dtype.itemsize == 2
     is_hopper, is_small = gpu.shared_memory > 200 * 1024, problem.in_features <= 2048
-    if not (problem.saves_launches and is_half and is_hopper) or rows > (
-        128 if problem.gated else 256
-    ):
+    max_rows = 128 if problem.gated else 256
+    if not (problem.saves_launches and is_half and is_hopper) or rows > max_rows:
         return None
     if rows <= 128 and not problem.gated:
         return GemmTile(64, 64, 128, 4, 5) if is_small else GemmTile(64, 64, 64, 4, 6)

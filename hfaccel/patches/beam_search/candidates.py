@@ -125,10 +125,8 @@ class RunningBeams:
 
     def _sample(self, totals: Tensor) -> tuple[Tensor, Tensor]:
         """Return what `topk` would, from stock's own step: releases differ in their order."""
-        (num_prompts, num_beams), vocab_size = (
-            self._scores.shape,
-            totals.shape[1] // self.config.num_beams,
-        )
+        num_prompts, num_beams = self._scores.shape
+        vocab_size = totals.shape[1] // num_beams
         blank = totals.new_zeros((num_prompts, num_beams, 1), dtype=torch.int64)
         with CAPTURE_LOCK:
             best, tokens, rows = self.model._get_top_k_continuations(
