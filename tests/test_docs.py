@@ -39,14 +39,8 @@ def test_the_readme_repeats_the_tables_figures():
     (warm,) = row("The same, cache filled")
     headline = readme.partition("On an H100")[2].partition("\n\n")[0]
     figures = re.findall(r"(?<=\s)\d+(?:\.\d+)?\b", headline)
-    assert figures == [
-        rate,
-        speed_up,
-        f"{100 * float(share):.0f}",
-        row("`8b` | fp8")[1],
-        cold,
-        warm,
-    ]
+    plain, packed = (row(f"`8b` | {name}")[1] for name in ("bf16", "int4"))
+    assert figures == [rate, speed_up, f"{100 * float(share):.0f}", cold, warm, "4", plain, packed]
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)

@@ -91,6 +91,8 @@ def test_the_generic_executor_uses_no_draft_that_would_differ(change):
         else:
             model.model.norm.register_forward_hook(lambda module, _, x: x * x.shape[1])
     assert steps_saved(pair, lambda x: generate(x, **prompts(9), **LONG, **WITH_LOGITS)) <= 0
+    notes = hfaccel.report(pair.fast).notes
+    assert any("speculation stopped" in note for note in notes) == (change == "is_causal")
 
 
 def test_a_stop_in_the_middle_of_a_draft(tokenizer):

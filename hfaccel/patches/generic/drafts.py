@@ -101,9 +101,10 @@ class DraftedModelSteps(ModelSteps):
         try:
             logits = self._run(ids)
             added = {logits.shape[1], *(kv.end - end for kv, end in zip(layers, ends, strict=True))}
-            self._is_off = added != {len(ids)} or snapshot.has_changed()
-        except Exception:  # noqa: BLE001 - if it is not the draft's fault, a plain step raises too
-            self._is_off = True
+            if added != {len(ids)} or snapshot.has_changed():
+                self._give_up("the model does not take several new tokens as it takes one")
+        except Exception as error:  # noqa: BLE001 - if no draft is to blame, a plain step raises too
+            self._give_up(f"a pass of several tokens raised {type(error).__name__}")
         finally:
             snapshot.restore()
             for kv, end in zip(layers, ends, strict=True):
@@ -117,9 +118,8 @@ class DraftedModelSteps(ModelSteps):
         self._num_taken += 1
         if not self._is_trusted:
             scores, dtype = self.execute(next_inputs, 1), self.model.dtype
-            self._is_off = not is_close(
-                logits, scores.values, {autocast_on(logits.device) or dtype}
-            )
+            if not is_close(logits, scores.values, {autocast_on(logits.device) or dtype}):
+                self._give_up("a pass of several tokens gave other logits than single steps")
             self._is_trusted = self._num_taken > 1
             return scores
         for kv, _ in self._written:
@@ -128,6 +128,10 @@ class DraftedModelSteps(ModelSteps):
         self._input_ids = torch.cat([self._input_ids, next_inputs[:, None]], dim=-1)
         self.kwargs = self._extended(self.kwargs)
         return Scores(logits, self._rows)
+
+    def _give_up(self, cause: str) -> None:
+        self._is_off = True
+        self.forward.notes.append(f"speculation stopped: {cause}; set speculate=False")
 
     def _run(self, ids: list[int]) -> Tensor:
         kwargs, new_ids = dict(self.kwargs), upload(np.array([ids]), self._input_ids.device)

@@ -52,7 +52,7 @@ def extract_opaque(
 
 
 def _note_for(module: Any, is_capturable: bool) -> str:
-    note = f"{type(module).__name__} has no kernel, so it is called"
+    note = f"{type(module).__name__} has no kernel, so its own forward is called"
     note += "" if is_capturable else ", outside graphs"
     if package_of(type(module)) == "gptqmodel":
         return f'{note}; load 4 or 8 bits with backend="gptq_triton" or "gemm_triton"'
