@@ -23,6 +23,7 @@ MAX_DRAFT = 31
 MAX_VERIFIED_TOKENS = 64  # In one step. Beyond, a product costs more than reading its weights.
 MAX_DRAFTING_ROWS = 16
 MAX_SIBLINGS = 7
+HOST_WAIT_MICROSECONDS = 750  # The card's wait for the host, before and after a draft.
 # By the match's bit length: the share of guesses that are right in ordinary text.
 _PRIORS = (0.0, 0.0, 0.35, 0.6, 0.8, 0.9, 0.95)
 _PRIOR_WEIGHT, _MEMORY = 4.0, 0.98
@@ -66,14 +67,15 @@ def _estimate_costs(executor: Executor) -> DraftCosts:
     if executor.device.type == "cpu":
         return cpu_costs(executor.has_experts)
     # Microseconds on an H100. A slower card has the same host, and so gains more.
-    step_time = read_microseconds(executor.tensors) + 20 * executor.num_layers
+    step_time = read_microseconds(executor.tensors) + 12 * executor.num_layers
     step_time = max(step_time, 400)  # The host's own time for a step.
     kv_time = sum(group.token_bytes for group in executor.cache_groups) / 3e6
     token = 0.2 if executor.has_experts else 0.01
     layer_bytes = max(x.token_bytes / len(x.layers) for x in executor.cache_groups)
     shares = all(map(can_share, executor.cache_groups))
     max_context = MIN_SAVED_BYTES / (8 * layer_bytes) if shares else math.inf
-    return DraftCosts(0.05 + 750 / step_time, token, kv_time / step_time, max_context)
+    extra_time = HOST_WAIT_MICROSECONDS + 11 * executor.num_layers  # Fewer kernels are fused.
+    return DraftCosts(extra_time / step_time, token, kv_time / step_time, max_context)
 
 
 class Acceptance:

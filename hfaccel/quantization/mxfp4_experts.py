@@ -28,11 +28,9 @@ class Mxfp4Experts(nn.Module):
     def __init__(self, original: Any) -> None:
         super().__init__()
         for name in _MATRICES:
-            encoded = zip(
-                *(mxfp4.encode(matrix.T) for matrix in getattr(original, name)), strict=True
-            )
-            for part, tensors in zip(("blocks", "scales"), encoded, strict=True):
-                self.register_parameter(f"{name}_{part}", nn.Parameter(torch.stack(tensors), False))
+            blocks, scales = _encode_stack(getattr(original, name))
+            self.register_parameter(f"{name}_blocks", nn.Parameter(blocks, requires_grad=False))
+            self.register_parameter(f"{name}_scales", nn.Parameter(scales, requires_grad=False))
         self.gate_up_proj_bias = original.gate_up_proj_bias
         self.down_proj_bias = original.down_proj_bias
         self.alpha, self.limit = original.alpha, original.limit
@@ -58,6 +56,18 @@ class Mxfp4Experts(nn.Module):
             unused, self.matrices(), unused, True, unused, None, gating, self.biases()
         )
         return apply_experts_reference(x, experts, Routing(topk_ids, topk_weights))[0]
+
+
+def _encode_stack(weights: Tensor) -> tuple[Tensor, Tensor]:
+    """Encode [experts, inputs, outputs], an expert at a time."""
+    num_experts, in_features, out_features = weights.shape
+    shape = (num_experts, out_features, in_features // mxfp4.GROUP_SIZE)
+    blocks = weights.new_empty(*shape, mxfp4.GROUP_SIZE // 2, dtype=torch.uint8)
+    scales = weights.new_empty(shape, dtype=torch.uint8)
+    if not weights.is_meta:
+        for expert, matrix in enumerate(weights):
+            blocks[expert], scales[expert] = mxfp4.encode(matrix.T)
+    return blocks, scales
 
 
 def pack_experts(model: nn.Module) -> Any:

@@ -71,8 +71,8 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
         and (is_long or x.dtype not in HALF_DTYPES)
     ):
         return _apply_unpacked_experts(x, experts, routing)
-    # DeepSpeed's formats have their own GEMV, and a taller tile for prefill.
-    if packed_gate and packed_down and (gate is packed_gate or (skinny and num_tokens > 1)):
+    # DeepSpeed's formats have a taller tile for prefill.
+    if packed_gate and packed_down and (gate is packed_gate or skinny):
         return _apply_packed_experts(x, experts, routing, skinny, (packed_gate, packed_down))
     transposed = experts.clamped is not None
     problems = (

@@ -86,14 +86,14 @@ def _unpack(
 ) -> tl.tuple:
     is_fp16: tl.constexpr = tl.float16 == DTYPE
     word, pairs = loaded[ROW][0][PART], ()
+    low, high = word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F
     for index in tl.static_range(4):
-        codes = permute(word, word >> 4, 0x0400 + 0x0101 * index)
+        codes = permute(low, high, 0x8480 + 0x0101 * index)  # A byte's sign gives the zeros.
         # The sign goes to the top, and the other bits astride DTYPE's exponent and mantissa.
-        signs = codes << 12 & -0x7FFF8000
         if is_fp16:
-            pairs += (mask_and_set(codes << 9, 0x0E000E00, signs),)
-        else:
-            pairs += (mask_and_set(codes << 6, 0x01C001C0, signs),)
+            pairs += (mask_and_set(codes << 9, 0x0E000E00, codes << 12 & -0x7FFF8000),)
+        else:  # The copies at bits 6 and 12 do not overlap, so one product makes both.
+            pairs += (codes * 0x1040 & -0x7E3F7E40,)
     values = scaled(pairs, 0x74007400 if is_fp16 else 0x7E807E80, DTYPE)  # 2^14 or 2^126
     scale = (loaded[ROW][1].to(tl.int32) << 23).to(tl.float32, bitcast=True)
     return scaled(values, pair_of(scale, DTYPE), DTYPE)
