@@ -27,6 +27,8 @@ aten = torch.ops.aten
 REDUCTIONS = (aten.sum.dim_IntList, aten.mean.dim)
 MAX_TILE = 8192  # The most values that a program holds at once.
 MAX_LINES = 256
+# With more programs than this, starting them takes longer than their work. So each takes more.
+MAX_SMALL_PROGRAMS, LARGE_TILE = 2048, 2048
 _ROUNDINGS = {torch.bfloat16: "tl.bfloat16", torch.float16: "tl.float16"}
 
 
@@ -56,6 +58,7 @@ class Store:
         self._names: dict[str, str] = {}  # By expression.
         self._values: dict[tuple[int, Coordinates], str] = {}
         self._tall = self._wide = 1  # The longest reductions, across the lanes and for all of them.
+        self._has_reduction = False
         target = root.args[0] if root.writes else root.output
         self.shape = (
             root.args[3].shape if root.function is aten.index_copy_.default else target.shape
@@ -79,25 +82,33 @@ class Store:
 
         block = min(next_power_of_two(self._width), 1024, max(MAX_TILE // 2 // self._tall, 1))
         tiles = ceil_div(self._width, block)
-        self.tile_size = max(block * self._tall, self._wide)
-        self.num_programs = tiles * math.prod(x.extent for x in outer.values())
-        self.lines = self._header(lane, block, tiles, list(outer.values()))
+        variables, rows = list(outer.values()), 1
+        num_tiles = tiles * math.prod(x.extent for x in variables)
+        if num_tiles > MAX_SMALL_PROGRAMS and len(variables) > 1 and not self._has_reduction:
+            rows = math.gcd(variables[-1].extent, LARGE_TILE // block)
+        self.tile_size = max(rows * block * self._tall, self._wide)
+        self.num_programs = num_tiles // rows
+        self.lines = self._header(lane, block, tiles, variables, rows)
         self.lines += [f"{name} = {expression}" for expression, name in self._names.items()]
         if lane_dim is None:
             pointer += f" + {lane.text}"
         self.lines.append(f"tl.store({pointer}, {value}, {lane.masks[0]})")
 
-    def _header(self, lane: Variable, block: int, tiles: int, outer: list[Variable]) -> list[str]:
-        """Turn `{prefix}program` into the variables."""
+    def _header(
+        self, lane: Variable, block: int, tiles: int, outer: list[Variable], rows: int
+    ) -> list[str]:
+        """Turn `{prefix}program` into the variables. It takes `rows` values of the innermost."""
         program = f"{self._prefix}program"
         lines = [
             f"{lane.text} = {program} % {tiles} * {block} + tl.arange(0, {block})",
             f"{lane.masks[0]} = {lane.text} < {lane.extent}",
         ]
         for variable in outer[::-1]:
-            wrap = "" if variable is outer[0] else f" % {variable.extent}"
-            lines.append(f"{variable.text} = ({program} // {tiles}{wrap}).to(tl.int64)")
-            tiles *= variable.extent
+            count = variable.extent // rows
+            wrap = "" if variable is outer[0] else f" % {count}"
+            own = f" * {rows} + tl.arange(0, {rows})[:, None]" if rows > 1 else ""
+            lines.append(f"{variable.text} = ({program} // {tiles}{wrap}).to(tl.int64){own}")
+            tiles, rows = tiles * count, 1
         return lines
 
     def _target(self, root: Operation, target: View, coordinates: Coordinates) -> str:
@@ -190,7 +201,7 @@ class Store:
             raise Unfusable
         if Axis.LANE in axes:
             self._tall = max(self._tall, padded)
-        self._wide = max(self._wide, padded)
+        self._wide, self._has_reduction = max(self._wide, padded), True
 
         places = self._emit(f"tl.arange(0, {padded})" + "[:, None]" * (Axis.LANE in axes))
         in_range = self._emit(f"{places} < {size}")

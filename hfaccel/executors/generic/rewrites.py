@@ -61,14 +61,18 @@ class Rewriter:
     def __init__(self, operations: Sequence[Operation], uses_triton: bool) -> None:
         self._operations, self._uses_triton = operations, uses_triton
         self._made_at = {x: i for i, op in enumerate(operations) for x in op.creates}
-        self._written_at = {x: i for i, op in enumerate(operations) for x in op.writes}
+        self._writes: dict[int, list[int]] = {}  # By buffer, the operations that change it.
+        for index, operation in enumerate(operations):
+            for buffer in operation.writes:
+                self._writes.setdefault(buffer, []).append(index)
+        self._written_at = {buffer: indices[-1] for buffer, indices in self._writes.items()}
         self._read = {buffer for operation in operations for buffer in operation.reads}
 
     def rewrite(self) -> list[Operation]:
         rewritten = []
-        for operation in self._operations:
+        for index, operation in enumerate(self._operations):
             if operation.function in _TORCH_ATTENTION:
-                operation = self._attention(operation) or operation
+                operation = self._attention(operation, index) or operation
             elif operation.function in (aten._grouped_mm.default, aten.bmm.default):
                 operation = self._experts(operation) or operation
             elif operation.function is aten.stack.default:
@@ -88,7 +92,7 @@ class Rewriter:
         is_fresh = all(self._written_at.get(buffer, -1) < index for buffer in operation.reads)
         return operation if is_whole and is_fresh and view.dtype == operation.output.dtype else None
 
-    def _attention(self, operation: Operation) -> Operation | None:
+    def _attention(self, operation: Operation, index: int) -> Operation | None:
         named = operation.named_arguments()
         query, mask = named["query"], named.get("attn_bias") or named.get("attn_mask")
         others = operation.creates - {operation.output.buffer}
@@ -112,6 +116,7 @@ class Rewriter:
         )
         if keys and values and shapes == (key.shape, value.shape):
             (key, start, _), value = keys.args, values.args[0]
+        key, key_tail = self._joined_from(key, index) or (key, None)
         scale = query.shape[3] ** -0.5 if named["scale"] is None else named["scale"]
         args = (
             query,
@@ -122,8 +127,38 @@ class Rewriter:
             named["key"].shape[2],
             scale,
             operation.output.stride,
+            key_tail,
         )
         return Operation(ATTENTION[not self._uses_triton], args, (), operation.outputs[:1])
+
+    def _joined_from(self, key: View, before: int) -> tuple[View, ...] | None:
+        """Return the two unchanged tensors that were set side by side to make `key`, if any."""
+        cat = self._copied_from(key, aten.cat.default)
+        parts = cat.args[0] if cat and cat.output.shape == key.shape else self._copies(key, before)
+        if len(parts) != 2 or sum(part.numel for part in parts) != key.numel:
+            return None
+        # Each is padded by itself, so two wide ones could outgrow the shared memory.
+        are_halves = all(
+            (part.dtype, part.shape[:-1]) == (key.dtype, key.shape[:-1])
+            and 0 < part.shape[-1] * part.dtype.itemsize <= MAX_HEAD_DIM
+            for part in parts
+        )
+        return parts if are_halves else None
+
+    def _copies(self, view: View, before: int) -> tuple[View, ...]:
+        """Return what was copied to consecutive channels of `view`, if that is all it was given."""
+        sources, offset = [], view.offset
+        for index in self._writes.get(view.buffer, ()):
+            copy = self._operations[index]
+            if copy.function is not aten.copy_.default or index > before or not view.is_contiguous:
+                return ()
+            target, source = copy.args[:2]
+            is_fresh = self._written_at.get(source.buffer, -1) < index
+            if not is_fresh or target != view._replace(shape=source.shape, offset=offset):
+                return ()
+            sources.append(source)
+            offset += source.shape[-1]
+        return tuple(sources)
 
     def _unrepeated(self, states: View) -> View:
         """Undo `repeat_kv`, which gives each query head a copy of its KV head."""

@@ -29,7 +29,10 @@ def masked_attention_reference(
     num_keys: int,
     scale: float,
     result_stride: Sequence[int],
+    key_tail: Tensor | None = None,
 ) -> Tensor:
+    if key_tail is not None:
+        key = torch.cat([key, key_tail], -1)
     if start is not None:
         columns = start + torch.arange(num_keys, device=key.device)
         key, value = key.index_select(2, columns), value.index_select(2, columns)
@@ -46,15 +49,20 @@ def masked_attention(
     num_keys: int,
     scale: float,
     result_stride: Sequence[int],
+    key_tail: Tensor | None = None,
 ) -> Tensor:
-    """Attend to `num_keys` columns from `start` on. Tensors are [rows, heads, tokens, head_dim]."""
-    num_rows, num_heads, query_len, head_dim = query.shape
+    """Attend to `num_keys` columns from `start` on. Tensors are [rows, heads, tokens, head_dim].
+
+    `key_tail` continues each key, as the rotated part does in latent attention.
+    """
+    num_rows, num_heads, query_len, _ = query.shape
+    key_dim, tail_dim = key.shape[3], 0 if key_tail is None else key_tail.shape[3]
     num_kv_heads, value_dim = key.shape[1], value.shape[3]
     num_queries, gpu = num_heads // num_kv_heads * query_len, runtime.gpu_properties(query.device)
-    key_dim_padded, value_dim_padded = (
-        max(next_power_of_two(x), 16) for x in (head_dim, value_dim)
+    key_dim_padded, tail_dim_padded, value_dim_padded = (
+        max(next_power_of_two(x), 16) if x else 0 for x in (key_dim, tail_dim, value_dim)
     )
-    column_bytes = (key_dim_padded + value_dim_padded) * key.itemsize
+    column_bytes = (key_dim_padded + tail_dim_padded + value_dim_padded) * key.itemsize
     tile = 64 if column_bytes <= 512 else 32
     num_programs, num_tiles = num_rows * num_kv_heads, ceil_div(num_keys, tile)
     tiles_per_split = ceil_div(num_tiles, min(ceil_div(2 * gpu.num_sms, num_programs), MAX_SPLITS))
@@ -73,6 +81,7 @@ def masked_attention(
     _attend_to_split[(num_programs, num_splits)](
         (query, query.stride()),
         (key, key.stride()),
+        None if key_tail is None else (key_tail, key_tail.stride()),
         (value, value.stride()),
         (mask, mask.stride()),
         start,
@@ -85,8 +94,10 @@ def masked_attention(
         QUERY_LEN=query_len,
         NUM_QUERIES=num_queries,
         NUM_QUERIES_PADDED=max(next_power_of_two(num_queries), 16),
-        KEY_DIM=head_dim,
+        KEY_DIM=key_dim,
         KEY_DIM_PADDED=key_dim_padded,
+        TAIL_DIM=tail_dim,
+        TAIL_DIM_PADDED=tail_dim_padded,
         VALUE_DIM=value_dim,
         VALUE_DIM_PADDED=value_dim_padded,
         TILE_KV=tile,
@@ -113,6 +124,7 @@ def masked_attention(
 def _attend_to_split(
     query: tl.tuple,
     key: tl.tuple,
+    key_tail: tl.tuple,
     value: tl.tuple,
     mask: tl.tuple,
     start: tl.tensor,
@@ -127,6 +139,8 @@ def _attend_to_split(
     NUM_QUERIES_PADDED: tl.constexpr,
     KEY_DIM: tl.constexpr,
     KEY_DIM_PADDED: tl.constexpr,
+    TAIL_DIM: tl.constexpr,
+    TAIL_DIM_PADDED: tl.constexpr,
     VALUE_DIM: tl.constexpr,
     VALUE_DIM_PADDED: tl.constexpr,
     TILE_KV: tl.constexpr,
@@ -147,6 +161,12 @@ def _attend_to_split(
     first = 0 if start is None else tl.load(start)
     wanted = is_query[:, None] & (key_dim < KEY_DIM)
     queries = tl.load(_pointers(query, row, head, token, key_dim), wanted, 0.0)
+    if TAIL_DIM > 0:
+        tail_dim = tl.arange(0, TAIL_DIM_PADDED)[None, :]
+        wanted_tail = is_query[:, None] & (tail_dim < TAIL_DIM)
+        query_tails = tl.load(
+            _pointers(query, row, head, token, KEY_DIM + tail_dim), wanted_tail, 0.0
+        )
     running_max = tl.full((NUM_QUERIES_PADDED,), -1e30, tl.float32)
     running_sum = tl.zeros((NUM_QUERIES_PADDED,), tl.float32)
     acc = tl.zeros((NUM_QUERIES_PADDED, VALUE_DIM_PADDED), tl.float32)
@@ -168,7 +188,12 @@ def _attend_to_split(
             is_shown & (value_dim < VALUE_DIM),
             0.0,
         )
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee") * scale + bias
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if TAIL_DIM > 0:
+            tail_pointers = _pointers(key_tail, row, kv_head, stored, tail_dim)
+            tails = tl.load(tail_pointers, is_shown & (tail_dim < TAIL_DIM), 0.0)
+            scores = tl.dot(query_tails, tl.trans(tails), scores, input_precision="ieee")
+        scores = scores * scale + bias
         new_max = tl.maximum(running_max, tl.max(scores, 1))
         weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(running_max - new_max)
         acc = tl.dot(

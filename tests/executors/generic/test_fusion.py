@@ -6,10 +6,20 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from hfaccel.executors.generic import codegen
+from hfaccel.executors.generic.fusion import fuse
+from hfaccel.executors.generic.operations import Program
 from hfaccel.executors.generic.plan import Trace, make_plan
 from hfaccel.executors.generic.recorder import Recorder
 from tests.helpers.kernels import each_dtype, random
 from tests.helpers.pairs import DEVICE
+
+
+@pytest.fixture(params=["small", "large"])
+def any_size(request, monkeypatch):
+    """Generate code as for large tensors too, of which a program takes several rows."""
+    if request.param == "large":
+        monkeypatch.setattr(codegen, "MAX_SMALL_PROGRAMS", 0)
 
 
 def fused(function, *inputs):
@@ -102,7 +112,7 @@ def test_products_and_sums_round_as_torch_does(dtype):
     assert torch.equal(make_plan(trace).program.run(recorder.externals)[0], expected)
 
 
-def test_state_is_written_after_all_that_reads_it():
+def test_state_is_written_after_all_that_reads_it(any_size):
     def delta_rule(state, key, value):
         decayed = state * 0.9
         delta = value - (decayed * key[..., None]).sum(-2)
@@ -118,13 +128,74 @@ def test_state_is_written_after_all_that_reads_it():
     fused(shift, random(2, 20, 4, dtype=torch.float32), random(2, 20, 1, dtype=torch.float32))
 
 
-def test_a_write_to_a_slot_joins_what_computes_it():
+def test_a_write_to_a_slot_joins_what_computes_it(any_size):
     def write(buffer, new, slot):
         buffer.index_copy_(2, slot, new * 2 + 1)
         return new - 1
 
-    inputs = (random(2, 3, length, 16, dtype=torch.float32) for length in (8, 1))
+    inputs = (random(2, 6, length, 16, dtype=torch.float32) for length in (8, 1))
     assert fused(write, *inputs, torch.tensor([5], device=DEVICE)) == 1
+
+
+def test_a_large_state_takes_few_programs():
+    state = random(2, 16, 128, 16, dtype=torch.float32)
+    with Recorder(state.device, ()) as recorder:
+        expected = state * 2 + 1
+    outputs = (recorder.view_of(expected),)
+    (launch,) = fuse(recorder.operations, outputs, state.device, frozenset())
+    assert launch.function._num_programs == 32
+    assert torch.equal(Program([launch], outputs).run(recorder.externals)[0], expected)
+
+
+def concatenated(head, tail):
+    return torch.cat([head, tail], -1)
+
+
+def copied(head, tail):
+    key = head.new_empty(2, 2, 16, 48)
+    key[..., :32], key[..., 32:] = head, tail
+    return key
+
+
+def copied_in_another_order(head, tail):
+    key = head.new_empty(2, 2, 16, 48)
+    key[..., 16:], key[..., :16] = head, tail
+    return key
+
+
+def changed_after_the_copy(head, tail):
+    key = copied(head, tail)
+    head.mul_(2)
+    return key
+
+
+def changed_after_joining(head, tail):
+    return copied(head, tail).mul_(0.5)
+
+
+def joined_by_rows(head, tail):
+    return torch.cat([head[..., :24], head[..., 8:]]).view(2, 2, 16, 48)
+
+
+@pytest.mark.parametrize(
+    ("join", "is_read_in_place"),
+    [
+        (concatenated, True),
+        (copied, True),
+        (copied_in_another_order, False),
+        (changed_after_the_copy, False),
+        (changed_after_joining, False),
+        (joined_by_rows, False),
+    ],
+)
+def test_attention_reads_a_joined_key_from_its_parts(join, is_read_in_place):
+    def attend(query, head, tail, value, mask):
+        key = join(head, tail.expand(-1, 2, -1, -1))
+        return F.scaled_dot_product_attention(query, key, value, mask)
+
+    shapes = ((2, 2, 1, 48), (2, 2, 16, 32), (2, 1, 16, 16), (2, 2, 16, 48), (2, 2, 1, 16))
+    launches = fused(attend, *(random(*x, dtype=torch.float16) for x in shapes))
+    assert (launches == 1) == is_read_in_place
 
 
 def test_products_that_share_a_row_are_one_launch():
@@ -136,7 +207,7 @@ def test_products_that_share_a_row_are_one_launch():
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_random_chains_of_views_and_arithmetic(seed):
+def test_random_chains_of_views_and_arithmetic(seed, any_size):
     def chain(x):
         draw, values = python_random.Random(seed), [x]
         for _ in range(9):
@@ -158,4 +229,4 @@ def test_random_chains_of_views_and_arithmetic(seed):
         return values[-1], values[4]
 
     torch.manual_seed(seed)
-    fused(chain, random(2, 3, 8, dtype=torch.float32))
+    fused(chain, random(2, 6, 8, dtype=torch.float32))

@@ -11,9 +11,13 @@ from tests.helpers.pairs import DEVICE
 @pytest.mark.pairwise
 @each_dtype
 @pytest.mark.parametrize(("heads", "kv_heads", "query_len"), [(4, 2, 1), (2, 2, 3), (20, 1, 1)])
-@pytest.mark.parametrize(("key_dim", "value_dim"), [(16, 16), (48, 24)])
+@pytest.mark.parametrize(
+    ("key_dim", "tail_dim", "value_dim"), [(16, 0, 16), (48, 0, 24), (32, 8, 24)]
+)
 @pytest.mark.parametrize(("num_keys", "start"), [(5, None), (150, None), (70, 9)])
-def test_masked_attention(dtype, heads, kv_heads, query_len, key_dim, value_dim, num_keys, start):
+def test_masked_attention(
+    dtype, heads, kv_heads, query_len, key_dim, tail_dim, value_dim, num_keys, start
+):
     torch.manual_seed(0)
     query = random(2, query_len, heads, key_dim, dtype=dtype).transpose(1, 2)
     key, value = (random(2, kv_heads, 160, dim, dtype=dtype) for dim in (key_dim, value_dim))
@@ -24,7 +28,8 @@ def test_masked_attention(dtype, heads, kv_heads, query_len, key_dim, value_dim,
     else:
         start = torch.tensor(start, device=DEVICE)
     strides = (query_len * heads * value_dim, value_dim, heads * value_dim, 1)
-    operands = (query, key, value, mask, start, num_keys, 0.2, strides)
+    key, tail = key.split([key_dim - tail_dim, tail_dim], -1) if tail_dim else (key, None)
+    operands = (query, key, value, mask, start, num_keys, 0.2, strides, tail)
     actual = masked_attention(*operands)
     assert actual.stride() == strides
     exact = masked_attention_reference(*in_fp32(operands))

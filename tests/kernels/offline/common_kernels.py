@@ -119,12 +119,13 @@ def launch_sampler():
     TRITON.next_tokens(logits, logits.float(), SamplingParams(1.1, 0.7, 50, 0.9, 0.1), rows)
 
 
-def launch_masked_attention(dtype, key_dim, value_dim, heads):
-    query = torch.empty(1, heads, 1, key_dim, dtype=dtype)
+def launch_masked_attention(dtype, key_dim, value_dim, heads, tail_dim=0):
+    query = torch.empty(1, heads, 1, key_dim + tail_dim, dtype=dtype)
     key, value = (torch.empty(1, 1, 256, dim, dtype=dtype) for dim in (key_dim, value_dim))
     mask, start = torch.empty(1, 1, 1, 128, dtype=dtype), torch.tensor(0)
     strides = (heads * value_dim, value_dim, value_dim, 1)
-    masked_attention(query, key, value, mask, start, 128, 0.1, strides)
+    tail = torch.empty(1, 1, 256, tail_dim, dtype=dtype) if tail_dim else None
+    masked_attention(query, key, value, mask, start, 128, 0.1, strides, tail)
 
 
 def launch_grouped_gemm(dtype, rows):
@@ -134,12 +135,12 @@ def launch_grouped_gemm(dtype, rows):
 
 
 def launch_generated():
-    x, state = torch.ones(2, 4096, dtype=torch.bfloat16), torch.ones(2, 128, 128)
+    x, state = torch.ones(2, 4096, dtype=torch.bfloat16), torch.ones(32, 128, 128)
     with Recorder(x.device, ()) as recorder:
         normed = x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6).to(x.dtype)
         turned = torch.cat([-normed[:, 2048:], normed[:, :2048]], -1)
         gates = F.silu(turned) / 3 + F.gelu(x) + F.softplus(x).tanh().clamp(-1, 1)
-        outputs = tuple(map(recorder.view_of, (gates, (state * 2).sum(-2).sqrt())))
+        outputs = tuple(map(recorder.view_of, (gates, (state * 2).sum(-2).sqrt(), state + 1)))
     Program(fuse(recorder.operations, outputs, x.device, frozenset()), outputs).run(
         recorder.externals
     )
@@ -162,6 +163,8 @@ def launch_every_variant():
     launch_masked_attention(torch.float16, 256, 256, 64)
     launch_masked_attention(torch.float32, 128, 128, 64)
     launch_masked_attention(torch.bfloat16, 192, 128, 1)
+    launch_masked_attention(torch.bfloat16, 128, 128, 1, tail_dim=64)
+    launch_masked_attention(torch.float16, 128, 256, 64, tail_dim=128)
     launch_grouped_gemm(torch.float32, 128)
     for rows in (1, 16, 32, 64, 128, 256):
         launch_projections(torch.bfloat16, rows, rank=0)
