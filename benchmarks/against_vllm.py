@@ -1,36 +1,43 @@
 """vLLM and hfaccel on one card, in turn: python benchmarks/against_vllm.py OUT.json [MODEL ...]
 
-vLLM has its defaults, dummy weights and no tokenizer. It runs in a process of its own, so
-VLLM_PYTHON may name the interpreter of another environment, which needs only vLLM.
+vLLM has dummy weights, no tokenizer, and a KV cache that just holds the largest workload. Its other
+settings are its defaults. It runs in processes of its own, so VLLM_PYTHON may name the interpreter
+of another environment, which needs only vLLM. They start together, since that takes minutes.
 """
 
 import json
+import multiprocessing.connection
 import os
+import random
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 NAMES = ("chat", "sampled", "batch", "ragged", "long", "rollouts")
 REPEATS = 3
 
 
-def time_vllm(folder: Path) -> None:
-    """Run the workloads that `main` has left in the folder, and leave their times there."""
-    import random
+class Peer(NamedTuple):
+    """A running vLLM."""
 
+    version: str
+    connection: multiprocessing.connection.Connection
+
+
+def serve_vllm(descriptor: int) -> None:
+    """Start vLLM with the options that arrive first, and then time each workload that arrives."""
     import vllm
 
-    workloads, seconds = json.loads((folder / "workloads.json").read_text()), {}
-    longest = max(max(x["prompt_lengths"]) + max(x["row_tokens"]) for x in workloads.values())
-    llm = vllm.LLM(
-        str(folder), load_format="dummy", skip_tokenizer_init=True, max_model_len=longest
-    )
-    for name, workload in workloads.items():
-        options, times = workload["options"], []
+    connection = multiprocessing.connection.Connection(descriptor)
+    llm = vllm.LLM(**connection.recv(), load_format="dummy", skip_tokenizer_init=True)
+    connection.send(vllm.__version__)
+    while request := connection.recv():
+        prompt_lengths, row_tokens, options = request
         settings = {
             "n": options.get("num_return_sequences", 1),
             "temperature": options.get("temperature", 0.0),
@@ -38,21 +45,54 @@ def time_vllm(folder: Path) -> None:
         }
         params = [
             vllm.SamplingParams(**settings, max_tokens=count, ignore_eos=True, detokenize=False)
-            for count in workload["row_tokens"]
+            for count in row_tokens
         ]
+        times = []
         for _ in range(1 + REPEATS):  # Fresh prompts, so that its prefix cache finds nothing.
-            prompts = [
-                {"prompt_token_ids": random.choices(range(1, 30_000), k=length)}
-                for length in workload["prompt_lengths"]
-            ]
+            ids = (random.choices(range(1, 30_000), k=length) for length in prompt_lengths)
+            prompts = [{"prompt_token_ids": own} for own in ids]
             start = time.perf_counter()
-            llm.generate(prompts, params, use_tqdm=False)
+            outputs = llm.generate(prompts, params, use_tqdm=False)
             times.append(time.perf_counter() - start)
-        seconds[name] = statistics.median(times[1:])
-    (folder / "seconds.json").write_text(json.dumps({"version": vllm.__version__, **seconds}))
+        made = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
+        assert made == sum(row_tokens) * settings["n"], made
+        connection.send(statistics.median(times[1:]))
 
 
-def compare(name: str, folder: Path, ceilings: Any) -> list[dict[str, Any]]:
+def start_vllm(name: str, stack: ExitStack) -> multiprocessing.connection.Connection:
+    import torch
+    from transformers import GenerationConfig
+
+    from hfaccel.bench.models import random_model
+    from hfaccel.bench.workloads import WORKLOADS
+
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    model = random_model(name, torch.device("meta"))
+    config, workloads = model.config, [WORKLOADS[key] for key in NAMES]
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    GenerationConfig().save_pretrained(folder)
+    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    most_tokens = max(sum(x.prompt_lengths) + sum(x.row_tokens) for x in workloads)
+
+    own, others = multiprocessing.Pipe()
+    python = os.environ.get("VLLM_PYTHON", sys.executable)
+    command = [python, __file__, "--vllm", str(others.fileno())]
+    with others:
+        stack.enter_context(subprocess.Popen(command, pass_fds=[others.fileno()]))
+    stack.enter_context(own)
+    own.send(
+        {
+            "model": folder,
+            "max_model_len": max(max(x.prompt_lengths) + max(x.row_tokens) for x in workloads),
+            "kv_cache_memory_bytes": int(1.1 * most_tokens * token_bytes),
+            "gpu_memory_utilization": 0.1,  # With the above, only its check for free memory.
+        }
+    )
+    return own
+
+
+def compare(name: str, peer: Peer, ceilings: Any) -> list[dict[str, Any]]:
     import torch
     from transformers import GenerationConfig
 
@@ -61,41 +101,40 @@ def compare(name: str, folder: Path, ceilings: Any) -> list[dict[str, Any]]:
     from hfaccel.bench.models import random_model
     from hfaccel.bench.workloads import WORKLOADS
 
-    model, workloads = random_model(name, torch.device("cuda", 0)), {x: WORKLOADS[x] for x in NAMES}
-    model.generation_config, model.config.architectures = GenerationConfig(), [type(model).__name__]
-    model.config.save_pretrained(folder)
-    results = [
-        {"model": name, "workload": key, "floor_seconds": floor_seconds(model, workload, ceilings)}
-        | {"hfaccel_seconds": measure(model, workload, "hfaccel", REPEATS).seconds}
-        for key, workload in workloads.items()
-    ]
-    del model
-    torch.cuda.empty_cache()
-    described = {key: vars(x) | {"row_tokens": x.row_tokens} for key, x in workloads.items()}
-    (folder / "workloads.json").write_text(json.dumps(described))
-    python = os.environ.get("VLLM_PYTHON", sys.executable)
-    subprocess.run([python, __file__, "--vllm", folder], check=True)
-    peer = json.loads((folder / "seconds.json").read_text())
-    return [x | {"vllm_seconds": peer[x["workload"]], "vllm": peer["version"]} for x in results]
+    model, results = random_model(name, torch.device("cuda", 0)), []
+    model.generation_config = GenerationConfig()
+    for key in NAMES:
+        workload = WORKLOADS[key]
+        result = {"model": name, "workload": key, "vllm": peer.version}
+        result["floor_seconds"] = floor_seconds(model, workload, ceilings)
+        result["hfaccel_seconds"] = measure(model, workload, "hfaccel", REPEATS).seconds
+        row_tokens = workload.row_tokens[: len(workload.prompt_lengths)]
+        peer.connection.send((workload.prompt_lengths, row_tokens, workload.options))
+        results.append(result | {"vllm_seconds": peer.connection.recv()})
+        print(results[-1], flush=True)
+    return results
 
 
-def main(target: str, *names: str) -> None:
+def main(target: str, *chosen: str) -> None:
     import torch
 
     from hfaccel.bench.floor import measure_ceilings
     from hfaccel.bench.measure import environment
 
     device, results = torch.device("cuda", 0), []
-    ceilings = measure_ceilings(device)
-    for name in names or ("8b", "1b"):
-        with tempfile.TemporaryDirectory() as folder:
-            results += compare(name, Path(folder), ceilings)
-        record = environment(device) | {"ceilings": ceilings._asdict(), "results": results}
-        Path(target).write_text(json.dumps(record, indent=1) + "\n")
+    with ExitStack() as stack:
+        starting = {name: start_vllm(name, stack) for name in chosen or ("8b", "1b")}
+        peers = {name: Peer(connection.recv(), connection) for name, connection in starting.items()}
+        ceilings = measure_ceilings(device)
+        for name, peer in peers.items():
+            results += compare(name, peer, ceilings)
+            peer.connection.send(None)
+            record = environment(device) | {"ceilings": ceilings._asdict(), "results": results}
+            Path(target).write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--vllm"]:
-        time_vllm(Path(sys.argv[2]))
+        serve_vllm(int(sys.argv[2]))
     else:
         main(*sys.argv[1:])

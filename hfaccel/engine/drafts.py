@@ -23,7 +23,7 @@ MAX_DRAFT = 31
 MAX_VERIFIED_TOKENS = 64  # In one step. Beyond, a product costs more than reading its weights.
 MAX_DRAFTING_ROWS = 16
 MAX_SIBLINGS = 7
-HOST_WAIT_MICROSECONDS = 750  # The card's wait for the host, before and after a draft.
+HOST_WAIT_MICROSECONDS = 1000  # The card's wait for the host, before and after a draft.
 # By the match's bit length: the share of guesses that are right in ordinary text.
 _PRIORS = (0.0, 0.0, 0.35, 0.6, 0.8, 0.9, 0.95)
 _PRIOR_WEIGHT, _MEMORY = 4.0, 0.98

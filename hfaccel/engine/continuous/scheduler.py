@@ -24,6 +24,7 @@ from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.runtime import ceil_div
 
 MAX_RUNNING_ROWS = 1024  # More would make products no more efficient, and logits larger.
+FEW_ROWS = 16  # For these, describing many steps takes hardly longer than describing one.
 
 
 class Plan(NamedTuple):
@@ -255,11 +256,12 @@ class ContinuousScheduler:
         return self._per_pool(ceil_div(num_rows, 2), states=num_rows)
 
     def _num_steps(self, rows: list[Row]) -> int:
-        """Describe ever more steps at once, the longer that the rows have stayed the same."""
-        if self._num_alike < 2 or any(row.sampling is None for row in rows):
+        """Describe ever more steps at once, the longer that many rows have stayed the same."""
+        most = self._num_alike if self.waiting or len(rows) > FEW_ROWS else math.inf
+        if most < 2 or any(row.sampling is None for row in rows):
             return 1
         tokens_left = min(row.max_new_tokens - row.num_answered for row in rows)
-        return self._passes.num_steps(min(tokens_left, self._num_alike))
+        return self._passes.num_steps(min(tokens_left, most))
 
     def _reserve_drafts(self, drafts: dict[Row, list[int]]) -> Step | None:
         counts = [1 + len(draft) for draft in drafts.values()]

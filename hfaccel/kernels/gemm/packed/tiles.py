@@ -1,4 +1,4 @@
-"""Tile sizes for packed weights, measured on an H200."""
+"""Tile sizes for packed weights, measured on Hopper cards."""
 
 import math
 from typing import NamedTuple
@@ -48,11 +48,14 @@ def packed_tile(
         tile = PackedTile(m, 4, 2, 2, 2, split_k=min(max(wanted, 1), 4))
     elif m > 8:
         tile = PackedTile(m, 4, 1, 4, 2)
+    elif weight.packing.kind == "awq":  # It takes 64 outputs to use all of a memory sector.
+        tile = PackedTile(m, 4, 2, 4 if gated else 8, 1, split_k=2 if allow_split_k else 1)
     elif gated:
-        is_awq = weight.packing.kind == "awq"
-        tile = PackedTile(m, 2, 1, 4, 1) if is_wide and not is_awq else PackedTile(m, 2, 1, 2, 2)
+        tile = PackedTile(m, 2, 1, 4, 1)
     elif weight.packing.bits == 8:
         tile = PackedTile(m, 4, 1, 8, 1)
+    elif allow_split_k:
+        tile = PackedTile(m, 2, 1, 16, 1)
     else:
         tile = PackedTile(m, 4, 1, 8, 2) if is_wide else PackedTile(m, 2, 1, 8, 4)
     return fitted(tile, weight, sizes)
@@ -94,7 +97,7 @@ def packed_expert_tile(rows: float | None, weight: PackedWeight, gated: bool) ->
     else:
         tile = PackedTile(m, own_rows, 2, 2, 1) if m == 16 else PackedTile(m, own_rows, 1, 2, 2)
     if rows is not None and rows < 1:
-        tile = PackedTile(m, 2, 1, 2 if gated else 4, 3)
+        tile = PackedTile(m, 2, 1, 4 if gated else 8, 1)
     return fitted(tile, weight, weight.shape[:1])
 
 
