@@ -1,6 +1,7 @@
 """Models that were loaded quantised, and other linears that hfaccel has to call."""
 
 import json
+import shutil
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import transformers
 from safetensors.torch import save_file
 
 import hfaccel
+from hfaccel.bench.accuracy import logits_along
 from hfaccel.engine import scheduler
 from hfaccel.executors.fused.extraction.token_wise import PEFT_METHODS
 from tests.helpers.models import ON_GPU, TINY
@@ -73,7 +75,7 @@ def test_torchao(kind, family, tmp_path):
     assert hfaccel.report(pair.fast).cuda_graph == (ON_GPU and captured)
 
 
-def write_packed(folder, method):
+def write_packed(folder, method, backend=None):
     """A checkpoint of random 4-bit weights in groups of 32."""
     model, tensors = build_model(hidden_size=128, intermediate_size=256).cpu().half(), {}
     torch.manual_seed(0)
@@ -92,7 +94,7 @@ def write_packed(folder, method):
     packing = {"quant_method": method, "bits": 4, "group_size": 32}
     packing |= {"sym": True, "desc_act": False} if method == "gptq" else {"version": "gemm"}
     if ON_GPU:  # Its default back ends there are CUDA extensions, built at first use.
-        packing["backend"] = "gptq_triton" if method == "gptq" else "gemm_triton"
+        packing["backend"] = backend or ("gptq_triton" if method == "gptq" else "gemm_triton")
     settings = model.config.to_dict() | {"quantization_config": packing}
     (folder / "config.json").write_text(json.dumps(settings))
 
@@ -106,6 +108,22 @@ def test_packed_checkpoints(method, tmp_path):
     stock, fast = (model.generate(**prompts(9, 4), max_new_tokens=6) for model in pair)
     assert torch.equal(fast, stock)
     assert hfaccel.report(pair.fast).accelerated
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="GPTQModel builds Marlin at first use")
+@pytest.mark.parametrize(("method", "backend"), [("gptq", "gptq_marlin"), ("awq", "marlin")])
+def test_gptqmodels_marlin_layers_run_in_graphs(method, backend, tmp_path):
+    pytest.importorskip("gptqmodel")
+    write_packed(tmp_path, method, backend)
+    model, inputs = loaded_pair(tmp_path, dtype="bfloat16").fast, prompts(9, 4, 6)
+    assert "Marlin" in type(model.model.layers[0].mlp.up_proj).__name__
+    ids = model.generate(**inputs, max_new_tokens=12)
+    report = hfaccel.report(model)
+    assert (report.executor, report.cuda_graph) == ("fused", True)
+    own, stock, _ = logits_along(model, inputs, ids)
+    assert (own.float() - stock).norm() < 0.03 * stock.norm()
 
 
 class Centred(torch.nn.Linear):

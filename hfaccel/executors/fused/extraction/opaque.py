@@ -17,6 +17,7 @@ from hfaccel.quantization.formats.compressed import is_compressed
 
 _PACKED_FORMATS = ("bitsandbytes", "gptqmodel")
 _CAPTURED_WEIGHTS = ("Params4bit", "Float8Tensor", "Int8Tensor")
+_CAPTURED_GPTQ_LAYERS = ("MarlinLinear", "AwqMarlinLinear", "MacheteLinear", "AwqMacheteLinear")
 
 
 def extract_opaque(
@@ -79,6 +80,8 @@ def can_be_captured(module: Any) -> bool:
     """Whether the module is known to have no host sync, and to ignore a graph's padding rows."""
     if instance_forward(module) is not None or "_hf_hook" in vars(module):
         return False
+    if package_of(type(module)) == "gptqmodel":
+        return type(module).__name__ in _CAPTURED_GPTQ_LAYERS and not module.adapter
     kind = type(getattr(module, "weight", None)).__name__
     return kind in _CAPTURED_WEIGHTS
 
@@ -89,6 +92,8 @@ def state_of(module: Any) -> list[Any] | None:
     if not plain and package_of(type(module)) not in _PACKED_FORMATS:
         return None
     held = [*module.parameters(), *module.buffers(), getattr(module, "state", None)]
+    if type(module).__name__ in _CAPTURED_GPTQ_LAYERS:  # Not all of their tensors are buffers.
+        held += (x for x in vars(module).values() if isinstance(x, Tensor))
     state = [leaf for value in held for leaf in _leaves(value)]
     if any(isinstance(leaf, Tensor) and not _is_in_memory(leaf) for leaf in state):
         return None
