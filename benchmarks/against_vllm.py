@@ -108,8 +108,7 @@ def compare(name: str, peer: Peer, ceilings: Any) -> list[dict[str, Any]]:
         result = {"model": name, "workload": key, "vllm": peer.version}
         result["floor_seconds"] = floor_seconds(model, workload, ceilings)
         result["hfaccel_seconds"] = measure(model, workload, "hfaccel", REPEATS).seconds
-        row_tokens = workload.row_tokens[: len(workload.prompt_lengths)]
-        peer.connection.send((workload.prompt_lengths, row_tokens, workload.options))
+        peer.connection.send((workload.prompt_lengths, workload.row_tokens, workload.options))
         results.append(result | {"vllm_seconds": peer.connection.recv()})
         print(results[-1], flush=True)
     return results
