@@ -15,13 +15,19 @@ BENCH_OPTIONS = {
     "other_shapes": "--model mistral-7b qwen2.5-7b solar-64l arctic-2l --workload chat",
     "moe": "--model moe --workload chat batch",
     "large": "--model 1b --workload batch-320 long-120k --repeats 1",
-    "llamagen": "--model llamagen-xl llamagen-3b",
+    "llamagen": "--model llamagen-xl",
+    "llamagen_3b": "--model llamagen-3b",
+    "families": "--model gemma hybrid oss mla olmo --workload chat batch --repeats 1",
+    "bulk": "--model 1b --workload bulk bulk-batching --repeats 1",
+    "waves": "--model 8b --workload bulk --repeats 1",
+    "threads": "--model 8b --workload threads-as-batch threads",
 }
 NAMES = (
     "against_stock",  # Before scenarios, which needs Triton's cache filled.
     *BENCH_OPTIONS,
     *("scenarios", "fewer_bytes", "per_kernel", "shard_times", "arctic_accuracy"),
-    *("real_model", "perplexity"),  # These download their models.
+    *("family_accuracy", "packed_weights"),
+    *("real_model", "perplexity", "speculation"),  # These download their models.
 )
 
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from hfaccel.bench.workloads import WORKLOADS
-from hfaccel.executors.fused.families import FAMILIES
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
@@ -52,11 +51,8 @@ def generic() -> str:
 
 def model_types() -> str:
     groups: dict[tuple[str, str, str], list[str]] = {}
-    fused = {family.home.rpartition("modeling_")[2] for family in FAMILIES}
     for x in stored("model_types")["results"]:
         assert x["same_tokens"], x["type"]
-        if x["executor"] == "generic" and x["type"].removesuffix("_text") in fused:
-            continue  # It was measured on the generic executor, which it no longer gets.
         key = (x["executor"] or "none", "yes" if x["graphs"] else "no", x["reason"])
         groups.setdefault(key, []).append(x["type"])
     order = sorted(groups, key=lambda key: (key[0], key[1] == "no", key[2]))
@@ -125,7 +121,7 @@ def accuracy() -> str:
 def family_accuracy() -> str:
     rows = (
         [f"`{x['model']}`", x["case"], f"{x['stock']:.4f}", f"{x['hfaccel']:.4f}"]
-        for x in stored("family_accuracy_h200")["results"]
+        for x in stored("family_accuracy_h100")["results"]
     )
     return table("Model|Case|Unpatched|Patched", rows)
 
@@ -161,14 +157,14 @@ def weight_formats() -> str:
     rows = (
         [f"`{x['model']}`", x["format"], f"{x['bytes'] / 2**30:.2f}"]
         + [f"{WORKLOADS['chat'].new_tokens / x['chat_seconds']:.0f}", f"{x['batch_seconds']:.2f}"]
-        for x in stored("packed_weights_h200")["results"]
+        for x in stored("packed_weights_h100")["results"]
     )
     return table("Model|Format|Weights, GiB|`chat`, tokens/s|`batch`, s", rows)
 
 
 def speculation() -> str:
     rows = []
-    for x in stored("speculation_h200")["results"]:
+    for x in stored("speculation_h100")["results"]:
         plain, fast = x["plain_seconds"], x["speculating_seconds"]
         row = [
             f"`{x['prompt']}`",
@@ -214,9 +210,9 @@ def rendered(page: Path) -> str:
     blocks = {
         "machine": machine(),
         "workloads": workloads("workloads_h100", with_stock=True),
-        "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_h100"),
-        "families": workloads("families_h200"),
-        "scheduling": workloads("bulk_h200", "waves_h200", "threads_h200"),
+        "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_3b_h100"),
+        "families": workloads("families_h100", "llamagen_h100"),
+        "scheduling": workloads("bulk_h100", "waves_h100", "threads_h100"),
         "speculation": speculation(),
         "family_accuracy": family_accuracy(),
         "compiled": compiled(),

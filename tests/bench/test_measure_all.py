@@ -10,7 +10,8 @@ import pytest
 from hfaccel import cli
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
-measure_all = runpy.run_path(str(BENCHMARKS / "measure_all.py"))["main"]
+SCRIPT = runpy.run_path(str(BENCHMARKS / "measure_all.py"))
+measure_all = SCRIPT["main"]
 
 
 @pytest.fixture
@@ -34,7 +35,7 @@ def test_every_stored_result_has_a_command(started, tmp_path, monkeypatch):
     assert sorted(targets) == sorted(str(tmp_path / path.name) for path in stored)
 
 
-@pytest.mark.parametrize("name", ["other_shapes", "moe", "large", "llamagen"])
+@pytest.mark.parametrize("name", SCRIPT["BENCH_OPTIONS"])
 def test_a_bench_command_asks_for_the_stored_rows(name, started, tmp_path, monkeypatch):
     measure_all([str(tmp_path), name])
     monkeypatch.setattr("hfaccel.cli.bench.run", bench := mock.Mock())
