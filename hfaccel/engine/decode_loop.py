@@ -99,6 +99,7 @@ class DecodeLoop:
         self.request.emit(tokens, unfinished)
         if self.request.tokens_left <= 0 or not unfinished.any() or self.request.is_stale():
             return False
+        self.sampler.note_unfinished(unfinished)
         self.steps.update(tokens, unfinished)
         return True
 

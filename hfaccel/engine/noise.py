@@ -19,6 +19,7 @@ from hfaccel.kernels.runtime import launching_on, upload
 from hfaccel.kernels.sampling.noise import DrawLayout, draw_layout, philox_noise
 
 ROWS_PER_DRAW = 32
+MIN_SKIPPED_NUMBERS = 1 << 24  # torch draws fewer in the time that choosing the rows takes.
 _PARKING_DISTANCE = 1 << 44
 
 
@@ -132,6 +133,28 @@ def borrow_generator(device: torch.device, num_rows: int) -> StockNoise:
     return (PhiloxNoise if _philox_matches(device) else RedrawnNoise)(device, num_rows)
 
 
+def fill_noise(noise: Tensor, is_wanted: np.ndarray) -> Tensor:
+    """Make stock's draw for one step, [rows, vocab_size]. Rows that are not wanted may be left out.
+
+    The kernel takes one number from each Philox round, where torch takes four. So it pays only if
+    less than a quarter of the rows are wanted.
+    """
+    (num_rows, vocab_size), device = noise.shape, noise.device
+    num_wanted = np.count_nonzero(is_wanted)
+    pays = (num_rows - 4 * num_wanted) * vocab_size >= MIN_SKIPPED_NUMBERS
+    if not (pays and noise.dtype == torch.float32 and _philox_matches(device)):
+        with CAPTURE_LOCK:
+            return noise.exponential_()
+    layout = draw_layout(num_rows, vocab_size, _max_threads(device))
+    generator = torch.cuda.default_generators[device.index]
+    with CAPTURE_LOCK:
+        seed, offset = generator.initial_seed(), generator.get_offset()
+        generator.set_offset(offset + layout.stride)
+    with launching_on(device):
+        offsets = np.full(num_wanted, offset)
+        return philox_noise(layout, seed, offsets, is_wanted.nonzero()[0], device, noise)
+
+
 def _exponential(generator: torch.Generator, *shape: int) -> Tensor:
     empty = torch.empty(shape, dtype=torch.float32, device=generator.device)
     with CAPTURE_LOCK:
@@ -161,6 +184,7 @@ def _draws_in_order(device: torch.device) -> bool:
     return is_same and torch.equal(whole.get_state(), parts.get_state())
 
 
+@functools.cache
 def _max_threads(device: torch.device) -> int:
     gpu: Any = torch.cuda.get_device_properties(device)
     return gpu.multi_processor_count * (gpu.max_threads_per_multi_processor // 256 * 256)

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.graph_capture import CAPTURE_LOCK
+from hfaccel.engine.noise import fill_noise
 from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
@@ -39,6 +40,7 @@ class Sampler:
         self.all_rows = torch.arange(len(prompt_ids), device=self.device)
         self._prompt_ids = prompt_ids
         self._unfinished = torch.ones_like(self.all_rows)
+        self._needs_noise = np.ones(len(prompt_ids), bool)
         self._seen_tokens: Tensor | None = None
         self._next_tokens = backend_for(self.device).next_tokens
 
@@ -57,9 +59,8 @@ class Sampler:
         if self.do_sample and self.draw_noise:
             noise = self.draw_noise(shape[1])
         elif self.do_sample:
-            # The very draw that torch.multinomial makes, finished rows included.
-            with CAPTURE_LOCK:
-                noise = values.new_empty(shape, dtype=scores.noise_dtype).exponential_().float()
+            empty = values.new_empty(shape, dtype=scores.noise_dtype)
+            noise = fill_noise(empty, self._needs_noise).float()
         state = SamplerState(
             scores.rows, self._unfinished, self._seen_tokens, self.eos_token_ids, self.pad_token_id
         )
@@ -67,3 +68,8 @@ class Sampler:
             status = self._next_tokens(values.contiguous(), noise, self.params, state)
         self._unfinished = status[1]
         return status
+
+    def note_unfinished(self, unfinished: np.ndarray) -> None:
+        """Take the rows' flags once the host has them. Rows that are padded need no noise."""
+        if self.pad_token_id is not None:
+            self._needs_noise = unfinished != 0

@@ -1,13 +1,16 @@
 """Stock's noise for any row and step, out of order."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
 
-from hfaccel.engine import noise
+import hfaccel
+from hfaccel.engine import noise, sampler
 from hfaccel.kernels.sampling.noise import draw_layout
 from tests.helpers.models import ON_GPU
-from tests.helpers.pairs import DEVICE, rng_state
+from tests.helpers.pairs import DEVICE, build_pair, check, prompts, rng_state
 
 DEVICE = torch.empty(0, device=DEVICE).device
 KINDS = [noise.RedrawnNoise, pytest.param(noise.PhiloxNoise, marks=pytest.mark.gpu)]
@@ -40,6 +43,43 @@ def test_calls_that_overlap_never_get_the_same_numbers(kind):
     first.give_back(1)
     draws.append(stock_draw(1, 50))
     assert len({tuple(draw[0].tolist()) for draw in draws}) == 4
+
+
+@pytest.mark.parametrize("wanted", [[0], [3, 69], range(30)], ids=str)
+def test_a_steps_draw_has_the_wanted_rows_and_moves_the_generator_as_stock(wanted, monkeypatch):
+    shape, is_wanted = (70, 20_011), np.isin(np.arange(70), wanted)
+    torch.manual_seed(5)
+    draws, expected_state = [stock_draw(*shape) for _ in range(2)], rng_state()
+    torch.manual_seed(5)
+    monkeypatch.setattr(noise, "MIN_SKIPPED_NUMBERS", 1)
+    for expected in draws:
+        drawn = noise.fill_noise(torch.zeros(shape, device=DEVICE), is_wanted)
+        assert torch.equal(drawn[is_wanted], expected[is_wanted])
+        assert drawn[~is_wanted].any() == (not ON_GPU or len(wanted) == 30)
+    assert torch.equal(rng_state(), expected_state)
+
+
+@pytest.mark.parametrize("executor", ["fused", "generic"])
+@pytest.mark.parametrize("is_padded", [True, False])
+def test_only_rows_that_are_padded_go_without_noise(executor, is_padded, graphs, monkeypatch):
+    def spoil_the_rest(empty, is_wanted):
+        drawn = noise.fill_noise(empty, is_wanted)
+        drawn[~is_wanted] = torch.nan
+        return drawn
+
+    def ends_every_third(ids, scores):
+        return ids[:, -1] % 3 == 0
+
+    monkeypatch.setattr(noise, "MIN_SKIPPED_NUMBERS", 1)
+    monkeypatch.setattr(sampler, "fill_noise", spy := mock.Mock(side_effect=spoil_the_rest))
+    pair = build_pair()
+    hfaccel.patch(pair.fast, executor=executor)
+    options = {"eos_token_id": list(range(5, 25))}
+    if not is_padded:  # Without an EOS id, stock lets a stopped row go on sampling.
+        options = {"stopping_criteria": [ends_every_third]}
+    check(pair, **prompts(*range(2, 22)), do_sample=True, max_new_tokens=16, **options)
+    fewest = min(call.args[1].sum() for call in spy.call_args_list)
+    assert fewest < 5 if is_padded else fewest == 20
 
 
 def test_the_quick_way_is_taken():

@@ -47,17 +47,29 @@ def draw_layout(num_rows: int, vocab_size: int, max_threads: int) -> DrawLayout:
 
 
 def philox_noise(
-    layout: DrawLayout, seed: int, offsets: np.ndarray, rows: np.ndarray, device: torch.device
+    layout: DrawLayout,
+    seed: int,
+    offsets: np.ndarray,
+    rows: np.ndarray,
+    device: torch.device,
+    whole: Tensor | None = None,
 ) -> Tensor:
-    """Return these rows, each of the draw that began at its generator offset."""
+    """Return these rows, each of the draw that began at its generator offset.
+
+    Given `whole`, [all rows, vocab_size], it writes them to their own places in that.
+    """
     firsts = rows * layout.vocab_size
     piece = layout.bounds.searchsorted(firsts, "right") - 1
-    table = np.empty((len(rows), 6), np.int64)  # An even width keeps it aligned.
+    table = np.empty((len(rows), 8), np.int64)  # An even width keeps it aligned.
     table[:, 0] = np.uint64(seed).view(np.int64)
     table[:, 1], table[:, 2] = firsts - layout.bounds[piece], layout.bounds[piece + 1] - firsts
     table[:, 3], table[:, 4] = offsets + layout.offsets[piece], offsets + layout.offsets[piece + 1]
     table[:, 5] = layout.num_threads
-    noise = torch.empty(len(rows), layout.vocab_size, dtype=torch.float32, device=device)
+    if whole is None:
+        noise = torch.empty(len(rows), layout.vocab_size, dtype=torch.float32, device=device)
+        table[:, 6] = np.arange(len(rows))
+    else:
+        noise, table[:, 6] = whole, rows
     _philox_noise[(len(rows), ceil_div(layout.vocab_size, TILE))](
         upload(table, device), noise, VOCAB_SIZE=layout.vocab_size, TILE=TILE, enable_fp_fusion=True
     )
@@ -68,9 +80,8 @@ def philox_noise(
 def _philox_noise(
     table: tl.tensor, noise: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
     token = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    table += row * 6
+    table += tl.program_id(0) * 8
     first, num_in_piece = tl.load(table + 1).to(tl.int32), tl.load(table + 2).to(tl.int32)
     in_piece = token < num_in_piece  # The rest of the row begins the next piece.
     element = tl.where(in_piece, first + token, token - num_in_piece).to(tl.uint32)
@@ -89,4 +100,4 @@ def _philox_noise(
     bits = tl.where(lane < 2, tl.where(lane == 0, a, b), tl.where(lane == 2, c, d))
     uniform = bits.to(tl.float32) * 2.0**-32 + 2.0**-33
     drawn = tl.where(uniform >= 1 - 2.0**-24, 2.0**-24, -libdevice.fast_logf(uniform))
-    tl.store(noise + row * VOCAB_SIZE + token, drawn, token < VOCAB_SIZE)
+    tl.store(noise + tl.load(table + 6) * VOCAB_SIZE + token, drawn, token < VOCAB_SIZE)

@@ -246,8 +246,11 @@ def _choose_token(
         if seen_tokens is not None:
             tl.store(seen_tokens + row * VOCAB_SIZE + token, True)
     if eos_token_ids is not None:
-        for index in range(eos_count):
-            is_unfinished = tl.where(tl.load(eos_token_ids + index) == token, 0, is_unfinished)
+        for first in range(0, eos_count, 512):
+            index = first + tl.arange(0, 512)
+            is_id = index < eos_count
+            is_eos = is_id & (tl.load(eos_token_ids + index, is_id) == token)
+            is_unfinished = tl.where(tl.max(is_eos.to(tl.int32)) == 1, 0, is_unfinished)
     tl.store(status + row, token)
     tl.store(status + num_rows + row, is_unfinished)
     tl.store(status + 2 * num_rows + row, is_invalid)

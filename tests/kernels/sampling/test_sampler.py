@@ -99,6 +99,12 @@ def test_finished_rows_are_padded_and_eos_finishes_a_row():
     assert status.tolist() == [[150, 3, 20, 30], [1, 0, 0, 1], [0, 0, 0, 0]]
 
 
+def test_any_of_many_eos_ids_finishes_a_row():
+    logits = torch.eye(700, device=DEVICE)[[0, 1, 512, 513, 600, 601]]
+    rows = rows_for(logits, SamplingParams(), eos_token_ids=torch.arange(1, 601, device=DEVICE))
+    assert compare(logits, None, SamplingParams(), rows)[1].tolist() == [1, 0, 0, 0, 0, 1]
+
+
 @pytest.mark.parametrize(
     "filters", [SamplingParams(), SamplingParams(top_k=5, top_p=0.9)], ids=["plain", "filtered"]
 )
