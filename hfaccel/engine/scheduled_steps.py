@@ -1,5 +1,7 @@
 """The decode loop's steps on paged sequences: the scheduler plans each, and the runner runs it."""
 
+import math
+
 import numpy as np
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from hfaccel.cache.kv_cache import KVCache
 from hfaccel.engine.drafts import DraftCosts
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.sampler import Sampler, Scores
-from hfaccel.engine.scheduler import Step
+from hfaccel.engine.scheduler import Step, steps_worth_describing
 from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels.runtime import upload
 
@@ -45,13 +47,16 @@ class ScheduledSteps:
         self._unfinished = np.ones(len(sampler.all_rows), bool)
         self._running: Tensor | None = None  # The running rows on the device, once some have left.
         self._logit_rows = sampler.all_rows
+        self._num_alike = math.inf  # Steps since a row last left.
 
     @property
     def has_finished_rows(self) -> bool:
         return not self._unfinished.all()
 
     def execute(self, next_inputs: Tensor, tokens_left: float) -> Scores:
-        self.step = self.scheduler.schedule(self.engine.max_scheduled_steps(tokens_left))
+        most = steps_worth_describing(len(self.scheduler.running), self._num_alike)
+        self.step = self.scheduler.schedule(self.engine.max_scheduled_steps(min(tokens_left, most)))
+        self._num_alike += 1
         if self._running is not None:
             next_inputs = next_inputs.index_select(0, self._running)
         logits = self.engine.run_step(self.step, next_inputs[:, None])
@@ -89,6 +94,6 @@ class ScheduledSteps:
         self._unfinished[rows] = False
         self.scheduler.finish(rows, self.rows_leave)
         if self.rows_leave:
-            device = self.sampler.device
+            device, self._num_alike = self.sampler.device, 0
             self._running = upload(self.scheduler.running, device)
             self._logit_rows = upload(np.maximum(self._unfinished.cumsum() - 1, 0), device)

@@ -18,6 +18,8 @@ from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 MAX_PREFILL_TOKENS = 8192  # Per pass, which bounds the activations.
 # Describing this many decode steps at once keeps the host ahead of the GPU.
 MAX_SCHEDULED_STEPS = 32
+# Describing so many tokens, as rows times steps, takes hardly longer than describing one.
+FEW_TOKENS = 1024
 
 
 class ScheduledBatch(NamedTuple):
@@ -32,6 +34,14 @@ class ScheduledBatch(NamedTuple):
 class Step(NamedTuple):
     batch: ScheduledBatch
     number: int  # Among the batch's steps.
+
+
+def steps_worth_describing(num_rows: int, num_alike: float) -> float:
+    """Return how far to look ahead, if the rows have been the same for `num_alike` steps.
+
+    What is described is wasted once a row joins or leaves, so many rows begin with few steps.
+    """
+    return max(num_alike, FEW_TOKENS // num_rows, 1)
 
 
 class Scheduler:

@@ -9,8 +9,9 @@ import torch
 import hfaccel
 from hfaccel.bench.models import random_model
 from hfaccel.cache.batch_info import Phase
-from hfaccel.engine import cuda_graphs
+from hfaccel.engine import cuda_graphs, scheduler
 from hfaccel.engine.cuda_graphs import StepGraph
+from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import flash
 from hfaccel.kernels.attention.flash import bundled_varlen
@@ -163,3 +164,22 @@ def test_1b_is_as_accurate_as_stock(rows, length):
         rounded = model(ids, logits_to_keep=new, use_cache=False).logits.float()
         exact = model.float()(ids, logits_to_keep=new, use_cache=False).logits
     assert (logits - exact).abs().mean() <= 1.25 * (rounded - exact).abs().mean()
+
+
+@pytest.mark.parametrize("kv_memory", [None, "1MiB"], ids=["in-step", "apart"])
+def test_few_steps_are_described_for_many_rows_that_keep_leaving(kv_memory, monkeypatch):
+    described, prepare = [], ModelRunner._prepare
+
+    def counted(runner, batch, positions):
+        described.append((len(batch.rows), batch.num_steps))
+        return prepare(runner, batch, positions)
+
+    monkeypatch.setattr(scheduler, "FEW_TOKENS", 24)
+    monkeypatch.setattr(ModelRunner, "_prepare", counted)
+    pair = build_pair()
+    hfaccel.patch(pair.fast, kv_memory=kv_memory, speculate=False)
+    options = {"do_sample": True, "eos_token_id": list(range(5, 20)), "max_new_tokens": 60}
+    options |= prompts(*range(2, 42))
+    assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
+    assert {steps for rows, steps in described if 12 < rows < 40} == {1}
+    assert max(steps for rows, steps in described if rows <= 6) >= 4

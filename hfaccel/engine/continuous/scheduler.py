@@ -18,13 +18,12 @@ from hfaccel.cache.prefix_tree import labels_of
 from hfaccel.engine import scheduler as passes
 from hfaccel.engine.continuous.rows import Row
 from hfaccel.engine.engine import Engine
-from hfaccel.engine.scheduler import ScheduledBatch, Scheduler, Step
+from hfaccel.engine.scheduler import ScheduledBatch, Scheduler, Step, steps_worth_describing
 from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.runtime import ceil_div
 
 MAX_RUNNING_ROWS = 1024  # More would make products no more efficient, and logits larger.
-FEW_ROWS = 16  # For these, describing many steps takes hardly longer than describing one.
 
 
 class Plan(NamedTuple):
@@ -256,8 +255,10 @@ class ContinuousScheduler:
         return self._per_pool(ceil_div(num_rows, 2), states=num_rows)
 
     def _num_steps(self, rows: list[Row]) -> int:
-        """Describe ever more steps at once, the longer that many rows have stayed the same."""
-        most = self._num_alike if self.waiting or len(rows) > FEW_ROWS else math.inf
+        """Choose how many steps to describe at once. No waiting row is admitted during those."""
+        most: float = self._num_alike
+        if not self.waiting:
+            most = steps_worth_describing(len(rows), most)
         if most < 2 or any(row.sampling is None for row in rows):
             return 1
         tokens_left = min(row.max_new_tokens - row.num_answered for row in rows)

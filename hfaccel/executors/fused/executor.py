@@ -100,7 +100,7 @@ class FusedExecutor(Executor):
         return self._rotary.decode_cos_sin(positions, num_steps)
 
     def verify_cos_sin(self, positions: np.ndarray) -> Tensor:
-        return self._rotary.verify_cos_sin(positions)
+        return self._rotary.look_up(positions)
 
     def forward(
         self,

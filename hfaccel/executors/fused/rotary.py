@@ -60,8 +60,8 @@ class Rotary:
         position_ids = upload(np.append(positions, max_position), self._like.device)
         return self.spec.cos_sin(self._like, position_ids)[:-1].to(self._like.device)
 
-    def verify_cos_sin(self, positions: np.ndarray) -> Tensor:
-        """Return what `cos_sin` does, from a table, since the card waits for a draft's."""
+    def look_up(self, positions: np.ndarray) -> Tensor:
+        """Return what `cos_sin` does, from a table, which takes one launch at most."""
         low, high = int(positions.min()), int(positions.max())
         if self.depends_on_length or high - low > MAX_TOKENS_AHEAD:
             return self.cos_sin(positions, high)
@@ -82,6 +82,6 @@ class Rotary:
                 return self._ahead[int(moved[0]) : int(moved[0]) + num_steps]
         count = max(num_steps, min(MAX_STEPS_AHEAD, MAX_TOKENS_AHEAD // len(positions)))
         ahead = positions + np.arange(count)[:, None]
-        self._ahead = self.cos_sin(ahead.ravel(), 0).unflatten(0, ahead.shape)
+        self._ahead = self.look_up(ahead.ravel()).unflatten(0, ahead.shape)
         self._ahead_from = positions.copy()
         return self._ahead[:num_steps]
