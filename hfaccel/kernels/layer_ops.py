@@ -18,7 +18,7 @@ from hfaccel.kernels.gemm.packed.linear import (
     packed_linear,
     takes_norm,
 )
-from hfaccel.kernels.gemm.packed.weight import PackedWeight
+from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
 from hfaccel.kernels.gemm.skinny import linear_reference, skinny_gemm
 from hfaccel.kernels.gemm.weights import OpaqueModule, dequantize, dequantize_reference, storage_of
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
@@ -82,7 +82,9 @@ class LayerOps(NamedTuple):
         """Add post_norm(linear(x)) to the residual."""
         tile = self._tile(x, [linear], x.dtype, allow_split_k=True)
         residual.post_norm = post_norm
-        if tile is None:
+        if tile is None and post_norm is None and self._can_add_product(residual, x, linear):
+            residual.hidden_states.addmm_(x, dequantize(linear.weight, linear.dtype).T)
+        elif tile is None:
             residual.add(self._unfused(x, linear)[None], linear.all_reduce)
         elif tile.split_k == 1 and linear.all_reduce is None and post_norm is None:
             _gemm(x, [linear], tile, add_to=residual.hidden_states)
@@ -118,6 +120,16 @@ class LayerOps(NamedTuple):
         for a, b, scale in linear.adapters:
             weight = torch.addmm(weight.to(a.dtype), b, a, alpha=scale)
         return weight.to(linear.dtype)
+
+    def _can_add_product(self, residual: Residual, x: Tensor, linear: Linear) -> bool:
+        """Whether torch's GEMM can add to the residual itself, which spares the next norm that."""
+        weight, bias, dtype, adapters, all_reduce, scale = linear
+        is_plain = bias is None and not adapters and all_reduce is None and scale == 1
+        if not (self.triton and is_plain and x.dtype == dtype == residual.hidden_states.dtype):
+            return False
+        if isinstance(weight, PackedWeight):
+            return dtype in HALF_DTYPES and weight.dtype in (None, dtype) and not weight.activations
+        return not isinstance(weight, OpaqueModule)
 
     def _unfused(self, x: Tensor, linear: Linear) -> Tensor:
         if not self.triton:
