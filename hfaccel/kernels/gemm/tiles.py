@@ -98,6 +98,8 @@ def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTil
         # Dequantizing stalls a program, so there have to be more of them.
         tile_n, tile_k, num_stages = (32, 128, 5) if gated else (64, 256, 3)
         programs = 2 * programs // ceil_div(rows, 128)
+        if allow_split_k and in_features <= 4096:  # A split ends before longer tiles are in flight.
+            tile_k, num_stages = 128, 5
         if rows > MAX_SKINNY_ROWS:  # Each tile of rows dequantizes anew, so tiles are tall.
             tile_n, tile_k, num_stages = (64, 64, 4) if gated else (64, 128, 3)
     rows = min(max(next_power_of_two(rows), 16), 128)

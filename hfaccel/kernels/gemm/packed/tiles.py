@@ -46,6 +46,8 @@ def packed_tile(
     elif m > 8 and allow_split_k:
         wanted = 2 * gpu.num_sms // ceil_div(sizes[0], 64) // ceil_div(rows, m)
         tile = PackedTile(m, 4, 2, 2, 2, split_k=min(max(wanted, 1), 4))
+        if weight.packing.kind == "awq":
+            tile = PackedTile(m, 4, 2, 4, 1, split_k=ceil_div(tile.split_k, 2))
     elif m > 8:
         tile = PackedTile(m, 4, 1, 4, 2)
     elif weight.packing.kind == "awq":  # It takes 64 outputs to use all of a memory sector.
@@ -75,12 +77,12 @@ def eight_bit_tile(
         tile = GemmTile(128, 64 if gated else 128, 128, num_warps=4, num_stages=3)
     else:
         m = min(max(next_power_of_two(rows), 16), 64)
-        tile = GemmTile(m, 64, 128 if gated else 256, 4, 4 if gated or allow_split_k else 5)
+        tile = GemmTile(m, 64, 128 if gated else 256, 4, 4 if gated else 5)
     tile_n = math.gcd(tile.n, *sizes)
     tile_k = math.gcd(tile.k, weight.packing.group_size, weight.activations.group_size)
     tile_k, split_k = min(tile_k, next_power_of_two(weight.shape[1])), 1
     if allow_split_k and rows is not None:
-        wanted = 2 * gpu.num_sms // (sizes[0] // tile_n)
+        wanted = gpu.num_sms // (sizes[0] // tile_n)
         split_k = max(min(wanted, weight.shape[1] // (4 * tile_k), 4), 1)
     stage_bytes = (tile_n * (1 + gated) + tile.m) * tile_k
     # Cards without FP8 tensor cores also hold a stage of both operands in fp16.
