@@ -75,6 +75,14 @@ def test_saves_and_loads(family, name, tmp_path):
 
 
 @each_scaled
+def test_the_quantisers_code_is_not_taken_for_the_users(name, graphs):
+    pair = Pair(*(hfaccel.quantize(build_model(), name) for _ in range(2)))
+    hfaccel.patch(pair.fast, executor="generic")
+    check(pair, **prompts(9, 4), logits_processor=[lambda ids, scores: scores])
+    assert hfaccel.report(pair.fast).cuda_graph, hfaccel.report(pair.fast)
+
+
+@each_scaled
 @pytest.mark.parametrize("order", ["before", "after"])
 def test_with_lora_a_prefix_cache_and_graphs(name, order):
     def build():

@@ -24,7 +24,11 @@ _OUTSIDE_BUILTINS = {
     *("time", "time_ns", "perf_counter", "monotonic", "sleep"),
 }
 _PURE_LIBRARIES = ("accelerate", "einops")
-_NOT_SCRIPTS = ("transformers_modules", "bitsandbytes")  # They read nothing of a callback's.
+# A checkpoint's code and the quantisers' read nothing of a callback's.
+_NOT_SCRIPTS = (
+    "transformers_modules",
+    *("bitsandbytes", "compressed_tensors", "gptqmodel", "torchao"),
+)
 _DEPTH = 3  # How far into the user's objects a change is looked for.
 
 
