@@ -1,10 +1,11 @@
 """`chat` and `batch` in each weight format: python benchmarks/packed_weights.py OUT.json [CASE ...]
 
-A case is MODEL:FORMAT, and each workload is timed on one call, after a short one. "nf4" needs
+A case is MODEL:FORMAT, and each workload is timed on one call, after a first one. "nf4" needs
 bitsandbytes, and "gptq" and "awq" need GPTQModel. "int4" is compressed-tensors' W4A16.
 """
 
 import gc
+import importlib
 import json
 import sys
 from functools import partial
@@ -70,14 +71,17 @@ def run(case: str) -> dict[str, Any]:
     result = {"model": shape, "format": name, "bytes": torch.cuda.memory_allocated() - before}
     for workload in ("chat", "batch"):
         arguments = WORKLOADS[workload].arguments(model.config.vocab_size, DEVICE)
-        model.generate(**arguments | {"max_new_tokens": 3})
+        model.generate(**arguments)
         result[f"{workload}_seconds"] = timed(partial(model.generate, **arguments), DEVICE)
     return result | {"report": vars(hfaccel.report(model))}
 
 
 def main(target: str, *chosen: str) -> None:
-    results = []
-    for case in chosen or CASES:
+    cases, results = chosen or CASES, []
+    if any(case.endswith(("gptq", "awq")) for case in cases):
+        # Before any model exists: it keeps an ImportError, and with that its importer's locals.
+        importlib.import_module("gptqmodel")
+    for case in cases:
         results.append(run(case))
         print({key: x for key, x in results[-1].items() if key != "report"}, flush=True)
         record = environment(DEVICE) | {"results": results}
