@@ -77,6 +77,7 @@ class Store:
             Index.of(outer.get(dim, lane)) if dim in dims else Index()
             for dim in range(len(self.shape))
         )
+        self._own_element = (target.buffer, target.dtype, address(target, coordinates))
         value = self._compute(root, coordinates)
         pointer = self._target(root, target, coordinates)
 
@@ -132,6 +133,9 @@ class Store:
     def _read(self, view: View, coordinates: Coordinates) -> str:
         place, producer = address(view, coordinates), self._inlined.get(view.buffer)
         if producer is None:
+            element = (view.buffer, view.dtype, place)
+            if view.buffer == self._own_element[0] and element != self._own_element:
+                raise Unfusable  # Another program may have overwritten it.
             mask = f", {place.mask}, 0.0" if place.mask else ""
             pointer = self._parameters.pointer(view)
             return self._emit(f"tl.load({pointer} + ({place.text}){mask}).to(tl.float32)")

@@ -16,6 +16,8 @@ from hfaccel.kernels.generated import GeneratedKernel
 aten = torch.ops.aten
 MAX_FUSED_NUMEL = 1 << 25  # Beside so much work a launch costs nothing.
 MAX_GROUP_SIZE = 96
+# So large a value, such as a batch's recurrent state, is computed again rather than stored.
+MIN_REPEATED_NUMEL = 1 << 22
 
 
 def fuse(
@@ -34,7 +36,14 @@ def fuse(
         if is_fusable and group.take(operation):
             continue
         if is_fusable or group.must_precede(operation):
-            fused += group.close({x for x in group.inlined if last_use.get(x, -1) >= index}, device)
+            needed = {x for x in group.inlined if last_use.get(x, -1) >= index}
+            outliving = {x for x in needed if last_use[x] > index}
+            if is_fusable and (successor := group.successor(operation, needed, outliving)):
+                stored = (needed | successor.reads) - successor.inlined.keys()
+                fused += group.close(stored, device)
+                group = successor
+                continue
+            fused += group.close(needed, device)
             group = _Group()
         if not (is_fusable and group.take(operation)):
             fused.append(operation)
@@ -57,18 +66,25 @@ def _is_fusable(operation: Operation) -> bool:
     return all(view.dtype in FLOATS and 0 < view.numel <= MAX_FUSED_NUMEL for view in views)
 
 
+def _is_large(view: View) -> bool:
+    return view.numel >= MIN_REPEATED_NUMEL
+
+
 class _Group:
     """Operations for one launch. Its programs run in any order, so none reads another's result."""
 
     def __init__(self) -> None:
         self.operations: list[Operation] = []
         self.inlined: dict[int, Operation] = {}  # By the buffer that each creates.
-        self._reads: set[int] = set()
+        self.reads: set[int] = set()
         self._writes: set[int] = set()
 
-    def take(self, operation: Operation) -> bool:
-        """Add the operation, if it can be computed from what is stored before the launch."""
-        if self._conflicts(operation) or len(self.operations) == MAX_GROUP_SIZE:
+    def take(self, operation: Operation, is_only_result: bool = False) -> bool:
+        """Add the operation, if it can be computed from what is stored before the launch.
+
+        If nothing else so far will be stored or read again, it may overwrite its own inputs.
+        """
+        if self._conflicts(operation, is_only_result) or len(self.operations) == MAX_GROUP_SIZE:
             return False
         try:
             Store(operation, self.inlined, Parameters(), "")
@@ -76,18 +92,43 @@ class _Group:
             return False
         self.operations.append(operation)
         self.inlined |= dict.fromkeys(operation.creates, operation)
-        self._reads |= operation.reads
+        self.reads |= operation.reads
         self._writes.update(operation.writes)
         return True
 
     def must_precede(self, operation: Operation) -> bool:
         return self._conflicts(operation) or not operation.reads.isdisjoint(self.inlined)
 
+    def successor(
+        self, operation: Operation, needed: set[int], outliving: set[int]
+    ) -> "_Group | None":
+        """Begin the next group with this one's large values and `operation`, if that can be done.
+
+        `needed` buffers are read from `operation` on, and `outliving` ones after it.
+        """
+        repeated, group = self._cheaper_to_repeat(needed), _Group()
+        if not (repeated and all(map(group.take, repeated))):
+            return None
+        return group if group.take(operation, outliving.isdisjoint(group.inlined)) else None
+
+    def _cheaper_to_repeat(self, needed: set[int]) -> list[Operation]:
+        """List the operations behind the large `needed` values, if they read one large tensor."""
+        wanted, large_inputs, repeated = set(needed), set[int](), []
+        for operation in reversed(self.operations):
+            if operation.function not in ELEMENTWISE or wanted.isdisjoint(operation.creates):
+                continue
+            if _is_large(operation.output):
+                repeated.append(operation)
+                inputs = {x.buffer for x in views_in(operation.args) if _is_large(x)}
+                large_inputs = (large_inputs - operation.creates) | inputs
+                wanted |= inputs
+        return repeated[::-1] if len(large_inputs) <= 1 else []
+
     def close(self, needed: set[int], device: torch.device) -> list[Operation]:
         """Return the launch that does the writes, and stores the `needed` buffers."""
-        if len(self.operations) < 2:
-            return self.operations
         roots = [x for x in self.operations if x.writes or x.creates & needed]
+        if len(self.operations) < 2 or not roots:
+            return roots
         parameters, lines, begin = Parameters(), [], "0"
         outputs = tuple(root.output for root in roots if not root.writes)
         for view in outputs:
@@ -116,6 +157,7 @@ class _Group:
         inputs = tuple(parameters.pointers)[len(outputs) :]
         return [Operation(kernel, (*inputs, *parameters.numbers), (), outputs, tuple(self._writes))]
 
-    def _conflicts(self, operation: Operation) -> bool:
-        overwrites = any(x in self._reads or x in self.inlined for x in operation.writes)
+    def _conflicts(self, operation: Operation, is_only_result: bool = False) -> bool:
+        reads = () if is_only_result else self.reads
+        overwrites = any(x in reads or x in self.inlined for x in operation.writes)
         return overwrites or not self._writes.isdisjoint(operation.reads)

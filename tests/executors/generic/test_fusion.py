@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hfaccel.executors.generic import codegen
+from hfaccel.executors.generic import codegen, fusion
 from hfaccel.executors.generic.fusion import fuse
 from hfaccel.executors.generic.operations import Program
 from hfaccel.executors.generic.plan import Trace, make_plan
@@ -17,13 +17,18 @@ from tests.helpers.pairs import DEVICE
 
 @pytest.fixture(params=["small", "large"])
 def any_size(request, monkeypatch):
-    """Generate code as for large tensors too, of which a program takes several rows."""
+    """Generate code as for large tensors too, which are tiled and stored in other ways."""
     if request.param == "large":
         monkeypatch.setattr(codegen, "MAX_SMALL_PROGRAMS", 0)
+        monkeypatch.setattr(fusion, "MIN_REPEATED_NUMEL", 64)
 
 
 def fused(function, *inputs):
-    """Check the fused `function` against the plain one, writes included. Returns its launches."""
+    return len(checked_launches(function, *inputs))
+
+
+def checked_launches(function, *inputs):
+    """Check the fused `function` against the plain one, writes included."""
     device = inputs[0].device
     with torch.no_grad(), Recorder(device, ()) as recorder:
         expected = function(*inputs)
@@ -36,7 +41,7 @@ def fused(function, *inputs):
     for actual, wanted in zip((*program.run(recorder.externals), *inputs), expected, strict=True):
         tolerance = 8 * torch.finfo(inputs[0].dtype).eps
         torch.testing.assert_close(actual, wanted, atol=tolerance, rtol=tolerance, equal_nan=True)
-    return len(program.operations)
+    return program.operations
 
 
 def rms_norm(x, weight):
@@ -126,6 +131,44 @@ def test_state_is_written_after_all_that_reads_it(any_size):
     shapes = ((2, 16, 24), (2, 16), (2, 24))
     assert fused(delta_rule, *(random(*x, dtype=torch.float32, scale=0.25) for x in shapes)) <= 4
     fused(shift, random(2, 20, 4, dtype=torch.float32), random(2, 20, 1, dtype=torch.float32))
+
+
+@pytest.mark.parametrize("form", ["plain", "transposed", "returned"])
+def test_a_large_state_is_updated_in_place_where_that_is_safe(form, monkeypatch):
+    def delta_rule(state, query, key, value):
+        decayed = state * value.mean(-1).exp()[:, None, None]
+        delta = value - (decayed * key[..., None]).sum(-2)
+        updated = decayed + key[..., None] * delta[..., None, :]
+        output = torch.zeros_like(value).copy_((updated * query[..., None]).sum(-2)) * 2
+        state.copy_(updated.mT if form == "transposed" else updated)
+        return output, *([updated] if form == "returned" else [])
+
+    monkeypatch.setattr(fusion, "MIN_REPEATED_NUMEL", 64)
+    shapes = ((2, 16, 16), (2, 16), (2, 16), (2, 16))
+    inputs = (random(*x, dtype=torch.float32, scale=0.25) for x in shapes)
+    stored = [x for launch in checked_launches(delta_rule, *inputs) for x in launch.outputs]
+    assert sum(view.numel >= 64 for view in stored if view) == (form != "plain")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_random_updates_of_a_large_state(seed, monkeypatch):
+    def step(state, small):
+        draw, values = python_random.Random(seed), [state]
+        for _ in range(10):
+            x, kind = draw.choice(values[-3:]), draw.randrange(6)
+            if kind == 0:
+                small = (x * small[:, None]).sum(-1) * 0.25
+            elif kind == 1 and x is not state:
+                state.copy_(draw.choice([x, x.mT]))
+            elif kind == 2:
+                small = small.flip(-1)  # Not fused.
+            else:
+                values.append(draw.choice([x, x, x.mT, state]) * 0.5 + small[..., None])
+        return small + 1, *values[1:2][: seed % 2]
+
+    monkeypatch.setattr(fusion, "MIN_REPEATED_NUMEL", 64)
+    torch.manual_seed(seed)
+    fused(step, random(2, 8, 8, dtype=torch.float32), random(2, 8, dtype=torch.float32))
 
 
 def test_a_write_to_a_slot_joins_what_computes_it(any_size):

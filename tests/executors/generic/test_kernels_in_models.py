@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hfaccel
-from hfaccel.executors.generic import executor
+from hfaccel.executors.generic import executor, fusion
 from hfaccel.kernels.attention.masked import masked_attention
 from hfaccel.kernels.generated import GeneratedKernel
 from hfaccel.patches.state import PATCH_STATES
@@ -46,6 +46,12 @@ def test_logits_are_stocks(kind, lengths):
     report = hfaccel.report(model)
     assert (report.cuda_graph, report.backend) == (True, "triton"), report
     assert any(isinstance(function, GeneratedKernel) for function in launches(model))
+
+
+@pytest.mark.gpu
+def test_recurrent_state_that_counts_as_large(monkeypatch):
+    monkeypatch.setattr(fusion, "MIN_REPEATED_NUMEL", 1024)
+    test_logits_are_stocks("qwen3_5_text", (17, 3))
 
 
 @pytest.mark.gpu
