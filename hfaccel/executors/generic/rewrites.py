@@ -74,7 +74,7 @@ class Rewriter:
             if operation.function in _TORCH_ATTENTION:
                 operation = self._attention(operation, index) or operation
             elif operation.function in (aten._grouped_mm.default, aten.bmm.default):
-                operation = self._experts(operation) or operation
+                operation = self._experts(operation) or self._by_kv_head(operation) or operation
             elif operation.function is aten.stack.default:
                 operation = _as_concatenation(operation)
             rewritten.append(operation)
@@ -172,6 +172,31 @@ class Rewriter:
         if (shape[0], *shape[2:]) != (states.shape[0], *states.shape[2:]):
             return states
         return source._replace(shape=shape, stride=stride)
+
+    def _by_kv_head(self, operation: Operation) -> Operation | None:
+        """Undo `repeat_kv` in an eager attention's product: a KV head's queries become its rows."""
+        x, states, result = *operation.args[:2], operation.output
+        if operation.function is not aten.bmm.default or x.shape[1] > 1 or not result.is_contiguous:
+            return None
+        is_transposed = not states.is_contiguous
+        states = states.transposed() if is_transposed else states
+        clone = self._copied_from(states, aten.clone.default)
+        source = clone.args[0] if clone else states  # [rows, kv_heads, group, tokens, head_dim]
+        if source.shape[3:] != states.shape[1:] or source.stride[2] != 0:
+            return None
+        num_rows, num_kv_heads, group_size = source.shape[:3]
+        if num_rows > 1 and source.stride[0] != num_kv_heads * source.stride[1]:
+            return None
+        count = num_rows * num_kv_heads
+
+        def grouped(view: View) -> View:
+            stride = (group_size * view.stride[0], view.stride[0], view.stride[2])
+            return view._replace(shape=(count, group_size, view.shape[2]), stride=stride)
+
+        stride = (source.stride[1], *source.stride[3:])
+        shared = source._replace(shape=(count, *states.shape[1:]), stride=stride)
+        args = (grouped(x), shared.transposed() if is_transposed else shared)
+        return Operation(aten.bmm.default, args, (), (grouped(result),))
 
     def _experts(self, operation: Operation) -> Operation | None:
         """Read experts' weights in place, for `grouped_mm` and for `bmm` with gathered weights."""

@@ -5,6 +5,7 @@ import random as python_random
 import pytest
 import torch
 import torch.nn.functional as F
+from transformers.models.llama.modeling_llama import repeat_kv
 
 from hfaccel.executors.generic import codegen, fusion
 from hfaccel.executors.generic.fusion import fuse
@@ -239,6 +240,25 @@ def test_attention_reads_a_joined_key_from_its_parts(join, is_read_in_place):
     shapes = ((2, 2, 1, 48), (2, 2, 16, 32), (2, 1, 16, 16), (2, 2, 16, 48), (2, 2, 1, 16))
     launches = fused(attend, *(random(*x, dtype=torch.float16) for x in shapes))
     assert (launches == 1) == is_read_in_place
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("form", ["plain", "sliced", "some-heads", "changed"])
+def test_eager_attention_reads_each_kv_head_in_place(rows, form):
+    def attend(query, key, value):
+        part = {"sliced": (..., slice(2, 7), slice(None)), "some-heads": (slice(None), slice(2))}
+        held = [x[part.get(form, ...)] for x in (key, value)]
+        keys, values = (repeat_kv(x, query.shape[1] // x.shape[1]) for x in held)
+        if form == "changed":
+            key.mul_(2), value.mul_(2)
+        weights = F.pad(query @ keys.mT, (0, 1)).softmax(-1)[..., :-1]  # As with a sink.
+        return weights @ values
+
+    shapes = ((rows, 6, 1, 8), (rows, 3, 10, 8), (rows, 3, 10, 8))
+    launches = checked_launches(attend, *(random(*x, dtype=torch.float32) for x in shapes))
+    heights = [x.args[0].shape[1] for x in launches if x.function is torch.ops.aten.bmm.default]
+    expected = {"changed": 1, "some-heads": 3 if rows == 1 else 1}.get(form, 2)
+    assert heights == [expected] * 2
 
 
 def test_products_that_share_a_row_are_one_launch():
