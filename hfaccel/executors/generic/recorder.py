@@ -42,7 +42,9 @@ def _traits(function: Any) -> _Traits:
     if function.namespace not in _KNOWN_NAMESPACES:
         obstacle = f"a decode step calls {function.name()}, which may wait for the device"
     elif torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
-        obstacle = None if function in _INDEXING else f"a decode step waits for its {name}"
+        if function not in _INDEXING:
+            called = "item" if function is aten._local_scalar_dense.default else name
+            obstacle = f"a decode step makes the CPU wait for the result of {called}()"
     elif name in ("resize_", "set_"):
         obstacle = "a decode step resizes a tensor"
     arguments = enumerate(function._schema.arguments)

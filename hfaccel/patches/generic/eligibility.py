@@ -99,7 +99,7 @@ def check_without_cache(
     is_plain &= not any(map(_depends_on_length_or_chance, model.modules()))
     if not is_plain or executor.graph_obstacle() or not executor.is_stock():
         raise Unsupported(
-            "use_cache=False may not give what a cache gives here; set use_cache=True"
+            "use_cache=False, and a cache could change this result; set use_cache=True"
         )
     if (positions := kwargs.get("position_ids")) is not None:
         check_not_packed(positions, kwargs.get("attention_mask"))

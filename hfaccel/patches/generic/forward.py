@@ -98,7 +98,8 @@ class GenericForward:
             )
         notes = [*self.notes, *([f"no CUDA graphs: {runner.obstacle}"] if runner.obstacle else [])]
         if runner.wants_graphs and not runner.has_replayed:
-            notes.append("no CUDA graphs: too few steps had one new token for each row")
+            cause = "the answer was too short, or the model is fed several tokens per step"
+            notes.append(f"no CUDA graphs: {cause}")
         backend = "triton" if runner.has_replayed and runner.executor.uses_triton else "torch"
         self._count_kv()
         self.usage.has_replayed = runner.has_replayed
