@@ -1,4 +1,4 @@
-"""vLLM and hfaccel on one card, in turn: python benchmarks/against_vllm.py OUT.json [MODEL ...]
+"""vLLM, then hfaccel and stock, on one card: python benchmarks/against_vllm.py FOLDER
 
 vLLM has dummy weights, no tokenizer, and a KV cache that just holds the largest workload. Its other
 settings are its defaults. It runs in processes of its own, so VLLM_PYTHON may name the interpreter
@@ -16,17 +16,10 @@ import tempfile
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
 
+MODELS = ("8b", "1b")
 NAMES = ("chat", "sampled", "batch", "ragged", "long", "rollouts")
 REPEATS = 3
-
-
-class Peer(NamedTuple):
-    """A running vLLM."""
-
-    version: str
-    connection: multiprocessing.connection.Connection
 
 
 def serve_vllm(descriptor: int) -> None:
@@ -92,44 +85,32 @@ def start_vllm(name: str, stack: ExitStack) -> multiprocessing.connection.Connec
     return own
 
 
-def compare(name: str, peer: Peer, ceilings: Any) -> list[dict[str, Any]]:
+def time_vllm(folder: str) -> None:
     import torch
-    from transformers import GenerationConfig
 
-    from hfaccel.bench.floor import floor_seconds
-    from hfaccel.bench.measure import measure
-    from hfaccel.bench.models import random_model
     from hfaccel.bench.workloads import WORKLOADS
 
-    model, results = random_model(name, torch.device("cuda", 0)), []
-    model.generation_config = GenerationConfig()
-    for key in NAMES:
-        workload = WORKLOADS[key]
-        result = {"model": name, "workload": key, "vllm": peer.version}
-        result["floor_seconds"] = floor_seconds(model, workload, ceilings)
-        result["hfaccel_seconds"] = measure(model, workload, "hfaccel", REPEATS).seconds
-        peer.connection.send((workload.prompt_lengths, workload.row_tokens, workload.options))
-        results.append(result | {"vllm_seconds": peer.connection.recv()})
-        print(results[-1], flush=True)
-    return results
-
-
-def main(target: str, *chosen: str) -> None:
-    import torch
-
-    from hfaccel.bench.floor import measure_ceilings
-    from hfaccel.bench.measure import environment
-
-    device, results = torch.device("cuda", 0), []
+    results = []
     with ExitStack() as stack:
-        starting = {name: start_vllm(name, stack) for name in chosen or ("8b", "1b")}
-        peers = {name: Peer(connection.recv(), connection) for name, connection in starting.items()}
-        ceilings = measure_ceilings(device)
-        for name, peer in peers.items():
-            results += compare(name, peer, ceilings)
-            peer.connection.send(None)
-            record = environment(device) | {"ceilings": ceilings._asdict(), "results": results}
-            Path(target).write_text(json.dumps(record, indent=1) + "\n")
+        peers = {name: start_vllm(name, stack) for name in MODELS}
+        (version,) = {connection.recv() for connection in peers.values()}
+        for name, connection in peers.items():
+            for key in NAMES:
+                workload = WORKLOADS[key]
+                connection.send((workload.prompt_lengths, workload.row_tokens, workload.options))
+                results.append({"model": name, "workload": key, "seconds": connection.recv()})
+                print(results[-1], flush=True)
+        record = {"device": torch.cuda.get_device_name(), "vllm": version, "results": results}
+        Path(folder, "vllm_h100.json").write_text(json.dumps(record, indent=1) + "\n")
+        for connection in peers.values():
+            connection.send(None)
+
+
+def main(folder: str) -> None:
+    import against_stock
+
+    time_vllm(folder)
+    against_stock.main(folder)
 
 
 if __name__ == "__main__":

@@ -19,20 +19,22 @@ BENCH_OPTIONS = {
     "llamagen_3b": "--model llamagen-3b",
     "families": "--model gemma hybrid oss mla olmo --workload chat batch --repeats 1",
     "bulk": "--model 1b --workload bulk bulk-batching --repeats 1",
-    "waves": "--model 8b --workload bulk --repeats 1",
+    "waves": "--model 8b --workload bulk bulk-batching --repeats 0",
+    "bulk_10k": "--model 1b --workload bulk-10k --repeats 0",
     "threads": "--model 8b --workload threads-as-batch threads",
 }
 NAMES = (
-    "against_stock",  # Before scenarios, which needs Triton's cache filled.
+    "against_vllm",  # Before scenarios, which needs Triton's cache filled.
     *BENCH_OPTIONS,
     *("scenarios", "fewer_bytes", "per_kernel", "shard_times", "arctic_accuracy"),
-    *("family_accuracy", "packed_weights"),
+    *("family_accuracy", "packed_weights", "generic"),
     *("real_model", "perplexity", "speculation"),  # These download their models.
 )
+CHOICES = (*NAMES, "against_stock")  # That is `against_vllm` without vLLM.
 
 
 def command(name: str, folder: Path) -> list[str]:
-    target = folder if name == "against_stock" else folder / f"{name}_h100.json"
+    target = folder if name.startswith("against_") else folder / f"{name}_h100.json"
     if name in BENCH_OPTIONS:
         bench = f"-m hfaccel bench --engine hfaccel {BENCH_OPTIONS[name]} --json"
         return [sys.executable, *bench.split(), str(target)]
@@ -44,8 +46,8 @@ def main(argv: list[str]) -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("names", nargs="*", help=f"default: {', '.join(NAMES)}")
     arguments = parser.parse_args(argv)
-    if unknown := [name for name in arguments.names if name not in NAMES]:
-        parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(NAMES)}")
+    if unknown := [name for name in arguments.names if name not in CHOICES]:
+        parser.error(f"no benchmark is named {unknown[0]!r}; choose from {', '.join(CHOICES)}")
     if not arguments.folder.is_dir():
         parser.error(f"{str(arguments.folder)!r} is not a folder")
     if not torch.cuda.is_available():

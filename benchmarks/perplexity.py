@@ -2,9 +2,6 @@
 
 The text is the Python language reference, as the standard library ships it. Every scored token
 is predicted by a decode step of generate(), which is made to follow the text.
-
-On a CPU, unpacking weights for every step would take hours. There the model's own forward scores
-each passage in one pass, without hfaccel, and the cases with FP8 KV are left out.
 """
 
 import json
@@ -16,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 from transformers import AutoTokenizer, GenerationConfig
 
 import hfaccel
 from hfaccel.bench.measure import environment
 from hfaccel.cli.common import best_device, load_model
+from hfaccel.cli.generate import DEFAULT_MODEL
 
 ROWS, LENGTH = 32, 512
 CASES = {
@@ -48,29 +45,17 @@ def perplexity(model: Any, ids: Tensor) -> float:
     return float(torch.cat(losses[1:]).mean().exp())  # The first came from prefill.
 
 
-@torch.no_grad()
-def perplexity_in_one_pass(model: Any, ids: Tensor) -> float:
-    losses = [cross_entropy(model(row[None]).logits[0, 1:-1].float(), row[2:]) for row in ids]
-    return float(torch.stack(losses).mean().exp())
-
-
-def main(target: str, name: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> None:
+def main(target: str, name: str = DEFAULT_MODEL) -> None:
     device, text = best_device(), "\n".join(topics.values())
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     passages = torch.stack([part[:LENGTH] for part in ids.tensor_split(ROWS)]).to(device)
     result = environment(device) | {"python": platform.python_version(), "perplexity": {}}
     for case, (weights, kv_cache) in CASES.items():
-        if kv_cache and device.type == "cpu":
-            continue
         model = load_model(name, device)
         if weights:
             hfaccel.quantize(model, weights)
-        if device.type == "cpu":
-            result["perplexity"][case] = perplexity_in_one_pass(model, passages)
-        else:
-            hfaccel.patch(model, kv_cache=kv_cache, strict=True)
-            result["perplexity"][case] = perplexity(model, passages)
-            result["report"] = vars(hfaccel.report(model))
+        hfaccel.patch(model, kv_cache=kv_cache, strict=True)
+        result["perplexity"][case] = perplexity(model, passages)
         result |= {"model": name, "dtype": str(model.dtype)}
         Path(target).write_text(json.dumps(result, indent=1) + "\n")
 

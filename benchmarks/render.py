@@ -11,6 +11,7 @@ from hfaccel.bench.workloads import WORKLOADS
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 ALL_REDUCE_SECONDS = 15e-6  # Assumed, not measured.
+SCHEDULING_RUNS = ("bulk", "bulk_10k", "waves", "threads")
 
 
 def stored(name: str) -> Any:
@@ -26,23 +27,39 @@ def seconds_in(name: str) -> dict[tuple[str, str], float]:
     return {(x["model"], x["workload"]): x["seconds"] for x in stored(name)["results"]}
 
 
-def workloads(*names: str, with_stock: bool = False) -> str:
-    rows, stock = [], seconds_in("stock_h100")
+def workloads(*names: str) -> str:
+    rows = []
     for x in (result for name in names for result in stored(name)["results"]):
         row = [f"`{x['model']}`", f"`{x['workload']}`", f"{x['seconds']:.3f}"]
         row += [f"{x['tokens_per_second']:,.0f}", f"{x['floor_seconds']:.3f}"]
-        row += [f"**{x['share_of_floor']:.2f}**", f"{x['peak_memory_bytes'] / 2**30:.1f}"]
-        if with_stock:
-            slow = stock[x["model"], x["workload"]]
-            row += [f"{slow:.2f}", f"{slow / x['seconds']:.1f}×"]
-        rows.append(row)
-    header = "Model|Workload|Seconds|Tokens/s|Floor, s|Share of floor|Peak GiB"
-    return table(header + "|Stock, s|Speed-up" * with_stock, rows)
+        rows.append(
+            [*row, f"**{x['share_of_floor']:.2f}**", f"{x['peak_memory_bytes'] / 2**30:.1f}"]
+        )
+    return table("Model|Workload|Seconds|Tokens/s|Floor, s|Share of floor|Peak GiB", rows)
+
+
+def speed_up_over(result: dict[str, Any]) -> float:
+    """Compare within one run. A result from another than the workload table's has its own pair."""
+    own = seconds_in("workloads_h100")[result["model"], result["workload"]]
+    return result["seconds"] / result.get("hfaccel_seconds", own)
+
+
+def peer(run: str, name: str, digits: int) -> str:
+    rows = (
+        [
+            f"`{x['model']}`",
+            f"`{x['workload']}`",
+            f"{x['seconds']:.2f}",
+            f"{speed_up_over(x):.{digits}f}×",
+        ]
+        for x in stored(run)["results"]
+    )
+    return table(f"Model|Workload|{name}, s|hfaccel's speed-up", rows)
 
 
 def generic() -> str:
     rows = []
-    for x in stored("generic_h200")["results"]:
+    for x in stored("generic_h100")["results"]:
         seconds, floor, stock = x["seconds"], x["floor_seconds"], x.get("stock_seconds")
         row = [f"`{x['model']}`", f"`{x['workload']}`", f"{seconds:.2f}", f"{floor / seconds:.2f}"]
         rows.append(row + ([f"{stock:.2f}", f"{stock / seconds:.1f}×"] if stock else ["", ""]))
@@ -68,11 +85,10 @@ def machine() -> str:
 
 
 def compiled() -> str:
-    rows, own = [], seconds_in("workloads_h100")
+    rows = []
     for x in stored("compiled_h100")["results"]:
         row = [f"`{x['model']}`", f"`{x['workload']}`", f"{x['first_call_seconds']:.0f}"]
-        speed_up = x["seconds"] / own[x["model"], x["workload"]]
-        rows.append([*row, f"{x['seconds']:.2f}", f"{speed_up:.1f}×"])
+        rows.append([*row, f"{x['seconds']:.2f}", f"{speed_up_over(x):.1f}×"])
     return table("Model|Workload|Compiled, first call, s|Compiled, s|hfaccel's speed-up", rows)
 
 
@@ -84,6 +100,7 @@ def scenarios() -> str:
     rows = {
         "First `chat` call of a process, Triton's cache empty": f"{first['empty_cache']:.1f} s",
         "The same, cache filled": f"{first['filled_cache']:.1f} s",
+        "First `chat` call on the generic executor, cache empty": f"{first['generic']:.1f} s",
         "30 calls of 1 to 64 prompts of up to 512 tokens, 64 new each": f"{calls['first']:.1f} s",
         "The same 30 again": f"{calls['repeated']:.1f} s",
         "Memory still allocated after them, weights aside": f"{calls['kept_bytes'] >> 20} MiB",
@@ -147,8 +164,8 @@ def kernels() -> str:
     return table("Kernel|Case|µs|Rate|Peer|Peer, µs", rows)
 
 
-def perplexity(run: str) -> str:
-    figures = stored(run)["perplexity"]
+def perplexity() -> str:
+    figures = stored("perplexity_h100")["perplexity"]
     rows = ([x, f"{y:.3f}", f"{y / figures['unquantised'] - 1:+.1%}"] for x, y in figures.items())
     return table("Weights and cache|Perplexity|Change", rows)
 
@@ -209,10 +226,12 @@ def tensor_parallel() -> str:
 def rendered(page: Path) -> str:
     blocks = {
         "machine": machine(),
-        "workloads": workloads("workloads_h100", with_stock=True),
+        "workloads": workloads("workloads_h100"),
+        "stock": peer("stock_h100", "Stock", 1),
+        "vllm": peer("vllm_h100", "vLLM", 2),
         "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_3b_h100"),
         "families": workloads("families_h100", "llamagen_h100"),
-        "scheduling": workloads("bulk_h100", "waves_h100", "threads_h100"),
+        "scheduling": workloads(*(f"{name}_h100" for name in SCHEDULING_RUNS)),
         "speculation": speculation(),
         "family_accuracy": family_accuracy(),
         "compiled": compiled(),
@@ -221,8 +240,7 @@ def rendered(page: Path) -> str:
         "accuracy": accuracy(),
         "cpu": cpu(),
         "kernels": kernels(),
-        "perplexity": perplexity("perplexity_h100"),
-        "perplexity_cpu": perplexity("perplexity_cpu"),
+        "perplexity": perplexity(),
         "weight_formats": weight_formats(),
         "generic": generic(),
         "model_types": model_types(),
@@ -241,23 +259,28 @@ def rendered(page: Path) -> str:
 def draw_chart() -> None:
     from matplotlib.figure import Figure
 
-    figure, stock = Figure((9, 3.3), layout="constrained"), seconds_in("stock_h100")
+    engines = {
+        "hfaccel": ("workloads_h100", "#1f6feb"),
+        f"vLLM {stored('vllm_h100')['vllm']}": ("vllm_h100", "#e8930c"),
+        "stock transformers": ("stock_h100", "#a8b1bb"),
+    }
+    figure = Figure((9, 4.7), layout="constrained")
     for axes, model in zip(figure.subplots(1, 2, sharey=True), ("8b", "1b"), strict=True):
         results = [x for x in stored("workloads_h100")["results"] if x["model"] == model]
-        slow = [x["floor_seconds"] / stock[model, x["workload"]] for x in results]
-        fast = [x["share_of_floor"] for x in results]
-        for name, shares, shift, colour in (
-            ("hfaccel", fast, -0.2, "#1f6feb"),
-            ("stock transformers", slow, 0.2, "#a8b1bb"),
-        ):
-            places = [index + shift for index in range(len(shares))]
-            bars = axes.barh(places, shares, 0.4, label=name, color=colour)
+        for number, (name, (run, colour)) in enumerate(engines.items()):
+            times = seconds_in(run)
+            shares = {
+                index + 0.28 * (number - 1): x["floor_seconds"] / times[model, x["workload"]]
+                for index, x in enumerate(results)
+                if (model, x["workload"]) in times
+            }
+            bars = axes.barh([*shares], [*shares.values()], 0.28, label=name, color=colour)
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
         axes.set_yticks(range(len(results)), [x["workload"] for x in results])
         axes.set(xlim=(0, 1), ylim=(6.6, -0.6), title=f"Llama {model.upper()} shape on an H100")
         axes.set_xlabel("share of the card's limit (1 is the most possible)")
         axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(loc="lower right", frameon=False, fontsize=8)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
     figure.savefig(DOCS / "performance.png", dpi=110)
 
 

@@ -36,11 +36,16 @@ def warm_seconds(model: Any, workload: Workload, **changes: Any) -> float:
 
 def first_call(model: Any) -> dict[str, float]:
     """`chat` in a new process, with Triton's cache empty and then as that call left it."""
-    with tempfile.TemporaryDirectory() as cache:
-        environ = os.environ | {"TRITON_CACHE_DIR": cache}
+
+    def in_new_process(executor: str, cache: str) -> float:
+        command = [sys.executable, __file__, "--first-call", executor]
+        return float(subprocess.check_output(command, env=os.environ | {"TRITON_CACHE_DIR": cache}))
+
+    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other_cache:
         return {
-            state: float(subprocess.check_output([sys.executable, __file__], env=environ))
-            for state in ("empty_cache", "filled_cache")
+            "empty_cache": in_new_process("fused", cache),
+            "filled_cache": in_new_process("fused", cache),
+            "generic": in_new_process("generic", other_cache),
         }
 
 
@@ -74,14 +79,16 @@ def lora(model: Any) -> dict[str, float]:
 PARTS = {part.__name__: part for part in (random_calls, early_end, lora, first_call)}
 
 
-def main(target: str | None = None, *parts: str) -> None:
+def main(target: str, *parts: str) -> None:
     model = hfaccel.patch(random_model("8b", DEVICE), strict=True)
-    if target is None:
-        return print(seconds(model, WORKLOADS["chat"]))
     result = json.loads(Path(target).read_text()) if parts else environment(DEVICE)
     result |= {name: PARTS[name](model) for name in parts or PARTS}
     Path(target).write_text(json.dumps(result, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1] == "--first-call":
+        patched = hfaccel.patch(random_model("8b", DEVICE), strict=True, executor=sys.argv[2])
+        print(seconds(patched, WORKLOADS["chat"]))
+    else:
+        main(*sys.argv[1:])

@@ -30,17 +30,20 @@ def test_tables_are_rendered_from_the_stored_results(page):
 def test_the_readme_repeats_the_tables_figures():
     readme, *manual = (page.read_text(encoding="utf-8") for page in PAGES)
 
-    def row(start):
-        line = next(x for x in "".join(manual).splitlines() if x.startswith(f"| {start} |"))
+    def row(start, table=""):
+        lines = "".join(manual).partition(f"<!-- {table}")[2].splitlines()
+        line = next(x for x in lines if x.startswith(f"| {start} |"))
         return re.findall(r"\d[\d.]*", line.removeprefix(f"| {start}"))
 
-    _, rate, _, share, _, _, speed_up = row("`8b` | `chat`")
+    _, rate, _, share, _ = row("`8b` | `chat`", "workloads")
+    speed_ups = [row("`8b` | `chat`", peer)[1] for peer in ("stock", "vllm")]
     (cold,) = row("First `chat` call of a process, Triton's cache empty")
     (warm,) = row("The same, cache filled")
     headline = readme.partition("On an H100")[2].partition("\n\n")[0]
     figures = re.findall(r"(?<=\s)\d+(?:\.\d+)?\b", headline)
     plain, packed = (row(f"`8b` | {name}")[1] for name in ("bf16", "int4"))
-    assert figures == [rate, speed_up, f"{100 * float(share):.0f}", cold, warm, "4", plain, packed]
+    percent = f"{100 * float(share):.0f}"
+    assert figures == [rate, *speed_ups, percent, cold, warm, "4", plain, packed]
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)

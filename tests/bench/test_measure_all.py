@@ -1,5 +1,6 @@
 """The command that measures the manual's figures again, with its processes left unstarted."""
 
+import importlib
 import json
 import runpy
 from pathlib import Path
@@ -23,14 +24,19 @@ def started(monkeypatch):
 
 def test_every_stored_result_has_a_command(started, tmp_path, monkeypatch):
     measure_all([str(tmp_path)])
-    against_stock, *others = (call.args[0] for call in started.call_args_list)
+    against_vllm, *others = (call.args[0] for call in started.call_args_list)
     scripts = [command[1] for command in others if command[1] != "-m"]
     assert all(Path(script).is_file() for script in scripts)
 
     monkeypatch.setattr("hfaccel.cli.bench.run", bench := mock.Mock())
     monkeypatch.setattr("torch.backends.cuda.enable_cudnn_sdp", mock.Mock())
-    runpy.run_path(against_stock[1])["main"](against_stock[2])
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda: "a card")
+    monkeypatch.syspath_prepend(BENCHMARKS)
+    script, peer = importlib.import_module(Path(against_vllm[1]).stem), mock.Mock(recv=lambda: 1)
+    monkeypatch.setattr(script, "start_vllm", lambda name, stack: peer)
+    script.main(against_vllm[2])
     targets = [call.args[0].json for call in bench.call_args_list] + [x[-1] for x in others]
+    targets += map(str, tmp_path.iterdir())
     stored = (BENCHMARKS / "results").glob("*_h100.json")
     assert sorted(targets) == sorted(str(tmp_path / path.name) for path in stored)
 
