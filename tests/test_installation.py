@@ -50,7 +50,7 @@ def test_quantize_names_the_package_that_it_lacks(pair, monkeypatch):
 
 @pytest.mark.download
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs the repository")
-@pytest.mark.parametrize("route", ["git", "wheel"])
+@pytest.mark.parametrize("route", [pytest.param("git", marks=pytest.mark.exhaustive), "wheel"])
 def test_installed_elsewhere_it_generates(route, folder, tmp_path):
     pip, source, site = [sys.executable, "-m", "pip"], f"git+{ROOT.as_uri()}", tmp_path / "site"
     if route == "wheel":

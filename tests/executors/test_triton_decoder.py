@@ -91,6 +91,7 @@ def test_fp8_weights_with_a_prefix_cache():
 
 @pytest.mark.parametrize("family", ["arctic", "mixtral"])
 @pytest.mark.parametrize("name", [pytest.param("int8", marks=needs_torchao), "deepspeed-fp6"])
+@pytest.mark.exhaustive
 def test_quantised_experts(family, name):
     narrow = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     pair = build_pair(family, **TINY[family] | narrow)

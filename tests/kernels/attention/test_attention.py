@@ -198,6 +198,7 @@ def shared_launches(monkeypatch):
     ids=["4:1", "3:1-odd", "head256"],
 )
 @pytest.mark.parametrize("new", [1, 5], ids=["samples", "drafts"])
+@pytest.mark.exhaustive
 def test_shared_prefixes(dtype, shape, new, shared_launches):
     case = Case([140, 200, 134, 9, 70, 70], dtype, shape, {1: 2, 2: 2, 5: 1})
     if new == 1:
@@ -237,6 +238,7 @@ def test_prefill_attention(dtype, shape, new):
 @each_dtype
 @each_shape
 @pytest.mark.parametrize("name", ["decode_attention", "verify_attention", "prefill_attention"])
+@pytest.mark.exhaustive
 def test_fp8_blocks(dtype, shape, name):
     case = Case([150, 5], dtype, shape._replace(norms=None))
     case.group = case.group._replace(scales=((1.0, 1.0), (0.25, 2**-8)))  # Some values saturate.

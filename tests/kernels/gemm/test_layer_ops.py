@@ -147,6 +147,7 @@ def test_projection_added_to_the_stream(compare, dtype, rows, extras, inputs, fo
 @each_dtype
 @pytest.mark.parametrize("rows", [1, 3, 70, 150])
 @pytest.mark.parametrize("form", ["fp8", "int8"])
+@pytest.mark.pairwise(strength=1)
 def test_scaled_weights(compare, dtype, rows, form):
     def linear(outputs, inputs, **extras):
         plain = random_linear(outputs, inputs, dtype, **extras)

@@ -112,6 +112,7 @@ QUANTISED = {
 @each_dtype
 @pytest.mark.parametrize("form", QUANTISED)
 @pytest.mark.parametrize(("tokens", "skinny"), [(1, True), (5, True), (70, False)])
+@pytest.mark.pairwise(strength=1)
 def test_quantised_experts(dtype, form, tokens, skinny):
     experts, x = random_experts(3, 32, 48, dtype, QUANTISED[form]), random(tokens, 48, dtype=dtype)
     routes = route_reference(random(tokens, 3, dtype=torch.float32), RoutingRule(2, True))
