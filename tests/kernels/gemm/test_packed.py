@@ -135,6 +135,21 @@ def test_an_mlp(compare, name, rows, dtype):
     assert compare(mlp, x, gate_up, down) == 2
 
 
+@half_dtypes
+@pytest.mark.parametrize("name", ["w4-zeros", "nf4"])
+def test_a_prefills_product_is_added_to_the_stream_by_torchs_gemm(name, dtype):
+    def add(ops, total, x, linear):
+        residual = Residual(total.clone())
+        ops.add_linear(residual, x, linear)
+        assert residual.is_current == ops.triton
+        return residual.materialize()
+
+    total, x = random(9, 32, dtype=dtype), random(9, 64, dtype=dtype)
+    operands = (total, x, packed_linear(name, 32, 64, dtype))
+    actual, rounded = (add(backend.prefill_ops, *operands) for backend in (TRITON, TORCH))
+    assert_as_accurate(actual, rounded, add(TORCH.prefill_ops, *in_fp32(operands)))
+
+
 @pytest.mark.parametrize("form", ["fp8", exhaustive("int8")])
 def test_channel_scaled_gate_and_up_take_the_packed_kernel(compare, form):
     plain = (random_linear(16, 64, FP16) for _ in range(2))
