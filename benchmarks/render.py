@@ -39,7 +39,7 @@ def workloads(*names: str) -> str:
 
 
 def speed_up_over(result: dict[str, Any]) -> float:
-    """Compare within one run. A result from another than the workload table's has its own pair."""
+    """Divide by hfaccel's time in the same run: the stored one, or else the workload table's."""
     own = seconds_in("workloads_h100")[result["model"], result["workload"]]
     return result["seconds"] / result.get("hfaccel_seconds", own)
 
