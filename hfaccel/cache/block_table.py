@@ -73,8 +73,11 @@ def missing_blocks(
     for table, begin, end in zip(tables, begins, ends, strict=True):
         if begin == end:
             continue
-        blocks = table.blocks
-        for index in range(begin // BLOCK_SIZE, (end - 1) // BLOCK_SIZE + 1):
+        blocks, first, last = table.blocks, begin // BLOCK_SIZE, (end - 1) // BLOCK_SIZE
+        block = blocks[last] if first == last < len(blocks) else NO_BLOCK
+        if block != NO_BLOCK and ref_counts[block] == 1:
+            continue  # Nearly every row of a decode step.
+        for index in range(first, last + 1):
             if index < len(blocks) and (block := blocks[index]) != NO_BLOCK:
                 if ref_counts[block] - num_leaving.get(block, 0) == 1:
                     continue

@@ -175,7 +175,8 @@ class ModelRunner:
 
 def _upload_states(batch: ScheduledBatch, num_padded: int) -> list[Tensor]:
     uploaded = []
-    for tables in zip(*(sequence.states for sequence in batch.sequences), strict=True):
+    for group in range(len(batch.sequences[0].states)):
+        tables = [sequence.states[group] for sequence in batch.sequences]
         begins = [sequence.seq_len for sequence in batch.sequences]
         packed = pack_states(tables, begins, batch.query_lens, batch.num_steps, num_padded)
         uploaded.append(upload(packed, tables[0].pool.layout.device))

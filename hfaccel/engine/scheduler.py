@@ -153,8 +153,9 @@ class Scheduler:
         sequences = [self.sequences[row] for row in rows.tolist()]
         begins = [sequence.seq_len for sequence in sequences]
         ends = (query_lens * num_steps + begins).tolist()
-        for tables in zip(*(sequence.block_tables for sequence in sequences), strict=True):
-            allocate_slots(tables, begins, ends)
-        for states in zip(*(sequence.states for sequence in sequences), strict=True):
+        for group in range(len(self.kv_cache.pools)):
+            allocate_slots([sequence.block_tables[group] for sequence in sequences], begins, ends)
+        for group in range(len(self.kv_cache.state_pools)):
+            states = [sequence.states[group] for sequence in sequences]
             allocate_states(states, begins, query_lens.tolist(), num_steps)
         return ScheduledBatch(rows, sequences, query_lens, num_steps)

@@ -14,7 +14,7 @@ from torch import Tensor
 from hfaccel.cache.kv_cache import KVCache
 from hfaccel.engine import drafts as drafting
 from hfaccel.engine.continuous.rows import Row, StopRule
-from hfaccel.engine.continuous.sampling import RowSampler, Sampled, Slot
+from hfaccel.engine.continuous.sampling import RowSampler, Sampled, Slots
 from hfaccel.engine.continuous.scheduler import ContinuousScheduler, Plan
 from hfaccel.engine.drafts import Acceptance, Drafter, draft_costs, draft_lengths
 from hfaccel.engine.engine import Engine
@@ -27,7 +27,7 @@ Drafts = dict[Row, list[int]]
 class _InFlight(NamedTuple):
     """Tokens that have been sampled, and not yet read."""
 
-    slots: list[Slot]
+    slots: Slots
     sampled: Sampled
     drafts: Drafts | None
 
@@ -55,7 +55,7 @@ class ContinuousLoop:
     def start(self, rows: list[Row], logits: Tensor) -> None:
         """Add rows whose prompts have been computed, with their logits [rows, vocab_size]."""
         self.scheduler.add(rows)
-        self._sample(logits, [Slot(row, index) for index, row in enumerate(rows)], None)
+        self._sample(logits, Slots.one_each(rows), None)
 
     def step(self) -> bool:
         """Run one pass. False if there was nothing to do."""
@@ -78,8 +78,8 @@ class ContinuousLoop:
         """Wait for any tokens that are on their way. Returns whether there were some."""
         in_flight, self._in_flight = self._in_flight, None
         if in_flight:
-            for slot in in_flight.slots:
-                slot.row.slot = -1
+            for row in in_flight.slots.rows:
+                row.slot = -1
             self._update(in_flight)
         return in_flight is not None
 
@@ -115,25 +115,25 @@ class ContinuousLoop:
 
     # Executing
 
-    def _execute(self, plan: Plan, drafts: Drafts | None) -> tuple[Tensor, list[Slot]]:
+    def _execute(self, plan: Plan, drafts: Drafts | None) -> tuple[Tensor, Slots]:
         """Queue the pass. Returns logits, and the tokens to choose from them."""
         runner, device = self.engine.runner, self.engine.executor.device
         if drafts and plan.step:
-            ids, positions, slots = list[int](), list[int](), list[Slot]()
+            ids, positions, slots = list[int](), list[int](), Slots([], [], [])
             for row, draft in drafts.items():
-                slots += [Slot(row, len(ids) + x, draft[:x]) for x in range(len(draft) + 1)]
+                for count in range(len(draft) + 1):
+                    slots.add(row, len(ids) + count, draft[:count])
                 ids += (row.answer[-1], *draft)
                 positions += range(first := row.sequence.next_position, first + len(draft) + 1)
             inputs = upload(np.array([ids]), device)
             return runner.run_step(plan.step, inputs, np.array(positions))[0], slots
-        slots = [Slot(row, index) for index, row in enumerate(plan.decoding)]
+        slots = Slots.one_each(plan.decoding)
         if plan.chunks is None:
             assert plan.step is not None
-            return runner.run_step(plan.step, self._newest_tokens(plan.decoding)[:, None])[
-                :, 0
-            ], slots
+            inputs = self._newest_tokens(plan.decoding)[:, None]
+            return runner.run_step(plan.step, inputs)[:, 0], slots
 
-        outputs, num_tokens, chunk_ids = list(range(len(slots))), len(slots), []
+        outputs, num_tokens, chunk_ids = list(slots.logit_rows), len(plan.decoding), []
         chunk_positions = [np.array([x.sequence.next_position for x in plan.decoding], np.int64)]
         for row, count in zip(plan.prefilling, plan.chunks.query_lens.tolist(), strict=True):
             chunk = slice(row.sequence.seq_len, row.sequence.seq_len + count)
@@ -141,7 +141,8 @@ class ContinuousLoop:
             chunk_positions.append(row.positions()[chunk])
             num_tokens += count
             if count == row.num_missing:
-                slots += [Slot(x, len(outputs)) for x in (row, *plan.copies.get(row, ()))]
+                for copy in (row, *plan.copies.get(row, ())):
+                    slots.add(copy, len(outputs))
                 outputs.append(num_tokens - 1)
         inputs = upload(np.concatenate(chunk_ids), device)
         if plan.decoding:
@@ -178,20 +179,21 @@ class ContinuousLoop:
 
     # Sampling and updating
 
-    def _sample(self, logits: Tensor, slots: list[Slot], drafts: Drafts | None) -> None:
+    def _sample(self, logits: Tensor, slots: Slots, drafts: Drafts | None) -> None:
         """Queue the sampler, and meanwhile act on the tokens of the pass before."""
-        handed_over = [slot for slot in slots if slot.row.sampling is None]
-        slots = [slot for slot in slots if slot.row.sampling] if handed_over else slots
+        handed_over = slots.take([i for i, row in enumerate(slots.rows) if row.sampling is None])
+        if handed_over.rows:
+            slots = slots.take([i for i, row in enumerate(slots.rows) if row.sampling])
         earlier = self._in_flight.sampled if self._in_flight else None
-        sampled = self.sampler.sample(logits, slots, earlier) if slots else None
+        sampled = self.sampler.sample(logits, slots, earlier) if slots.rows else None
         self.drain()
         if sampled:
             self._in_flight = _InFlight(slots, sampled, drafts)
-            for place, slot in enumerate(slots):
-                slot.row.slot = place
-        if drafts or handed_over or not self.runs_ahead:
+            for place, row in enumerate(slots.rows):
+                row.slot = place
+        if drafts or handed_over.rows or not self.runs_ahead:
             self.drain()
-        for row, logit_row, _ in handed_over:
+        for row, logit_row in zip(handed_over.rows, handed_over.logit_rows, strict=True):
             row.logits = logits[logit_row]
             if row.notify and not row.is_done:
                 row.notify(row)
@@ -200,12 +202,13 @@ class ContinuousLoop:
         slots, sampled, drafts = in_flight
         tokens, _, is_invalid = sampled.read_status().tolist()
         logprobs = sampled.read_logprobs().tolist() if sampled.read_logprobs else None
-        places = [index for index, x in enumerate(slots) if not (x.draft or x.row.is_done)]
-        streaming, ended = [slots[x].row for x in places if slots[x].row.streams], list[Row]()
+        rows, ended = slots.rows, list[Row]()
+        places = [i for i, row in enumerate(rows) if not (slots.drafts[i] or row.is_done)]
+        streaming = [rows[place] for place in places if rows[place].streams]
         while places:  # One token for each row in turn, as long as its draft has been right.
             going_on = []
             for place in places:
-                row, token = slots[place].row, tokens[place]
+                row, token = rows[place], tokens[place]
                 if is_invalid[place]:
                     self.end([row], RuntimeError(INVALID_SCORES))
                     continue
@@ -220,12 +223,12 @@ class ContinuousLoop:
                     ended.append(row)
                 else:
                     going_on.append(place)
-            stopped = _stopped([slots[x].row for x in going_on if slots[x].row.stop_rules])
+            stopped = _stopped([rows[place] for place in going_on if rows[place].stop_rules])
             ended += stopped
             places = [
                 place + 1
                 for place in (going_on if drafts else ())
-                if _continues(slots, place, tokens[place]) and slots[place].row not in stopped
+                if _continues(slots, place, tokens[place]) and rows[place] not in stopped
             ]
         if ended:
             self.end(ended)
@@ -269,9 +272,9 @@ class ContinuousLoop:
         return draft_lengths([row.drafter for row in rows if row.drafter], limits, costs)
 
 
-def _continues(slots: list[Slot], place: int, token: int) -> bool:
+def _continues(slots: Slots, place: int, token: int) -> bool:
     """Whether the next slot is the same row's, and was computed from this very token."""
-    draft = slots[place + 1].draft if place + 1 < len(slots) else ()
+    draft = slots.drafts[place + 1] if place + 1 < len(slots.rows) else ()
     return bool(draft) and draft[-1] == token
 
 

@@ -61,7 +61,7 @@ class Rotary:
         return self.spec.cos_sin(self._like, position_ids)[:-1].to(self._like.device)
 
     def look_up(self, positions: np.ndarray) -> Tensor:
-        """Return what `cos_sin` does, from a table, which takes one launch at most."""
+        """Return what `cos_sin` does, from a table that is kept for nearby positions."""
         low, high = int(positions.min()), int(positions.max())
         if self.depends_on_length or high - low > MAX_TOKENS_AHEAD:
             return self.cos_sin(positions, high)
