@@ -1,6 +1,7 @@
 """Batches beyond `kv_memory`, rows that leave early, and what the report says of both."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hfaccel
 from hfaccel.engine.continuous import scheduler
+from hfaccel.engine.continuous.loop import ContinuousLoop
 from hfaccel.patches import deferred_kv
 from tests.helpers.changes import calling
 from tests.helpers.models import RETURNED, TINY
@@ -72,6 +74,36 @@ def test_a_window_lets_a_long_row_fit():
 def test_samples_of_one_prompt_compute_it_once():
     report = check_call(limited(12), **prompts(70, 80), **STOPPING, num_return_sequences=4)
     assert report.prefill_tokens == 150
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """For each pass of the continuous loop, its decoding rows and its prompt tokens."""
+    counts, execute = [], ContinuousLoop._execute
+
+    def counting(loop, plan, drafts):
+        counts.append((len(plan.decoding), plan.chunks.query_lens.sum() if plan.chunks else 0))
+        return execute(loop, plan, drafts)
+
+    monkeypatch.setattr(ContinuousLoop, "_execute", counting)
+    return counts
+
+
+@pytest.mark.parametrize("max_tokens", [30, 8192])
+def test_prompts_gather_while_many_rows_decode(max_tokens, plans, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_RUNNING_ROWS", 16)
+    monkeypatch.setattr(scheduler, "ROWS_PER_GATHERING_PASS", 4)
+    monkeypatch.setattr(scheduler.passes, "MAX_PREFILL_TOKENS", max_tokens)
+    check_call(limited(99, speculate=False), **prompts(*[5] * 60), **STOPPING)
+
+    with_prompts = [index for index, (_, num_tokens) in enumerate(plans) if num_tokens]
+    gaps = []
+    for earlier, later in itertools.pairwise(with_prompts):
+        gaps.append(later - earlier - 1)
+        was_full = sum(plans[earlier]) == max_tokens
+        assert was_full or gaps[-1] >= plans[later][0] // 4
+    assert 2 <= max(gaps) <= 4
+    assert max_tokens == 8192 or gaps[:2] == [0, 0]  # The first wave's prompts go in at once.
 
 
 def test_no_tensor_is_as_large_as_all_rows_logits(monkeypatch):

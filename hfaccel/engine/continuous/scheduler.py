@@ -24,6 +24,9 @@ from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.runtime import ceil_div
 
 MAX_RUNNING_ROWS = 1024  # More would make products no more efficient, and logits larger.
+# A pass with prompts has no graph. With many rows and few prompts, the GPU would then wait for the
+# host. So prompts gather in between, for one pass per so many decoding rows.
+ROWS_PER_GATHERING_PASS = 256
 
 
 class Plan(NamedTuple):
@@ -47,6 +50,7 @@ class ContinuousScheduler:
         self._plan: Plan | None = None  # The latest, until the rows change.
         self._passes = Scheduler(kv_cache, [], None)  # Of the latest plan's decoding rows.
         self._num_alike = 0  # Passes since the rows last changed.
+        self._num_gathering = math.inf  # Passes since the last with prompts, unless that was full.
         # Processors are called once for each step that any row is at. So rows that have some are
         # admitted in cohorts, which then keep in step: only when no more than so many are running.
         self._cohort_threshold = math.inf
@@ -106,7 +110,8 @@ class ContinuousScheduler:
             decoding = self.decoding()
         chunks: dict[Row, int] = {}
         copies: dict[Row, list[Row]] = {}
-        if len(self.running) == num_running:
+        is_gathering = self._num_gathering < len(decoding) // ROWS_PER_GATHERING_PASS
+        if len(self.running) == num_running and not is_gathering:
             needs = self._add_chunks(chunks, copies, needs, self.max_tokens - len(decoding))
         if admits_alone and chunks:
             decoding = []
@@ -136,6 +141,7 @@ class ContinuousScheduler:
             self._passes.advance(plan.step)
         self._num_alike += 1
         if plan.chunks is None:
+            self._num_gathering += 1
             return
         for row, count in zip(plan.prefilling, plan.chunks.query_lens.tolist(), strict=True):
             row.sequence.seq_len += count
@@ -178,7 +184,8 @@ class ContinuousScheduler:
             chunks[row], budget = count, budget - count
             if count == row.num_missing and not row.answer:
                 copies[row] = self._admit_copies(row, needs)
-        if chunks:  # If the pass is full, the cohort goes on in the next.
+        if chunks:  # If the pass is full, the prompts go on in the next.
+            self._num_gathering = 0 if budget > 0 else math.inf
             self._cohort_threshold = 0.75 * len(self.running) if budget > 0 else math.inf
         return needs
 

@@ -22,6 +22,12 @@ FAMILIES = ["llama", "gemma3", "qwen3_5", "deepseek_v3"]
 LENGTHS, MOST_NEW = (1, 3, 60, 64, 130), 12
 
 
+@pytest.fixture(autouse=True)
+def few_rows_make_prompts_gather(seed, monkeypatch):
+    rows = (1, 2, 256)[seed % 3]
+    monkeypatch.setattr("hfaccel.engine.continuous.scheduler.ROWS_PER_GATHERING_PASS", rows)
+
+
 def seeds(count):
     return [pytest.param(x, marks=pytest.mark.exhaustive if x >= 8 else ()) for x in range(count)]
 
