@@ -38,8 +38,8 @@ def step_seconds(ranks: int, layers: int) -> float:
 def main(target: str) -> None:
     add_linear, results = LayerOps.add_linear, []
 
-    def as_a_shard(ops: LayerOps, residual: Any, x: Any, linear: Any) -> None:
-        add_linear(ops, residual, x, linear._replace(all_reduce=id))
+    def as_a_shard(ops: LayerOps, residual: Any, x: Any, linear: Any, *rest: Any) -> None:
+        add_linear(ops, residual, x, linear._replace(all_reduce=id), *rest)
 
     with mock.patch.object(LayerOps, "add_linear", as_a_shard):
         for ranks in (2, 4, 8):
