@@ -19,7 +19,7 @@ BENCH_OPTIONS = {
     "llamagen_3b": "--model llamagen-3b",
     "families": "--model gemma hybrid oss mla olmo --workload chat batch --repeats 1",
     "bulk": "--model 1b --workload bulk bulk-batching --repeats 1",
-    "waves": "--model 8b --workload bulk bulk-batching --repeats 1",
+    "waves": "--model 8b --workload bulk bulk-batching --repeats 0",
     "bulk_10k": "--model 1b --workload bulk-10k --repeats 0",
     "threads": "--model 8b --workload threads-as-batch threads",
 }
