@@ -23,14 +23,16 @@ QUICK_ON_ALL = {
 NOT_REPEATED = {
     "test_patch_works_in_place_and_keeps_the_parameters",
     "test_sliding_window",
+    "test_prompt_lookup_decoding",
     "test_models_are_sensitive_enough_to_show_mistakes",
 }
 _RECURRENT = ["qwen3_next", "qwen3_5", "qwen3_5_moe"]
+ROPE_PER_LAYER_TYPE = ("gemma3", "gemma4", "olmo3")  # They ignore or refuse flat parameters.
 INAPPLICABLE = {
     # Stock fails these too: they assume Llama's modules, cache layers or config fields.
     "test_hook_on_an_inner_module_fires_and_takes_effect": ["arctic", "gpt_oss"],
     "test_user_supplied_dynamic_cache_is_filled_in_place": _RECURRENT,
-    "test_rope_variants": ["gemma4", "phi3"],
+    "test_rope_variants": ["phi3"],
     "test_config_variants": ["deepseek_v3"],
     # These models are hfaccel's code even when they are not patched.
     "test_other_models_of_the_same_class_are_unaffected": ["arctic", "solar"],
@@ -65,6 +67,8 @@ def in_llamas_place(request, monkeypatch):
         pytest.skip("does not apply to this family")
 
     def build_instead(_="llama", seed=0, **overrides):
+        if family in ROPE_PER_LAYER_TYPE and (rope := overrides.get("rope_parameters")):
+            overrides["rope_parameters"] = {"full_attention": rope, "sliding_attention": dict(rope)}
         return build(family, seed, **TINY.get(family, {}) | overrides)
 
     for module in (test_dropin, pairs):
@@ -78,6 +82,17 @@ def in_llamas_place(request, monkeypatch):
 def test_windows_on_some_or_all_layers(full_layers):
     options = {"use_sliding_window": True, "max_window_layers": full_layers}
     check(build_pair(sliding_window=WINDOW, **options), **prompts(90, 9), max_new_tokens=20)
+
+
+def test_prompt_lookup_is_served_or_refused_as_on_stock(pair):
+    try:
+        generate(pair.stock, **prompts(9), prompt_lookup_num_tokens=3, max_new_tokens=1)
+    except ValueError as error:  # Older releases cannot take back a recurrent layer's state.
+        with pytest.raises(ValueError, match="not supported with stateful models") as refusal:
+            generate(pair.fast, **prompts(9), prompt_lookup_num_tokens=3)
+        assert str(refusal.value) == str(error)
+    else:
+        test_dropin.test_prompt_lookup_decoding(pair)
 
 
 def test_logits_are_sensitive_enough_to_show_mistakes():
