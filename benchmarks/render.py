@@ -39,9 +39,8 @@ def workloads(*names: str) -> str:
 
 
 def speed_up_over(result: dict[str, Any]) -> float:
-    """Divide by hfaccel's time in the same run: the stored one, or else the workload table's."""
-    own = seconds_in("workloads_h100")[result["model"], result["workload"]]
-    return result["seconds"] / result.get("hfaccel_seconds", own)
+    """Divide a peer's time by hfaccel's, which the same run stored as the workload table."""
+    return result["seconds"] / seconds_in("workloads_h100")[result["model"], result["workload"]]
 
 
 def peer(run: str, name: str, digits: int) -> str:

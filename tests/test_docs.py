@@ -41,9 +41,9 @@ def test_the_readme_repeats_the_tables_figures():
     (warm,) = row("The same, cache filled")
     headline = readme.partition("On an H100")[2].partition("\n\n")[0]
     figures = re.findall(r"(?<=\s)\d+(?:\.\d+)?\b", headline)
-    plain, packed = (row(f"`8b` | {name}")[1] for name in ("bf16", "int4"))
+    plain, packed = (float(row(f"`8b` | {name}")[1]) for name in ("bf16", "int4"))
     percent = f"{100 * float(share):.0f}"
-    assert figures == [rate, *speed_ups, percent, cold, warm, "4", plain, packed]
+    assert figures == [rate, *speed_ups, percent, cold, warm, "4", f"{packed / plain:.1f}"]
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)
