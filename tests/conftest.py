@@ -49,6 +49,13 @@ def share_of_the_card(request, tmp_path_factory):
             torch.cuda.empty_cache()
 
 
+@pytest.fixture
+def bitsandbytes_keeps_its_dtype(monkeypatch):
+    """Turn off its kernel for CPUs with AVX512-BF16, which rounds fp16 and fp32 inputs to bf16."""
+    layers = pytest.importorskip("bitsandbytes.nn.modules")
+    monkeypatch.setattr(layers, "has_avx512bf16", lambda: False)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def interpreter_repairs():
     if not ON_GPU and importlib.util.find_spec("triton"):

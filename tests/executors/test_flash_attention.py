@@ -52,8 +52,8 @@ def test_the_package_prefills(family, window, request):
     assert calls == [([0, 40, 47], torch.int32, 40, True, torch.float32)] * 4
 
 
+@pytest.mark.usefixtures("bitsandbytes_keeps_its_dtype")
 def test_a_quantised_model_that_peft_has_upcast_is_cast_back(tmp_path, request):
-    pytest.importorskip("bitsandbytes")
     peft = pytest.importorskip("peft")
     build_model(intermediate_size=128).save_pretrained(tmp_path)
     config = transformers.BitsAndBytesConfig(load_in_4bit=True)

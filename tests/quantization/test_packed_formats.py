@@ -206,6 +206,7 @@ def test_bitsandbytes_weights_are_the_librarys(kind, nested, tmp_path):
     [("nf4", "fused"), ("fp4", "fused"), ("fp4", "generic")],
 )
 @exhaustive
+@pytest.mark.usefixtures("bitsandbytes_keeps_its_dtype")
 def test_qlora_on_the_kernels(kind, executor, tmp_path, launches):
     pair = loaded_pair(write_bitsandbytes(tmp_path, kind, True, HALF), add_lora, executor=executor)
     check_within_rounding(pair, launches)
