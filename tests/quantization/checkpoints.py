@@ -104,8 +104,11 @@ def write_gptqmodel(folder, method, bits=4, desc_act=False):
         packing |= {"sym": False, "desc_act": desc_act, "checkpoint_format": "gptq_v2"}
     else:
         packing |= {"version": "gemm"}
-    if DEVICE.type == "cuda":  # Its default back ends there are CUDA extensions that repack.
+    # The default back ends repack on a GPU, and on a CPU with AVX512-BF16. These keep the layout.
+    if DEVICE.type == "cuda":
         packing["backend"] = "gptq_triton" if method == "gptq" else "gemm_triton"
+    else:
+        packing["backend"] = "gptq_torch" if method == "gptq" else "torch_awq"
     settings = model.config.to_dict() | {"quantization_config": packing, "dtype": "float16"}
     (folder / "config.json").write_text(json.dumps(settings))
     return folder
