@@ -14,6 +14,11 @@ def works_on(device: torch.device) -> bool:
     return device.type == "cuda"
 
 
+def is_expected(device: torch.device) -> bool:
+    """Whether a step without a graph leaves the device waiting for the host, as any GPU does."""
+    return device.type != "cpu" or works_on(device)
+
+
 def capture(
     forward: Callable[[bool], Tensor],
     sibling: torch.cuda.CUDAGraph | None,

@@ -34,9 +34,9 @@ class Executor(ABC):
     # Every address and constant that a CUDA graph of `forward` would build in. None if it cannot
     # be captured.
     graph_key: Hashable | None
-    identity: (
-        Hashable  # Executors with equal ones compute the same, so their calls can share passes.
-    )
+    graph_obstacle: str | None  # Why it cannot, with the remedy.
+    # Executors with equal identities compute the same, so their calls can share passes.
+    identity: Hashable
     graph_inputs: list[Tensor]  # Tensors that the executor made, and a graph has to keep alive.
     embedding_is_lookup: bool  # Embedding calls no module.
     head_is_capturable: bool

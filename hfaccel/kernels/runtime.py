@@ -32,23 +32,32 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
 
 
 def triton_runs_on(device: torch.device) -> bool:
-    if triton is None or device.type != "cuda" or torch.version.hip:
-        return False
-    return gpu_properties(device).major >= 8 and not missing_build_tools()
+    return why_no_triton(device) is None
+
+
+def why_no_triton(device: torch.device) -> str | None:
+    """Say why hfaccel's kernels cannot run on the device, with the remedy."""
+    if device.type != "cuda":
+        return f"hfaccel has no kernels for {device.type}; use an NVIDIA card from Ampere on"
+    if torch.version.hip:
+        return "hfaccel has no kernels for ROCm; use an NVIDIA card from Ampere on"
+    if gpu_properties(device).major < 8:
+        return "the card is too old for hfaccel's kernels; use one from Ampere on"
+    if triton is None:
+        return "hfaccel's kernels need Triton; install the release that your torch asks for"
+    return missing_build_tools()
 
 
 @functools.cache
 def missing_build_tools() -> str | None:
     """Say what to install, if Triton lacks something that it builds its launchers with."""
-    if triton is None:
-        return None
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
-        return "its kernels need a C compiler, so install gcc or clang"
+        return "hfaccel's kernels need a C compiler; install gcc or clang"
     scheme = sysconfig.get_default_scheme()
     # Where Triton looks. Debian's own scheme names a folder that is not there.
     headers = sysconfig.get_path("include", "posix_prefix" if scheme == "posix_local" else scheme)
     if not Path(headers, "Python.h").is_file():
-        return "its kernels need Python's C headers, so install python3-dev or python3-devel"
+        return "hfaccel's kernels need Python's C headers; install python3-dev or python3-devel"
     return None
 
 

@@ -116,4 +116,5 @@ def generate_codes(
     finally:
         state.latest.report = forward.report()
         cache.drop_blocks()
+    state.warn_if_slow()
     return codes

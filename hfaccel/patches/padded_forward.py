@@ -23,7 +23,7 @@ from hfaccel.patches.model_watch import ModelWatch
 from hfaccel.patches.multimodal import rope_positions
 from hfaccel.patches.padded_batch import PaddedBatch
 from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.report import Report, report_of
+from hfaccel.patches.report import Report
 from hfaccel.patches.state import PATCH_STATES, PatchState
 
 MAX_VERIFY_TOKENS = 64  # More than these run as prefill, without a graph.
@@ -60,10 +60,10 @@ class PaddedForward:
             return Report(False, self.fallback_reason)
         if self._left_as:
             self.engine.usage.count_kv(self.batch.kv_cache.budget.peak)
-        notes = (*self.notes, *self.state.notes_on(self.engine.executor))
+        notes = list(self.notes)
         if self.state.prefix_tree and self.uses_own_prefill:
-            notes += ("prefix_cache was not used: the prompt has more than text",)
-        return report_of(self.engine.usage, self.engine.executor.backend, "fused", notes)
+            notes.append("prefix_cache was not used: the prompt has more than text")
+        return self.state.report_on(self.engine.executor, self.engine.usage, notes)
 
     def start_watching(self, loop_guard: Guard | None = None) -> None:
         guards = [*self.examined.guards, *([loop_guard] if loop_guard else [])]

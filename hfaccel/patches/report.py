@@ -18,25 +18,42 @@ class Report:
     steps: int = 0  # Forward passes after prefill.
     peak_rows: int = 0  # The most sequences in one of those, other threads' included.
     peak_kv_bytes: int = 0  # The most KV and recurrent state that was held at once.
+    graph_obstacle: str | None = None  # Why steps on a GPU ran without a graph, with the remedy.
 
     def __str__(self) -> str:
         if not self.accelerated:
             return f"hfaccel: not accelerated: {self.reason}"
-        executor = "generic executor, " if self.executor == "generic" else ""
+        path = f"{self.executor} executor, {self.backend} backend"
+        tokens = f"{self.prefill_tokens} prompt tokens computed"
+        if self.graph_obstacle:
+            slowdown = _note_on(self.graph_obstacle)
+            others = (note for note in self.notes if note != slowdown)
+            return "\n  ".join([f"hfaccel: slow, {path}, {slowdown}", tokens, *others])
         graphs = "CUDA graphs" if self.cuda_graph else "no CUDA graphs"
-        summary = (
-            f"hfaccel: accelerated, {executor}{self.backend} backend, {graphs}, "
-            f"{self.prefill_tokens} prompt tokens computed"
-        )
-        return "\n  ".join([summary, *self.notes])
+        return "\n  ".join([f"hfaccel: accelerated, {path}, {graphs}, {tokens}", *self.notes])
 
 
-def report_of(usage: Usage, backend: str, executor: str, notes: tuple[str, ...]) -> Report:
-    """Describe a call that was accelerated."""
-    counts = (usage.steps, usage.peak_rows, usage.peak_kv_bytes)
+def report_of(
+    usage: Usage, backend: str, executor: str, notes: tuple[str, ...], graph_obstacle: str | None
+) -> Report:
+    """Describe a call that was accelerated. The obstacle counts only if the call decoded."""
+    graph_obstacle = graph_obstacle if usage.steps else None
     return Report(
-        True, None, backend, usage.has_replayed, usage.prefill_tokens, executor, notes, *counts
+        accelerated=True,
+        backend=backend,
+        cuda_graph=usage.has_replayed,
+        prefill_tokens=usage.prefill_tokens,
+        executor=executor,
+        notes=(*notes, _note_on(graph_obstacle)) if graph_obstacle else notes,
+        steps=usage.steps,
+        peak_rows=usage.peak_rows,
+        peak_kv_bytes=usage.peak_kv_bytes,
+        graph_obstacle=graph_obstacle,
     )
+
+
+def _note_on(graph_obstacle: str) -> str:
+    return f"no CUDA graphs: {graph_obstacle}"
 
 
 class LatestCalls:

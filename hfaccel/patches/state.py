@@ -1,7 +1,7 @@
 """What a patched model keeps between calls."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -9,19 +9,20 @@ import torch
 
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.distributed.ranks import Ranks
+from hfaccel.engine import graph_capture
 from hfaccel.engine.continuous.scheduler import MAX_RUNNING_ROWS
 from hfaccel.engine.continuous.shared import SharedWorkers
 from hfaccel.engine.cuda_graphs import GraphCache
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.generic_runner import PlanCache
 from hfaccel.engine.memory import default_budget
+from hfaccel.engine.usage import Usage
 from hfaccel.errors import Unsupported, warn
 from hfaccel.executors.base import Executor
 from hfaccel.executors.fused.executor import FusedExecutor
 from hfaccel.executors.fused.extraction.model import extract_model
 from hfaccel.executors.fused.fp8_kv import with_fp8_kv
-from hfaccel.kernels.runtime import missing_build_tools
-from hfaccel.patches.report import LatestCalls, Report
+from hfaccel.patches.report import LatestCalls, Report, report_of
 from hfaccel.quantization.kv_scales import KVScales
 
 Result = TypeVar("Result")
@@ -55,21 +56,26 @@ class PatchState:
         return FusedExecutor(spec, stops_before_head=not with_head)
 
     def new_engine(self, executor: Executor) -> Engine:
-        if executor.device.type == "cuda" and (remedy := missing_build_tools()):
-            self._warn_once(f"hfaccel is using PyTorch's slower operations; {remedy}")
         return Engine(executor, self.graphs, self.prefix_tree)
 
     def kv_budget(self, executor: Executor, num_rows: int = MAX_RUNNING_ROWS) -> int:
         return self.kv_memory or default_budget(executor, num_rows)
 
-    def notes_on(self, executor: Executor) -> tuple[str, ...]:
-        """Say what costs any call on this executor speed."""
-        notes = list(executor.notes)
+    def report_on(self, executor: Executor, usage: Usage, own_notes: Iterable[str] = ()) -> Report:
+        """Describe a fused call. To its own notes, add what slows any call on this executor."""
+        notes = [*own_notes, *executor.notes]
         if self.prefix_tree and executor.state_groups:
             notes.append("prefix_cache was not used: recurrent layers keep no state for a prefix")
         if self.fp8_kv and not executor.cache_groups[0].scales:
             notes.append('kv_cache="fp8" was not used: latent attention keeps its own precision')
-        return tuple(notes)
+        obstacle = executor.graph_obstacle if graph_capture.is_expected(executor.device) else None
+        return report_of(usage, executor.backend, "fused", tuple(notes), obstacle)
+
+    def warn_if_slow(self) -> None:
+        """Warn if this thread's latest call decoded without graphs."""
+        report = self.latest.report
+        if report and report.graph_obstacle:
+            self._warn_once(f"hfaccel is slow without CUDA graphs: {report.graph_obstacle}")
 
     def attempt(self, examine: Callable[[], Result]) -> Result | None:
         """Return `examine`'s result. If it raises Unsupported, decline the call and return None."""

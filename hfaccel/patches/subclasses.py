@@ -11,6 +11,7 @@ import torch
 from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
+from hfaccel.executors.generic.packed_linears import calling_kernels
 from hfaccel.inspection import USER_CLASS, unpatched
 from hfaccel.patches.batching.entry import init_manager
 from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
@@ -51,9 +52,8 @@ def model_members(user_class: Any) -> dict[str, Any]:
             return user_class.__call__(self, *args, **kwargs)
         cache = kwargs.pop(CACHE_KEYWORD)
         if forward.uses_own_prefill and cache.get_seq_length() < forward.prompt_columns:
-            logits = forward.own_prefill(
-                functools.partial(user_class.__call__, self), cache, kwargs
-            )
+            call_model = calling_kernels(self, functools.partial(user_class.__call__, self))
+            logits = forward.own_prefill(call_model, cache, kwargs)
         else:
             logits = forward(cache, *args, **kwargs)
         return CausalLMOutputWithPast(logits=logits, **{CACHE_KEYWORD: cache})
@@ -99,6 +99,7 @@ def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -
         raise
     if state.latest.report is None:  # A mode that transformers loads from the Hub.
         state.decline(_OTHER_MODE)
+    state.warn_if_slow()
     return output
 
 

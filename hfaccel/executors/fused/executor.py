@@ -37,11 +37,11 @@ class FusedExecutor(Executor):
         self.cache_groups, self.state_groups = spec.cache_groups, spec.state_groups
         self._rotary = Rotary(spec.rotary, spec.dtype, self.device)
 
-        is_capturable = spec.is_capturable and backends[0].follows_addresses
+        self.graph_obstacle = spec.graph_obstacle
         key = (spec.graph_key, spec.cache_groups, spec.state_groups)
         # Without the weights, the key does not show all that a module's result depends on.
         self.identity = key if spec.kv_weights is not None else object()
-        self.graph_key = key if is_capturable else None
+        self.graph_key = None if spec.graph_obstacle else key
         all_experts = (layer.moe.experts for layer in spec.layers if layer.moe)
         self.graph_inputs = [x.addresses for x in all_experts if isinstance(x, Experts)]
         self.num_layers, self.has_experts = len(spec.layers), any(x.moe for x in spec.layers)

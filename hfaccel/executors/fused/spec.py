@@ -69,7 +69,7 @@ class ModelSpec(NamedTuple):
     ranks: Ranks
     pipeline: Pipeline | None
     graph_key: tuple[Any, ...]  # With the groups, all that a graph would build in.
-    is_capturable: bool  # A decode step's layers can be replayed from a graph.
+    graph_obstacle: str | None  # Why a decode step's layers cannot be replayed from a graph.
     tokens_are_independent: bool
     batch_shape: BatchShape
     num_opaque_modules: int

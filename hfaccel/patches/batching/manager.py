@@ -19,7 +19,6 @@ from hfaccel.patches.batching.monitor import Monitor
 from hfaccel.patches.batching.requests import Answer
 from hfaccel.patches.batching.settings import SamplingSettings, kv_budget
 from hfaccel.patches.independent_rows import waiting_loop
-from hfaccel.patches.report import report_of
 from hfaccel.patches.state import PatchState
 
 
@@ -42,8 +41,8 @@ class BatchingManager(stock.ContinuousBatchingManager):
         self._new_worker()
 
     def leave_report(self) -> None:
-        notes = self._state.notes_on(self._executor)
-        self._state.latest.report = report_of(self._usage, self._executor.backend, "fused", notes)
+        self._state.latest.report = self._state.report_on(self._executor, self._usage)
+        self._state.warn_if_slow()
 
     # Control
 

@@ -81,6 +81,8 @@ class GenericForward:
         self._num_columns += num_columns
         runner, graph = self.runner, self.runner.graph
         if in_prompt or embeds is not None or getattr(ids, "shape", None) != (num_rows, 1):
+            if not in_prompt and runner.graph is None:
+                runner.give_up_graphs("the model is not fed one token id per step")
             return runner.executor.run(inputs)
 
         if graph and self._watch and self._watch.has_changed(compare_buffers=True):
@@ -96,14 +98,13 @@ class GenericForward:
             return Report(
                 False, "the model's keys and values are not in the cache that it was given"
             )
-        notes = [*self.notes, *([f"no CUDA graphs: {runner.obstacle}"] if runner.obstacle else [])]
+        notes = list(self.notes)
         if runner.wants_graphs and not runner.has_replayed:
-            cause = "the answer was too short, or the model is fed several tokens per step"
-            notes.append(f"no CUDA graphs: {cause}")
+            notes.append("no CUDA graphs: the answer was too short for one to pay")
         backend = "triton" if runner.has_replayed and runner.executor.uses_triton else "torch"
         self._count_kv()
         self.usage.has_replayed = runner.has_replayed
-        return report_of(self.usage, backend, "generic", tuple(notes))
+        return report_of(self.usage, backend, "generic", tuple(notes), runner.obstacle)
 
     def close(self, cache_is_kept: bool) -> None:
         self.runner.drop_graph()

@@ -43,7 +43,8 @@ class Context:
 
         self.graph_key: list[Any] = [self.device, self.compute_dtype]
         self.weights: list[Tensor] = []
-        self.weights_are_known = self.is_capturable = self.tokens_are_independent = True
+        self.weights_are_known = self.tokens_are_independent = True
+        self.graph_obstacle: str | None = None
         self.num_opaque_modules = 0
         self.packed_modules: set[nn.Module] = set()  # Those whose packed weights are read.
         self.notes: tuple[str, ...] = ()
@@ -67,6 +68,10 @@ class Context:
         if text not in self.notes:
             self.notes += (text,)
 
+    def prevent_graphs(self, obstacle: str) -> None:
+        """Say why a decode step cannot be captured, with the remedy. The first cause stands."""
+        self.graph_obstacle = self.graph_obstacle or obstacle
+
     def is_stock(self, module: Any, part: str) -> bool:
         """Whether `module` is of the family's own class for this part, such as "MLP"."""
         cls = type(module)
@@ -88,6 +93,6 @@ class Context:
     @contextmanager
     def outside_graphs(self) -> Iterator[None]:
         """Extract modules that a graph can do without: the embedding and the head."""
-        is_capturable = self.is_capturable
+        obstacle = self.graph_obstacle
         yield
-        self.is_capturable = is_capturable
+        self.graph_obstacle = obstacle

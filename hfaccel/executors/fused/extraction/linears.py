@@ -83,7 +83,8 @@ def opaque_linear(context: Context, module: Any, shape: tuple[int, ...]) -> Line
 def extract_all_reduce(context: Context, shard: Shard | None) -> GroupAllReduce | None:
     if shard is None or shard.all_reduce is None:
         return None
-    context.is_capturable &= shard.all_reduce.can_be_captured
+    if not shard.all_reduce.can_be_captured:
+        context.prevent_graphs("the ranks' sums pass through the host; use the NCCL backend")
     context.graph_key.append(shard.all_reduce)
     return shard.all_reduce
 

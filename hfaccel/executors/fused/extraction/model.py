@@ -13,7 +13,7 @@ from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.pipeline import Pipeline, is_on_another_rank
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.distributed.tensor_parallel import is_deepspeed
-from hfaccel.errors import BadSplit, Unsupported
+from hfaccel.errors import SEVERAL_DEVICES, BadSplit, Unsupported
 from hfaccel.executors.fused.extraction import llama, llamagen
 from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.embedding import (
@@ -37,6 +37,7 @@ from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.skinny import linear_reference
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear
+from hfaccel.kernels.runtime import why_no_triton
 from hfaccel.quantization.formats.compressed import is_compressed
 
 _HUB_FLASH = re.compile(r"[\w.-]+/(vllm-)?flash-attn.*")  # Kernels from the Hub.
@@ -113,7 +114,7 @@ def extract_model(
         ranks=ranks,
         pipeline=pipeline,
         graph_key=(*context.graph_key, placeholders, input_scale, logit_scale, softcap),
-        is_capturable=context.is_capturable and len(stages) == 1 and pipeline is None,
+        graph_obstacle=_why_stages_have_no_graphs(stages, pipeline) or context.graph_obstacle,
         tokens_are_independent=context.tokens_are_independent,
         num_opaque_modules=context.num_opaque_modules,
         notes=context.notes,
@@ -138,6 +139,16 @@ def extract_stages(
         layers = tuple(extract_layer(context, module, index) for index, module in run)
         stages.append(Stage(layers, device, backend_for(device)))
     return tuple(stages)
+
+
+def _why_stages_have_no_graphs(stages: tuple[Stage, ...], pipeline: Pipeline | None) -> str | None:
+    if pipeline:
+        return "the model is pipelined over ranks; use tensor parallelism"
+    if len(stages) > 1:
+        return SEVERAL_DEVICES
+    if not stages[0].backend.follows_addresses:
+        return why_no_triton(stages[0].device)
+    return None
 
 
 def _guard_skipped_code(context: Context) -> Guard:

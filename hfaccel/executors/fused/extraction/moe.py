@@ -174,7 +174,8 @@ def _packed_experts(context: Context, matrices: tuple[list[Any], ...]) -> _Exper
         return None
     if first.dtype not in (None, context.compute_dtype):
         return None
-    context.is_capturable &= _has_packed_kernels(context)  # Or the host picks what to unpack.
+    if not _has_packed_kernels(context):
+        context.prevent_graphs("the host picks the experts to unpack; load in half precision")
     count = len(first.tensors)
     addresses = [[x.tensors[i].data_ptr() for x in role] for i in range(count) for role in matrices]
     return _ExpertWeights(matrices, np.array(addresses), None)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hfaccel.errors import Unsupported
+from hfaccel.errors import OFFLOADED, Unsupported
 from hfaccel.executors.fused.extraction.context import Context
 from hfaccel.executors.fused.extraction.token_wise import treats_tokens_independently
 from hfaccel.inspection import call_alteration, instance_forward, package_of
@@ -28,10 +28,10 @@ def extract_opaque(
     context.num_opaque_modules += 1
     is_independent, batch_shape = treats_tokens_independently(context, module), context.batch_shape
     context.tokens_are_independent &= is_independent
-    is_capturable = state is not None and is_independent and can_be_captured(module)
-    context.is_capturable &= is_capturable
-    if backend_for(context.device) is TRITON and not is_embedding:
-        context.note(_note_for(module, is_capturable))
+    if not (state is not None and is_independent and can_be_captured(module)):
+        context.prevent_graphs(_why_called(module))
+    elif backend_for(context.device) is TRITON and not is_embedding:
+        context.note(_why_called(module))
     context.weights_are_known &= state is not None
     for leaf in state or ():
         if isinstance(leaf, Tensor):
@@ -52,9 +52,12 @@ def extract_opaque(
     return OpaqueModule(function, shape)
 
 
-def _note_for(module: Any, is_capturable: bool) -> str:
+def _why_called(module: Any) -> str:
+    if any(x.is_meta for x in module.parameters()):
+        return OFFLOADED
     note = f"{type(module).__name__} has no kernel, so its own forward is called"
-    note += "" if is_capturable else ", outside graphs"
+    if any(package_of(type(x)) == "peft" for x in module.modules()):
+        return f"{note}; merge the adapter"
     if package_of(type(module)) == "gptqmodel":
         return f'{note}; load 4 or 8 bits with backend="gptq_triton" or "gemm_triton"'
     return f"{note}; see docs/quantisation.md for the formats that have one"

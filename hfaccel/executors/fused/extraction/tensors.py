@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.distributed.device_map import stored_weight
-from hfaccel.errors import Unsupported
+from hfaccel.errors import OFFLOADED, Unsupported
 from hfaccel.executors.fused.extraction.context import Context
 from hfaccel.kernels.gemm.weights import ChannelScaledWeight
 from hfaccel.quantization.dtensor import local
@@ -39,7 +39,8 @@ def extract_small_weight(context: Context, module: Any, any_dtype: bool = False)
     weight = parameter(module, "weight")
     if weight.device != context.device:
         weight = stored_weight(module).to(context.device)
-        context.is_capturable = context.weights_are_known = False
+        context.weights_are_known = False
+        context.prevent_graphs(OFFLOADED)
     return extract_tensor(context, weight, any_dtype)
 
 
