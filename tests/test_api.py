@@ -54,7 +54,7 @@ def test_report_describes_this_threads_latest_call(pair):
     report = hfaccel.report(pair.fast)
     backend = "triton" if ON_GPU else "torch"
     assert (report.backend, report.cuda_graph, report.prefill_tokens) == (backend, ON_GPU, 13)
-    assert str(report).startswith(f"hfaccel: accelerated, {backend} backend")
+    assert str(report).startswith(f"hfaccel: accelerated, fused executor, {backend} backend")
     in_thread(lambda: generate(pair.fast, **prompts(5))).result(TIMEOUT_S)
     assert hfaccel.report(pair.fast) is report
     assert in_thread(lambda: hfaccel.report(pair.fast)).result(TIMEOUT_S).prefill_tokens == 5

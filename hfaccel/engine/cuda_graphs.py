@@ -4,6 +4,7 @@ A graph holds the weights' addresses and its own buffers. Lengths and block tabl
 in those buffers, so it serves every cache and context length.
 """
 
+import functools
 import threading
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase, view_metadata, view_states
 from hfaccel.engine import graph_capture
+from hfaccel.engine.graph_capture import CaptureStreams, Graph
+from hfaccel.errors import Uncapturable
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.runtime import ceil_div, launching_on, next_power_of_two
 
@@ -51,13 +54,7 @@ class StepInputs(NamedTuple):
 class StepGraph:
     """A captured step, with the buffers that it reads and writes."""
 
-    def __init__(
-        self,
-        executor: Executor,
-        inputs: StepInputs,
-        sibling: torch.cuda.CUDAGraph | None,
-        streams: dict[torch.device, torch.cuda.Stream],
-    ) -> None:
+    def __init__(self, executor: Executor, inputs: StepInputs) -> None:
         phase, size, shares = inputs.shape
         num_seqs = 1 if phase is Phase.PREFILL else size
         self.embeds = inputs.cos_sin.new_zeros(size, executor.embedding_size, dtype=executor.dtype)
@@ -72,22 +69,16 @@ class StepGraph:
         ]
         state_buffers = zip(self.metadata[len(attention) :], executor.state_groups, strict=True)
         states = [view_states(buffer, group, num_seqs) for buffer, group in state_buffers]
-        self.has_head = executor.head_is_capturable and size <= MAX_CAPTURED_LOGIT_ROWS
-        length = None
-        if phase is Phase.PREFILL:  # It returns only the last token's hidden state.
-            self.has_head, length = False, attention[0].cu_seqlens_q[1:]
-        batch_info = BatchInfo(phase, self.cos_sin, attention, states)
-        self._kept_alive = (batch_info, executor.graph_inputs)
+        is_small = phase is not Phase.PREFILL and size <= MAX_CAPTURED_LOGIT_ROWS
+        self.has_head = executor.head_is_capturable and is_small
+        self._batch_info = BatchInfo(phase, self.cos_sin, attention, states)
+        self._kept_alive = executor.graph_inputs
+        self.graph: Graph | None = None  # Without one, each kernel is launched as usual.
 
-        # Every token is a padding row as yet, so the warm-up stores nothing.
-        def forward(is_warm_up: bool) -> Tensor:
-            wanted = None if length is None else (length - 1).clamp(min=0)
-            hidden_states = executor.forward(self.embeds, batch_info, wanted, is_warm_up)
-            if self.has_head:
-                return executor.compute_logits(hidden_states[None])[0]
-            return hidden_states
-
-        self.graph, self.output = graph_capture.capture(forward, sibling, streams, executor.device)
+    def capture(self, executor: Executor, sibling: Graph | None, streams: CaptureStreams) -> None:
+        """Raises Uncapturable. Every token is still a padding row, so nothing is stored."""
+        forward = functools.partial(self._forward, executor)
+        self.graph, self._output = graph_capture.capture(forward, sibling, streams, executor.device)
 
     def fits(self, inputs: StepInputs) -> bool:
         pairs = zip(inputs.metadata, self.metadata, strict=True)
@@ -102,8 +93,19 @@ class StepGraph:
             executor.look_up(inputs.tokens, out=self.embeds[:count])
         else:
             self.embeds[:count] = inputs.tokens
+        if self.graph is None:
+            return self._forward(executor, False)[:count]
         self.graph.replay()
-        return self.output[:count].clone()
+        return self._output[:count].clone()
+
+    def _forward(self, executor: Executor, is_warm_up: bool) -> Tensor:
+        batch_info, wanted = self._batch_info, None
+        if batch_info.phase is Phase.PREFILL:  # It returns only the last token's hidden state.
+            wanted = (batch_info.attention[0].cu_seqlens_q[1:] - 1).clamp(min=0)
+        hidden_states = executor.forward(self.embeds, batch_info, wanted, is_warm_up)
+        if self.has_head:
+            return executor.compute_logits(hidden_states[None])[0]
+        return hidden_states
 
 
 StepGraphs = dict[GraphShape, StepGraph]
@@ -115,7 +117,7 @@ class GraphCache:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._by_key: dict[Hashable, StepGraphs] = {}
-        self._capture_streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._capture_streams: CaptureStreams = {}
         self._last_stream: torch.Stream | None = None
 
     def graphs_for(self, executor: Executor) -> StepGraphs:
@@ -130,6 +132,7 @@ class GraphCache:
     def clear(self) -> None:
         with self._lock:
             self._by_key.clear()
+            self._capture_streams.clear()
 
     def replay(
         self, graphs: StepGraphs, executor: Executor, inputs: StepInputs
@@ -147,8 +150,19 @@ class GraphCache:
 
             step = graphs.get(inputs.shape)
             if step is None or not step.fits(inputs):
-                sibling = next((other.graph for other in graphs.values()), None)
                 with torch.inference_mode(False), torch.no_grad():
-                    step = StepGraph(executor, inputs, sibling, self._capture_streams)
-                graphs[inputs.shape] = step
+                    step = StepGraph(executor, inputs)
+                    self._capture(step, graphs, executor)
+                if step.graph:
+                    graphs[inputs.shape] = step
             return step.replay(executor, inputs), step.has_head
+
+    def _capture(self, step: StepGraph, graphs: StepGraphs, executor: Executor) -> None:
+        """After a failure, the rest of this call captures nothing. The next call tries again."""
+        if executor.graph_obstacle:
+            return
+        sibling = next((other.graph for other in graphs.values()), None)
+        try:
+            step.capture(executor, sibling, self._capture_streams)
+        except Uncapturable as obstacle:
+            executor.graph_obstacle = str(obstacle)

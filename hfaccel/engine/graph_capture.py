@@ -1,17 +1,42 @@
-"""Captures a function's GPU work in a CUDA graph."""
+"""Captures a function's GPU work in a CUDA graph, while other threads go on with theirs.
 
+It uses the CUDA runtime directly. During a capture by `torch.cuda.CUDAGraph`, no thread can draw
+random numbers on the card, and after a failed one none can ever again.
+"""
+
+import functools
+import importlib
 import threading
-from collections.abc import Callable
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-# torch allows one capture at a time, and no CUDA random numbers during it.
+from hfaccel.engine.capture_gate import GATE
+from hfaccel.errors import Uncapturable
+
+Output = TypeVar("Output")
+PoolId = tuple[int, int]
+
+MAX_ATTEMPTS = 3
 CAPTURE_LOCK = threading.Lock()
 
 
 def works_on(device: torch.device) -> bool:
-    return device.type == "cuda"
+    return device.type == "cuda" and not torch.version.hip and _has_bindings()
+
+
+def obstacle_on(device: torch.device) -> str | None:
+    """Say why a GPU has no graphs, with the remedy. A CPU needs none."""
+    if device.type == "cpu" or works_on(device):
+        return None
+    if device.type == "cuda" and not torch.version.hip:
+        return "hfaccel captures them with NVIDIA's bindings; install cuda-bindings"
+    return "hfaccel captures them only on NVIDIA cards; use one from Ampere on"
 
 
 def is_expected(device: torch.device) -> bool:
@@ -19,41 +44,146 @@ def is_expected(device: torch.device) -> bool:
     return device.type != "cpu" or works_on(device)
 
 
+class CaptureStream:
+    """The use of a stream that torch never hands out, and of the cuBLAS workspace that it has.
+
+    Graphs that were captured on one stream share that workspace, so they must not run at once.
+    torch never frees it, so the next owner takes the stream over.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        idle = _IDLE_STREAMS[device]
+        try:
+            self.stream, self._workspaces = idle.pop()
+        except IndexError:
+            cuda = _runtime()
+            handle = _checked(cuda.cudaStreamCreateWithFlags(cuda.cudaStreamNonBlocking))
+            self.stream = torch.cuda.ExternalStream(int(handle), device)
+            self._workspaces = torch.cuda.graph_pool_handle()
+        weakref.finalize(self, idle.append, (self.stream, self._workspaces)).atexit = False
+
+    def make_workspaces(self) -> None:
+        """Make this thread's, in a pool of their own: torch.compile frees everybody's."""
+        with _allocating_in(self._workspaces, self.stream.device):
+            x = torch.zeros(8, 8, dtype=torch.float16, device=self.stream.device)
+            torch.addmm(x[0], x @ x, x)
+
+
+CaptureStreams = dict[torch.device, CaptureStream]
+_IDLE_STREAMS: dict[torch.device, list[tuple[torch.cuda.Stream, Any]]] = defaultdict(list)
+
+
+class Graph:
+    """A captured function. Its scratch memory is a private pool of torch's allocator."""
+
+    def __init__(self, pool: PoolId, stream: CaptureStream) -> None:
+        self.pool = pool
+        self._stream = stream
+        self._device = stream.stream.device
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Record the current stream's work. Raises RuntimeError if CUDA has spoilt the capture."""
+        cuda, handle = _runtime(), self._stream.stream.cuda_stream
+        with _allocating_in(self.pool, self._device):
+            release = weakref.finalize(
+                self, torch._C._cuda_releasePool, self._device.index, self.pool
+            )
+            release.atexit = False
+            relaxed = cuda.cudaStreamCaptureMode.cudaStreamCaptureModeRelaxed
+            _checked(cuda.cudaStreamBeginCapture(handle, relaxed))
+            try:
+                yield
+            except BaseException:
+                status, recorded = cuda.cudaStreamEndCapture(handle)
+                if not status:
+                    cuda.cudaGraphDestroy(recorded)
+                raise
+            recorded = _checked(cuda.cudaStreamEndCapture(handle))
+        try:
+            # With torch's cudaMallocAsync backend, the graph allocates for itself.
+            flag = cuda.cudaGraphInstantiateFlags.cudaGraphInstantiateFlagAutoFreeOnLaunch
+            self._executable = _checked(cuda.cudaGraphInstantiate(recorded, flag))
+        finally:
+            cuda.cudaGraphDestroy(recorded)
+        weakref.finalize(self, cuda.cudaGraphExecDestroy, self._executable).atexit = False
+
+    def replay(self) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._device.index)
+        _checked(_runtime().cudaGraphLaunch(self._executable, stream))
+
+
 def capture(
-    forward: Callable[[bool], Tensor],
-    sibling: torch.cuda.CUDAGraph | None,
-    streams: dict[torch.device, torch.cuda.Stream],
+    forward: Callable[[bool], Output],
+    sibling: Graph | None,
+    streams: CaptureStreams,
     device: torch.device,
-) -> tuple[torch.cuda.CUDAGraph, Tensor]:
+) -> tuple[Graph, Output]:
     """Warm up with `forward(True)`, then capture `forward(False)`. Returns it and its output.
 
-    The graph shares scratch memory with `sibling`, so the two must not run at once. `streams`
-    keeps each device's capture stream.
+    The graph shares scratch memory with `sibling`, so the two must not run at once. Nor must those
+    that share `streams`. Raises Uncapturable if only the capture fails.
     """
-    if device not in streams:
-        streams[device] = torch.cuda.Stream(device)
-    own_stream, capture_stream = torch.cuda.current_stream(device), streams[device]
-    capture_stream.wait_stream(own_stream)
-    with torch.cuda.stream(capture_stream):
-        forward(True)  # Compiles the kernels.
-        with CAPTURE_LOCK:
-            try:
-                captured = _capture(forward, sibling)
-            except torch.OutOfMemoryError:
-                # A capture can neither use nor free the memory that torch has cached.
-                torch.cuda.empty_cache()
-                captured = _capture(forward, sibling)
-    own_stream.wait_stream(capture_stream)
-    return captured
+    with torch.cuda.device(device):
+        if device not in streams:
+            streams[device] = CaptureStream(device)
+        own_stream, stream = torch.cuda.current_stream(device), streams[device]
+        stream.stream.wait_stream(own_stream)
+        try:
+            with torch.cuda.stream(stream.stream), GATE.standing():
+                stream.make_workspaces()
+                forward(True)  # Compiles the kernels.
+                return _capture(forward, sibling, stream)
+        finally:
+            own_stream.wait_stream(stream.stream)
 
 
 def _capture(
-    forward: Callable[[bool], Tensor], sibling: torch.cuda.CUDAGraph | None
-) -> tuple[torch.cuda.CUDAGraph, Tensor]:
-    """Capture without `torch.cuda.graph`, which would always empty the allocator's cache."""
-    graph = torch.cuda.CUDAGraph()
-    graph.capture_begin(None if sibling is None else sibling.pool(), capture_error_mode="relaxed")
+    forward: Callable[[bool], Output], sibling: Graph | None, stream: CaptureStream
+) -> tuple[Graph, Output]:
+    for attempt in range(1, MAX_ATTEMPTS + 1):
+        graph = Graph(sibling.pool if sibling else torch.cuda.graph_pool_handle(), stream)
+        try:
+            with GATE.turn(), graph.capturing():
+                output = forward(False)
+            return graph, output
+        except torch.OutOfMemoryError:
+            if attempt == MAX_ATTEMPTS:
+                raise
+            torch.cuda.empty_cache()  # A capture can neither use nor free what torch has cached.
+        except RuntimeError:
+            _clear_error(stream.stream.device)
+    raise Uncapturable("CUDA kept refusing the capture; does another thread synchronise the card?")
+
+
+@contextmanager
+def _allocating_in(pool: Any, device: torch.device) -> Iterator[None]:
+    """Send the current stream's allocations to a pool. Each use keeps it until it is released."""
+    torch._C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
     try:
-        return graph, forward(False)
+        yield
     finally:
-        graph.capture_end()
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def _clear_error(device: torch.device) -> None:
+    """Let a launch report the spoilt capture's error, which torch would blame on the next one."""
+    with suppress(RuntimeError):
+        torch.zeros(1, device=device).add_(1)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise RuntimeError(f"CUDA error: {status.name}")
+    return values[0] if values else None
+
+
+@functools.cache
+def _has_bindings() -> bool:
+    return bool(find_spec("cuda") and find_spec("cuda.bindings"))
+
+
+@functools.cache
+def _runtime() -> Any:
+    return importlib.import_module("cuda.bindings.runtime")

@@ -68,7 +68,9 @@ class PatchState:
             notes.append("prefix_cache was not used: recurrent layers keep no state for a prefix")
         if self.fp8_kv and not executor.cache_groups[0].scales:
             notes.append('kv_cache="fp8" was not used: latent attention keeps its own precision')
-        obstacle = executor.graph_obstacle if graph_capture.is_expected(executor.device) else None
+        obstacle = None
+        if graph_capture.is_expected(executor.device):
+            obstacle = executor.graph_obstacle or graph_capture.obstacle_on(executor.device)
         return report_of(usage, executor.backend, "fused", tuple(notes), obstacle)
 
     def warn_if_slow(self) -> None:
