@@ -18,7 +18,7 @@ _LIBRARIES = (
 # A trainer undoes `eval()` before it generates.
 END_DROPOUT = "call model.eval(), or set disable_dropout=True in a TRL trainer's config"
 # Why there are no graphs, on either executor.
-OFFLOADED = "weights are offloaded; keep the model on one GPU, quantised if need be"
+OFFLOADED = "accelerate moves weights in every step; keep them on one GPU, quantised if need be"
 SEVERAL_DEVICES = "the layers are on several devices; use one GPU, or tensor parallelism"
 
 

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from transformers.utils.generic import GeneralInterface, ModelOutput
 
+from hfaccel.equivalents import HUB_KERNELS, is_liger_forward, is_liger_rope
+
 Methods = tuple[tuple[type, tuple[str, ...]], ...]  # Classes, each with some method names.
 
 _FOLLOWED_PACKAGES = (
@@ -44,6 +46,7 @@ class Guard:
     def __init__(self, methods: Methods, implementations: tuple[str, ...]) -> None:
         """`implementations` are the keys that will be looked up in transformers' registries."""
         self.replaced: str | None = None  # The first name that is not bound to stock's code.
+        self.homes: set[str] = set()  # The modules that define what such names are bound to.
         self.code: set[CodeType] = set()  # All that is guarded.
         self._implementations = implementations
         self._scopes: dict[int, _Scope] = {}
@@ -73,8 +76,10 @@ class Guard:
             scope.unbound.add(name)
         elif name not in scope.bound:
             value = scope.bound[name] = namespace[name]
+            if _is_equivalent(value, owner, name):
+                return
             if _is_misplaced(value, owner, name):
-                self.replaced = self.replaced or label
+                self._note_replaced(value, label)
             elif name not in _NOT_FOLLOWED:
                 self._visit(value, label)
 
@@ -89,12 +94,17 @@ class Guard:
                     self._add_binding(mapping, key, f"the {key} implementation")
             return
         if callable(value) and is_foreign(value) and not _is_harmless(value):
-            self.replaced = self.replaced or label
-            return
+            return self._note_replaced(value, label)
         if isinstance(value, FunctionType):
             self._follow(value)
+        elif isinstance(value, torch.nn.Module):
+            self._add_binding(vars(value), "forward", label)
         for function in _inner_functions(value):
             self._visit(function, label)
+
+    def _note_replaced(self, value: Any, label: str) -> None:
+        self.replaced = self.replaced or label
+        self.homes.add(home_of(value))
 
     def _follow(self, function: FunctionType) -> None:
         """Guard the global functions that this one names."""
@@ -138,9 +148,15 @@ def instance_override(instance: Any, names: tuple[str, ...]) -> str | None:
     """Name a method that the instance has in place of its class's."""
     own = getattr(instance, "__dict__", {})
     for name in own.keys() & names:
-        if getattr(own[name], "__func__", None) is not getattr(type(instance), name, own):
+        if not is_own_method(instance, name, own[name]):
             return name
     return None
+
+
+def is_own_method(instance: Any, name: str, method: Any) -> bool:
+    """Whether `method` is what the instance's class gives it under this name."""
+    is_bound = getattr(method, "__self__", None) is instance
+    return is_bound and getattr(method, "__func__", method) is getattr(type(instance), name, None)
 
 
 def is_foreign(function: Any) -> bool:
@@ -157,6 +173,12 @@ def home_of(function: Any) -> str:
     if hasattr(type(function), "__globals__") or inspect.ismethod(function):
         return getattr(function, "__globals__", {}).get("__name__", "")
     return (function if isinstance(function, type) else type(function)).__module__
+
+
+def _is_equivalent(value: Any, owner: Any, name: str) -> bool:
+    if isinstance(owner, type):
+        return name == "forward" and is_liger_forward(owner, value)
+    return is_liger_rope(owner.get("__name__", ""), name, value)
 
 
 def _is_harmless(function: Any) -> bool:
@@ -197,7 +219,7 @@ def _inner_functions(value: Any) -> list[Any]:
     inner = [value.__wrapped__] if "__wrapped__" in getattr(value, "__dict__", ()) else []
     if isinstance(value, FunctionType) and value.__closure__:
         enclosed = dict(inspect.getclosurevars(value).nonlocals)
-        if home_of(value) == "transformers.integrations.hub_kernels":
+        if home_of(value) == HUB_KERNELS:
             enclosed.pop("implementation", None)  # An installed package's version of the function.
         inner += [x for x in enclosed.values() if isinstance(x, FunctionType | GeneralInterface)]
     return inner

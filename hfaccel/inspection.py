@@ -6,7 +6,8 @@ from accelerate.hooks import AlignDevicesHook
 from torch import nn
 from torch.nn.modules import module as torch_module
 
-from hfaccel.guards import home_of, instance_override
+from hfaccel.equivalents import LigerLayer, is_equivalent_forward, is_own_kernel_func, liger_layer
+from hfaccel.guards import home_of, instance_override, is_own_method
 
 USER_CLASS = "_hfaccel_user_class"  # On the subclasses that `patch` makes.
 # What calling a module runs, and what the forwards that hfaccel stands in for call on `self`.
@@ -26,8 +27,9 @@ def unpatched(cls: type) -> type:
 
 
 def stock_call(module: nn.Module) -> Any:
-    """Return the `__call__` that a patched module had before."""
-    return getattr(type(module), USER_CLASS).__call__
+    """Return the `__call__` that the module has when it is not patched."""
+    cls = type(module)
+    return getattr(cls, USER_CLASS, cls).__call__
 
 
 def package_of(thing: Any) -> str:
@@ -43,15 +45,50 @@ def only_moves_tensors(hook: Any) -> bool:
     return type(hook) is AlignDevicesHook
 
 
+def forward_name(module: Any) -> str:
+    """Name the attribute that holds the module's forward, beneath accelerate's moves of tensors."""
+    attributes = module.__dict__
+    if "_hf_hook" not in attributes or not all(map(only_moves_tensors, accelerate_hooks(module))):
+        return "forward"
+    is_hooked = package_of(getattr(attributes.get("forward"), "func", None)) == "accelerate"
+    return "_old_forward" if is_hooked else "forward"
+
+
+def forward_of(module: Any) -> Any:
+    return getattr(module, forward_name(module), None)
+
+
+def liger_layer_of(module: Any) -> LigerLayer | None:
+    """Say what the module computes, if it runs one of Liger's forwards."""
+    return liger_layer(forward_of(module))
+
+
 def instance_forward(module: Any) -> Any:
-    """Return the instance's own forward, unless it only moves tensors between devices."""
-    own = module.__dict__.get("forward")
-    if own is None:
+    """Return the instance's own forward, unless it is the class's or a known equivalent."""
+    if "forward" not in module.__dict__:
         return None
-    moves = all(map(only_moves_tensors, accelerate_hooks(module)))
-    if moves and package_of(getattr(own, "func", None)) == "accelerate":
-        own = module._old_forward
-    return None if getattr(own, "__func__", None) is type(module).forward else own
+    own = forward_of(module)
+    is_known = is_own_method(module, "forward", own) or is_equivalent_forward(module, own)
+    return None if is_known else own
+
+
+def kernel_funcs(module: Any) -> dict[str, Any]:
+    """Return the functions, such as RoPE, that `kernels` has made into the module's own modules."""
+    return module.__dict__.get("_kernel_funcs", {})
+
+
+def replaced_kernel_func(module: Any) -> str | None:
+    for name, entry in kernel_funcs(module).items():
+        if not is_own_kernel_func(module, name, entry) or call_alteration(entry):
+            return name
+    return None
+
+
+def rope_depends_on_length(module: Any) -> bool:
+    """Whether it is a rotary module whose frequencies change with the highest position."""
+    rope_type = getattr(module, "rope_type", None)
+    kinds = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
+    return any("dynamic" in kind or kind == "longrope" for kind in map(str, kinds))
 
 
 def is_distributing(forward: Any) -> bool:
@@ -66,6 +103,8 @@ def call_alteration(module: nn.Module, may_be_sharded: bool = False) -> str | No
     own = instance_forward(module)
     if own is not None and not (may_be_sharded and is_distributing(own)):
         return "a replaced forward"
+    if name := replaced_kernel_func(module):
+        return f"its own {name}"
     if not _HELPER_METHODS.isdisjoint(vars(module)):
         name = instance_override(module, MODULE_METHODS[1:])
         return name and f"its own {name}"

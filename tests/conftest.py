@@ -57,6 +57,14 @@ def bitsandbytes_keeps_its_dtype(monkeypatch):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def hub():
+    from tests.helpers.hub import hub_is_reachable  # After the environment has been set.
+
+    with hub_is_reachable():
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def interpreter_repairs():
     if not ON_GPU and importlib.util.find_spec("triton"):
         repair_interpreter()

@@ -12,12 +12,14 @@ from hfaccel.kernels.attention import flash
 from tests.helpers.pairs import (
     DEVICE,
     WITH_LOGITS,
+    Pair,
     build_model,
     build_pair,
     check,
     generate,
     prompts,
 )
+from tests.helpers.tiny_models import text_model, text_prompts
 
 
 @pytest.fixture
@@ -107,3 +109,56 @@ def test_the_real_package_is_as_accurate_as_stock(implementation, window):
         exact = model.float()(*whole).logits[:, -10:]
     error = (torch.stack(output.logits, 1) - exact).abs().mean()
     assert error <= 1.25 * (rounded - exact).abs().mean()
+
+
+def dense_attention(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False,
+                    window_size=(-1, -1), softcap=0.0, s_aux=None):  # fmt: skip
+    """Stands in for `flash_attn_func`, on [rows, tokens, heads, head_dim]."""
+    q.sum().item()  # No graph may hold it.
+    k, v = (x.repeat_interleave(q.shape[2] // x.shape[2], 2) for x in (k, v))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * (softmax_scale or q.shape[-1] ** -0.5)
+    scores = (scores / softcap).tanh() * softcap if softcap else scores
+    keys = torch.arange(k.shape[1], device=DEVICE)
+    back = keys[-q.shape[1] :, None] - keys
+    reach = len(keys) if window_size[0] < 0 else window_size[0]
+    weights = scores.masked_fill((back < 0) | (back > reach), -torch.inf).exp()
+    total = weights.sum(-1, keepdim=True) + (0 if s_aux is None else s_aux.exp()[:, None, None])
+    return torch.einsum("bhqk,bkhd->bqhd", weights / total, v)
+
+
+def packed_attention(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q=0, max_seqlen_k=0,
+                     dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1),
+                     softcap=0.0, s_aux=None):  # fmt: skip
+    """Stands in for `flash_attn_varlen_func`."""
+    splits = (cu_seqlens_q.diff().tolist(), *[cu_seqlens_k.diff().tolist()] * 2)
+    rows = zip(*(x[None].split(y, 1) for x, y in zip((q, k, v), splits, strict=True)), strict=True)
+    options = (dropout_p, softmax_scale, causal, window_size, softcap, s_aux)
+    return torch.cat([dense_attention(*row, *options)[0] for row in rows])
+
+
+@pytest.fixture
+def package_for_stock(monkeypatch):
+    """transformers finds the stand-ins where it looks for any FlashAttention package."""
+    utils = transformers.modeling_flash_attention_utils
+    functions = (dense_attention, packed_attention, None, utils._pad_input, utils._unpad_input)
+    monkeypatch.setattr(utils, "_loaded_implementation", None)
+    with mock.patch.object(utils, "_lazy_imports", return_value=functions):
+        utils.lazy_import_flash_attention("flash_attention_2")
+
+
+FLASH_TYPES = ["phi", "gemma2", "gpt_oss", "cohere2", "deepseek_v3", "lfm2", "gpt_neox", "opt"]
+
+
+@pytest.mark.usefixtures("package_for_stock", "graphs")
+@pytest.mark.pairwise(strength=1)
+@pytest.mark.parametrize("kind", FLASH_TYPES)
+@pytest.mark.parametrize("rows", ["one", "padded", "with holes"])
+def test_a_generic_model_keeps_its_graphs(kind, rows):
+    pair = Pair(text_model(kind), hfaccel.patch(text_model(kind), executor="generic"))
+    for model in pair:
+        model.config._attn_implementation = "flash_attention_2"
+    inputs = text_prompts(12) if rows == "one" else text_prompts(12, 7)
+    if rows == "with holes":
+        inputs["attention_mask"][0, 5:9] = 0
+    check(pair, **inputs, max_new_tokens=14)  # Past the window.
+    assert hfaccel.report(pair.fast).cuda_graph, hfaccel.report(pair.fast)

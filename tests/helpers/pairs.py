@@ -16,6 +16,7 @@ import transformers
 
 import hfaccel
 from hfaccel.models import ArcticForCausalLM, SolarForCausalLM
+from tests.helpers.hub import as_loaded
 
 DEVICE = torch.device(os.environ.get("HFACCEL_TEST_DEVICE", "cpu"))
 PAD, BOS, FIRST_TEXT_ID = 0, 1, 3
@@ -102,7 +103,7 @@ def build_model(family="llama", seed=0, **overrides):
             else:
                 gain = 0.7 if "o_proj" in name else 1.6
                 parameter.copy_(gain * noise / parameter.shape[1] ** 0.5)
-    return model.to(DEVICE).eval()
+    return as_loaded(model.to(DEVICE).eval())
 
 
 def build_pair(family="llama", **overrides):

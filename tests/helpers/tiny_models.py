@@ -8,6 +8,8 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
+from tests.helpers.hub import as_loaded
+
 DEVICE = torch.device(os.environ.get("HFACCEL_TEST_DEVICE", "cpu"))
 VOCAB_SIZE, WINDOW, IMAGE_TOKEN = 128, 16, 120
 TEXT_TYPES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -75,7 +77,7 @@ def randomise(model, seed):
             noise = torch.randn(parameter.shape, generator=generator)
             parameter.add_(0.1 * noise)
     model.generation_config.eos_token_id, model.generation_config.pad_token_id = None, 0
-    return model.to(DEVICE).eval()
+    return as_loaded(model.to(DEVICE).eval())
 
 
 def text_model(kind, seed=0, **overrides):

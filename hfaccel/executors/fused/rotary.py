@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.inspection import rope_depends_on_length
 from hfaccel.kernels.runtime import upload
 
 # Decode steps' values are computed ahead, to save launches, within both of these limits.
@@ -25,13 +26,6 @@ class RotarySpec(NamedTuple):
     layer_types: tuple[str | None, ...]
     is_multimodal: bool  # It takes three positions per token, which are equal for text.
 
-    @property
-    def depends_on_length(self) -> bool:
-        """Whether its frequencies change with the highest position that it is given."""
-        rope_type = self.module.rope_type
-        kinds = rope_type.values() if isinstance(rope_type, dict) else [rope_type]
-        return any("dynamic" in kind or kind == "longrope" for kind in kinds)
-
     def cos_sin(self, like: Tensor, position_ids: Tensor) -> Tensor:
         """Turn [tokens] into [tokens, 2, pairs]."""
         position_ids = position_ids.expand(3, 1, -1) if self.is_multimodal else position_ids[None]
@@ -49,7 +43,8 @@ class RotarySpec(NamedTuple):
 
 class Rotary:
     def __init__(self, spec: RotarySpec, dtype: torch.dtype, device: torch.device) -> None:
-        self.spec, self.depends_on_length = spec, spec.depends_on_length
+        self.spec = spec
+        self.depends_on_length = rope_depends_on_length(spec.module)
         self._like = torch.empty(0, dtype=dtype, device=device)
         self._ahead = self._like  # [steps, rows, 2, pairs]
         self._ahead_from = np.zeros(0, np.int64)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hfaccel.distributed.device_map import device_of
+from hfaccel.equivalents import is_liger_forward
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.families import family_of, wrapper_of
 from hfaccel.guards import is_foreign
@@ -53,7 +54,8 @@ def read_outer_call(model: Any) -> OuterCall:
 def _read_outer_call(model: Any) -> OuterCall:
     check_global_hooks()
     _, stock = family_of(model)
-    if type(model).forward is not stock.forward or is_foreign(stock.forward):
+    is_replaced = is_foreign(stock.forward) and not is_liger_forward(stock, stock.forward)
+    if type(model).forward is not stock.forward or is_replaced:
         raise Unsupported("the model's class has its own forward")
     if not (wrapper_of(model) or hasattr(model.model, USER_CLASS)):
         raise Unsupported("the base model was exchanged after patching; patch again")
@@ -64,6 +66,8 @@ def _read_outer_call(model: Any) -> OuterCall:
 
     dtype, link = None, instance_forward(model) or stock.forward
     while (link := getattr(link, "__func__", link)) is not stock.forward:
+        if is_liger_forward(stock, link):
+            break
         code = getattr(link if inspect.isfunction(link) else type(link).__call__, "__code__", None)
         file, name = (code.co_filename.replace("\\", "/"), code.co_name) if code else ("", "")
         if file.endswith("trl/trainer/utils.py") and name == "_fused_forward":

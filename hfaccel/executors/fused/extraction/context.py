@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from hfaccel.cache.spec import CacheSpec, Grouper, StateSpec
 from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.ranks import Ranks
+from hfaccel.equivalents import LIGER_PARTS
 from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.family import Family
 from hfaccel.executors.fused.layers import Attention
 from hfaccel.executors.fused.spec import BatchShape
 from hfaccel.guards import is_foreign
-from hfaccel.inspection import call_alteration
+from hfaccel.inspection import call_alteration, liger_layer_of
 
 
 def check_fit(shapes_agree: bool) -> None:
@@ -73,7 +74,9 @@ class Context:
         self.graph_obstacle = self.graph_obstacle or obstacle
 
     def is_stock(self, module: Any, part: str) -> bool:
-        """Whether `module` is of the family's own class for this part, such as "MLP"."""
+        """Whether `module` is the family's own version of this part, such as "MLP", or Liger's."""
+        if part in LIGER_PARTS and (liger := liger_layer_of(module)):
+            return liger.part == part
         cls = type(module)
         return self.family.defines(cls, part) and not is_foreign(cls.forward)
 

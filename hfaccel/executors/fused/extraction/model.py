@@ -1,7 +1,6 @@
 """Extracts a whole model, afresh for every call."""
 
 import itertools
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +12,7 @@ from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.pipeline import Pipeline, is_on_another_rank
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.distributed.tensor_parallel import is_deepspeed
+from hfaccel.equivalents import is_flash_attention
 from hfaccel.errors import SEVERAL_DEVICES, BadSplit, Unsupported
 from hfaccel.executors.fused.extraction import llama, llamagen
 from hfaccel.executors.fused.extraction.context import Context, check_fit
@@ -40,7 +40,6 @@ from hfaccel.kernels.operands import Linear
 from hfaccel.kernels.runtime import why_no_triton
 from hfaccel.quantization.formats.compressed import is_compressed
 
-_HUB_FLASH = re.compile(r"[\w.-]+/(vllm-)?flash-attn.*")  # Kernels from the Hub.
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", *flash.PACKAGES)
 
 
@@ -169,7 +168,7 @@ def _check_config(context: Context) -> None:
     if context.compute_dtype != dtype != torch.float32:
         raise Unsupported(f"{dtype} weights are autocast to {context.compute_dtype}")
     implementation = config._attn_implementation or "eager"
-    if implementation not in _ATTENTIONS and not _HUB_FLASH.fullmatch(implementation):
+    if implementation not in _ATTENTIONS and not is_flash_attention(implementation):
         raise Unsupported(f"the attention implementation is {implementation!r}")
     looks_ahead = getattr(config, "use_bidirectional_attention", None) in (True, "all")
     if looks_ahead or getattr(config, "is_causal", True) is False:

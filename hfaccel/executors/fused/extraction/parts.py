@@ -13,20 +13,29 @@ from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.linears import extract_linear, halves_of
 from hfaccel.executors.fused.extraction.tensors import extract_small_weight
 from hfaccel.executors.fused.layers import MLP
+from hfaccel.inspection import liger_layer_of
 from hfaccel.kernels.activation import Activation
 from hfaccel.kernels.operands import RMSNorm
 
 
 def extract_norm(context: Context, module: Any) -> RMSNorm:
     context.children(module, "RMSNorm")
-    cls: type = type(module)
-    names = _names_read_by(cls)
-    eps = module.variance_epsilon if "variance_epsilon" in names else module.eps
-    has_weight = module.with_scale if "with_scale" in names else True
-    context.graph_key += (eps, has_weight)
+    if liger_layer_of(module):
+        if module.offset not in (0, 1):
+            raise Unsupported(f"Liger's RMSNorm adds {module.offset} to its weight")
+        eps = module.variance_epsilon
+        has_weight = getattr(module, "weight", None) is not None
+        zero_centered = module.offset == 1
+    else:
+        cls: type = type(module)
+        names = _names_read_by(cls)
+        eps = module.variance_epsilon if "variance_epsilon" in names else module.eps
+        has_weight = module.with_scale if "with_scale" in names else True
+        zero_centered = context.family.zero_centered_norms
+    context.graph_key += (eps, has_weight, zero_centered)
     weight = extract_small_weight(context, module) if has_weight else None
     check_fit(weight is None or weight.ndim == 1)
-    return RMSNorm(weight, eps, context.family.zero_centered_norms)
+    return RMSNorm(weight, eps, zero_centered)
 
 
 def optional_norm(context: Context, parts: dict[str, Any], name: str | None) -> RMSNorm | None:
@@ -45,8 +54,17 @@ def extract_mlp(
 def mlp_modules(context: Context, module: Any) -> tuple[list[Any], Activation]:
     """Return an MLP's gate, up and down modules, of which the first two may be one."""
     parts, family = context.children(module, "MLP"), context.family
-    activation = extract_activation(context, getattr(module, family.activation))
-    return [parts[name] for name in family.mlp_linears], activation
+    liger = liger_layer_of(module)
+    linears = [parts[name] for name in (liger.linears if liger else family.mlp_linears)]
+    return linears, activation_in(context, module, family.activation)
+
+
+def activation_in(context: Context, module: Any, name: str) -> Activation:
+    """Extract the activation that an MLP, or a stack of experts, holds under this name."""
+    if liger := liger_layer_of(module):  # It has its own built in.
+        context.graph_key.append(liger.activation)
+        return liger.activation
+    return extract_activation(context, getattr(module, name))
 
 
 def extract_activation(context: Context, module: Any) -> Activation:
