@@ -7,16 +7,18 @@ the buffers of the call's cache. What is kept is the plan that was made from an 
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hfaccel.engine import graph_capture
+from hfaccel.engine.graph_capture import CaptureStreams, Graph
 from hfaccel.errors import Uncapturable
 from hfaccel.executors.generic.executor import GenericExecutor, split_output
 from hfaccel.executors.generic.plan import Plan, Trace, make_plan
+from hfaccel.executors.generic.references import SWITCH_LOCK, References
 from hfaccel.executors.generic.step_inputs import StepInputs
 from hfaccel.kernels.runtime import launching_on
 
@@ -33,36 +35,50 @@ class PlanCache:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()  # Held while a graph is made.
-        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._streams: CaptureStreams = {}
         self.plans: dict[Trace, Plan] = {}
         # Never replayed again. A new graph takes one's memory pool, which torch would not reuse.
-        self._retired: dict[torch.device, list[torch.cuda.CUDAGraph]] = {}
+        self._retired: dict[torch.device, list[Graph]] = {}
 
-    def capture(
-        self, function: Callable[[bool], Any], device: torch.device
-    ) -> tuple[torch.cuda.CUDAGraph, Any]:
+    def capture(self, function: Callable[[bool], Any], device: torch.device) -> tuple[Graph, Any]:
         """Capture a graph for one call. The caller holds the lock."""
         retired = self._retired.get(device)
         return graph_capture.capture(
             function, retired.pop() if retired else None, self._streams, device
         )
 
-    def retire(self, graph: torch.cuda.CUDAGraph, device: torch.device) -> None:
+    def retire(self, graph: Graph, device: torch.device) -> None:
         self._retired.setdefault(device, []).append(graph)
 
     def clear(self) -> None:
         with self.lock:
             self.plans.clear()
             self._retired.clear()
+            self._streams.clear()
 
 
 class TracedGraph:
     """A decode step, traced from the model and captured."""
 
-    def __init__(self, executor: GenericExecutor, inputs: dict[str, Any], kept: PlanCache) -> None:
-        self.executor, self.num_replays = executor, 0
+    def __init__(
+        self,
+        executor: GenericExecutor,
+        inputs: dict[str, Any],
+        kept: PlanCache,
+        has_callbacks: bool,
+    ) -> None:
+        self.executor = executor
+        self.num_replays = 0
         self.inputs = StepInputs(executor.cache, inputs, executor.device, executor.takes_mask)
-        trace, recorder, self._layout = executor.trace(self.inputs)
+        references = References(executor.model)
+        observation = None if executor.is_stock() else executor.observation(references)
+        trace, recorder, self._layout = executor.trace(self.inputs, references, observation)
+        # Set if the graph skips code that is neither stock's nor a known equivalent.
+        self.observation = observation if observation and observation.ran_foreign_code else None
+        if has_callbacks and observation and observation.ran_scripts:
+            raise Uncapturable(
+                "a callback could change what your code in the model reads; leave one out"
+            )
         self._externals, self.tensors = recorder.externals, executor.model_tensors()
         self.guards, self.device = [executor.guard()], executor.device
         self.read_ahead = [recorder.tensors[~buffer] for buffer in trace.host_buffers]
@@ -77,8 +93,9 @@ class TracedGraph:
                 self.graph, self._outputs = kept.capture(self._run, self.device)
             finally:
                 recorder.undo()
-        if not known:
-            self._compare_with_model(inputs, trace, recorder.undo)
+        if not known or self.observation:
+            with SWITCH_LOCK:
+                self._compare_with_model(inputs, trace, recorder.undo)
         with kept.lock:
             kept.plans[trace] = self.plan
             if len(kept.plans) > MAX_PLANS:
@@ -110,19 +127,18 @@ class TracedGraph:
     def _compare_with_model(
         self, inputs: dict[str, Any], trace: Trace, undo: Callable[[], None]
     ) -> None:
-        """Check a new plan against the model's own step, with its true lengths."""
+        """Check a plan against the model's own step, with its own kernels and true lengths."""
         snapshot = self.executor.snapshot()
         try:
             self.graph.replay()
             actual = [tensor.clone() for tensor in self._outputs]
             undo()
-            output = self.executor.run(inputs)
-            expected = split_output(output)[1]
+            with self.observation.trial() if self.observation else nullcontext():
+                output = self.executor.run(inputs)
+                logits, expected = output.logits, split_output(output)[1]
             shapes_agree = [x.shape for x in actual] == [x.shape for x in expected]
             dtypes = {view.dtype for x in trace.operations for view in x.outputs if view}
-            if not (
-                shapes_agree and is_close(self._layout.fill(actual).logits, output.logits, dtypes)
-            ):
+            if not (shapes_agree and is_close(self._layout.fill(actual).logits, logits, dtypes)):
                 raise Uncapturable("the model computes something else on a cache of fixed size")
         finally:
             snapshot.restore()
@@ -138,9 +154,8 @@ class GenericRunner:
         self.executor, self._kept, self._has_callbacks = executor, kept, has_callbacks
         self.graph: TracedGraph | None = None
         self.wants_graphs = graph_capture.works_on(executor.device)
-        self.obstacle: str | None = None  # Why it gave graphs up.
+        self.obstacle = graph_capture.obstacle_on(executor.device)  # Why it has no graphs.
         self.has_replayed = False
-        self._is_observed = False
         self._num_short_lived = 0
 
     def give_up_graphs(self, obstacle: str) -> None:
@@ -155,8 +170,6 @@ class GenericRunner:
             if self.graph is None and self.wants_graphs and steps_left >= MIN_GRAPH_STEPS:
                 if obstacle := self.executor.graph_obstacle():
                     self.give_up_graphs(obstacle)
-                elif not (self._is_observed or self.executor.is_stock()):
-                    return self._observe(inputs)
                 else:
                     self._capture(inputs)
             if self.graph is None:
@@ -167,26 +180,16 @@ class GenericRunner:
     def drop_graph(self, is_planned: bool = False) -> None:
         if (graph := self.graph) is None:
             return
-        self.graph, self._is_observed = None, False
+        self.graph = None
         self._kept.retire(graph.graph, graph.device)
         self._num_short_lived += graph.num_replays < MIN_GRAPH_STEPS and not is_planned
         if self._num_short_lived == MAX_SHORT_LIVED_GRAPHS:
             self.give_up_graphs("the model, its inputs or its cache change at every step")
 
-    def _observe(self, inputs: dict[str, Any]) -> Any:
-        """Run a plain step, and see whether the code that is not stock's could be skipped."""
-        output, observation = self.executor.run_observed(inputs)
-        self._is_observed = True
-        if observation.effect:
-            self.give_up_graphs(observation.effect)
-        elif observation.ran_scripts and self._has_callbacks:
-            self.give_up_graphs("a callback could change what your code inside the model reads")
-        return output
-
     def _capture(self, inputs: dict[str, Any]) -> None:
         try:
             with _collector_paused():
-                self.graph = TracedGraph(self.executor, inputs, self._kept)
+                self.graph = TracedGraph(self.executor, inputs, self._kept, self._has_callbacks)
         except Uncapturable as obstacle:
             self.give_up_graphs(str(obstacle))
 

@@ -83,6 +83,11 @@ class DenseKV:
     def capacity(self) -> int:
         return self.buffers[0].shape[2]
 
+    @property
+    def is_in_place(self) -> bool:
+        """Whether the layer still holds the views that it was given."""
+        return self.layer.keys is self._shown[0] and self.layer.values is self._shown[1]
+
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """Do what the layer's own `update` does, without copying the past."""
         layer, new = self.layer, (keys, values)
@@ -105,7 +110,7 @@ class DenseKV:
     def reserve(self, count: int) -> None:
         """Take over what the layer holds now, with room for `count` more columns."""
         held = (self.layer.keys, self.layer.values)
-        is_in_place = held[0] is self._shown[0] and held[1] is self._shown[1]
+        is_in_place = self.is_in_place
         if is_in_place and self.end + count <= self._usable:
             return
         num_rows, _, num_held, _ = held[0].shape
@@ -166,9 +171,15 @@ class DenseKV:
         self.buffers, self._shown, self._usable = (), (None, None), 0
 
     @contextmanager
-    def fixed_shapes(self, counters: Counters) -> Iterator[None]:
-        """Make the layer act as a static one for a decode step: lengths are tensors."""
-        size = min(self.window or self.capacity, self.capacity)
+    def fixed_shapes(self, counters: Counters, trial_length: int | None) -> Iterator[None]:
+        """Make the layer act as a static one for a decode step: lengths are tensors.
+
+        With a `trial_length`, it shows so many columns of zeros instead of its own.
+        """
+        size = trial_length or min(self.window or self.capacity, self.capacity)
+        offset = counters.offset if self.window else 0
+        if trial_length:
+            offset = offset * 0
         num_updates = 0
 
         def update(keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
@@ -177,6 +188,8 @@ class DenseKV:
             if num_updates or keys.shape[2] != 1 or not all(map(_fits, self.buffers, new)):
                 raise Uncapturable("a decode step does not add one column to each cache layer")
             num_updates += 1
+            if trial_length:
+                return tuple(x.new_zeros(*x.shape[:2], size, x.shape[3]) for x in self.buffers)
             for buffer, states in zip(self.buffers, new, strict=True):
                 buffer.index_copy_(2, counters.end[None], states.to(buffer.dtype))
             if self.window:
@@ -187,7 +200,7 @@ class DenseKV:
             "update": update,
             "is_compileable": True,
             "get_seq_length": lambda: counters.length + num_updates,
-            "get_mask_sizes": lambda *_: (size, counters.offset if self.window else 0),
+            "get_mask_sizes": lambda *_: (size, offset),
             # Code that reads these would freeze a length into the graph. Let it fail instead.
             **dict.fromkeys(("keys", "values", "cumulative_length")),
         }

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -12,27 +12,36 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from hfaccel.errors import Uncapturable
+from hfaccel.equivalents import is_flash_attention
+from hfaccel.errors import OFFLOADED, SEVERAL_DEVICES, Uncapturable
 from hfaccel.executors.generic.dense_cache import DenseCache
+from hfaccel.executors.generic.lengths import LengthWatch, telltale_length
+from hfaccel.executors.generic.observation import Observation
 from hfaccel.executors.generic.packed_linears import calling_kernels
 from hfaccel.executors.generic.plan import Trace
-from hfaccel.executors.generic.python_state import Observation, Snapshot
-from hfaccel.executors.generic.recorder import Recorder
+from hfaccel.executors.generic.python_state import Snapshot
+from hfaccel.executors.generic.reach import CHECKPOINTS, TRUSTED
+from hfaccel.executors.generic.recorder import UNSEEN_KERNEL, Recorder
+from hfaccel.executors.generic.references import References
 from hfaccel.executors.generic.step_inputs import StepInputs
-from hfaccel.guards import Guard, guard_for, is_foreign
+from hfaccel.guards import Guard, guard_for, home_of, is_foreign
 from hfaccel.inspection import (
     MODULE_METHODS,
     accelerate_hooks,
+    forward_of,
     has_global_hooks,
     has_hooks,
     instance_forward,
+    kernel_funcs,
     only_moves_tensors,
+    replaced_kernel_func,
     unpatched,
 )
 from hfaccel.kernels.runtime import triton_runs_on
 
 _LIBRARY_BASES = frozenset(PreTrainedModel.__mro__)
-_SET_UP_METHODS = ("__init__", "reset_parameters")
+_SET_UP_METHODS = ("__init__", "reset_parameters", "extra_repr", "_get_name")
+_JUDGED_APART = {"forward", "_old_forward", *_SET_UP_METHODS}
 
 
 class OutputLayout(NamedTuple):
@@ -71,11 +80,6 @@ class GenericExecutor:
         with self.cache.growing_in_place():
             return self.call(**inputs)
 
-    def run_observed(self, inputs: dict[str, Any]) -> tuple[Any, Observation]:
-        observation = Observation(self.model.modules())
-        with self.cache.growing_in_place(), observation.watching():
-            return self.call(**inputs), observation
-
     def graph_obstacle(self) -> str | None:
         """Say why the model, as it is now, has to be called at every step."""
         if has_global_hooks():
@@ -85,9 +89,11 @@ class GenericExecutor:
                 return f"a hook on {name or 'the model'} is called at every step; remove it"
             for hook in accelerate_hooks(module):
                 if not only_moves_tensors(hook) or hook.offload:
-                    return "accelerate moves weights in every step; keep them on one GPU"
+                    return OFFLOADED
+            if any(x is not None and x.device != self.device for x in module._parameters.values()):
+                return SEVERAL_DEVICES
         attention = self.model.config.get_text_config(decoder=True)._attn_implementation
-        if attention not in ("sdpa", "eager", None):
+        if attention not in ("sdpa", "eager", None) and not is_flash_attention(attention):
             return f'{attention} needs the length on the host; use attn_implementation="sdpa"'
         return None
 
@@ -100,17 +106,36 @@ class GenericExecutor:
         return guard_for(methods, tuple(filter(None, keys)))
 
     def is_stock(self) -> bool:
-        """Whether all the code is transformers' or PEFT's, which keeps state only in attributes."""
+        """Whether all the code is stock's, which keeps state only in attributes, or equivalent."""
+        return not self._added_packages()
+
+    def has_scripts(self) -> bool:
+        """Whether some of the code is neither a known library's nor a checkpoint's."""
+        return not self._added_packages() <= {*TRUSTED, CHECKPOINTS, "liger_kernel"}
+
+    def _added_packages(self) -> set[str]:
+        """Name the packages of all that has been put into the model, or in place of its code."""
+        added: list[Any] = []
         for module in self.model.modules():
-            own = (value for name, value in vars(module).items() if name != "forward")
-            if instance_forward(module) or any(map(_is_foreign_function, own)):
-                return False
-        return not self.guard().replaced
+            own = (value for name, value in vars(module).items() if name not in _JUDGED_APART)
+            added += filter(_is_foreign_function, own)
+            added += filter(_is_foreign_tensor, _tensors_of(module))
+            if forward := instance_forward(module):
+                added.append(forward)
+            if name := replaced_kernel_func(module):
+                added.append(forward_of(kernel_funcs(module)[name]) or kernel_funcs(module)[name])
+        homes = {home_of(getattr(x, "func", x)) for x in added} | self.guard().homes
+        return {home.partition(".")[0] for home in homes}
 
     def model_tensors(self) -> list[Tensor]:
         """List what the modules hold. A trace has only views, which miss a new `.data`."""
-        holders = (x for m in self.model.modules() for x in (m._parameters, m._buffers, vars(m)))
-        held = (x for holder in holders for x in holder.values() if isinstance(x, Tensor))
+        modules = self.model.modules()
+        held = (
+            x
+            for m in modules
+            for x in (*_tensors_of(m), *vars(m).values())
+            if isinstance(x, Tensor)
+        )
         return [
             x for x in held if x.layout == torch.strided and not is_traceable_wrapper_subclass(x)
         ]
@@ -120,30 +145,19 @@ class GenericExecutor:
         snapshot.add_objects((*self.model.modules(), cache, *cache.layers))
         return snapshot
 
-    def trace(self, inputs: StepInputs) -> tuple[Trace, Recorder, OutputLayout]:
+    def observation(self, references: References) -> Observation:
+        known_code = {*references.known_code(), Recorder.__torch_dispatch__.__code__}
+        return Observation(list(self.model.modules()), known_code)
+
+    def trace(
+        self, inputs: StepInputs, references: References, observation: Observation | None
+    ) -> tuple[Trace, Recorder, OutputLayout]:
         """Record a decode step with fixed shapes. The model and the cache are left as they were."""
+        with references.in_place():
+            recorder, layout, tensors = self._record(inputs, observation)
+            if observation and observation.ran_foreign_code:
+                self._check_in_a_trial(inputs, observation, recorder)
         kv_buffers = [buffer for kv in inputs.layers for buffer in kv.buffers]
-        recorder, snapshot = Recorder(self.device, kv_buffers), self.snapshot()
-        recorder.view_of(inputs.counters)
-        try:
-            with ExitStack() as stack:
-                for kv, counters in zip(inputs.layers, inputs.layer_counters(), strict=True):
-                    stack.enter_context(kv.fixed_shapes(counters))
-                with recorder:
-                    layout, tensors = split_output(self.call(**inputs.arguments))
-            if recorder.refusal:
-                raise Uncapturable(recorder.refusal)
-            if snapshot.has_changed():
-                raise Uncapturable("the model or its cache keeps state in Python between steps")
-        except (Uncapturable, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            # If the fault is not in the fixed shapes, the plain step raises it again.
-            problem = f"the model's code fails on a cache of fixed size ({type(error).__name__})"
-            raise Uncapturable(recorder.refusal or problem) from None
-        finally:
-            snapshot.restore()
-            recorder.undo()
         trace = Trace(
             tuple(recorder.operations),
             tuple(recorder.branches),
@@ -155,6 +169,54 @@ class GenericExecutor:
             bool(self.model._can_compile_fullgraph),
         )
         return trace, recorder, layout
+
+    def _check_in_a_trial(
+        self, inputs: StepInputs, observation: Observation, traced: Recorder
+    ) -> None:
+        tensors = (*self.model_tensors(), inputs.arguments["input_ids"])
+        length = telltale_length(size for tensor in tensors for size in tensor.shape)
+        trial = self._record(inputs, observation, length)[0]
+        if [x.value for x in trial.branches] != [x.value for x in traced.branches]:
+            raise Uncapturable("a decode step branches on the mask or the cache")
+        # What one pass alone has read, and no operation has made, comes from such a kernel.
+        lasting = {*trial.externals, *traced.constants}
+        if any(
+            x.device == self.device and not (x.untyped_storage() in lasting or inputs.owns(x))
+            for x in traced.tensors
+        ):
+            raise Uncapturable(UNSEEN_KERNEL)
+
+    def _record(
+        self, inputs: StepInputs, observation: Observation | None, trial_length: int | None = None
+    ) -> tuple[Recorder, OutputLayout, list[Tensor]]:
+        kv_buffers = [buffer for kv in inputs.layers for buffer in kv.buffers]
+        recorder = Recorder(self.device, kv_buffers, inputs.recurrent_states())
+        recorder.view_of(inputs.counters)
+        arguments = inputs.trial_arguments(trial_length) if trial_length else inputs.arguments
+        snapshot = self.snapshot()
+        try:
+            with observation.trial() if observation else nullcontext():
+                with ExitStack() as stack:
+                    for kv, counters in zip(inputs.layers, inputs.layer_counters(), strict=True):
+                        stack.enter_context(kv.fixed_shapes(counters, trial_length))
+                    if observation and trial_length:
+                        stack.enter_context(LengthWatch(observation, trial_length))
+                    with recorder:
+                        layout, tensors = split_output(self.call(**arguments))
+                if recorder.refusal:
+                    raise Uncapturable(recorder.refusal)
+                if snapshot.has_changed():
+                    raise Uncapturable("the model or its cache keeps state in Python between steps")
+        except (Uncapturable, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            # If the fault is not in the fixed shapes, the plain step raises it again.
+            problem = f"the model's code fails on a cache of fixed size ({type(error).__name__})"
+            raise Uncapturable(recorder.refusal or problem) from None
+        finally:
+            snapshot.restore()
+            recorder.undo()
+        return recorder, layout, tensors
 
 
 def _method_names(cls: type) -> tuple[str, ...]:
@@ -174,6 +236,14 @@ def _method_names(cls: type) -> tuple[str, ...]:
             codes = (getattr(methods[name], "__code__", None) for name in found)
             found = {x for code in codes if code for x in code.co_names if x in methods} - names
     return (*(MODULE_METHODS if issubclass(cls, nn.Module) else ()), *sorted(names))
+
+
+def _tensors_of(module: nn.Module) -> tuple[Tensor | None, ...]:
+    return (*module._parameters.values(), *module._buffers.values())
+
+
+def _is_foreign_tensor(tensor: Tensor | None) -> bool:
+    return type(tensor) not in (nn.Parameter, Tensor) and is_foreign(type(tensor))
 
 
 def _is_foreign_function(value: Any) -> bool:

@@ -15,6 +15,7 @@ from hfaccel.executors.generic.operations import Operation, View
 aten = torch.ops.aten
 # Others' operations may wait for the device out of sight, which would break a capture.
 _KNOWN_NAMESPACES = ("aten", "prims", "hfaccel", "bitsandbytes")
+UNSEEN_KERNEL = "a decode step launches a kernel outside torch's dispatcher; use PyTorch's own"
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
@@ -62,17 +63,23 @@ def _traits(function: Any) -> _Traits:
 class Recorder(TorchDispatchMode):
     """Raises Uncapturable, before running it, at an operation that a graph could not replay."""
 
-    def __init__(self, device: torch.device, scratch: Collection[Tensor]) -> None:
-        """Writes to `scratch` tensors need not be undone."""
+    def __init__(
+        self, device: torch.device, scratch: Collection[Tensor], states: Collection[Tensor] = ()
+    ) -> None:
+        """Writes to `scratch` tensors need not be undone.
+
+        The recurrent `states` are always put back, since a kernel may write to them unseen.
+        """
         super().__init__()
         self.device = device
         self.operations: list[Operation] = []
         self.branches: list[Branch] = []
         self.externals: list[torch.UntypedStorage] = []  # What existed before the step.
         self.tensors: list[Tensor] = []  # A tensor in each of those.
-        self.overwritten: list[tuple[Tensor, Tensor]] = []  # With their earlier values.
+        self.overwritten = [(x, x.clone()) for x in states]  # With their earlier values.
+        self.constants: set[torch.UntypedStorage] = set()  # Externals that the step has made.
         self.refusal: str | None = None  # Kept, since the model might catch the exception.
-        self._scratch = {tensor.untyped_storage() for tensor in scratch}
+        self._scratch = {tensor.untyped_storage() for tensor in (*scratch, *states)}
         self._buffers = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()
         self._num_created = 0
         self._unwritten: set[int] = set()
@@ -104,6 +111,7 @@ class Recorder(TorchDispatchMode):
                 return function._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if function is aten.lift_fresh.default:  # A constant, which the step may go on to change.
             function = aten.clone.default
+            self.constants.add(args[0].untyped_storage())
         elif traits.is_view:
             return function(*args, **kwargs)
         try:
@@ -136,7 +144,7 @@ class Recorder(TorchDispatchMode):
         if self._unwritten and not traits.only_allocates:
             self._unwritten.difference_update(writes)
             if not self._unwritten.isdisjoint(operation.reads):
-                raise Uncapturable("a decode step launches a kernel outside torch's dispatcher")
+                raise Uncapturable(UNSEEN_KERNEL)
         result = function(*args, **kwargs)
         results = result if isinstance(result, tuple | list) else (result,)
         outputs = tuple([self._created(item) for item in results])

@@ -50,11 +50,27 @@ class StepInputs:
         by_group = [Counters(*row) for row in self.counters]
         return [by_group[group] for group in self._groups]
 
+    def trial_arguments(self, length: int) -> dict[str, Any]:
+        """Return the arguments with a mask of this length, whose last column is a spare one."""
+        if self._mask is None:
+            return self.arguments
+        mask = self._mask.new_ones(len(self._mask), length)
+        mask[:, -1] = 0
+        return self.arguments | {"attention_mask": mask}
+
+    def recurrent_states(self) -> list[Tensor]:
+        return [state for _, _, state in self._states]
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether `tensor` lies in the mask or in the KV buffers."""
+        own = [self._mask, *(buffer for buffers in self._buffers for buffer in buffers)]
+        return any(x is not None and x.untyped_storage() is tensor.untyped_storage() for x in own)
+
     def holds(self, tensor: Tensor) -> bool:
         """Whether `tensor` lies in one of the cache's own attributes."""
         layers = self._cache.cache.layers
         held = [x for layer in layers for x in vars(layer).values() if isinstance(x, Tensor)]
-        held += [state for _, _, state in self._states]
+        held += self.recurrent_states()
         return any(x.untyped_storage() is tensor.untyped_storage() for x in held)
 
     def load(self, inputs: dict[str, Any]) -> bool:

@@ -46,6 +46,13 @@ def changed_internals() -> str | None:
     return None
 
 
+def next_kwargs(model: Any, outputs: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Extend generate()'s arguments by a step, with the very call that stock's loops make."""
+    return model._update_model_kwargs_for_generation(
+        outputs, kwargs, is_encoder_decoder=model.config.is_encoder_decoder
+    )
+
+
 def warn_if_untested() -> None:
     """Warn, once per process, if transformers is outside the tested range."""
     _warn_if_untested(sys.modules["transformers"].__version__)  # It replaces its own module.

@@ -20,9 +20,11 @@ from hfaccel.engine.generic_runner import is_close
 from hfaccel.engine.sampler import Scores
 from hfaccel.executors.generic.dense_cache import DenseKV, has_plain_kv
 from hfaccel.executors.generic.python_state import Snapshot
-from hfaccel.inspection import package_of, unpatched
+from hfaccel.executors.generic.references import SWITCH_LOCK
+from hfaccel.inspection import package_of, rope_depends_on_length, unpatched
 from hfaccel.kernels.runtime import upload
 from hfaccel.patches.compat.outer_call import autocast_on
+from hfaccel.patches.compat.versions import next_kwargs
 from hfaccel.patches.generic.forward import GenericForward
 from hfaccel.patches.generic.steps import ModelSteps, sampled_dtype
 
@@ -49,11 +51,10 @@ def _has_only_kv(layer: Any) -> bool:
 
 
 def _treats_tokens_alone(module: nn.Module) -> bool:
-    rope_type = str(getattr(module, "rope_type", ""))
     return (
         package_of(unpatched(type(module))) in ("torch", "transformers")
         and all(type(x) is nn.Parameter for x in module.parameters(recurse=False))
-        and not (module.training or "dynamic" in rope_type or "longrope" in rope_type)
+        and not (module.training or rope_depends_on_length(module))
     )
 
 
@@ -82,7 +83,7 @@ class DraftedModelSteps(ModelSteps):
 
     def max_draft(self, costs: DraftCosts, tokens_left: float) -> float:
         layers = self.forward.dense.filled_layers()
-        if self._is_off or not all(kv.buffers for kv in layers):
+        if self._is_off or not all(kv.is_in_place for kv in layers):
             return 0
         # Whether the mask or only the cache makes a window is unknown, so no draft may cross one.
         room = min((kv.room() for kv in layers), default=0)
@@ -95,6 +96,10 @@ class DraftedModelSteps(ModelSteps):
         ids = ids[: ids.index(pad_token_id)] if pad_token_id in ids else ids
         if len(ids) < 2:
             return []
+        with SWITCH_LOCK:
+            return self._verify(ids)
+
+    def _verify(self, ids: list[int]) -> list[Tensor]:
         layers, snapshot = self.forward.dense.filled_layers(), Snapshot()
         snapshot.add_objects((*self.model.modules(), self.forward.cache))
         ends = [kv.end for kv in layers]
@@ -113,7 +118,9 @@ class DraftedModelSteps(ModelSteps):
         return [] if self._is_off else list(sampled_dtype(logits).unbind(1))
 
     def take(self, next_inputs: Tensor, logits: Tensor) -> Scores | None:
-        if self._is_off or any(kv.buffers is not buffers for kv, buffers in self._written):
+        # After `unpatch()`, the model's own step gives the layers new tensors.
+        is_intact = all(kv.is_in_place and kv.buffers is buffers for kv, buffers in self._written)
+        if self._is_off or not is_intact:
             return None
         self._num_taken += 1
         if not self._is_trusted:
@@ -146,4 +153,4 @@ class DraftedModelSteps(ModelSteps):
         return self.forward.runner.executor.run(inputs | {"return_dict": True}).logits
 
     def _extended(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        return self.model._update_model_kwargs_for_generation(CausalLMOutputWithPast(), kwargs)
+        return next_kwargs(self.model, CausalLMOutputWithPast(), kwargs)

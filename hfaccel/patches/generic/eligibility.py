@@ -11,6 +11,7 @@ from hfaccel.engine import graph_capture
 from hfaccel.errors import Unsupported
 from hfaccel.executors.generic.dense_cache import has_plain_kv
 from hfaccel.executors.generic.executor import GenericExecutor
+from hfaccel.inspection import rope_depends_on_length
 from hfaccel.patches.compat.wrappers import check_resident
 from hfaccel.patches.eligibility import check_not_packed
 from hfaccel.patches.paged_cache import PagedCache
@@ -107,7 +108,7 @@ def check_without_cache(
 
 def _depends_on_length_or_chance(module: nn.Module) -> bool:
     attributes = vars(module)
-    if any(kind in str(attributes.get("rope_type")) for kind in ("dynamic", "longrope")):
+    if rope_depends_on_length(module):
         return True
     rates = [
         x for name, x in attributes.items() if name == "p" or "drop" in name or "jitter" in name

@@ -38,6 +38,7 @@ class GenericForward:
         self.has_callbacks = has_callbacks
         self.may_draft = False
         self._watch: ModelWatch | None = None
+        self._takes_other_steps = False  # Than those of one token id per row.
 
     def begin_wave(self, cache: Any) -> Any:
         """Start again with other rows and this empty cache, which it returns."""
@@ -81,12 +82,13 @@ class GenericForward:
         self._num_columns += num_columns
         runner, graph = self.runner, self.runner.graph
         if in_prompt or embeds is not None or getattr(ids, "shape", None) != (num_rows, 1):
-            if not in_prompt and runner.graph is None:
-                runner.give_up_graphs("the model is not fed one token id per step")
+            self._takes_other_steps |= not in_prompt
             return runner.executor.run(inputs)
 
-        if graph and self._watch and self._watch.has_changed(compare_buffers=True):
-            runner.drop_graph()
+        if graph and self._watch:
+            has_changed = self._watch.has_changed(compare_buffers=True)
+            if has_changed or (graph.observation and graph.observation.has_changed()):
+                runner.drop_graph()
         output = runner.run_step(inputs, self.dense.max_columns - self._num_columns)
         if self.has_callbacks and runner.graph is not graph:
             self._watch = ModelWatch(self.model, runner.graph, ()) if runner.graph else None
@@ -99,12 +101,16 @@ class GenericForward:
                 False, "the model's keys and values are not in the cache that it was given"
             )
         notes = list(self.notes)
+        obstacle = runner.obstacle
         if runner.wants_graphs and not runner.has_replayed:
-            notes.append("no CUDA graphs: the answer was too short for one to pay")
+            if self._takes_other_steps:
+                obstacle = "the model's own code feeds it more than one token id per step"
+            else:
+                notes.append("no CUDA graphs: the answer was too short for one to pay")
         backend = "triton" if runner.has_replayed and runner.executor.uses_triton else "torch"
         self._count_kv()
         self.usage.has_replayed = runner.has_replayed
-        return report_of(self.usage, backend, "generic", tuple(notes), runner.obstacle)
+        return report_of(self.usage, backend, "generic", tuple(notes), obstacle)
 
     def close(self, cache_is_kept: bool) -> None:
         self.runner.drop_graph()

@@ -4,6 +4,7 @@ from typing import Any
 
 from hfaccel.engine.decode_loop import DecodeLoop, Steps
 from hfaccel.engine.speculative_steps import SpeculativeSteps
+from hfaccel.patches.compat.versions import next_kwargs
 from hfaccel.patches.generic import drafts
 from hfaccel.patches.generic.forward import GenericForward
 from hfaccel.patches.generic.steps import ModelSteps, last_logits
@@ -27,8 +28,8 @@ def run_request(
     """Prefill and decode. Returns the cache."""
     model = forward.model
     kwargs = {name: x for name, x in kwargs.items() if name not in ("streamer", "synced_gpus")}
-    outputs = model._prefill(request.input_ids, request.config, kwargs, True)
-    kwargs = model._update_model_kwargs_for_generation(outputs, kwargs)
+    outputs = model._prefill(request.input_ids, request.config, kwargs, is_first_iteration=True)
+    kwargs = next_kwargs(model, outputs, kwargs)
     steps_class = drafts.DraftedModelSteps if forward.may_draft else ModelSteps
     steps: Steps
     steps = plain = steps_class(forward, request, kwargs, cache_is_kept)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hfaccel.engine.sampler import Scores
+from hfaccel.patches.compat.versions import next_kwargs
 from hfaccel.patches.generic.forward import GenericForward
 from hfaccel.patches.text_request import TextRequest
 
@@ -45,7 +46,7 @@ class ModelSteps:
             self._input_ids, next_sequence_length=1, **self.kwargs
         )
         outputs = model(**inputs, return_dict=True)
-        self.kwargs = model._update_model_kwargs_for_generation(outputs, self.kwargs)
+        self.kwargs = next_kwargs(model, outputs, self.kwargs)
         return Scores(last_logits(outputs), self._rows)
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:

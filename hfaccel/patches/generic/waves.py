@@ -17,6 +17,7 @@ from hfaccel.engine import memory
 from hfaccel.engine.continuous.scheduler import MAX_RUNNING_ROWS
 from hfaccel.engine.noise import StockNoise, borrow_generator
 from hfaccel.executors.generic.dense_cache import capacity_for, held_bytes
+from hfaccel.inspection import rope_depends_on_length
 from hfaccel.patches.generic.forward import GenericForward
 from hfaccel.patches.generic.own_loop import run_request
 from hfaccel.patches.in_step import why_in_step
@@ -36,13 +37,14 @@ def why_not_in_waves(forward: GenericForward, call: Call, kwargs: dict[str, Any]
     config = call.model.config.get_text_config(decoder=True)
     if cause := why_in_step(request, getattr(config, "vocab_size", 0)):
         return cause
-    if forward.has_callbacks or forward.runner.executor.graph_obstacle():
+    executor = forward.runner.executor
+    if forward.has_callbacks or executor.graph_obstacle() or executor.has_scripts():
         return "a hook or other code of yours is shown every row at every step; remove it"
     for name, value in kwargs.items():
         is_by_row = name in _BY_ROW and getattr(value, "shape", ())[:1] == call.input_ids.shape[:1]
         if isinstance(value, Tensor | dict | list) and not is_by_row:
             return f"`{name}` cannot be split by row; pass fewer rows"
-    if any(getattr(x, "rope_type", None) in ("dynamic", "longrope") for x in call.model.modules()):
+    if any(map(rope_depends_on_length, call.model.modules())):
         return "this kind of RoPE depends on the batch's longest row"
     return None
 

@@ -1,5 +1,6 @@
 """Which steps the generic executor replays, and that the others are still stock's."""
 
+import functools
 import inspect
 import itertools
 
@@ -26,7 +27,14 @@ from tests.helpers.pairs import (
     new_tokens,
     prompts,
 )
-from tests.helpers.tiny_models import image_prompts, text_model, text_prompts, vision_model
+from tests.helpers.tiny_models import (
+    image_prompts,
+    randomise,
+    settings_for,
+    text_model,
+    text_prompts,
+    vision_model,
+)
 
 pytestmark = pytest.mark.usefixtures("graphs")
 SAMPLED = {"do_sample": True, "top_k": 0}
@@ -299,6 +307,51 @@ def test_two_images_with_one_prompt_and_a_prefix_cache():
     other = inputs | {"pixel_values": -3 * inputs["pixel_values"]}
     assert not torch.equal(check(pair, **other, **SAMPLED), first)
     assert "prefix_cache was not used" in str(hfaccel.report(pair.fast))
+
+
+def llama_vision():
+    text = settings_for("llama") | {"cross_attention_layers": [1]}
+    tower = {"hidden_size": 16, "intermediate_size": 16, "attention_heads": 2, "max_num_tiles": 1}
+    tower |= {"num_hidden_layers": 2, "num_global_layers": 1, "intermediate_layers_indices": [0]}
+    tower |= {"image_size": 8, "patch_size": 4, "supported_aspect_ratios": [[1, 1]]}
+    config = transformers.MllamaConfig(
+        text_config=text, vision_config=tower | {"vision_output_dim": 32}, image_token_index=120
+    )
+    torch.manual_seed(0)
+    return randomise(transformers.MllamaForConditionalGeneration(config), 0)
+
+
+@pytest.mark.usefixtures("free_drafts")
+@pytest.mark.filterwarnings("ignore:hfaccel is slow")
+@pytest.mark.parametrize("lengths", [(9,), (9, 4)])
+@pytest.mark.parametrize("with_image", [False, True])
+def test_llama_3_2_vision(lengths, with_image):
+    inputs, rows = text_prompts(*lengths), len(lengths)
+    if with_image:
+        ones = functools.partial(torch.ones, dtype=torch.long, device=DEVICE)
+        inputs |= {
+            "pixel_values": torch.linspace(-2, 2, rows * 192, device=DEVICE).view(
+                -1, 1, 1, 3, 8, 8
+            ),
+            "aspect_ratio_ids": ones(rows, 1),
+            "aspect_ratio_mask": ones(rows, 1, 1),
+            "cross_attention_mask": ones(rows, 9, 1, 1),
+        }
+    check(Pair(llama_vision(), hfaccel.patch(llama_vision())), **inputs, max_new_tokens=16)
+
+
+@pytest.mark.parametrize("kind", ["gemma3_text", "gemma3n_text"])
+def test_a_rope_of_one_layer_type_that_depends_on_the_length_rules_waves_out(kind):
+    rope = {"sliding_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    rope["full_attention"] = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 8.0}
+    pair = pair_of(kind, rope_parameters=rope, max_position_embeddings=16)
+    inputs = text_prompts(40, 5, 6, 7)
+    check(pair, **inputs, **SAMPLED)
+    hfaccel.patch(
+        pair.fast, executor="generic", kv_memory=hfaccel.report(pair.fast).peak_kv_bytes // 2
+    )
+    with pytest.raises(torch.OutOfMemoryError, match="RoPE depends on the batch's longest row"):
+        generate(pair.fast, **inputs)
 
 
 @pytest.mark.parametrize(("kind", "executor"), [("llama", "fused"), ("opt", "generic")])
