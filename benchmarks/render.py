@@ -222,6 +222,17 @@ def tensor_parallel() -> str:
     return table("GPUs|A layer's shard, µs|Kernels, ms|Collectives, ms|Estimated step, ms", rows)
 
 
+def loaded() -> str:
+    run, rows = stored("loaded_h100"), []
+    for x in run["results"]:
+        seconds, stock = x["seconds"], x["stock_seconds"]
+        ratios = [f"{seconds / x['plain_seconds']:.3f}×", f"{stock:.2f}", f"{stock / seconds:.1f}×"]
+        rows.append([x["kernels"], f"{seconds:.3f}", *ratios])
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    figures = table("Kernels|Seconds|Of the time without|Stock, s|Speed-up", rows)
+    return f"{figures}\n\n{run['device']}; {versions}."
+
+
 def rendered(page: Path) -> str:
     blocks = {
         "machine": machine(),
@@ -231,6 +242,7 @@ def rendered(page: Path) -> str:
         "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_3b_h100"),
         "families": workloads("families_h100", "llamagen_h100"),
         "scheduling": workloads(*(f"{name}_h100" for name in SCHEDULING_RUNS)),
+        "loaded": loaded(),
         "speculation": speculation(),
         "family_accuracy": family_accuracy(),
         "compiled": compiled(),

@@ -1,5 +1,6 @@
 """Published model shapes with random weights, which run as fast as trained ones."""
 
+import tempfile
 from typing import Any
 
 import torch
@@ -65,4 +66,15 @@ def random_model(name: str, device: torch.device, **overrides: Any) -> Any:
     torch.manual_seed(0)
     auto = transformers.AutoModel if model_type == "llamagen" else transformers.AutoModelForCausalLM
     with device:
-        return auto.from_config(config, dtype=torch.bfloat16).eval()
+        built = auto.from_config(config, dtype=torch.bfloat16)
+    # Loading puts in what users get by default, such as kernels from the Hub.
+    return type(built).from_pretrained(
+        None, config=config, state_dict=built.state_dict(), dtype=torch.bfloat16, device_map=device
+    )
+
+
+def saved_and_loaded(model: Any, **options: Any) -> Any:
+    """Return a copy that has been through the disk and a plain `from_pretrained`."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        return type(model).from_pretrained(folder, device_map="auto", **options)

@@ -19,6 +19,7 @@ class Workload:
     stops: tuple[int, ...] | None = None  # New tokens per row, by a stopping criterion.
     eos_spacing: int = 0  # If set, so many token ids apart is an EOS id.
     caller: str = "generate"  # Or "generate_batch", or "threads" for a call per prompt.
+    is_reloaded: bool = False  # It runs on a copy of the model that was saved and loaded.
 
     @property
     def copies(self) -> int:
@@ -95,6 +96,7 @@ WORKLOADS = {
 IMAGE_WORKLOADS = {"image": ImageWorkload((1,) * 16, 576, {"cfg_scale": 4.0, "top_k": 2000})}
 # Run only when asked for.
 LARGE_WORKLOADS = {
+    "loaded": Workload((128,), 128, is_reloaded=True),
     "batch-320": Workload(_evenly(320), 256),
     "long-120k": Workload((120_000,), 128),
     "bulk": _bulk(1024),

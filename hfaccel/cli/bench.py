@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 
 from hfaccel.bench.floor import Ceilings, floor_seconds, measure_ceilings
 from hfaccel.bench.measure import DEFAULT_ENGINES, ENGINES, environment, measure
-from hfaccel.bench.models import SHAPES, random_model
+from hfaccel.bench.models import SHAPES, random_model, saved_and_loaded
 from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS
 from hfaccel.cli.common import best_device, check_writable, load_model, whole_number
 
@@ -92,11 +92,12 @@ def _run_model(
     for workload_name in workloads:
         workload = (WORKLOADS | LARGE_WORKLOADS | IMAGE_WORKLOADS)[workload_name]
         floor = floor_seconds(model, workload, ceilings)
+        timed_model = saved_and_loaded(model) if workload.is_reloaded else model
         for engine in engines:
             print(f"{name} {workload_name} {engine}: ", end="", file=sys.stderr, flush=True)
             result = {"model": name, "workload": workload_name, "engine": engine}
             try:
-                timing = measure(model, workload, engine, repeats)
+                timing = measure(timed_model, workload, engine, repeats)
             except torch.OutOfMemoryError:
                 print("out of memory", file=sys.stderr)
                 yield result | {"floor_seconds": floor, "error": "out of memory"}
@@ -122,6 +123,8 @@ def _print_table(document: dict[str, Any], file: Any) -> None:
             continue
         if result["report"] and not result["report"]["accelerated"]:
             names[2] += " (fell back)"
+        elif result["report"] and result["report"]["graph_obstacle"]:
+            names[2] += " (no graphs)"
         peak = result["peak_memory_bytes"]
         table.add_row(
             *names,
