@@ -20,6 +20,7 @@ from hfaccel.kernels.attention.online_softmax import (
 from hfaccel.kernels.attention.paged_kv import (
     BLOCK_SIZE,
     AttentionMetadata,
+    DecodeBatch,
     kv_offsets,
     slot_pointer,
     write_kv,
@@ -40,17 +41,21 @@ def decode_attention_reference(
     metadata: AttentionMetadata,
 ) -> Tensor:
     query, _ = rope_and_write_kv_reference(query, key, value, cos_sin, params, metadata)
-    kv, mask = metadata.reference, metadata.reference.decode_mask
-    keys, values = kv.read_kv(params.layer)
     # A KV head's query heads stand in for the query positions, so keys are not repeated.
     grouped = query.unflatten(1, (metadata.layout.num_kv_heads, -1))
     sinks = None if params.sinks is None else params.sinks.view(*grouped.shape[1:3], 1)
-    output = attend_reference(grouped, keys, values, mask, params, sinks)
-    # Masking does not stop NaN, and a masked key may be another row's.
-    if mask is not None and output.isnan().any():
-        keys, values = keys.masked_fill(~mask.mT, 0), values.masked_fill(~mask.mT, 0)
-        output = attend_reference(grouped, keys, values, mask, params, sinks)
-    return output.flatten(1)
+
+    def attend(batch: DecodeBatch) -> Tensor:
+        keys, values = metadata.reference.read_kv(params.layer, batch)
+        queries = grouped[batch.tokens]
+        output = attend_reference(queries, keys, values, batch.mask, params, sinks)
+        # Masking does not stop NaN, and a masked key may be another row's.
+        if batch.mask is not None and output.isnan().any():
+            keys, values = (x.masked_fill(~batch.mask.mT, 0) for x in (keys, values))
+            output = attend_reference(queries, keys, values, batch.mask, params, sinks)
+        return output
+
+    return metadata.reference.attend_by_batch(attend).flatten(1)
 
 
 def verify_attention(query: Tensor, params: AttentionParams, metadata: AttentionMetadata) -> Tensor:

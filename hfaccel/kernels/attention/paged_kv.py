@@ -11,6 +11,7 @@ Keys and values are a block's two *sides*. Latent attention has one side, with o
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -29,6 +30,7 @@ from hfaccel.kernels.runtime import ceil_div, jit, tl
 
 BLOCK_SIZE = 64
 BLOCK_SIZE_MULTIPLE = 4  # Keeps every block aligned to 16 bytes.
+_FEW_BLOCKS = 64  # A reference may always gather so many, since more calls would cost time.
 
 
 class BlockLayout(NamedTuple):
@@ -133,17 +135,29 @@ class VarlenMetadata(NamedTuple):
 class UniformBatch(NamedTuple):
     """The sequences of a pass that have equally many queries and the same range of keys."""
 
-    seqs: Tensor  # [sequences] Their places in the pass.
     tokens: Tensor  # [sequences, queries] Their queries' places among the packed tokens.
-    keys: range  # The tokens that any of the queries sees.
+    pages: Tensor  # [sides, sequences, heads, blocks]
+    keys: range  # The tokens of those pages that any of the queries sees.
     # [sequences, queries] Counted from the first of `keys`. None if the window hides none of them.
     window_starts: Tensor | None
+
+
+class DecodeBatch(NamedTuple):
+    """Sequences with one query each, whose keys are padded to the longest."""
+
+    tokens: Tensor | slice  # [sequences] Their queries' places.
+    pages: Tensor  # These two are as in `UniformBatch`.
+    keys: range
+    mask: Tensor | None  # [sequences, 1, 1, keys] Which keys each query sees. None if all.
 
 
 class ReferenceKV:
     """Reads and writes blocks with PyTorch, which cannot follow an address and so indexes storage.
 
-    Below, a *page* is one head's keys or values in one layer of a block.
+    Attention needs a copy of the KV in which each sequence has padding, and its own copy of shared
+    blocks. So a pass is divided into batches that each gather no more blocks than exist.
+
+    A *page* is one head's keys or values in one layer of a block.
     """
 
     def __init__(self, metadata: AttentionMetadata) -> None:
@@ -153,22 +167,22 @@ class ReferenceKV:
         self._vectors = storage.view(-1, layout.head_dim)
         self._seq_lens, self._window_starts = metadata.seq_lens, metadata.window_starts
         self._cu_seqlens_q = metadata.cu_seqlens_q
-        self.final_seq_lens = metadata.seq_lens[metadata.cu_seqlens_q[1:] - 1].tolist()
+        self._table_starts = metadata.block_table_starts
+        self._max_blocks = max(min(len(storage), len(metadata.block_table)), _FEW_BLOCKS)
 
         blocks = (metadata.block_table - storage.data_ptr()) // storage[0].nbytes
         heads = torch.arange(layout.num_sides * layout.num_kv_heads, device=storage.device)
-        pages = blocks[:, None] * layout.num_layers * len(heads) + heads  # In the first layer.
+        # [blocks, sides * heads] In the first layer.
+        self._pages = blocks[:, None] * layout.num_layers * len(heads) + heads
 
         kv_index = metadata.seq_lens - 1
-        written = pages[metadata.block_table_starts + kv_index // BLOCK_SIZE]
+        written = self._pages[metadata.block_table_starts + kv_index // BLOCK_SIZE]
         self._slot_mapping = (written * self._block_size + kv_index[:, None] % BLOCK_SIZE).flatten()
 
-        # A short sequence's list runs on into the next one's blocks, which are masked.
-        num_blocks = ceil_div(max(self.final_seq_lens), BLOCK_SIZE)
-        starts = metadata.block_table_starts[metadata.cu_seqlens_q[:-1], None]
-        index = (starts + torch.arange(num_blocks, device=storage.device)).clamp(max=len(pages) - 1)
-        by_side = pages[index].unflatten(2, (layout.num_sides, -1))
-        self._pages = by_side.permute(2, 0, 3, 1).contiguous()  # [sides, sequences, heads, blocks]
+    @property
+    def is_decode(self) -> bool:
+        """Whether each sequence has one query."""
+        return len(self._seq_lens) == len(self._cu_seqlens_q) - 1
 
     def write_kv(self, layer: int, *sides: Tensor) -> None:
         """Store each token's key and value, or its one side: [tokens, num_kv_heads, head_dim]."""
@@ -177,41 +191,92 @@ class ReferenceKV:
             0, self._slot_mapping, torch.cat(stored, 1).flatten(0, 1)
         )
 
-    def read_kv(self, layer: int, batch: UniformBatch | None = None) -> Tensor:
-        """Gather a batch's KV, or all: [sides, sequences, num_kv_heads, tokens, head_dim]."""
-        index, keys, head_dim = self._pages, range(max(self.final_seq_lens)), self.layout.head_dim
-        if batch is not None:
-            keys = batch.keys
-            index = index[:, batch.seqs, :, keys[0] // BLOCK_SIZE : keys[-1] // BLOCK_SIZE + 1]
+    def read_kv(self, layer: int, batch: UniformBatch | DecodeBatch) -> Tensor:
+        """Gather a batch's KV: [sides, sequences, num_kv_heads, tokens, head_dim]."""
+        head_dim = self.layout.head_dim
         pages = self._from_layer(layer).view(-1, self._block_size * head_dim)
-        stored = pages.index_select(0, index.flatten()).view(*index.shape[:3], -1, head_dim)
-        return self.layout.dequantize(stored.narrow(3, keys[0] % BLOCK_SIZE, len(keys)), layer)
+        stored = pages.index_select(0, batch.pages.flatten())
+        stored = stored.view(*batch.pages.shape[:3], -1, head_dim)
+        return self.layout.dequantize(stored.narrow(3, batch.keys.start, len(batch.keys)), layer)
 
     @cached_property
     def batches(self) -> list[UniformBatch]:
         """The sequences, divided so that each batch is attended in one call with no padding."""
         begins, windows = self._cu_seqlens_q[:-1], self._window_starts
         firsts = [0] * len(begins) if windows is None else windows[begins].tolist()
-        shapes = zip(self._cu_seqlens_q.diff().tolist(), firsts, self.final_seq_lens, strict=True)
+        seq_lens = self._seq_lens[self._cu_seqlens_q[1:] - 1].tolist()
+        shapes = zip(self._cu_seqlens_q.diff().tolist(), firsts, seq_lens, strict=True)
         by_shape, batches = defaultdict(list), []
         for seq, shape in enumerate(shapes):
             by_shape[shape].append(seq)
         for (query_len, first, seq_len), members in by_shape.items():
-            seqs = begins.new_tensor(members)
-            tokens = begins[seqs, None] + torch.arange(query_len, device=begins.device)
-            starts = None if windows is None else windows[tokens] - first
-            starts = starts if starts is not None and starts.any() else None
-            batches.append(UniformBatch(seqs, tokens, range(first, seq_len), starts))
+            first_block, offset = divmod(first, BLOCK_SIZE)
+            keys = range(offset, offset + seq_len - first)
+            for some_begins in begins[members].split(self._most_sequences(keys.stop)):
+                tokens = some_begins[:, None] + torch.arange(query_len, device=begins.device)
+                pages = self._pages_from(self._table_starts[some_begins] + first_block, keys.stop)
+                starts = None if windows is None else windows[tokens] - first
+                starts = starts if starts is not None and starts.any() else None
+                batches.append(UniformBatch(tokens, pages, keys, starts))
         return batches
 
     @cached_property
-    def decode_mask(self) -> Tensor | None:
-        """Which keys each query sees, [tokens, 1, 1, keys]. None if all see all."""
-        kv_index = torch.arange(max(self.final_seq_lens), device=self._seq_lens.device)
-        mask = kv_index < self._seq_lens[:, None]
-        if self._window_starts is not None:
-            mask &= kv_index >= self._window_starts[:, None]
-        return None if mask.all() else mask[:, None, None]
+    def decode_batches(self) -> list[DecodeBatch]:
+        """The sequences of a pass with one query each, in as few batches as memory allows."""
+        table_starts = self._table_starts
+        begins = self._window_starts
+        ends = self._seq_lens
+        if begins is not None:  # Count from the window's first block.
+            skipped = begins // BLOCK_SIZE
+            table_starts = table_starts + skipped
+            begins = begins % BLOCK_SIZE
+            ends = ends - skipped * BLOCK_SIZE
+        batches = []
+        for tokens, longest in self._by_length(ends):
+            keys = range(0 if begins is None else int(begins[tokens].min()), longest)
+            kv_index = torch.arange(keys.start, keys.stop, device=ends.device)
+            mask = kv_index < ends[tokens, None]
+            if begins is not None:
+                mask &= kv_index >= begins[tokens, None]
+            pages = self._pages_from(table_starts[tokens], longest)
+            batches.append(
+                DecodeBatch(tokens, pages, keys, None if mask.all() else mask[:, None, None])
+            )
+        return batches
+
+    def attend_by_batch(self, attend: Callable[[DecodeBatch], Tensor]) -> Tensor:
+        """Join the results, [sequences, ...], of each of the `decode_batches`."""
+        outputs = list(map(attend, self.decode_batches))
+        if len(outputs) == 1:
+            return outputs[0]
+        joined = outputs[0].new_empty(len(self._seq_lens), *outputs[0].shape[1:])
+        for batch, output in zip(self.decode_batches, outputs, strict=True):
+            joined[batch.tokens] = output
+        return joined
+
+    def _by_length(self, lengths: Tensor) -> Iterator[tuple[Tensor | slice, int]]:
+        """Yield each batch's sequences and the longest of their lengths. A lone one keeps order."""
+        longest = int(lengths.max())
+        if len(lengths) <= self._most_sequences(longest):
+            yield slice(None), longest
+            return
+        order = lengths.argsort(descending=True)
+        while len(order):
+            longest = int(lengths[order[0]])
+            batch, order = order.tensor_split([self._most_sequences(longest)])
+            yield batch, longest
+
+    def _most_sequences(self, num_tokens: int) -> int:
+        """Count the sequences of this length that a batch has room for."""
+        return max(self._max_blocks // ceil_div(num_tokens, BLOCK_SIZE), 1)
+
+    def _pages_from(self, table_starts: Tensor, num_tokens: int) -> Tensor:
+        """List the pages of so many tokens, from each of these places in the block table."""
+        blocks = torch.arange(ceil_div(num_tokens, BLOCK_SIZE), device=table_starts.device)
+        # A short sequence's list runs on into the next one's blocks, which are masked.
+        index = (table_starts[:, None] + blocks).clamp(max=len(self._pages) - 1)
+        by_side = self._pages[index].unflatten(2, (self.layout.num_sides, -1))
+        return by_side.permute(2, 0, 3, 1).contiguous()
 
     def _from_layer(self, layer: int) -> Tensor:
         pages_per_layer = self.layout.num_sides * self.layout.num_kv_heads

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.attention.online_softmax import aligned
-from hfaccel.kernels.attention.paged_kv import AttentionMetadata
+from hfaccel.kernels.attention.paged_kv import AttentionMetadata, DecodeBatch
 from hfaccel.kernels.attention.prefill_reference import QUERY_TILE, attend_causally
 from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
 from hfaccel.kernels.operands import AttentionParams
@@ -30,9 +30,14 @@ def latent_attention_reference(
     kv.write_kv(params.layer, torch.cat([latent, key_rope], 2))
 
     params = params._replace(up_projection=params.up_projection.to(dtype))
-    if len(kv.final_seq_lens) == len(query):
-        entries = kv.read_kv(params.layer)[0]
-        return _attend_absorbed(query_nope, query_rope, entries, kv.decode_mask, params, dims)
+
+    def decode(batch: DecodeBatch) -> Tensor:
+        entries = kv.read_kv(params.layer, batch)[0]
+        queries = query_nope[batch.tokens], query_rope[batch.tokens]
+        return _attend_absorbed(*queries, entries, batch.mask, params, dims)
+
+    if kv.is_decode:
+        return kv.attend_by_batch(decode)
 
     output = query.new_empty(len(query), dims.num_heads * dims.value)
     for batch in kv.batches:
