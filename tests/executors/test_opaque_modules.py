@@ -14,7 +14,16 @@ from hfaccel.bench.accuracy import logits_along
 from hfaccel.engine import scheduler
 from hfaccel.executors.fused.extraction.token_wise import PEFT_METHODS
 from tests.helpers.models import ON_GPU, TINY
-from tests.helpers.pairs import DEVICE, Pair, add_lora, build_model, build_pair, check, prompts
+from tests.helpers.pairs import (
+    DEVICE,
+    Pair,
+    add_lora,
+    build_model,
+    build_pair,
+    check,
+    prompts,
+    rng_state,
+)
 
 
 def loaded_pair(folder, adapt=lambda model: model, **options):
@@ -206,20 +215,61 @@ PEFT_OPTIONS = {
 }
 
 
+def fresh_adapter(method, **options):
+    """Add an adapter to a model in eval mode. PEFT leaves its new modules in train mode."""
+    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(method.upper())]
+    options = {"target_modules": ["q_proj", "down_proj"]} | PEFT_OPTIONS.get(method, {}) | options
+    torch.manual_seed(0)
+    model = peft.get_peft_model(build_model(), config_class(task_type="CAUSAL_LM", **options))
+    for weight in model.parameters():
+        if weight.requires_grad:
+            weight.data += 0.1 * torch.randn_like(weight)
+    return model
+
+
 @pytest.mark.parametrize("method", [*PEFT_METHODS, "lily"])
 @pytest.mark.filterwarnings("ignore")
 def test_peft_methods_get_packed_tokens_only_if_those_make_no_difference(method):
-    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[peft.PeftType(method.upper())]
-
-    def adapted():
-        options = {"target_modules": ["q_proj", "down_proj"]} | PEFT_OPTIONS.get(method, {})
-        torch.manual_seed(0)
-        model = peft.get_peft_model(build_model(), config_class(task_type="CAUSAL_LM", **options))
-        for weight in model.parameters():
-            if weight.requires_grad:
-                weight.data += 0.1 * torch.randn_like(weight)
-        return model.eval()
-
-    pair = Pair(adapted(), hfaccel.patch(adapted()))
+    pair = Pair(fresh_adapter(method).eval(), hfaccel.patch(fresh_adapter(method).eval()))
     check(pair, **prompts(9, 4), max_new_tokens=3, may_fall_back=method == "lily")
     check(pair, **prompts(9, 9), max_new_tokens=3)
+
+
+def check_fresh(method, **options):
+    pair = Pair(fresh_adapter(method, **options), hfaccel.patch(fresh_adapter(method, **options)))
+    check(pair, **prompts(9, 4), max_new_tokens=3, do_sample=True)
+    return pair, hfaccel.report(pair.fast)
+
+
+def quick_only(methods, *quick):
+    return [x if x in quick else pytest.param(x, marks=pytest.mark.exhaustive) for x in methods]
+
+
+@pytest.mark.parametrize("method", quick_only(PEFT_METHODS, "ia3", "oft", "vera", "loha"))
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapter_in_train_mode_is_fused_unless_it_draws_random_numbers(method):
+    pair, report = check_fresh(method)
+    before = rng_state()
+    pair.stock(**prompts(3))
+    draws = not torch.equal(rng_state(), before)
+    assert draws == (method in ("loha", "lokr"))
+    assert report.executor == ("generic" if draws else "fused")
+    assert not draws or "random number" in report.notes[0]
+
+
+DROPOUTS = {
+    **{x: f"{x}_dropout" for x in ("lora", "boft", "vera", "vblora", "randlora", "miss")},
+    "adalora": "lora_dropout",
+    "loha": "rank_dropout",
+    "lokr": "module_dropout",
+}
+
+
+@pytest.mark.parametrize("method", quick_only(DROPOUTS, "vera", "boft"))
+@pytest.mark.filterwarnings("ignore")
+def test_an_adapters_dropout_is_declined_while_the_adapter_runs(method):
+    pair, report = check_fresh(method, **{DROPOUTS[method]: 0.3})
+    assert report.executor == "generic" and "model.eval()" in report.notes[0]
+    with pair.stock.disable_adapter(), pair.fast.disable_adapter():
+        check(pair, **prompts(9, 4), max_new_tokens=3, do_sample=True)
+    assert hfaccel.report(pair.fast).executor == "fused"

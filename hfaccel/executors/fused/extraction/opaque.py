@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from hfaccel.errors import OFFLOADED, Unsupported
 from hfaccel.executors.fused.extraction.context import Context
 from hfaccel.executors.fused.extraction.token_wise import treats_tokens_independently
+from hfaccel.executors.fused.extraction.train_mode import check_not_random
 from hfaccel.inspection import call_alteration, instance_forward, package_of
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
@@ -73,10 +74,7 @@ def check_callable(module: nn.Module) -> None:
             raise Unsupported(f"a {name} module has {change}")
         if type(part).__module__.startswith("torch.ao."):
             raise Unsupported("torch.ao's quantisation scales a whole batch, its padding included")
-        # PEFT's other methods have kinds of dropout that are no modules.
-        other_tuner = package_of(type(part)) == "peft" and ".lora." not in type(part).__module__
-        if part.training and (other_tuner or isinstance(part, nn.Dropout) and part.p):
-            raise Unsupported(f"a {name} module's dropout may be active; call model.eval()")
+    check_not_random(module)
 
 
 def can_be_captured(module: Any) -> bool:

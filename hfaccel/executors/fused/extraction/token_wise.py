@@ -17,7 +17,7 @@ _PLAIN_CLASSES = (
     *(nn.SiLU, SiLUActivation, DeepSpeedFPExperts, DeepSpeedFPLinear, Mxfp4Experts),
 )
 _FAMILY_PARTS = ("SparseMoeBlock", "TopKRouter", "Experts", "MLP")
-# The PEFT methods whose update is a function of one token.
+# The PEFT methods whose update is a function of one token. See `train_mode.py` before adding one.
 PEFT_METHODS = (
     *("lora", "adalora", "ia3", "loha", "lokr", "oft", "boft", "vera", "vblora", "fourierft"),
     *("hra", "randlora", "shira", "c3a", "road", "miss"),
@@ -28,6 +28,14 @@ _PEFT_MODULES = tuple(f"peft.tuners.{name}." for name in PEFT_METHODS)
 def treats_tokens_independently(context: Context, module: nn.Module) -> bool:
     """Whether a token's result is sure to depend neither on the other tokens nor on its place."""
     return all(_is_token_wise(context, part) for part in module.modules())
+
+
+def is_known_peft_module(module: nn.Module) -> bool:
+    """Whether one of PEFT's modules belongs to one of `PEFT_METHODS`."""
+    cls = type(module)
+    variants = {type(x).__name__ for x in getattr(module, "lora_variant", {}).values()}
+    is_known = cls.__module__.startswith(_PEFT_MODULES) and variants <= {"DoraLinearVariant"}
+    return is_known or cls.__name__ == "BufferDict"
 
 
 def _is_token_wise(context: Context, module: Any) -> bool:
@@ -42,9 +50,7 @@ def _is_token_wise(context: Context, module: Any) -> bool:
             return not module.state.threshold
         return cls.__name__ == "Linear4bit"
     if package == "peft":
-        variants = {type(x).__name__ for x in getattr(module, "lora_variant", {}).values()}
-        is_known = cls.__module__.startswith(_PEFT_MODULES) and variants <= {"DoraLinearVariant"}
-        return is_known or cls.__name__ == "BufferDict"
+        return is_known_peft_module(module)
     is_stock = any(context.family.defines(cls, part) for part in _FAMILY_PARTS)
     return is_stock or cls in _PLAIN_CLASSES or package in ("gptqmodel", "deepspeed")
 
