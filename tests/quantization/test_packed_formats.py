@@ -137,10 +137,12 @@ def test_other_families_and_searches_stay_packed(family, options, tmp_path):
     assert is_packed(pair.fast)
 
 
-def test_a_scheme_without_a_kernel_is_unpacked_by_its_library(tmp_path):
+def test_a_scheme_without_a_kernel_stays_packed(tmp_path):
     pair = loaded_pair(write_compressed(tmp_path, "w2a16", small_model()))
     check(pair, **prompts(9, 4), max_new_tokens=4)
-    assert not is_packed(pair.fast) and hfaccel.report(pair.fast).executor == "generic"
+    report = hfaccel.report(pair.fast)
+    assert is_packed(pair.fast) and report.executor == "generic"
+    assert "dequantize=True" in report.notes[0]
 
 
 @exhaustive

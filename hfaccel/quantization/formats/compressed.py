@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.guards import home_of
+from hfaccel.inspection import instance_forward
 from hfaccel.kernels.gemm.packed.codes import (
     group_of,
     integers,
@@ -25,6 +26,7 @@ from hfaccel.kernels.gemm.packed.ptx import pair_of
 from hfaccel.kernels.gemm.packed.scaled_bytes import SCALE_DTYPES, load_scales, scaled_bytes
 from hfaccel.kernels.gemm.packed.weight import (
     ActivationScheme,
+    InputRounding,
     PackedFormat,
     PackedWeight,
     Packing,
@@ -37,11 +39,15 @@ _KNOWN_TENSORS = {
     *("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point"),
     *("bias", "input_scale"),
 }
+_FORWARD_HOMES = (
+    "compressed_tensors.quantization.lifecycle.forward",
+    "hfaccel.quantization.staying_packed",
+)
 
 
 def is_quantized_forward(forward: Any) -> bool:
-    """Whether this is the `forward` that the library gives each of its layers."""
-    return home_of(forward) == "compressed_tensors.quantization.lifecycle.forward"
+    """Whether this is the `forward` that the library gives each of its layers, or its stand-in."""
+    return home_of(forward) in _FORWARD_HOMES
 
 
 def is_compressed(module: nn.Module) -> bool:
@@ -55,33 +61,59 @@ def is_compressed(module: nn.Module) -> bool:
 def read(module: Any) -> PackedWeight | None:
     """Read an `nn.Linear`."""
     tensors: Any = module._parameters
-    if not is_compressed(module) or module._buffers:
+    if not (is_compressed(module) and _has_known_tensors(module) and _is_enabled(module)):
         return None
     scheme = module.quantization_scheme
-    is_enabled = vars(module).get("quantization_enabled", True)
-    # Offloading replaces the dictionary of parameters.
-    if (
-        type(module._parameters) is not dict
-        or not _KNOWN_TENSORS.issuperset(tensors)
-        or not is_enabled
-    ):
-        return None
     block, inputs = _block_of(scheme.weights), scheme.input_activations
     if block is None or scheme.output_activations or "weight_scale" not in tensors:
         return None
     if "weight_packed" in tensors:
         return None if inputs else _read_words(module, scheme.weights, block)
-    codes, scales, input_scale = (tensors.get(x) for x in ("weight", "weight_scale", "input_scale"))
+    codes, scales = (tensors.get(x) for x in ("weight", "weight_scale"))
     if "weight_zero_point" in tensors or scheme.weights.num_bits != 8 or codes.dtype == torch.uint8:
         return None
+    rounding = _input_rounding(module)
+    return None if rounding is None else scaled_bytes(codes, scales, block, *rounding)
+
+
+def read_unpacked(module: Any) -> InputRounding | None:
+    """Return all that an unpacked layer adds to a plain linear, or None if it is not one."""
+    if type(module) is not nn.Linear or not is_quantized_forward(instance_forward(module)):
+        return None
+    if vars(module).get("quantization_status") != "decompressed":
+        return None
+    if not _is_enabled(module):
+        return InputRounding(None, None)
+    if module.quantization_scheme.output_activations:
+        return None
+    if module.quantization_scheme.input_activations and not _has_known_tensors(module):
+        return None
+    return _input_rounding(module)
+
+
+def _is_enabled(module: nn.Module) -> bool:
+    return vars(module).get("quantization_enabled", True)
+
+
+def _has_known_tensors(module: nn.Module) -> bool:
+    tensors = module._parameters  # Offloading replaces the dictionary.
+    return isinstance(tensors, dict) and _KNOWN_TENSORS.issuperset(tensors) and not module._buffers
+
+
+def _input_rounding(module: Any) -> InputRounding | None:
+    """Say how the layer quantises its input, if at all. None if no kernel does it so."""
+    inputs = module.quantization_scheme.input_activations
     if inputs is None:
-        return scaled_bytes(codes, scales, block)
+        return InputRounding(None, None)
     activations = _activation_scheme(inputs)
+    input_scale = module._parameters.get("input_scale")
     if activations is None or (input_scale is None) != (inputs.dynamic is True):
+        return None
+    if module.in_features % (activations.group_size or 1):
         return None
     if input_scale is not None and input_scale.numel() != 1:
         return None
-    return scaled_bytes(codes, scales, block, activations, input_scale)
+    return InputRounding(activations, input_scale)
 
 
 def _block_of(args: Any) -> tuple[int, int] | None:

@@ -8,7 +8,7 @@ from hfaccel.distributed.tensor_parallel import GroupAllReduce, Shard, is_deepsp
 from hfaccel.errors import END_DROPOUT, Unsupported
 from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.opaque import check_callable, extract_opaque
-from hfaccel.executors.fused.extraction.packed import extract_packed
+from hfaccel.executors.fused.extraction.packed import extract_packed, extract_unpacked
 from hfaccel.executors.fused.extraction.tensors import (
     extract_matrix,
     extract_small_weight,
@@ -39,8 +39,8 @@ def extract_linear(context: Context, module: Any) -> Linear:
     if (cls.__module__, cls.__name__) in _LORA_CLASSES:
         return _extract_lora_linear(context, module)
     if cls is not nn.Linear or call_alteration(module):
-        if packed := extract_packed(context, module):
-            return packed
+        if quantized := extract_packed(context, module) or extract_unpacked(context, module):
+            return quantized
         shard = shard_of(module) if cls is nn.Linear or is_deepspeed(module) else None
         if shard is None:
             return opaque_linear(context, module, _features(module))

@@ -69,7 +69,10 @@ def check_callable(module: nn.Module) -> None:
     for part in module.modules():
         name = type(part).__name__
         if is_compressed(part):
-            raise Unsupported(f"a {name} is compressed, and the fused executor cannot read it so")
+            raise Unsupported(
+                f"a {name} is compressed, and the fused executor cannot read it so; if memory"
+                " allows, load with CompressedTensorsConfig(dequantize=True)"
+            )
         if change := call_alteration(part, may_be_sharded=True):
             raise Unsupported(f"a {name} module has {change}")
         if type(part).__module__.startswith("torch.ao."):

@@ -2,15 +2,24 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from hfaccel.errors import Unsupported
-from hfaccel.executors.fused.extraction.context import Context
+from hfaccel.executors.fused.extraction.context import Context, check_fit
+from hfaccel.executors.fused.extraction.tensors import (
+    extract_matrix,
+    extract_small_tensor,
+    extract_tensor,
+)
 from hfaccel.inspection import has_hooks, is_unpacking_hook
 from hfaccel.kernels import runtime
+from hfaccel.kernels.gemm.packed.activations import round_activations
+from hfaccel.kernels.gemm.packed.reference import round_activations_reference
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES
+from hfaccel.kernels.gemm.skinny import linear_reference
+from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear
-from hfaccel.quantization.formats.compressed import is_compressed
+from hfaccel.quantization.formats.compressed import is_compressed, read_unpacked
 from hfaccel.quantization.packed import prefers_own_forward, read_packed
 
 
@@ -33,6 +42,30 @@ def extract_packed(context: Context, module: Any) -> Linear | None:
     for tensor in weight.all_tensors:
         context.record(tensor)
     return Linear(weight, None if module.bias is None else context.record(module.bias), dtype)
+
+
+def extract_unpacked(context: Context, module: Any) -> Linear | None:
+    """Return a layer that compressed-tensors has unpacked, or None if it has to be called."""
+    rounding = None if has_hooks(module) else read_unpacked(module)
+    matrix = None if rounding is None else extract_matrix(context, module.weight)
+    if rounding is None or not isinstance(matrix, Tensor):
+        return None
+    bias = None if module.bias is None else extract_tensor(context, module.bias)
+    check_fit(bias is None or bias.shape == matrix.shape[:1])
+    context.graph_key += (rounding.activations, bias is None)
+    dtype = context.compute_dtype
+    plain = Linear(matrix, bias, dtype)
+    if rounding.activations is None:
+        return plain
+    if rounding.input_scale is not None:
+        extract_small_tensor(context, rounding.input_scale)
+    has_kernel = runtime.triton_runs_on(context.device) and dtype in HALF_DTYPES
+    round_input = round_activations if has_kernel else round_activations_reference
+
+    def multiply(x: Tensor) -> Tensor:
+        return linear_reference(round_input(x.to(dtype).contiguous(), rounding), plain)
+
+    return Linear(OpaqueModule(multiply, tuple(matrix.shape)), None, dtype)
 
 
 def compressed_linears(model: nn.Module) -> list[nn.Module]:

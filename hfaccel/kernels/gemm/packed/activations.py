@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.eight_bit import dequantize_8bit, quantize_fp8
-from hfaccel.kernels.gemm.packed.weight import PackedWeight
+from hfaccel.kernels.gemm.packed.weight import InputRounding, PackedWeight
 from hfaccel.kernels.operands import RMSNorm
 from hfaccel.kernels.rms_norm import load_norm_weight, norm_arguments
 from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
@@ -25,7 +25,9 @@ def quantize_activations(
     return codes, scales
 
 
-def round_activations(x: Tensor, weight: PackedWeight, norm: RMSNorm | None = None) -> Tensor:
+def round_activations(
+    x: Tensor, weight: PackedWeight | InputRounding, norm: RMSNorm | None = None
+) -> Tensor:
     """Return the values that `quantize_activations` stands for, in the type of `x`."""
     result = torch.empty_like(x)
     _launch(x, weight, norm, result, None)
@@ -33,7 +35,11 @@ def round_activations(x: Tensor, weight: PackedWeight, norm: RMSNorm | None = No
 
 
 def _launch(
-    x: Tensor, weight: PackedWeight, norm: RMSNorm | None, result: Tensor, scales: Tensor | None
+    x: Tensor,
+    weight: PackedWeight | InputRounding,
+    norm: RMSNorm | None,
+    result: Tensor,
+    scales: Tensor | None,
 ) -> None:
     assert weight.activations
     size, use_pdl = next_power_of_two(x.shape[1]), runtime.gpu_properties(x.device).supports_pdl

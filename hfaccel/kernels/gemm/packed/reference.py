@@ -5,20 +5,26 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.eight_bit import FP8, FP8_MAX
-from hfaccel.kernels.gemm.packed.weight import PackedWeight
+from hfaccel.kernels.gemm.packed.weight import InputRounding, PackedWeight
 
 INT8_HALF_RANGE = 127.5
 
 
 def packed_reference(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Tensor:
     if weight.activations:
-        codes, scales = quantize_activations_reference(x, weight)
-        x = (codes.to(scales.dtype) * scales).flatten(1).to(x.dtype)
+        x = round_activations_reference(x, weight)
     matrix = weight.format.dequantize_reference(weight).to(x.dtype)
     return F.linear(x, matrix, None if bias is None else bias.to(x.dtype))
 
 
-def quantize_activations_reference(x: Tensor, weight: PackedWeight) -> tuple[Tensor, Tensor]:
+def round_activations_reference(x: Tensor, weight: PackedWeight | InputRounding) -> Tensor:
+    codes, scales = quantize_activations_reference(x, weight)
+    return (codes.to(scales.dtype) * scales).flatten(1).to(x.dtype)
+
+
+def quantize_activations_reference(
+    x: Tensor, weight: PackedWeight | InputRounding
+) -> tuple[Tensor, Tensor]:
     """Quantize the weight's input. Returns [tokens, groups, group size] codes, and their scales."""
     assert weight.activations
     kind, group_size, rounds = weight.activations

@@ -48,6 +48,13 @@ class ActivationScheme(NamedTuple):
     rounds: bool  # The scale and the quotient are rounded to the input's type, not kept in fp32.
 
 
+class InputRounding(NamedTuple):
+    """`PackedWeight`'s fields for the input, of a layer whose weight is not packed."""
+
+    activations: ActivationScheme | None
+    input_scale: Tensor | None
+
+
 @dataclass(frozen=True)
 class PackedWeight:
     format: PackedFormat
