@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import CompressedTensorsConfig
 
 from hfaccel.kernels.eight_bit import FP8, FP8_MAX
+from hfaccel.quantization import adapters
 from hfaccel.quantization.dtensor import is_dtensor
 
 FORMATS = {"int4": "pack-quantized", "fp8-dynamic": "float-quantized"}
@@ -41,6 +42,7 @@ def compress_linears(model: nn.Module, keys: list[str], name: str) -> Any:
         del module.weight
         for own, tensor in tensors.items():
             module.register_parameter(own, nn.Parameter(tensor, requires_grad=False))
+        adapters.mark(module, "weight", name)
         module.quantization_scheme = schemes[size]
         module.quantization_status = QuantizationStatus.COMPRESSED
         if "_hf_hook" in vars(module):  # accelerate's forward stays outermost.

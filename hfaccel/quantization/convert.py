@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers.quantizers import AutoHfQuantizer
 
-from hfaccel.quantization import compress, deepspeed, mxfp4_experts, scaled
+from hfaccel.quantization import adapters, compress, deepspeed, mxfp4_experts, scaled
 from hfaccel.quantization.dtensor import is_dtensor, local, split_group
 
 FORMATS = (*scaled.FORMATS, *compress.FORMATS, mxfp4_experts.FORMAT, *deepspeed.FORMATS)
@@ -41,6 +41,8 @@ def quantize_model(model: Any, decoder: nn.Module, name: str) -> None:
     keys = sorted(sizes, key=lambda key: -sizes[key])
     for key in keys:
         _check_weight(model, key)
+    only_experts = name in (*deepspeed.FORMATS, mxfp4_experts.FORMAT)
+    adapters.check_adapters(model, (key for key in keys if ".experts." in key or not only_experts))
     if name in scaled.FORMATS and not find_spec("torchao"):
         raise ImportError(f'{name} weights are torchao tensors: pip install "torchao>=0.18"')
     del weights  # Or the old weights would stay.
@@ -99,6 +101,7 @@ def _scale_weight(model: nn.Module, key: str, name: str) -> None:
     if is_dtensor(weight):
         tensor = type(weight)(tensor, weight._spec, requires_grad=False)
     setattr(module, attribute, parameter := nn.Parameter(tensor, requires_grad=False))
+    adapters.mark(module, attribute, name)
     if is_dtensor(weight):
         module._hf_quantized_needs_local_tp = True
         local(parameter)._is_param = True  # Or `to_local` takes a view, which int8 cannot give.

@@ -14,6 +14,7 @@ from hfaccel.kernels.gemm.deepspeed_fp import SCALE_BYTES, encode, group_size
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, dequantize_reference
 from hfaccel.kernels.moe.experts import mix_experts_reference
 from hfaccel.kernels.moe.routing import Routing
+from hfaccel.quantization import adapters
 
 METHOD = "deepspeedfp"
 FORMATS = {"deepspeed-fp8": 8, "deepspeed-fp6": 6}
@@ -51,6 +52,7 @@ class DeepSpeedFPModule(nn.Module):
             count = math.prod(self.shapes[name][-2:]) // size
             shape = (*stack, count, size * config.bits // 8 + SCALE_BYTES)
             self.fill(name, torch.empty(shape, dtype=torch.uint8, device="meta"))
+            adapters.mark(self, name, f"deepspeed-fp{config.bits}")
         self.train(original.training)
 
     def fill(self, name: str, groups: Tensor) -> None:

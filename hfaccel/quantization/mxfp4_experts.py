@@ -10,6 +10,7 @@ from hfaccel.kernels.gemm.packed.weight import PackedStack
 from hfaccel.kernels.moe.experts import apply_experts_reference
 from hfaccel.kernels.moe.operands import ClampedGating, Experts
 from hfaccel.kernels.moe.routing import Routing
+from hfaccel.quantization import adapters
 from hfaccel.quantization.dtensor import is_dtensor
 from hfaccel.quantization.formats import mxfp4
 
@@ -31,6 +32,7 @@ class Mxfp4Experts(nn.Module):
             blocks, scales = _encode_stack(getattr(original, name))
             self.register_parameter(f"{name}_blocks", nn.Parameter(blocks, requires_grad=False))
             self.register_parameter(f"{name}_scales", nn.Parameter(scales, requires_grad=False))
+            adapters.mark(self, name, FORMAT)
         self.gate_up_proj_bias = original.gate_up_proj_bias
         self.down_proj_bias = original.down_proj_bias
         self.alpha, self.limit = original.alpha, original.limit
