@@ -61,7 +61,7 @@ def _wrap_peft() -> None:
         return
     from peft.tuners.tuners_utils import BaseTuner
 
-    guards = {
+    guards: dict[str, Any] = {
         "inject_adapter": _injecting,
         "_inject_parameters": _injecting_parameters,
         "_check_merge_allowed": _merging,
@@ -143,7 +143,7 @@ class _Outline(Tensor):
         return outline
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         operands = tree_leaves((args, kwargs))

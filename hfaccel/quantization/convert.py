@@ -10,6 +10,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 from hfaccel.quantization import adapters, compress, deepspeed, mxfp4_experts, scaled
 from hfaccel.quantization.dtensor import is_dtensor, local, split_group
+from hfaccel.quantization.rollback import restored_on_error
 
 FORMATS = (*scaled.FORMATS, *compress.FORMATS, mxfp4_experts.FORMAT, *deepspeed.FORMATS)
 _PROJECTIONS = {
@@ -47,23 +48,8 @@ def quantize_model(model: Any, decoder: nn.Module, name: str) -> None:
         raise ImportError(f'{name} weights are torchao tensors: pip install "torchao>=0.18"')
     del weights  # Or the old weights would stay.
 
-    config: Any
-    if name in deepspeed.FORMATS:
-        config = deepspeed.DeepSpeedFPConfig(deepspeed.FORMATS[name])
-        _group_experts(model, config)
-    elif name == mxfp4_experts.FORMAT:
-        config = mxfp4_experts.pack_experts(model)
-    elif name in compress.FORMATS:
-        config = compress.compress_linears(model, keys, name)
-    else:
-        linears = (path for path, module in model.named_modules() if isinstance(module, nn.Linear))
-        config = scaled.scaled_config(name, [x for x in linears if f"{x}.weight" not in keys])
-        for key in keys:
-            _scale_weight(model, key, name)
-        if any(key.endswith("gate_up_proj") for key in keys):
-            # The others need operations that torchao lacks. The attribute is saved and loaded.
-            model.set_experts_implementation("eager")
-            model.config.experts_implementation = "eager"
+    with restored_on_error(model, keys):
+        config = _convert(model, keys, name)
     model.config.quantization_config = config
     if name != mxfp4_experts.FORMAT:  # transformers' would save its own layout, and needs the Hub.
         model.hf_quantizer = AutoHfQuantizer.from_config(
@@ -72,6 +58,27 @@ def quantize_model(model: Any, decoder: nn.Module, name: str) -> None:
     if name in compress.FORMATS:
         model.hf_quantizer.compressor.add_decompress_hook(model)
     model.is_quantized, model.quantization_method = True, config.quant_method
+
+
+def _convert(model: Any, keys: list[str], name: str) -> Any:
+    """Replace the weights, and return the model's `quantization_config`."""
+    if name in deepspeed.FORMATS:
+        config = deepspeed.DeepSpeedFPConfig(deepspeed.FORMATS[name])
+        _group_experts(model, config)
+        return config
+    if name == mxfp4_experts.FORMAT:
+        return mxfp4_experts.pack_experts(model)
+    if name in compress.FORMATS:
+        return compress.compress_linears(model, keys, name)
+    linears = (path for path, module in model.named_modules() if isinstance(module, nn.Linear))
+    config = scaled.scaled_config(name, [x for x in linears if f"{x}.weight" not in keys])
+    for key in keys:
+        _scale_weight(model, key, name)
+    if any(key.endswith("gate_up_proj") for key in keys):
+        # The others need operations that torchao lacks. The attribute is saved and loaded.
+        model.set_experts_implementation("eager")
+        model.config.experts_implementation = "eager"
+    return config
 
 
 def _is_projection(key: str) -> bool:

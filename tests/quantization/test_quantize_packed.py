@@ -1,12 +1,15 @@
 """`quantize` to "int4", "fp8-dynamic" and "mxfp4"."""
 
+import itertools
+import pkgutil
+
 import pytest
 import torch
 
 import hfaccel
 from hfaccel.quantization.packed import read_packed
-from tests.helpers.models import TINY
-from tests.helpers.pairs import Pair, add_lora, build_model, check, prompts
+from tests.helpers.models import TINY, needs_torchao, same_state
+from tests.helpers.pairs import Pair, add_lora, assert_same, build_model, check, prompts
 from tests.quantization.checkpoints import load, small_model
 from tests.quantization.test_packed_formats import is_packed
 
@@ -72,3 +75,60 @@ def test_mxfp4_is_what_transformers_reads_and_packing_that_again_loses_nothing(t
     check(Pair(stock, model), **prompts(9, 4), max_new_tokens=4)
     down = hfaccel.quantize(again, "mxfp4").model.layers[0].mlp.experts.matrices()[2]
     assert torch.equal(down[1].format.dequantize_reference(down[1]), unpacked[1].T)
+
+
+def test_arctic_loads_again_after_the_library_has_unpacked_it(tmp_path):
+    hfaccel.register_models()
+    model = small_model("arctic", **TINY["arctic"] | {"intermediate_size": 32})
+    expected = hfaccel.quantize(model, "int4")(**prompts(5)).logits
+    model.save_pretrained(tmp_path)
+    assert_same(load(tmp_path)(**prompts(5)).logits, expected)
+
+
+def mixtral():
+    return small_model("mixtral", **TINY["mixtral"] | {"num_hidden_layers": 2})
+
+
+# A model, and the function that converts a weight or an expert.
+CONVERSIONS = {
+    "int4": (small_model, "hfaccel.quantization.compress._int4"),
+    "int8": (small_model, "hfaccel.quantization.scaled.scaled_tensor"),
+    "mxfp4": (gpt_oss, "hfaccel.quantization.mxfp4_experts._encode_stack"),
+    "deepspeed-fp8": (mixtral, "hfaccel.quantization.deepspeed.DeepSpeedFPModule.encoded"),
+}
+
+
+def fail_at_the_fourth_weight(name, monkeypatch):
+    target = CONVERSIONS[name][1]
+    convert = pkgutil.resolve_name(target)
+    count = itertools.count(1)
+
+    def failing(*args):
+        if next(count) == 4:
+            raise torch.OutOfMemoryError
+        return convert(*args)
+
+    monkeypatch.setattr(target, failing)
+
+
+@needs_torchao
+@pytest.mark.parametrize("holder", ["parameters", "state_dict"])
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_weights_that_left_no_room_are_put_back(name, holder, monkeypatch):
+    model, untouched = (CONVERSIONS[name][0]() for _ in range(2))
+    held = list(model.parameters()) if holder == "parameters" else list(model.state_dict().values())
+    fail_at_the_fourth_weight(name, monkeypatch)
+    with pytest.raises(torch.OutOfMemoryError):
+        hfaccel.quantize(model, name)
+    assert same_state(model, untouched)
+    assert {x.data_ptr() for x in model.parameters()} == {x.data_ptr() for x in held}
+    check(Pair(untouched, hfaccel.patch(model, executor="fused")), **prompts(5), max_new_tokens=2)
+    assert hfaccel.quantize(model, name).is_quantized
+
+
+@needs_torchao
+@pytest.mark.parametrize("name", CONVERSIONS)
+def test_old_weights_are_freed_on_the_way_and_an_error_then_says_so(name, monkeypatch):
+    fail_at_the_fourth_weight(name, monkeypatch)
+    with pytest.raises(torch.OutOfMemoryError, match="load the model again"):
+        hfaccel.quantize(CONVERSIONS[name][0](), name)

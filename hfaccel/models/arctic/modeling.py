@@ -125,7 +125,8 @@ def _from_deepspeeds(config: Any) -> dict[str, Any]:
 def _check_residual_mlp(info: dict[str, Any]) -> None:
     """Refuse a config that disagrees with the checkpoint. vLLM's say `use_residual` instead."""
     for kind, needed in (("unexpected_keys", True), ("missing_keys", False)):
-        if any(".residual_mlp." in key for key in info[kind]):
+        # compressed-tensors saves the shapes of weights that it has unpacked, and loads none.
+        if any(".residual_mlp." in key and "weight_shape" not in key for key in info[kind]):
             raise ValueError(
                 f"the checkpoint has {'' if needed else 'no '}residual_mlp weights, unlike its"
                 f" config; load it with parallel_attn_mlp_res={needed}"

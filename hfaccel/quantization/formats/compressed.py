@@ -84,9 +84,8 @@ def read_unpacked(module: Any) -> InputRounding | None:
         return None
     if not _is_enabled(module):
         return InputRounding(None, None)
-    if module.quantization_scheme.output_activations:
-        return None
-    if module.quantization_scheme.input_activations and not _has_known_tensors(module):
+    scheme = vars(module)["quantization_scheme"]
+    if scheme.output_activations or (scheme.input_activations and not _has_known_tensors(module)):
         return None
     return _input_rounding(module)
 
