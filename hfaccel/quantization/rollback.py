@@ -70,6 +70,6 @@ class _SavedModule:
         return None if is_lost else self._attributes["_parameters"] | found
 
     def restore(self, parameters: dict[str, Any] | None) -> nn.Module:
-        module = self._module() or self._class.__new__(self._class)
+        module = self._module() or object.__new__(self._class)
         module.__dict__ = self._attributes | {"_parameters": parameters}
         return module
