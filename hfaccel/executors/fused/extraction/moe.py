@@ -11,14 +11,14 @@ from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.linears import extract_all_reduce, extract_linear
 from hfaccel.executors.fused.extraction.opaque import check_callable, extract_opaque
-from hfaccel.executors.fused.extraction.parts import extract_activation, extract_mlp, mlp_modules
+from hfaccel.executors.fused.extraction.parts import activation_in, extract_mlp, mlp_modules
 from hfaccel.executors.fused.extraction.tensors import (
     extract_matrix,
     extract_small_tensor,
     extract_tensor,
 )
 from hfaccel.executors.fused.layers import MoE
-from hfaccel.inspection import instance_forward
+from hfaccel.inspection import instance_forward, liger_layer_of
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
 from hfaccel.kernels.gemm.weights import (
@@ -110,7 +110,7 @@ def _gated_experts(
         modules, activations = zip(*(mlp_modules(context, x) for x in module), strict=True)
         weights = _separate_experts(context, list(modules)) if {*activations} == {"silu"} else None
     elif isinstance(module, DeepSpeedFPExperts) or context.is_stock(module, "Experts"):
-        is_silu = extract_activation(context, module.act_fn) == "silu"
+        is_silu = activation_in(context, module, "act_fn") == "silu"
         weights = _stacked_experts(context, module) if is_silu else None
     if weights is None:
         return None
@@ -124,7 +124,8 @@ def _clamped_experts(
 ) -> Experts | None:
     if type(module) is Mxfp4Experts:
         return _mxfp4_experts(context, module, router, rule)
-    if not context.is_stock(module, "Experts") or instance_forward(module) is not None:
+    is_own = context.is_stock(module, "Experts") and not liger_layer_of(module)
+    if not is_own or instance_forward(module) is not None:
         return None
     if not all(getattr(module, flag, True) for flag in ("has_bias", "has_gate", "is_transposed")):
         return None
