@@ -97,7 +97,7 @@ def generate_codes(
         return PaddedForward(model, state, examined, columns, columns + model.config.block_size)
 
     if (forward := state.attempt(examine)) is None:
-        return stock_method(model, condition, mask, sampling)
+        return stock_method(condition, mask, sampling)
 
     cache, engine = PagedCache(transformers.DynamicCache()), forward.engine
     request = ImageRequest(forward, sampling, mask)
@@ -112,7 +112,7 @@ def generate_codes(
         codes = upload(np.stack(request.codes, 1), mask.device)
         if request.tokens_left:
             forward.fall_back(cache, "a callback changed the model during the call")
-            codes = stock_method(model, condition, mask, sampling, cache.unpage(), codes)
+            codes = stock_method(condition, mask, sampling, cache.unpage(), codes)
     finally:
         state.latest.report = forward.report()
         cache.drop_blocks()

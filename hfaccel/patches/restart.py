@@ -1,12 +1,12 @@
 """Phi-3 drops its cache on passing its original context length, and computes every token again."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
 
 from hfaccel.executors.fused.families import family_of_class
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from hfaccel.patches.overrides import overridden, overrides
 from hfaccel.patches.paged_cache import PagedCache
 
 
@@ -29,9 +29,9 @@ def restart_members(user_class: Any) -> dict[str, Callable[..., Any]]:
     if family is None or family.restart_column is None:
         return {}
 
-    @functools.wraps(user_class.prepare_inputs_for_generation)  # generate() reads the signature.
+    @overrides(user_class)
     def prepare_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:
-        inputs = user_class.prepare_inputs_for_generation(self, *args, **kwargs)
+        inputs = overridden(user_class, "prepare_inputs_for_generation", self)(*args, **kwargs)
         cache = kwargs.get(CACHE_KEYWORD)
         if isinstance(cache, PagedCache) and cache.forward and inputs.get(CACHE_KEYWORD) is None:
             cache.drop_blocks()

@@ -3,20 +3,22 @@
 import abc
 import copyreg
 import functools
+import inspect
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers import GenerationMixin
 from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
 
 from hfaccel.executors.generic.packed_linears import calling_kernels
+from hfaccel.guards import is_foreign
 from hfaccel.inspection import USER_CLASS, unpatched
 from hfaccel.patches.batching.entry import init_manager
 from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
 from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals, with_deprecations
 from hfaccel.patches.image_request import generate_codes
+from hfaccel.patches.overrides import overridden, overrides
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.report import Report
@@ -24,6 +26,7 @@ from hfaccel.patches.restart import restart_members
 from hfaccel.patches.state import PATCH_STATES
 
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
+_OTHER_GENERATE = "`generate` has been replaced, and called none of transformers' decoding methods"
 
 
 def swap_class(module: Any, members_for: Callable[[Any], dict[str, Any]]) -> None:
@@ -49,24 +52,29 @@ def model_members(user_class: Any) -> dict[str, Any]:
         if not (
             forward and ours and forward.accepts(args, kwargs, False) and forward.outer.skipped
         ):
-            return user_class.__call__(self, *args, **kwargs)
+            return overridden(user_class, "__call__", self)(*args, **kwargs)
         cache = kwargs.pop(CACHE_KEYWORD)
         if forward.uses_own_prefill and cache.get_seq_length() < forward.prompt_columns:
-            call_model = calling_kernels(self, functools.partial(user_class.__call__, self))
+            call_model = calling_kernels(self, overridden(user_class, "__call__", self))
             logits = forward.own_prefill(call_model, cache, kwargs)
         else:
             logits = forward(cache, *args, **kwargs)
         return CausalLMOutputWithPast(logits=logits, **{CACHE_KEYWORD: cache})
 
-    @functools.wraps(user_class.generate)
+    @overrides(user_class)
     def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return reported_generate(user_class.generate, self, *args, **kwargs)
+        return reported_generate(overridden(user_class, "generate", self), self, *args, **kwargs)
 
-    @functools.wraps(GenerationMixin.init_continuous_batching)
+    @overrides(user_class)
     def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (state := PATCH_STATES.get(self)) is None:
-            return user_class.init_continuous_batching(self, *args, **kwargs)
-        return init_manager(state, user_class.init_continuous_batching, self, *args, **kwargs)
+        state = PATCH_STATES.get(self)
+        method = overridden(user_class, "init_continuous_batching", self)
+        if state is None:
+            return method(*args, **kwargs)
+        if not inspect.ismethod(method) or is_foreign(method):
+            state.decline("`init_continuous_batching` has been replaced")
+            return method(*args, **kwargs)
+        return init_manager(state, method.__func__, self, *args, **kwargs)
 
     names = ("_sample", "_beam_search", "_assisted_decoding")
     methods = {
@@ -82,23 +90,23 @@ def model_members(user_class: Any) -> dict[str, Any]:
 
 
 def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call `generate`, and leave a report even if it reaches none of our decoding methods."""
+    """Call the model's `generate`, and leave a report even if it reaches none of our decoding methods."""
     state = PATCH_STATES.get(model)
     if state is None:
-        return generate(model, *args, **kwargs)
+        return generate(*args, **kwargs)
     state.latest.report = None
     if reason := changed_internals():
         state.decline(reason)
     elif kwargs.get("custom_generate"):
         state.decline(_OTHER_MODE)
     try:
-        output = generate(model, *args, **kwargs)
+        output = generate(*args, **kwargs)
     except BaseException as error:
         if state.latest.report is None:
             state.latest.report = Report(False, f"generate() raised {type(error).__name__}")
         raise
-    if state.latest.report is None:  # A mode that transformers loads from the Hub.
-        state.decline(_OTHER_MODE)
+    if state.latest.report is None:  # Stock's own has then loaded a mode from the Hub.
+        state.decline(_OTHER_GENERATE if is_foreign(generate) else _OTHER_MODE)
     state.warn_if_slow()
     return output
 
@@ -110,7 +118,7 @@ def base_model_members(user_class: Any) -> dict[str, Any]:
         if forward is not None and forward.model.model is self:
             hidden_states = forward_beneath_wrappers(forward, args, kwargs)
         if hidden_states is None:
-            return user_class.__call__(self, *args, **kwargs)
+            return overridden(user_class, "__call__", self)(*args, **kwargs)
         cache = {CACHE_KEYWORD: kwargs[CACHE_KEYWORD]}
         # It has every field that any family's outer forward reads.
         return MoeModelOutputWithPast(last_hidden_state=hidden_states, **cache)
@@ -120,9 +128,10 @@ def base_model_members(user_class: Any) -> dict[str, Any]:
 
 def image_model_members(user_class: Any) -> dict[str, Any]:
     def _sample_codes(self: Any, *args: Any) -> Any:
+        method = overridden(user_class, "_sample_codes", self)
         if state := PATCH_STATES.get(self):
-            return generate_codes(state, user_class._sample_codes, self, *args)
-        return user_class._sample_codes(self, *args)
+            return generate_codes(state, method, self, *args)
+        return method(*args)
 
     return {"_sample_codes": _sample_codes}
 
@@ -166,12 +175,18 @@ def _metaclass(base: type) -> Any:
 
 
 def _decoding_method(user_class: Any, name: str) -> Callable[..., Any]:
-    @functools.wraps(getattr(user_class, name))  # generate() reads the signature.
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state, stock_method = PATCH_STATES.get(self), getattr(user_class, name)
         # A model's own code may have a method of this name, for something else.
-        if state is None or changed_internals() or "generation_config" not in kwargs:
+        if "generation_config" not in kwargs:
+            return overridden(user_class, name, self)(*args, **kwargs)
+        state = PATCH_STATES.get(self)
+        stock_method = getattr(user_class, name)  # generate() takes it from the class.
+        if state is None or changed_internals():
+            return stock_method(self, *args, **kwargs)
+        if not inspect.isfunction(stock_method):
+            state.decline(f"{user_class.__name__}.{name} has been replaced")
             return stock_method(self, *args, **kwargs)
         return run_decoding(state, stock_method, self, *args, **kwargs)
 
-    return method
+    method.__name__ = name
+    return overrides(user_class)(method)
