@@ -144,7 +144,7 @@ def _prepare_fused(
 
     def inputs() -> tuple[Any, ...]:
         tokens = [x.tolist() for x in (call.input_ids, mask) if x is not None]
-        return mode, hashlib.sha256(repr(tokens).encode()).digest(), config.max_length
+        return mode, hashlib.sha256(repr(tokens).encode()).digest(), max_length
 
     dense = cache.dense if type(cache) is PagedCache else cache
     examined = examine(state, model, ranks, dense, check, inputs)

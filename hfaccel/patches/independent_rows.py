@@ -66,6 +66,7 @@ class IndependentRows:
     def __init__(self, forward: PaddedForward, request: TextRequest, prompts: list[Prompt]) -> None:
         self.forward, self.request, self.device = forward, request, request.sampler.device
         stopping, self._num_streamed = request.stopping, 0
+        self._length = request.input_ids.shape[1]  # The columns of the row that is furthest.
         eos_token_ids = stopping.eos_token_ids()
         eos = frozenset(() if eos_token_ids is None else eos_token_ids.tolist())
         # Copies, since a criterion moves its own tensors to the device of its input.
@@ -89,7 +90,8 @@ class IndependentRows:
                 loop.start(self.rows, logits)
             del logits
             while loop.step():
-                pass
+                if running := loop.scheduler.running:
+                    self._remind(len(running[0].answer))  # The oldest row.
 
     def run_shared(self) -> None:
         """Generate on the worker that other threads use too."""
@@ -110,7 +112,6 @@ class IndependentRows:
         tokens = np.full((len(self.rows), count), stopping.pad_token_id or 0)
         for own, row in zip(tokens, self.rows, strict=True):
             own[: len(row.answer)] = row.answer
-        stopping.reached(self.request.input_ids.shape[1] + count)  # For its warning.
         return tokens
 
     def sequences(self, new_tokens: np.ndarray) -> Tensor:
@@ -120,9 +121,18 @@ class IndependentRows:
         if (streamer := self.request.streamer) is not None:
             for token in row.answer[self._num_streamed : num_tokens]:
                 self._num_streamed += 1
+                self._remind(self._num_streamed)
                 streamer.put(torch.tensor([token], device="cpu"))
+        self._remind(len(row.answer) if num_tokens is None else num_tokens)
         if row.error and (num_tokens is None or num_tokens == len(row.answer)):
             raise row.error
+
+    def _remind(self, num_tokens: int) -> None:
+        """Note that a row has so many new tokens, as stock's batch would have had in turn."""
+        length = self.request.input_ids.shape[1] + num_tokens
+        if length > self._length:
+            self.request.stopping.remind(self._length + 1, length)
+            self._length = length
 
     @contextmanager
     def _sampling(self, notify: Callable[[Row], None]) -> Iterator[None]:

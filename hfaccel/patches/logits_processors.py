@@ -56,12 +56,13 @@ def split_processors(processors: list[Any], do_sample: bool) -> tuple[list[Any],
 
 def fused_params(processors: list[Any]) -> SamplingParams | None:
     """Read fusable processors' settings as they are now. None if the sampler lacks any of them."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for processor in processors:
         name = _SETTINGS.get(type(processor))
         if name is None or is_foreign(type(processor).__call__) or not _is_plain(processor, name):
             return None
-        settings[name] = getattr(processor, name)
+        value = getattr(processor, name)
+        settings[name] = value if name == "top_k" else float(value)  # Not numpy's subclass.
     return SamplingParams(**settings)
 
 
@@ -69,8 +70,10 @@ def _is_plain(processor: Any, name: str) -> bool:
     value = getattr(processor, name)
     if name in ("top_p", "min_p"):
         in_range = isinstance(value, int | float) and 0 <= value <= 1
+    elif name == "top_k":
+        in_range = type(value) is int and value > 0
     else:
-        in_range = isinstance(value, int if name == "top_k" else int | float) and value > 0
+        in_range = isinstance(value, int | float) and value > 0
     return (
         in_range
         and getattr(processor, "filter_value", -math.inf) == -math.inf

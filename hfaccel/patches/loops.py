@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from hfaccel.patches.beam_search.loop import beam_loop
 from hfaccel.patches.compat.outer_call import OuterCall
 from hfaccel.patches.compat.stock_code import loop_guard, runs_user_code
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.stopping import pads_finished_rows
+from hfaccel.patches.stopping import UNREACHABLE_LENGTH, pads_finished_rows, whole_length
 from hfaccel.patches.text_call import generate_text
 
 
@@ -28,12 +29,14 @@ class Call(NamedTuple):
 
     @property
     def max_length(self) -> int:
-        return max(self.config.max_length, self.criteria.max_length or 0)
+        limits = (self.config.max_length, self.criteria.max_length)
+        return max(whole_length(limit) for limit in limits if limit is not None)
 
     @property
     def lacks_pad_token(self) -> bool:
-        """Whether finished rows are to be padded, and there is no id to pad them with."""
-        return pads_finished_rows(self.criteria) and self.config._pad_token_tensor is None
+        """Whether finished rows are to be padded, and there is not exactly one id to pad with."""
+        pad = self.config._pad_token_tensor
+        return pads_finished_rows(self.criteria) and (pad is None or pad.numel() != 1)
 
     def has_user_callbacks(self, streamer: Any) -> bool:
         callbacks = [*self.processors, *self.criteria, streamer]
@@ -86,5 +89,11 @@ def _is_plain_search(call: Call) -> bool:
     # Users' callbacks are handed stock's own buffers, and may write to them.
     if any(package_of(type(x)) != "transformers" for x in (*call.processors, *call.criteria)):
         return False
-    max_length = call.criteria.max_length
-    return max_length is not None and max_length <= config.max_length  # Or stock overruns those.
+    # With other types, stock's buffers raise an error, or its arithmetic rounds differently.
+    sizes = (config.max_length, config.num_beams, config.num_return_sequences)
+    if not all(isinstance(size, Integral) for size in sizes):
+        return False
+    if not isinstance(config.length_penalty, int | float):
+        return False
+    limit = call.criteria.max_length  # Beyond the config's, stock overruns its buffers.
+    return limit is not None and whole_length(limit) <= config.max_length < UNREACHABLE_LENGTH

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 FUSABLE_CRITERIA = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
+UNREACHABLE_LENGTH = 1 << 30  # It stands for any longer limit, so that sums of lengths fit numpy.
 
 
 class Stopping:
@@ -29,8 +30,8 @@ class Stopping:
         self._device = device
 
     @property
-    def max_length(self) -> float:
-        return min((limit.max_length for limit in self._lengths), default=math.inf)
+    def max_length(self) -> int:
+        return min((whole_length(x.max_length) for x in self._lengths), default=UNREACHABLE_LENGTH)
 
     def eos_token_ids(self) -> Tensor | None:
         """Return the EOS ids. If they are one tensor on the device, that is not copied."""
@@ -41,10 +42,21 @@ class Stopping:
 
     def reached(self, length: int) -> bool:
         """Whether `length` columns are the most that the call allows."""
-        for limit in self._lengths:
-            if length > (limit.max_position_embeddings or math.inf):
-                limit(torch.empty(0, length), None)  # For its warning.
+        self.remind(length, length)
         return length >= self.max_length
+
+    def remind(self, first: int, last: int) -> None:
+        """Give stock's reminder of the context length, if it would at any of these lengths."""
+        for limit in self._lengths:
+            if (context := limit.max_position_embeddings) is not None and last > context:
+                limit(torch.empty(0, max(first, int(context) + 1), device="cpu"), None)
+
+
+def whole_length(limit: Any) -> int:
+    """Return the length at which a limit stops a call. Stock takes any type that compares."""
+    if type(limit) is not int:
+        limit = float(limit)
+    return math.ceil(max(limit, 0)) if limit < UNREACHABLE_LENGTH else UNREACHABLE_LENGTH
 
 
 def pads_finished_rows(criteria: list[Any]) -> bool:

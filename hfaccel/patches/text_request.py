@@ -51,7 +51,7 @@ class TextRequest:
         self.sampler.tracks_seen_tokens = any(hasattr(x, "penalty") for x in self._fused)
 
         self.input_ids, self._length = input_ids, input_ids.shape[1]
-        self.tokens_left = max(self.stopping.max_length - self._length, 1)
+        self.tokens_left: float = max(self.stopping.max_length - self._length, 1)
         self.unfinished = np.ones(len(input_ids), np.int64)
         self.num_generated = 0
         # If no callback reads the ids, they are joined once, at the end.

@@ -47,8 +47,8 @@ class RunningBeams:
         """With `keeps_ids`, `input_ids` follows the beams. Otherwise it remains the prompts."""
         self.model, self.criteria, self.config = model, criteria, config
         self.input_ids, self.num_columns = input_ids, input_ids.shape[1]
-        self._stopping = Stopping(criteria, config, input_ids.device)
-        self._keeps_ids = keeps_ids or bool(self._stopping.called)
+        self.stopping = Stopping(criteria, config, input_ids.device)
+        self._keeps_ids = keeps_ids or bool(self.stopping.called)
         self._is_warm = False  # A step has run, outside a graph.
         self._graph: torch.cuda.CUDAGraph | None = None
         shape, device = (len(input_ids) // config.num_beams, config.num_beams), input_ids.device
@@ -67,7 +67,7 @@ class RunningBeams:
     def replay(self, logits: Tensor, graphs: PlanCache) -> Choice | None:
         """Do as `extend` does with these logits' log-softmax, from a graph. None if it cannot."""
         is_plain = not (self._keeps_ids or self.config.do_sample)
-        if not is_plain or not self._is_warm or self._stopping.reached(self.num_columns + 1):
+        if not is_plain or not self._is_warm or self.stopping.reached(self.num_columns + 1):
             return None
         if self._graph is None:
             self._logits = buffer = torch.empty_like(logits, dtype=torch.float32)
@@ -98,9 +98,9 @@ class RunningBeams:
             stops = self.criteria(ids.flatten(0, 1), all_scores).view(best.shape)
         else:
             stops = torch.full_like(
-                tokens, self._stopping.reached(self.num_columns), dtype=torch.bool
+                tokens, self.stopping.reached(self.num_columns), dtype=torch.bool
             )
-            if (eos_token_ids := self._stopping.eos_token_ids()) is not None:
+            if (eos_token_ids := self.stopping.eos_token_ids()) is not None:
                 stops |= (tokens[..., None] == eos_token_ids).any(-1)
         running_scores, kept = torch.add(best, stops, alpha=float(RULED_OUT)).topk(num_beams)
         if self._keeps_ids:

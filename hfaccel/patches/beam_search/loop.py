@@ -18,6 +18,7 @@ from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.stock_steps import StockSteps
+from hfaccel.patches.stopping import whole_length
 
 
 def beam_loop(
@@ -36,13 +37,14 @@ def beam_loop(
     prompts, prompt_columns = input_ids[:: config.num_beams], input_ids.shape[1]
     keeps_ids = bool(logits_processor or forward.watch)
     running = RunningBeams(model, input_ids, stopping_criteria, config, keeps_ids)
-    beams = Beams(len(prompts), config.max_length - prompt_columns, config, device)
+    max_steps = whole_length(config.max_length) - prompt_columns
+    beams = Beams(len(prompts), max_steps, config, device)
     returned = config.return_dict_in_generate
     all_scores: tuple[Tensor, ...] | None = () if returned and config.output_scores else None
     all_logits: tuple[Tensor, ...] | None = () if returned and config.output_logits else None
 
     logits = model._prefill(input_ids, config, model_kwargs, not config.is_assistant).logits[:, -1]
-    ahead = _steps_that_run_ahead(forward, input_ids, config) if is_fresh else None
+    ahead = _steps_that_run_ahead(forward, input_ids, config, max_steps) if is_fresh else None
     may_replay, graphs = all_scores is None and all_logits is None, forward.state.plans
     while True:
         choice = running.replay(logits, graphs) if ahead and may_replay else None
@@ -57,7 +59,7 @@ def beam_loop(
         num_columns = running.num_columns
         if ahead:
             ahead.reorder(choice.parents)
-            if (tokens_left := stopping_criteria.max_length - num_columns) > 0:
+            if (tokens_left := running.stopping.max_length - num_columns) > 0:
                 logits = ahead.execute(choice.tokens, tokens_left)
 
         tokens, rows = beams.advance(choice.read_candidates())
@@ -93,15 +95,15 @@ def beam_loop(
 
 
 def _steps_that_run_ahead(
-    forward: PaddedForward, input_ids: Tensor, config: Any
+    forward: PaddedForward, input_ids: Tensor, config: Any, max_steps: int
 ) -> BeamSteps | None:
-    engine, (num_rows, num_columns) = forward.engine, input_ids.shape
+    engine = forward.engine
+    num_beams = int(config.num_beams)
     if forward.watch or forward.state.kv_memory or input_ids.device != engine.executor.device:
         return None
-    num_new_tokens = num_rows * (config.max_length - num_columns)
-    if not can_reorder_in_place(engine, config.num_beams, num_new_tokens):
+    if not can_reorder_in_place(engine, num_beams, len(input_ids) * max_steps):
         return None
-    return BeamSteps(engine, forward.batch.kv_cache, forward.batch.sequences, config.num_beams)
+    return BeamSteps(engine, forward.batch.kv_cache, forward.batch.sequences, num_beams)
 
 
 def _pad_token_id(config: Any) -> int:
