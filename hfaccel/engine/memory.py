@@ -4,8 +4,11 @@ import numpy as np
 import psutil
 import torch
 
+from hfaccel.cache.block_table import missing_blocks
+from hfaccel.cache.kv_cache import KVCache
 from hfaccel.engine import scheduler
 from hfaccel.engine.continuous.scheduler import MAX_RUNNING_ROWS, too_large
+from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
@@ -37,8 +40,7 @@ def default_budget(executor: Executor, num_rows: int = MAX_RUNNING_ROWS) -> int:
 def most_bytes(executor: Executor, final_lens: np.ndarray, evicts: bool) -> int:
     """Bound what rows hold at once that reach these lengths. `evicts` is behind windows."""
     total = sum(3 * len(final_lens) * group.state_bytes for group in executor.state_groups)
-    longest = int(final_lens.max())
-    block_size = min(longest * 3 // 2 + 4, BLOCK_SIZE)  # See `BlockPool.fit`.
+    block_size = _block_size_for(int(final_lens.max()))
     for group in executor.cache_groups:
         counts = -(-final_lens // BLOCK_SIZE)
         num_blocks = int(counts.sum())
@@ -51,8 +53,29 @@ def most_bytes(executor: Executor, final_lens: np.ndarray, evicts: bool) -> int:
     return total + total // 16  # Pools grow by a little more than is asked for.
 
 
+def final_bytes(kv_cache: KVCache, sequences: list[Sequence], final_lens: list[int]) -> int:
+    """Count the bytes that the cache's sequences will hold once they have these lengths."""
+    total = sum(len(sequences) * pool.block_bytes for pool in kv_cache.state_pools)
+    seq_lens = [sequence.seq_len for sequence in sequences]
+    longest = max(final_lens)
+    for index, pool in enumerate(kv_cache.pools):
+        tables = [sequence.block_tables[index] for sequence in sequences]
+        count = pool.num_used + len(missing_blocks(tables, seq_lens, final_lens))
+        if window := kv_cache.eviction_windows.get(index):
+            ends = np.array(final_lens)
+            in_windows = -(-ends // BLOCK_SIZE) - (ends - window).clip(min=0) // BLOCK_SIZE
+            count = min(count, int(in_windows.sum()))
+        block_size = pool.block_size if longest <= pool.block_size else _block_size_for(longest)
+        total += count * block_size * pool.group.token_bytes
+    return total
+
+
 def check_one_row(executor: Executor, seq_len: int, budget: int) -> None:
     """Refuse now a prompt that cannot fit, and not after all those before it have run."""
     groups = (group for group in executor.cache_groups if group.spec.sliding_window is None)
     if seq_len * sum(group.token_bytes for group in groups) > budget:
         raise too_large(seq_len, budget)
+
+
+def _block_size_for(seq_len: int) -> int:
+    return min(seq_len * 3 // 2 + 4, BLOCK_SIZE)  # See `BlockPool.fit`.

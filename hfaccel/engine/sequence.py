@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from hfaccel.cache.prefix_tree import LABEL_BYTES
 from hfaccel.cache.recurrent_state import StateTable
 from hfaccel.cache.slab_pool import NO_BLOCK
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
+from hfaccel.kernels.runtime import ceil_div
 
 
 class Status(enum.Enum):
@@ -43,25 +44,6 @@ class Sequence:
         copy.states = [table.fork(self.seq_len) for table in self.states]
         return copy
 
-    def copy_to(self, kv_cache: KVCache) -> Sequence:
-        """Return a copy in another cache of the same groups."""
-        copy = Sequence(**vars(self))
-        copy.block_tables, copy.states = kv_cache.new_block_tables(), kv_cache.new_state_tables()
-        for source, target in zip(self.block_tables, copy.block_tables, strict=True):
-            target.pool.fit(self.seq_len)
-            for start, block in zip(
-                range(0, self.seq_len, BLOCK_SIZE), source.blocks, strict=False
-            ):
-                target.blocks += [NO_BLOCK] if block == NO_BLOCK else target.pool.allocate(1)
-                if block != NO_BLOCK:
-                    count = min(self.seq_len - start, BLOCK_SIZE)
-                    target.pool.view(target.blocks[-1], count).copy_(source.pool.view(block, count))
-        for old, new in zip(self.states, copy.states, strict=True) if self.seq_len else ():
-            (block,) = new.pool.allocate(1)
-            new.pool.whole(block).copy_(old.pool.whole(old.block_at(self.seq_len)))
-            new.blocks = {self.seq_len: block}
-        return copy
-
     def truncate(self, seq_len: int) -> None:
         """Keep at most `seq_len` tokens, and free any blocks that were reserved beyond them.
 
@@ -86,3 +68,32 @@ class Sequence:
         strides[after_gap] += sizes
         distances = strides.cumsum()
         return distances.searchsorted(distances[tokens] + 1 - window)
+
+
+def copy_sequences(sequences: list[Sequence], kv_cache: KVCache) -> list[Sequence]:
+    """Return copies in another cache of the same groups. Blocks that are shared stay so."""
+    copies = [
+        replace(x, block_tables=kv_cache.new_block_tables(), states=kv_cache.new_state_tables())
+        for x in sequences
+    ]
+    pairs = [(old, new) for old, new in zip(sequences, copies, strict=True) if old.seq_len]
+    if not pairs:
+        return copies
+    for group, pool in enumerate(kv_cache.pools):
+        source = pairs[0][0].block_tables[group].pool
+        pool.fit(max(old.seq_len for old, _ in pairs))
+        size = min(pool.block_size, source.block_size)
+        held = [x.block_tables[group].blocks[: ceil_div(x.seq_len, BLOCK_SIZE)] for x, _ in pairs]
+        distinct = {block for blocks in held for block in blocks} - {NO_BLOCK}
+        targets = dict(zip(distinct, pool.allocate(len(distinct)), strict=True))
+        for block, target in targets.items():
+            pool.view(target, size).copy_(source.view(block, size))
+        for (_, new), blocks in zip(pairs, held, strict=True):
+            new.block_tables[group].share([targets.get(block, NO_BLOCK) for block in blocks])
+        pool.free(list(targets.values()))  # Now the tables hold them.
+    for group, state_pool in enumerate(kv_cache.state_pools):
+        for (old, new), target in zip(pairs, state_pool.allocate(len(pairs)), strict=True):
+            table = old.states[group]
+            state_pool.whole(target).copy_(table.pool.whole(table.block_at(old.seq_len)))
+            new.states[group].blocks = {old.seq_len: target}
+    return copies

@@ -1,81 +1,152 @@
 """Completes a returned cache whose rows left early, or gave their blocks to other rows.
 
-Stock goes on feeding a finished row its pad token, so its cache has those columns too. Where they
-are many, they are computed only if the cache is read.
+Stock goes on feeding a finished row its pad token, so its cache has those columns too. They are
+computed before the call returns. Only a cache that is too large to hold waits until it is read.
 """
 
-import weakref
+import math
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from hfaccel.engine.continuous.rows import Row
+from hfaccel.cache.kv_cache import KVCache
+from hfaccel.engine import memory, scheduler
+from hfaccel.engine.continuous.rows import Prompt, Row
 from hfaccel.engine.cuda_graphs import GraphCache
 from hfaccel.engine.engine import Engine, Prompts
-from hfaccel.errors import Unsupported, warn
-from hfaccel.executors.base import Executor
-from hfaccel.patches.padded_batch import PaddedBatch
+from hfaccel.engine.sequence import Sequence
+from hfaccel.errors import Unsupported
+from hfaccel.patches.module_copies import snapshot, without_hooks
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.state import PatchState
 
-MAX_TOKENS_AT_ONCE = 2048  # So few take less time than a few decode steps.
+
+class _Incomplete(NamedTuple):
+    """A sequence, with all the tokens that it should have."""
+
+    sequence: Sequence
+    prompt: Prompt
+    new_tokens: np.ndarray
+
+    @property
+    def final_len(self) -> int:
+        return len(self.prompt.tokens) + len(self.new_tokens)
+
+    @property
+    def num_missing(self) -> int:
+        return self.final_len - self.sequence.seq_len
+
+    def missing(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the ids and the positions of the next tokens that the sequence lacks."""
+        given = self.prompt.positions
+        tokens = np.concatenate([self.prompt.tokens, self.new_tokens])
+        positions = np.concatenate([given, given[-1] + 1 + np.arange(len(self.new_tokens))])
+        part = slice(self.sequence.seq_len, self.sequence.seq_len + count)
+        return tokens[part], positions[part]
 
 
 def complete_cache(
-    forward: PaddedForward, cache: PagedCache, rows: list[Row], new_tokens: np.ndarray, now: bool
+    forward: PaddedForward,
+    cache: PagedCache,
+    rows: list[Row],
+    new_tokens: np.ndarray,
+    may_wait: bool,
 ) -> None:
-    """Give the cache the columns of `new_tokens`. Unless `now`, it may put that off."""
-    batch, executor = forward.batch, forward.engine.executor
+    """Give the cache the columns of `new_tokens`. If they do not fit, that `may_wait`."""
+    batch = forward.batch
+    kv_cache = batch.kv_cache
+    executor = forward.engine.executor
     batch.num_columns = forward.prompt_columns + new_tokens.shape[1]
-    lacks_prompts = not all(sequence.seq_len for sequence in batch.sequences)
-    prompts = _missing_tokens(batch, rows, new_tokens)
-    if not len(prompts.positions):
+    prompts = (row.prompt for row in rows)
+    wanted = [_Incomplete(*x) for x in zip(batch.sequences, prompts, new_tokens, strict=True)]
+    for sequence, prompt, new in wanted:
+        sequence.next_position = int(prompt.positions[-1]) + 1 + len(new)
+    queue = deque(row for row in wanted if row.num_missing)
+    if not queue:
         return
-    if now or (len(prompts.positions) <= MAX_TOKENS_AT_ONCE and not forward.state.kv_memory):
-        return _compute(executor, batch, prompts)
+    engine = Engine(executor, forward.state.graphs)
+    if not may_wait:
+        return _compute(engine, kv_cache, queue)
 
-    model, checksum = weakref.ref(forward.model), executor.kv_checksum()
-    state = PatchState(fp8_kv=forward.state.fp8_kv, kv_scales=forward.state.kv_scales)
-    ranks, autocast = executor.ranks, executor.compute_dtype
+    budget = kv_cache.budget
+    size = memory.final_bytes(kv_cache, batch.sequences, [row.final_len for row in wanted])
+    if not forward.state.kv_memory and size - budget.held > memory.SURELY_FREE_BYTES:
+        budget.limit = min(budget.limit, budget.held + memory.default_budget(executor, 1))
+    if size <= budget.limit:
+        with suppress(torch.OutOfMemoryError):  # The call's tokens are worth keeping.
+            _compute(engine, kv_cache, queue)
+    if queue:
+        kv_cache.shrink()
+        cache.complete = _computation_for_later(forward, kv_cache, queue)
 
-    def complete() -> bool:
+
+def _computation_for_later(
+    forward: PaddedForward, kv_cache: KVCache, queue: deque[_Incomplete]
+) -> Callable[[], None]:
+    """Return a function that computes the missing tokens on the model as it is now."""
+    executor = forward.engine.executor
+    model = snapshot(forward.model)
+    with suppress(Unsupported):  # Another thread has just changed it.
+        autocast = None if executor.compute_dtype == executor.dtype else executor.compute_dtype
+        executor = forward.state.new_executor(model, executor.ranks, autocast, with_head=True)
+    checksum = executor.kv_checksum()
+
+    def complete() -> None:
+        is_same_code = all(guard.is_current() for guard in executor.guards)
+        if not is_same_code or executor.kv_checksum() != checksum:
+            raise RuntimeError(
+                f"the model's {'weights have' if is_same_code else 'code has'} changed since"
+                " generate() returned this cache, which was too large to hold and has yet to be"
+                " computed; read `past_key_values.layers` before the change, or pass fewer rows"
+            )
+        kv_cache.budget.limit = math.inf  # The caller holds the cache, and wants all of it.
+        with without_hooks(model.modules()):
+            _compute(Engine(executor, GraphCache()), kv_cache, queue)
+
+    return complete
+
+
+@torch.no_grad()
+def _compute(engine: Engine, kv_cache: KVCache, queue: deque[_Incomplete]) -> None:
+    """Empty the queue, a pass at a time. After an error, it has what is still missing."""
+    max_tokens = scheduler.MAX_PREFILL_TOKENS
+    while queue:
         try:
-            found = model()
-            later = None if found is None else state.new_executor(found, ranks, autocast, True)
-        except Unsupported:
-            later = None
-        if later and later.kv_checksum() == checksum:
-            _compute(later, batch, prompts)
-            return True
-        problem = "the model has changed since generate() returned this cache"
-        remedy = "read `past_key_values.layers` before changing it"
-        if lacks_prompts:
-            raise RuntimeError(f"{problem}, which had no room to keep its rows; {remedy}")
-        warn(f"hfaccel: {problem}, so the padding after finished rows is zeros; {remedy}")
-        return False
-
-    cache.complete = complete
+            _run_pass(engine, kv_cache, queue, max_tokens)
+        except torch.OutOfMemoryError:
+            if max_tokens == 1:
+                raise
+            # Until a pass ends, sliding and recurrent layers hold more than they will keep.
+            max_tokens //= 2
+            kv_cache.shrink()
+        while queue and not queue[0].num_missing:
+            queue.popleft()
 
 
-def _missing_tokens(batch: PaddedBatch, rows: list[Row], new_tokens: np.ndarray) -> Prompts:
-    tokens, positions = [], []
-    for row, sequence, new in zip(rows, batch.sequences, new_tokens, strict=True):
-        given, missing = row.prompt.positions, slice(sequence.seq_len, None)
-        tokens.append(np.concatenate([row.prompt.tokens, new])[missing])
-        positions.append(np.concatenate([given, given[-1] + 1 + np.arange(len(new))])[missing])
-        sequence.next_position, sequence.gaps = int(given[-1]) + 1 + len(new), row.prompt.gaps
-    lengths, packed = np.array([len(x) for x in tokens]), np.concatenate(positions)
-    return Prompts(np.concatenate(tokens), packed, packed.max(initial=0), lengths, 0 * lengths)
-
-
-def _compute(executor: Executor, batch: PaddedBatch, prompts: Prompts) -> None:
-    lengths = [sequence.seq_len for sequence in batch.sequences]
-    batch.kv_cache.budget.limit = np.inf  # The caller holds the cache, and wants all of it.
+def _run_pass(
+    engine: Engine, kv_cache: KVCache, queue: deque[_Incomplete], max_tokens: int
+) -> None:
+    sequences: list[Sequence] = []
+    parts = []
+    for row in queue:
+        if sequences and row.num_missing > max_tokens:
+            break
+        row.sequence.gaps = row.prompt.gaps
+        sequences.append(row.sequence)
+        parts.append(row.missing(max_tokens))
+        max_tokens -= row.num_missing
+    tokens, positions = map(np.concatenate, zip(*parts, strict=True))
+    lengths = np.array([len(ids) for ids, _ in parts])
+    next_positions = [sequence.next_position for sequence in sequences]
     try:
-        with torch.no_grad():
-            Engine(executor, GraphCache()).prefill(batch.kv_cache, batch.sequences, prompts)
-    except BaseException:
-        for sequence, length in zip(batch.sequences, lengths, strict=True):
-            sequence.truncate(length)
-        raise
+        prompts = Prompts(tokens, positions, positions.max(initial=0), lengths, 0 * lengths)
+        engine.prefill(kv_cache, sequences, prompts)
+        engine.scheduler(kv_cache, sequences).evict_unreadable()
+    finally:
+        for sequence, position in zip(sequences, next_positions, strict=True):
+            sequence.truncate(sequence.seq_len)  # Frees what a failed pass reserved.
+            sequence.next_position = position

@@ -17,6 +17,7 @@ from hfaccel.engine.continuous.rows import GREEDY, Prompt, Row, Sampling, StopRu
 from hfaccel.engine.continuous.worker import Worker
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.noise import StockNoise, borrow_generator
+from hfaccel.engine.sequence import copy_sequences
 from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplingParams
 from hfaccel.patches.logits_processors import for_rows
@@ -49,15 +50,22 @@ def prompts_of(forward: PaddedForward, input_ids: Tensor, kwargs: dict[str, Any]
 
 
 def waiting_loop(
-    engine: Engine, device: torch.device, budget: float, max_len: int, speculate: bool
+    engine: Engine,
+    device: torch.device,
+    budget: float,
+    max_len: int,
+    speculate: bool,
+    kv_cache: KVCache | None = None,
 ) -> ContinuousLoop:
-    """Make a loop with a cache of its own, for rows that have yet to be computed."""
-    executor = engine.executor
-    kv_cache = KVCache(executor.cache_groups, executor.state_groups, budget)
-    for index, pool in enumerate(kv_cache.pools):
+    """Make a loop for rows that have yet to be computed, on this empty cache or on its own."""
+    if kv_cache is None:
+        kv_cache = KVCache(engine.executor.cache_groups, engine.executor.state_groups)
+        for index, group in enumerate(kv_cache.groups):
+            if group.spec.sliding_window is not None:
+                kv_cache.eviction_windows[index] = group.spec.sliding_window
+    kv_cache.budget.renew(budget)
+    for pool in kv_cache.pools:
         pool.fit(max_len)  # Now, since enlarging blocks later would upset the budget.
-        if (window := pool.group.spec.sliding_window) is not None:
-            kv_cache.eviction_windows[index] = window
     engine.update_prefix_cache(True, np.zeros(0), is_first=True)
     return ContinuousLoop(engine, kv_cache, device, speculate=speculate)
 
@@ -94,17 +102,22 @@ class IndependentRows:
                     self._remind(len(running[0].answer))  # The oldest row.
 
     def run_shared(self) -> None:
-        """Generate on the worker that other threads use too."""
+        """Generate on the worker that other threads use too. Kept rows go to the call's batch."""
         arrived: queue.SimpleQueue[tuple[Row, int, bool]] = queue.SimpleQueue()
         with (
             self._sampling(lambda row: arrived.put((row, len(row.answer), row.is_done))),
-            join_worker(self.forward, self.device, self.rows),
+            join_worker(self.forward, self.device, self.rows) as worker,
         ):
-            num_left = len(self.rows)
-            while num_left:
-                row, num_tokens, is_done = arrived.get()
-                self._take(row, num_tokens)
-                num_left -= is_done
+            try:
+                num_left = len(self.rows)
+                while num_left:
+                    row, num_tokens, is_done = arrived.get()
+                    self._take(row, num_tokens)
+                    num_left -= is_done
+                if self.rows[0].keeps_blocks:
+                    fetch_rows(self.forward, worker, self.rows)
+            finally:
+                worker.send(lambda: worker.loop.scheduler.release(self.rows))
 
     def new_tokens(self) -> np.ndarray:
         """Return [rows, columns], padded as stock pads."""
@@ -156,6 +169,22 @@ class IndependentRows:
                 row.notify, row.drafter = None, None  # They would keep the model in a cycle.
             if noise:
                 noise.give_back(max(len(row.answer) for row in self.rows))
+
+
+def fetch_rows(forward: PaddedForward, worker: Worker, rows: list[Row]) -> None:
+    """Copy the rows' KV from the worker to the call's empty batch, if that can hold it."""
+    batch = forward.batch
+    empty = batch.kv_cache
+    if empty.eviction_windows != worker.loop.scheduler.kv_cache.eviction_windows:
+        return  # The worker has evicted what this cache keeps.
+    filled = KVCache(empty.groups, empty.state_groups, empty.budget.limit)
+    filled.eviction_windows = empty.eviction_windows
+    copied = worker.send(lambda: copy_sequences([row.sequence for row in rows], filled))
+    try:
+        batch.sequences = copied.result()
+        batch.kv_cache = filled
+    except torch.OutOfMemoryError:
+        filled.close()
 
 
 @contextmanager

@@ -36,8 +36,8 @@ class PagedCache(DynamicCache):
         self.batch: PaddedBatch | None = None
         # Set during a generate() call. A patched model that is given this cache runs it instead.
         self.forward: PaddedForward | None = None
-        # Set if the sequences lack tokens; see `deferred_kv`. It returns whether it computed them.
-        self.complete: Callable[[], bool] | None = None
+        # Set if the sequences lack tokens; see `deferred_kv`. It computes them, or raises.
+        self.complete: Callable[[], None] | None = None
         self._dense_dtype = torch.float32
         self._dense_columns = 0  # How many `dense` holds.
         self._dense_rows: np.ndarray | None = None  # A reordering that it has yet to see.
@@ -148,9 +148,8 @@ class PagedCache(DynamicCache):
 
     def _whole_batch(self) -> PaddedBatch | None:
         """Return the batch, once its sequences have all their tokens."""
-        if self.complete and not self.complete():
-            self._flush()
-            self.drop_blocks()
+        if self.complete:
+            self.complete()
         self.complete = None
         return self.batch
 

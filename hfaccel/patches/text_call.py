@@ -1,5 +1,6 @@
 """A greedy or sampled call on the fused executor: its rows in step, or each by itself."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,13 @@ from hfaccel.patches.compat.stock_code import has_own_steps
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.deferred_kv import complete_cache
 from hfaccel.patches.in_step import why_in_step
-from hfaccel.patches.independent_rows import IndependentRows, join_worker, prompts_of, waiting_loop
+from hfaccel.patches.independent_rows import (
+    IndependentRows,
+    fetch_rows,
+    join_worker,
+    prompts_of,
+    waiting_loop,
+)
 from hfaccel.patches.padded_forward import PaddedForward, host_mask
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.paged_request import PagedRequest
@@ -168,6 +175,10 @@ class TextCall:
         forward, device = self.forward, self.request.sampler.device
         prompts = self._prompts(are_computed_later=is_shared or budget is not None)
         apart = IndependentRows(forward, self.request, prompts)
+        if is_shared or budget is not None:
+            self._open_empty_batch()
+            for row in apart.rows:
+                row.keeps_blocks = self.cache_is_kept
         if is_shared:
             apart.run_shared()
         elif budget is None:
@@ -183,17 +194,17 @@ class TextCall:
             )
             apart.run(loop, logits)
         else:
+            batch = forward.batch
             max_len = int(max(len(x.tokens) for x in prompts) + self.request.tokens_left)
-            loop = waiting_loop(self.engine, device, budget, max_len, self.state.speculate)
-            try:
-                apart.run(loop)
-            finally:
-                loop.scheduler.kv_cache.close()
+            speculate = self.state.speculate
+            apart.run(waiting_loop(self.engine, device, budget, max_len, speculate, batch.kv_cache))
+            batch.sequences = [row.sequence for row in apart.rows]
+            if self.cache_is_kept and not any(x.seq_len for x in batch.sequences):
+                self.cache.drop_blocks()  # They suit the longest answer that there might have been.
+                self._open_empty_batch()
         new_tokens = apart.new_tokens()
-        if is_shared or budget is not None:
-            self._open_empty_batch()
         if self.cache_is_kept:
-            complete_cache(forward, self.cache, apart.rows, new_tokens[:, :-1], now=False)
+            complete_cache(forward, self.cache, apart.rows, new_tokens[:, :-1], may_wait=True)
         return apart.sequences(new_tokens)
 
     def _share_in_step(self) -> None:
@@ -209,11 +220,11 @@ class TextCall:
             is_stale = request.tokens_left > 0 and request.unfinished.any()
             if not (is_stale or self.cache_is_kept):
                 return
-            kv_cache = forward.batch.kv_cache
-            copied = steps.worker.send(lambda: [row.sequence.copy_to(kv_cache) for row in rows])
-            forward.batch.sequences = copied.result()
+            # Callbacks may have changed the model, so that nothing can be left for later.
+            forward.batch.kv_cache.budget.limit = math.inf
+            fetch_rows(forward, steps.worker, rows)
         new_tokens = request.sequences()[:, prompts[0].history.size : -1].cpu().numpy()
-        complete_cache(forward, self.cache, rows, new_tokens, now=True)
+        complete_cache(forward, self.cache, rows, new_tokens, may_wait=False)
 
     def _prefill(self) -> Tensor:
         request, config = self.request, self.request.config
@@ -232,6 +243,7 @@ class TextCall:
         """Give the cache the prompt's columns, with sequences that have yet to get their tokens."""
         mask = self._mask()
         self.forward.batch = batch = self.cache.open(self.executor, mask[:, :0])
+        batch.kv_cache.budget.renew(self.state.kv_memory or math.inf)
         batch.append(mask)
         self.forward.note_columns()
 

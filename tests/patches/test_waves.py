@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import hfaccel
 from hfaccel.engine.continuous import scheduler
 from hfaccel.engine.continuous.loop import ContinuousLoop
-from hfaccel.patches import deferred_kv
-from tests.helpers.changes import calling
+from hfaccel.engine.model_runner import ModelRunner
+from tests.helpers.changes import calling, change_a_setting, unpatch
 from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (
     DEVICE,
@@ -146,17 +146,78 @@ def test_the_report_names_what_kept_finished_rows_in(pair):
     assert check_call(pair, **MANY, **STOPPING).notes == ()
 
 
+@pytest.fixture
+def prefilled(monkeypatch):
+    """The number of prompt tokens in each pass that has some."""
+    counts, run_prefill = [], ModelRunner.run_prefill
+
+    def counting(runner, batch, *args):
+        counts.append(int(batch.query_lens.sum()))
+        return run_prefill(runner, batch, *args)
+
+    monkeypatch.setattr(ModelRunner, "run_prefill", counting)
+    return counts
+
+
+def change_the_weights(model):
+    for parameter in model.parameters():
+        parameter.data += 1
+
+
+@pytest.mark.pairwise
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
-@pytest.mark.parametrize("when", ["at once", "when read", "after waves"])
-def test_rows_leave_a_returned_cache_and_it_is_still_stocks(family, when, monkeypatch, steps):
+@pytest.mark.parametrize("how", ["at once", "many rows", "no length limit", "kv_memory", "shared"])
+@pytest.mark.parametrize("copies", [1, 2])
+def test_rows_leave_a_returned_cache_that_is_whole_at_once(
+    family, how, copies, monkeypatch, steps, prefilled
+):
     pair = (
-        limited(7, family) if when == "after waves" else build_pair(family, **TINY.get(family, {}))
+        limited(150, family) if how == "kv_memory" else build_pair(family, **TINY.get(family, {}))
     )
-    monkeypatch.setattr(deferred_kv, "MAX_TOKENS_AT_ONCE", 2048 if when == "at once" else 0)
-    output = generate(pair.fast, **MANY, **STOPPING, **RETURNED)
-    assert (output.past_key_values.complete is None) == (when == "at once")
+    options = MANY | STOPPING | RETURNED | {"num_return_sequences": copies}
+    if how == "many rows":
+        monkeypatch.setattr(scheduler, "MAX_RUNNING_ROWS", 4)
+    elif how == "shared":
+        hfaccel.patch(pair.fast, batch_threads=True)
+    elif how != "at once":
+        options["max_new_tokens"] = 10**9
+    expected = generate(pair.stock, **options)
+    output = generate(pair.fast, **options)
+    change_the_weights(pair.fast)
     assert steps[-1][0] < 12 and hfaccel.report(pair.fast).notes == ()
-    assert_same(output, generate(pair.stock, **MANY, **STOPPING, **RETURNED))
+    assert_same(output, expected)
+    fed_back = expected.sequences[:, MANY["input_ids"].shape[1] : -1]
+    has_ended = torch.isin(fed_back, torch.tensor(STOPPING["eos_token_id"], device=DEVICE)).cumsum(
+        1
+    )
+    once = hfaccel.report(pair.fast).prefill_tokens + has_ended.count_nonzero()
+    assert sum(prefilled) == once <= copies * MANY["attention_mask"].sum() + fed_back.numel()
+
+
+@pytest.mark.parametrize("num_rows", [64, pytest.param(1100, marks=pytest.mark.exhaustive)])
+def test_a_large_returned_cache_outlives_the_weights(pair, num_rows):
+    options = prompts(*[3] * num_rows) | STOPPING | RETURNED | {"max_new_tokens": 80}
+    options["eos_token_id"] = list(range(7, 101, 14))
+    output = generate(pair.fast, **options)
+    change_the_weights(pair.fast)
+    assert_same(output, generate(pair.stock, **options))
+
+
+@pytest.mark.pairwise(strength=1)
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("batch_threads", [False, True])
+@pytest.mark.parametrize("spare", [0, -1])
+def test_a_cache_waits_only_if_it_exceeds_kv_memory(family, batch_threads, spare):
+    pair, options = build_pair(family, **TINY.get(family, {})), MANY | STOPPING | RETURNED
+    pools = generate(pair.fast, **options).past_key_values.batch.kv_cache.all_pools
+    size = sum(pool.num_used * pool.block_bytes for pool in pools)
+    # A pass needs one more block in each pool than it leaves behind.
+    size += -1 if spare else sum(pool.block_bytes for pool in pools)
+    hfaccel.patch(pair.fast, kv_memory=size, batch_threads=batch_threads)
+    output = generate(pair.fast, **options)
+    assert hfaccel.report(pair.fast).peak_kv_bytes <= size
+    assert (output.past_key_values.complete is None) == (not spare) or family == "gemma3" and spare
+    assert_same(output, generate(pair.stock, **options))
 
 
 def test_a_deferred_cache_is_continued_and_copied():
@@ -174,16 +235,49 @@ def test_a_deferred_cache_is_continued_and_copied():
     assert type(cache) is transformers.DynamicCache
 
 
-def test_a_deferred_cache_never_comes_silently_from_other_weights(pair, monkeypatch):
-    monkeypatch.setattr(deferred_kv, "MAX_TOKENS_AT_ONCE", 0)
-    padding_only = generate(pair.fast, **MANY, **STOPPING, **RETURNED).past_key_values
-    hfaccel.patch(pair.fast, kv_memory=7 * BLOCK_BYTES)
-    in_waves = generate(pair.fast, **MANY, **STOPPING, **RETURNED).past_key_values
-    pair.fast.model.layers[0].self_attn.k_proj.weight.data += 1
-    with pytest.warns(UserWarning, match="padding after finished rows is zeros"):
-        assert padding_only.layers[0].keys.isfinite().all()
-    with pytest.raises(RuntimeError, match="the model has changed"):
-        _ = in_waves.layers
+def hook_every_module(model):
+    for module in model.modules():
+        module.register_forward_hook(lambda *_: 1 / 0)
+
+
+@pytest.mark.pairwise(strength=1)
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5", "dora"])
+@pytest.mark.parametrize(
+    "change",
+    [hook_every_module, torch.nn.Module.train, torch.nn.Module.half, change_a_setting, unpatch],
+)
+def test_a_deferred_cache_survives_what_writes_to_no_weight(family, change):
+    pair = with_dora(limited(7)) if family == "dora" else limited(7, family)
+    expected = generate(pair.stock, **MANY, **STOPPING, **RETURNED)
+    output = generate(pair.fast, **MANY, **STOPPING, **RETURNED)
+    assert output.past_key_values.complete
+    change(pair.fast)
+    del pair
+    with torch.nn.modules.module.register_module_forward_hook(lambda *_: 1 / 0):
+        assert_same(output, expected)
+
+
+def with_dora(pair):
+    """Add an adapter whose own modules are called, and which has dropout in train mode."""
+    peft = pytest.importorskip("peft")
+    for model in pair:
+        torch.manual_seed(0)
+        settings = {"use_dora": True, "lora_dropout": 0.5, "init_lora_weights": False}
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["v_proj"], **settings), model)
+        model.eval()
+    return pair
+
+
+@pytest.mark.parametrize("name", ["k_proj.weight", "lora_B.default.weight"])
+def test_a_deferred_cache_never_comes_from_other_weights(name):
+    pair = with_dora(limited(7)) if "lora" in name else limited(7)
+    output = generate(pair.fast, **MANY, **STOPPING, **RETURNED)
+    weight = next(x for own, x in pair.fast.named_parameters() if own.endswith(name))
+    weight.data.neg_()
+    with pytest.raises(RuntimeError, match="weights have changed"):
+        _ = output.past_key_values.layers
+    weight.data.neg_()
+    assert_same(output, generate(pair.stock, **MANY, **STOPPING, **RETURNED))
 
 
 @pytest.mark.parametrize("size", [0, -1, "lots", 1.5, True])

@@ -63,6 +63,8 @@ class Row:
     # Called when the row ends or has `logits`, and if it `streams`, whenever it has new tokens.
     notify: Callable[[Row], None] | None = None
     streams: bool = False
+    # Its owner wants its KV after it ends. The scheduler clears this if it needs the room.
+    keeps_blocks: bool = False
 
     answer: array[int] = field(default_factory=lambda: array("q"))
     logprobs: list[float] = field(default_factory=list)

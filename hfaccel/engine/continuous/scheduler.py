@@ -2,7 +2,8 @@
 
 Rows are admitted in order. Their prompts are cut into chunks that share passes with the rows that
 are decoding. If those run out of blocks, the youngest is *preempted*: it gives up its blocks, goes
-back to the head of the queue, and is computed again later.
+back to the head of the queue, and is computed again later. Before that, any finished rows that
+have kept their blocks give them up.
 """
 
 import math
@@ -46,6 +47,7 @@ class ContinuousScheduler:
         self.max_rows, self.max_tokens = MAX_RUNNING_ROWS, passes.MAX_PREFILL_TOKENS
         self.waiting: deque[Row] = deque()
         self.running: list[Row] = []  # Oldest first.
+        self.finished: list[Row] = []  # Those that have kept their blocks for their owners.
         self.too_large: list[tuple[Row, torch.OutOfMemoryError]] = []  # For the loop to end.
         self._plan: Plan | None = None  # The latest, until the rows change.
         self._passes = Scheduler(kv_cache, [], None)  # Of the latest plan's decoding rows.
@@ -65,17 +67,28 @@ class ContinuousScheduler:
         """Let go of rows that are done."""
         for row in rows:
             sequence = row.sequence
-            if self.keeps_blocks and not row.error:
+            is_kept = (self.keeps_blocks or row.keeps_blocks) and not row.error
+            if is_kept:
                 # A pass that ran ahead has computed its last token, which stock does not.
                 sequence.truncate(len(row.prompt.tokens) + len(row.answer) - 1)
                 sequence.next_position = row.position_of(sequence.seq_len)
             self._offer_prefix(row)
-            if not self.keeps_blocks:
+            if not is_kept:
                 sequence.truncate(0)
+            elif row.keeps_blocks:
+                self.finished.append(row)
         self.running = [row for row in self.running if not row.is_done]
         while self.waiting and self.waiting[0].is_done:
             self.waiting.popleft()
         self.replan()
+
+    def release(self, rows: list[Row]) -> None:
+        """Let these rows keep no blocks once they have finished, as some may have already."""
+        for row in rows:
+            row.keeps_blocks = False
+            if row.is_done:
+                row.sequence.truncate(0)
+        self.finished = [row for row in self.finished if row.keeps_blocks]
 
     def preempt(self, row: Row) -> None:
         self._offer_prefix(row)
@@ -239,7 +252,14 @@ class ContinuousScheduler:
         if len(self.running) > 1:
             return False
         self.kv_cache.shrink()  # One pool's free blocks may be what another lacks.
+        if self.finished and not self.kv_cache.has_room(needs):
+            self._stop_keeping()
+            return self._has_room(needs)
         return self.kv_cache.has_room(needs)
+
+    def _stop_keeping(self) -> None:
+        """Not all rows fit. Keeping some would only leave less room for the rest to run in."""
+        self.release([*self.finished, *self.running, *self.waiting])
 
     def _blocks_for(self, rows: list[Row], counts: list[int]) -> np.ndarray:
         """Count the new blocks in each pool that one pass with so many tokens per row needs."""
@@ -289,8 +309,10 @@ class ContinuousScheduler:
                 scheduler.shrink_sliding_pools()
 
     def _free_some(self) -> None:
+        if self.finished:
+            self._stop_keeping()
         # A lone row whose token is on its way is not refused yet, since that may be its last.
-        if len(self.running) > 1 or self.running[0].slot >= 0:
+        elif len(self.running) > 1 or self.running[0].slot >= 0:
             self.preempt(self.running[-1])
         else:
             self._refuse(self.running[0])

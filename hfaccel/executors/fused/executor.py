@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from hfaccel.cache.batch_info import BatchInfo
 from hfaccel.executors.base import Executor
@@ -131,7 +131,7 @@ class FusedExecutor(Executor):
 
     def kv_checksum(self) -> bytes:
         spec, rotary, by_device = self.spec, self.spec.modules.rotary, defaultdict(list)
-        for tensor in (*(spec.kv_weights or ()), *rotary.buffers()):
+        for tensor in (*(spec.kv_weights or self._visible_weights()), *rotary.buffers()):
             by_device[tensor.device].append(tensor)
         checksums = []
         for device, tensors in by_device.items():
@@ -143,6 +143,17 @@ class FusedExecutor(Executor):
         for chunks in checksums:
             digest.update(chunks.cpu().numpy().tobytes())
         return digest.digest()
+
+    def _visible_weights(self) -> list[Tensor]:
+        """List what can be read of the weights, where modules that are called may hide some."""
+        modules = self.spec.modules
+        tensors = {id(tensor): tensor for tensor in self.spec.tensors}
+        for module in (modules.embedding, *modules.layers):
+            for tensor in (*module.parameters(), *module.buffers()):
+                is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+                if is_plain and tensor.numel() and not tensor.is_meta:
+                    tensors[id(tensor)] = tensor
+        return list(tensors.values())
 
     def _text_ids(self, ids: Tensor) -> Tensor:
         for placeholder, other in self.spec.placeholders:
