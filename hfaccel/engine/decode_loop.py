@@ -19,6 +19,7 @@ class Request(Protocol):
     """The call that the loop serves. Its methods see every row, finished ones too."""
 
     tokens_left: float  # How many more each row may get. `check_stop` keeps it up to date.
+    emits_first: bool  # `emit` might change weights unnoticed, so no pass is queued before it.
 
     def process_logits(self, logits: Scores) -> Scores:
         """Apply whatever the sampler cannot."""
@@ -38,6 +39,12 @@ class Request(Protocol):
         A pass that ran ahead is then dropped, and the request's owner goes on from there.
         """
 
+    def embed(self, next_inputs: Tensor) -> Tensor | None:
+        """Return the next pass's input: these ids, [rows], or else their embeddings.
+
+        None if embedding them has changed the model. The request's owner then finishes that pass.
+        """
+
     def on_advance(self) -> None:
         """Note that every running sequence has one more token in the cache."""
 
@@ -50,7 +57,7 @@ class Steps(Protocol):
         """Whether the next pass may be executed and then never accepted."""
 
     def execute(self, next_inputs: Tensor, tokens_left: float) -> Scores:
-        """Schedule and queue the pass that follows these tokens, [rows]."""
+        """Schedule and queue the pass that follows these tokens. See `Request.embed`."""
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         """Act on sampled tokens after which generation goes on."""
@@ -64,6 +71,12 @@ class _Sampled(NamedTuple):
     read_status: Callable[[], np.ndarray]  # Waits for the sampler's result.
 
 
+class _Emitted(NamedTuple):
+    tokens: np.ndarray
+    unfinished: np.ndarray
+    is_last: bool
+
+
 class DecodeLoop:
     def __init__(self, steps: Steps, sampler: Sampler, request: Request) -> None:
         self.steps, self.sampler, self.request = steps, sampler, request
@@ -74,30 +87,40 @@ class DecodeLoop:
         sampled = self._sample(Scores(logits, self.sampler.all_rows))
         del logits
         while request.tokens_left > 0:
-            runs_ahead = steps.runs_ahead and request.can_run_ahead()
-            if not runs_ahead and not self._update(sampled):
+            emitted = self._emit(sampled) if request.emits_first else None
+            if emitted and emitted.is_last:
                 return
-            scores = steps.execute(sampled.next_inputs, request.tokens_left)
-            if runs_ahead and not self._update(sampled):
+            runs_ahead = steps.runs_ahead and request.can_run_ahead()
+            if not runs_ahead and not self._update(emitted or self._emit(sampled)):
+                return
+            if (inputs := request.embed(sampled.next_inputs)) is None:
+                return
+            scores = steps.execute(inputs, request.tokens_left)
+            if runs_ahead and not self._update(emitted or self._emit(sampled)):
                 return
             steps.accept()
             request.on_advance()
             sampled = self._sample(scores)
             del scores
-        self._update(sampled)
+        self._emit(sampled)
 
     def _sample(self, logits: Scores) -> _Sampled:
         status = self.sampler.sample(self.request.process_logits(logits))
         next_inputs = self.request.check_stop(status[0], status[1])
         return _Sampled(next_inputs, start_reading(status))
 
-    def _update(self, sampled: _Sampled) -> bool:
-        """Wait for the sampled tokens and act on them. Returns whether generation goes on."""
+    def _emit(self, sampled: _Sampled) -> _Emitted:
+        """Wait for the sampled tokens, and hand them to the request."""
         tokens, unfinished, is_invalid = sampled.read_status()
         if is_invalid.any():
             raise RuntimeError(INVALID_SCORES)
         self.request.emit(tokens, unfinished)
-        if self.request.tokens_left <= 0 or not unfinished.any() or self.request.is_stale():
+        return _Emitted(tokens, unfinished, self.request.tokens_left <= 0 or not unfinished.any())
+
+    def _update(self, emitted: _Emitted) -> bool:
+        """Act on the tokens. Returns whether generation goes on."""
+        tokens, unfinished, is_last = emitted
+        if is_last or self.request.is_stale():
             return False
         self.sampler.note_unfinished(unfinished)
         self.steps.update(tokens, unfinished)

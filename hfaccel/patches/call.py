@@ -1,7 +1,6 @@
 """One generate() call, from the choice of a path to the cache that it leaves behind."""
 
 import hashlib
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -18,10 +17,11 @@ from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.eligibility import check_call, check_mask, check_without_cache
 from hfaccel.patches.examination import Examined, examine
 from hfaccel.patches.generic.call import GenericCall, prepare_generic, run_generic
-from hfaccel.patches.loops import Call, Loop, choose_loop, run_loop
+from hfaccel.patches.loops import Call, Loop, choose_loop, run_loop, why_stocks_loop
 from hfaccel.patches.multimodal import needs_own_prefill, takes_three_positions
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.reach import path_to_model
 from hfaccel.patches.restart import may_restart
 from hfaccel.patches.state import PatchState
 from hfaccel.patches.supplied_cache import filled_on_demand
@@ -83,16 +83,6 @@ def run_decoding(
     return type(output)(**{**output, CACHE_KEYWORD: returned})
 
 
-def forward_beneath_wrappers(
-    forward: PaddedForward, args: tuple, kwargs: dict[str, Any]
-) -> Tensor | None:
-    """Return the base model's hidden states, or None if stock has to take the cache over."""
-    if not forward.accepts(args, kwargs, is_beneath_wrappers=True):
-        return None
-    inputs: dict[str, Any] = kwargs | {"logits_to_keep": sys.maxsize}
-    return forward(inputs.pop(CACHE_KEYWORD), **inputs)
-
-
 def _choose_executor(
     state: PatchState, stock_method: Callable[..., Any], call: Call, kwargs: dict[str, Any]
 ) -> tuple[PaddedForward, Loop] | GenericCall:
@@ -123,7 +113,8 @@ def _prepare_fused(
     """Look at the model as it is now, and at the call. Raises Unsupported on every rank or none."""
     model, config, ranks = call.model, call.config, ranks_of(call.model)
     cache, mask = kwargs.get(CACHE_KEYWORD), kwargs.get("attention_mask")
-    has_callbacks = call.has_user_callbacks(kwargs.get("streamer"))
+    callbacks = call.user_callbacks(kwargs.get("streamer"))
+    has_callbacks = bool(callbacks)
     max_length = call.max_length
     columns, loop, loop_guard, has_media = (0, 0), Loop.STOCK, None, False
 
@@ -150,6 +141,13 @@ def _prepare_fused(
     examined = examine(state, model, ranks, dense, check, inputs)
     forward = PaddedForward(model, state, examined, *columns)
     forward.uses_own_prefill = has_media
+    if loop is Loop.DECODE:
+        forward.path_to_model = path_to_model(callbacks, examined.executor.tensors)
+        if forward.path_to_model and not config.use_cache:
+            forward.checksum = examined.executor.kv_checksum()
+    elif loop is Loop.STOCK and mode == "_sample":
+        cause = why_stocks_loop(call, kwargs, examined.outer, loop_guard)
+        forward.why_whole_batch = cause or "the model may drop its cache and begin again"
     if any(ranks.gather(has_callbacks or loop_guard is None or examined.executor.runs_user_code)):
         forward.start_watching(loop_guard)
     return forward, loop

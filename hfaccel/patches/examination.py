@@ -7,11 +7,13 @@ import torch
 
 from hfaccel.distributed.device_map import device_of
 from hfaccel.distributed.ranks import Ranks
+from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
 from hfaccel.guards import Guard
 from hfaccel.patches.compat.outer_call import OuterCall, autocast_on, read_outer_call
 from hfaccel.patches.compat.stock_code import check_forward_code
 from hfaccel.patches.compat.wrappers import check_resident
+from hfaccel.patches.reach import finds_other_modules
 from hfaccel.patches.state import PatchState
 
 
@@ -41,6 +43,9 @@ def examine(
         guard = check_forward_code(model, dense_cache)
         autocast: torch.dtype | None = outer.autocast or autocast_on(device_of(model))
         executor = state.new_executor(model, ranks, autocast, with_head=outer.skipped)
+        layers = executor.spec.modules.layers
+        if not executor.tokens_are_independent and finds_other_modules(layers, model):
+            raise Unsupported("a module of yours refers to others, which it may change in a pass")
         examined = Examined(executor, outer, (guard,))
         # What decides which collectives a rank will run.
         plan = (

@@ -26,6 +26,7 @@ from hfaccel.patches.examination import Examined
 from hfaccel.patches.logits_processors import fused_params, split_processors
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.reach import path_to_model
 from hfaccel.patches.state import PatchState
 
 _SKIPPED_METHODS = ("_sample_codes", "_logits")
@@ -43,7 +44,8 @@ class ImageRequest:
         self._no_ids = torch.empty(num_images, 0, dtype=torch.int64, device=mask.device)
         self.sampler = Sampler(sampling.do_sample, self._no_ids)
         self.sampler.params = fused_params(fused) or SamplingParams()
-        self._is_stale = False
+        self.emits_first = False
+        self.embeds: Tensor | None = None  # Of the latest codes, if the user's code runs.
         self.codes: list[np.ndarray] = []
 
     def process_logits(self, logits: Scores) -> Scores:
@@ -52,20 +54,29 @@ class ImageRequest:
 
     def check_stop(self, tokens: Tensor, unfinished: Tensor) -> Tensor:
         self.tokens_left -= 1
-        return self.sampling.for_both_branches(tokens)
+        next_inputs = self.sampling.for_both_branches(tokens)
+        if self.forward.watch:  # Stock embeds them before it calls `on_code`.
+            self.embeds = self.forward.engine.executor.embed(next_inputs[:, None])
+        return next_inputs
 
     def emit(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         self.codes.append(tokens)
-        if watch := self.forward.watch:
-            if self.sampling.on_code:
-                watch.call(self.sampling.on_code)
-            self._is_stale = watch.has_changed(self.forward.engine.executor.runs_user_code)
+        if self.forward.watch and self.sampling.on_code:
+            self.forward.watch.call(self.sampling.on_code)
 
     def can_run_ahead(self) -> bool:
-        return True  # Its only callback comes later.
+        if not (self.forward.watch and self.emits_first):
+            return True  # Its only callback comes later.
+        self.forward.watch.start_reading_buffers()
+        return not self.forward.watch.weights_have_moved()
 
     def is_stale(self) -> bool:
-        return self._is_stale
+        watch = self.forward.watch
+        is_unwatched = self.emits_first or self.forward.engine.executor.runs_user_code
+        return watch is not None and watch.has_changed(compare_buffers=is_unwatched)
+
+    def embed(self, next_inputs: Tensor) -> Tensor:
+        return next_inputs if self.embeds is None else self.embeds[:, 0]
 
     def on_advance(self) -> None:
         self.forward.count_column()
@@ -103,6 +114,7 @@ def generate_codes(
     request = ImageRequest(forward, sampling, mask)
     if sampling.on_code or engine.executor.runs_user_code:
         forward.start_watching()
+        request.emits_first = bool(path_to_model([sampling.on_code], engine.executor.tensors))
     try:
         embeds = condition.to(engine.executor.dtype)
         logits = forward(cache, inputs_embeds=embeds, attention_mask=mask)[:, -1]
@@ -112,7 +124,7 @@ def generate_codes(
         codes = upload(np.stack(request.codes, 1), mask.device)
         if request.tokens_left:
             forward.fall_back(cache, "a callback changed the model during the call")
-            codes = stock_method(condition, mask, sampling, cache.unpage(), codes)
+            codes = stock_method(request.embeds, mask, sampling, cache.unpage(), codes)
     finally:
         state.latest.report = forward.report()
         cache.drop_blocks()

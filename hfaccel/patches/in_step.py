@@ -9,14 +9,16 @@ from hfaccel.patches.logits_processors import is_row_wise
 from hfaccel.patches.text_request import TextRequest
 
 
-def why_rows_stay(request: TextRequest, vocab_size: int, users_processors: bool) -> str | None:
-    """Name what looks at a finished row's logits, with its remedy."""
+def why_rows_stay(request: TextRequest, vocab_size: int, users: list[Any]) -> str | None:
+    """Name what looks at a finished row's logits, with its remedy.
+
+    `users` are the processors that run code of the user's, even if their class is transformers'.
+    """
     for name in ("scores", "logits"):
         if getattr(request, name) is not None:
             return f"`output_{name}` has every row at every step; leave it out"
-    for processor in request.processors:
-        if users_processors or not is_row_wise(processor):
-            return f"{_name_of(processor)} is shown every row at every step; leave it out"
+    if others := [*users, *(x for x in request.processors if not is_row_wise(x))]:
+        return f"{_name_of(others[0])} is shown every row at every step; leave it out"
     pad_token_id = request.stopping.pad_token_id
     if pad_token_id is None and request.stopping.called:
         return "without `eos_token_id`, stopped rows go on generating; set one"
@@ -32,7 +34,7 @@ def why_in_step(request: TextRequest, vocab_size: int) -> str | None:
             return f"{_name_of(criterion)} is shown every row at every step; leave it out"
     if request.streamer is not None and len(request.input_ids) > 1:
         return "the streamer is given every row at every step; leave it out"
-    return why_rows_stay(request, vocab_size, False)
+    return why_rows_stay(request, vocab_size, [])
 
 
 def is_row_wise_criterion(criterion: Any) -> bool:

@@ -39,8 +39,11 @@ class Call(NamedTuple):
         return pads_finished_rows(self.criteria) and (pad is None or pad.numel() != 1)
 
     def has_user_callbacks(self, streamer: Any) -> bool:
+        return bool(self.user_callbacks(streamer))
+
+    def user_callbacks(self, streamer: Any) -> list[Any]:
         callbacks = [*self.processors, *self.criteria, streamer]
-        return any(runs_user_code(x, self.model) for x in callbacks if x is not None)
+        return [x for x in callbacks if x is not None and runs_user_code(x, self.model)]
 
 
 class Loop(enum.Enum):
@@ -54,12 +57,25 @@ def choose_loop(
 ) -> tuple[Loop, Guard | None]:
     """Choose the loop. Also returns the guard of stock's, or None if its code has been replaced."""
     guard = loop_guard(call.model, mode == "_beam_search")
-    if guard and outer.skipped and not kwargs.get("synced_gpus") and not call.lacks_pad_token:
+    if not why_stocks_loop(call, kwargs, outer, guard):
         if mode == "_sample":
             return Loop.DECODE, guard
         if mode == "_beam_search" and _is_plain_search(call):
             return Loop.BEAM, guard
     return Loop.STOCK, guard
+
+
+def why_stocks_loop(
+    call: Call, kwargs: dict[str, Any], outer: OuterCall, guard: Guard | None
+) -> str | None:
+    """Name what leaves a call of any mode to stock's loop, with its remedy."""
+    if guard is None:
+        return "transformers' sampling, stopping or beam code has been replaced"
+    if not outer.skipped:
+        return "a hook or a wrapper on the model is shown every row at every step; remove it"
+    if kwargs.get("synced_gpus"):
+        return "`synced_gpus` keeps the rows of every rank in step"
+    return "`pad_token_id` is not one id; set it" if call.lacks_pad_token else None
 
 
 def run_loop(

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from hfaccel.engine.decode_loop import start_reading
 from hfaccel.guards import Guard
 
 _BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
@@ -65,7 +67,13 @@ class ModelWatch:
         self._copies = [container.copy() for container in self._filled]
         self._facts, self._addresses = self._read_facts(), list(map(Tensor.data_ptr, self._tensors))
         self._buffers = [(buffer, copy.deepcopy(buffer)) for buffer in executor.read_ahead]
+        self._read_buffers: Callable[[], np.ndarray] | None = None
         self._was_written = False
+
+    def start_reading_buffers(self) -> None:
+        """Queue the copy that the next comparison reads, so that it waits for no later pass."""
+        if self._buffers:
+            self._read_buffers = start_reading(_joined([buffer for buffer, _ in self._buffers]))
 
     def weights_have_moved(self) -> bool:
         return list(map(Tensor.data_ptr, self._tensors)) != self._addresses
@@ -86,7 +94,7 @@ class ModelWatch:
             return True
         if not all(guard.is_current() for guard in self._guards):
             return True
-        return compare_buffers and not all(torch.equal(*pair) for pair in self._buffers)
+        return compare_buffers and not self._buffers_are_same()
 
     def call(self, callback: Callable[..., Any], *args: Any, also: Tensor | None = None) -> Any:
         """Call the user's code, and count it as a change if it writes to a weight or to `also`."""
@@ -101,6 +109,17 @@ class ModelWatch:
 
         with _ReportWrites(on_write):
             return callback(*args)
+
+    def _buffers_are_same(self) -> bool:
+        read = self._read_buffers
+        self._read_buffers = None
+        if read is None:
+            return all(torch.equal(*pair) for pair in self._buffers)
+        return np.array_equal(read(), self._first_values)
+
+    @cached_property
+    def _first_values(self) -> np.ndarray:
+        return _joined([first for _, first in self._buffers]).cpu().numpy()
 
     @cached_property
     def _storages(self) -> set[int]:
@@ -136,6 +155,10 @@ class _ReportWrites(TorchFunctionMode):
                     if isinstance(target, Tensor):
                         self.on_write(target)
         return function(*args, **kwargs)
+
+
+def _joined(buffers: list[Tensor]) -> Tensor:
+    return torch.cat([buffer.flatten() for buffer in buffers]).float()
 
 
 def _inner_containers(attributes: dict[str, Any], names: Any) -> list[Any]:

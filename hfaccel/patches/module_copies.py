@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hfaccel.inspection import unpatched
+
 _CONTAINERS = (dict, OrderedDict, list, set)
 
 
@@ -32,6 +34,26 @@ def without_hooks(copies: Iterable[nn.Module]) -> Iterator[None]:
     finally:
         for copy in copies:  # A cycle would keep the weights until garbage is collected.
             del vars(copy)["_call_impl"]
+
+
+def call_after_embedding(module: Any, embeds: Tensor, kwargs: dict[str, Any]) -> Any:
+    """Finish a call of stock's `module` that has got as far as its embedding's output.
+
+    The modules around the embedding have been entered, so hooks that they have got since stay out.
+    """
+    embedding = module.get_input_embeddings()
+    path = next(name for name, x in module.named_modules() if x is embedding)
+    copies = [_shallow_copy(module)]
+    for name in path.split("."):
+        children = copies[-1]._modules
+        children[name] = _shallow_copy(children[name])
+        copies.append(children[name])
+    for copy in copies:
+        copy.__class__ = unpatched(type(copy))
+        vars(copy).pop("forward", None)  # It would be bound to the original.
+    vars(copies[-1])["forward"] = lambda ids: embeds
+    with without_hooks(copies):
+        return copies[0](**kwargs)
 
 
 def _shallow_copy(module: Any) -> Any:

@@ -44,6 +44,10 @@ class PaddedForward:
         self.prompt_columns, self.max_columns = prompt_columns, max_columns
         self.examined, self.engine = examined, state.new_engine(examined.executor)
         self.watch: ModelWatch | None = None  # Set if the user's code runs between passes.
+        self.path_to_model: str | None = None  # That of the user's callbacks; see `reach`.
+        # Set if any write to a weight matters, seen or not: stock would compute all tokens anew.
+        self.checksum: bytes | None = None
+        self.has_changed = False  # The model is no longer as the call found it.
         self.uses_own_prefill = False  # The prompt has images; see `own_prefill`.
         self.notes: list[str] = []
         self.why_whole_batch: str | None = "beams and drafts need all their rows at once"
@@ -81,12 +85,14 @@ class PaddedForward:
         executor = self.engine.executor
         if not (executor.embedding_is_lookup and executor.head_is_capturable):
             return self.is_stale(cache, False)  # Those modules are called, with any new hook.
-        return self._cache_has_changed(cache) or self.watch.weights_have_moved()
+        return self.has_changed or self._cache_has_changed(cache) or self.watch.weights_have_moved()
 
     def is_stale(self, cache: PagedCache, ran_unwatched_code: bool) -> bool:
         """Whether, on any rank, the model or the cache has changed since the latest pass."""
-        is_stale = self._cache_has_changed(cache) or self._model_has_changed(
-            cache, ran_unwatched_code
+        is_stale = (
+            self.has_changed
+            or self._cache_has_changed(cache)
+            or self._model_has_changed(cache, ran_unwatched_code)
         )
         return any(self.engine.executor.ranks.gather(is_stale))
 
@@ -96,7 +102,7 @@ class PaddedForward:
         if not use_cache:
             self.fall_back(cache, "with use_cache=False, a callback changed the model or the ids")
         elif cache.batch and any(x.status is Status.LEFT for x in cache.batch.sequences):
-            cache.unpage()  # Rows that left come back, with zeros for their keys and values.
+            cache.unpage()  # Rows that left come back as zeros, which no callback can see.
 
     def accepts(self, args: tuple, kwargs: dict[str, Any], is_beneath_wrappers: bool) -> bool:
         """Follow any change to the model. False if stock has to take the cache over from here."""
@@ -225,7 +231,9 @@ class PaddedForward:
             return False
         if ran_unwatched_code and cache.get_seq_length() >= self.prompt_columns:
             self.engine.close()  # It may edit weights and undo that, unseen by the prefix cache.
-        return self.watch.has_changed(compare_buffers=ran_unwatched_code)
+        if self.watch.has_changed(compare_buffers=ran_unwatched_code):
+            return True
+        return self.checksum is not None and self.checksum != self.engine.executor.kv_checksum()
 
     def _examine_again(self, cache: PagedCache, is_beneath_wrappers: bool) -> None:
         if PATCH_STATES.get(self.model) is not self.state:
@@ -238,6 +246,7 @@ class PaddedForward:
             check_cache(cache, examined.executor, num_rows, self.max_columns)
 
         self.engine.close()
+        self.has_changed = True
         ranks, usage = self.engine.executor.ranks, self.engine.usage
         self.examined = examine(
             self.state,
@@ -254,7 +263,9 @@ class PaddedForward:
 
     def fall_back(self, cache: PagedCache, reason: str) -> None:
         self.engine.close()
-        self.fallback_reason, cache.forward = reason, None
+        self.has_changed = True
+        self.fallback_reason = reason
+        cache.forward = None
         if PATCH_STATES.get(self.model) is self.state:
             self.state.decline(reason)
 
@@ -268,11 +279,10 @@ class PaddedForward:
     ) -> Tensor:
         """Compute each distinct row once, without its padding. Its copies share its blocks."""
         engine, executor = self.engine, self.engine.executor
-        if inputs.ndim == 2 and not executor.embedding_is_observed:
+        if inputs.ndim == 2:
             contents = inputs.cpu().numpy().astype(np.int64, copy=False)
         else:  # Embeddings are compared with the row above, which is where copies are.
             inputs = inputs.to(executor.device)
-            inputs = executor.embed(inputs) if inputs.ndim == 2 else inputs
             contents = (inputs != inputs.roll(1, 0)).flatten(1).any(1).cumsum(0).cpu().numpy()
         originals = np.arange(len(mask))
         if executor.tokens_are_independent:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import transformers
+from torch import Tensor
 
 from hfaccel.engine.sampler import Scores
 from hfaccel.kernels.sampling.sampler import SamplingParams
@@ -27,26 +28,52 @@ class PagedRequest(TextRequest):
             if any(runs_user_code(x, forward.model) for x in members)
         }
         self._user_code_ran = self._is_stale = False
+        self.emits_first = bool(forward.path_to_model) and id(self.streamer) in self._users
+        # Set if the loop has ended after a pass's embedding: [rows, 1, hidden_size].
+        self.embeds: Tensor | None = None
 
     def why_rows_stay(self) -> str | None:
-        executor = self.forward.engine.executor
-        return why_rows_stay(self, executor.vocab_size, id(self.processors) in self._users)
+        forward = self.forward
+        users = [x for x in self.processors if runs_user_code(x, forward.model)]
+        cause = why_rows_stay(self, forward.engine.executor.vocab_size, users)
+        if forward.path_to_model and not cause:
+            return f"your callback could hook the model, since it uses {forward.path_to_model}"
+        return cause
 
     def process_logits(self, logits: Scores) -> Scores:
         scores = super().process_logits(logits)
         return self._with_current_settings(scores) if self.forward.watch else scores
 
     def can_run_ahead(self) -> bool:
-        return not (self._user_code_ran and self.forward.is_unsafe(self.cache))
+        forward = self.forward
+        if not (forward.watch and self._user_code_ran):
+            return not forward.has_changed
+        if forward.is_unsafe(self.cache):
+            return False
+        if forward.path_to_model:
+            forward.watch.start_reading_buffers()
+        return True
 
     def is_stale(self) -> bool:
-        executor = self.forward.engine.executor
+        forward = self.forward
+        executor = forward.engine.executor
         # Hooks run in every pass, and other ranks may have callbacks that this one lacks.
         is_due = self._user_code_ran or executor.runs_user_code or executor.ranks.are_several
-        if self.forward.watch and is_due and not self._is_stale:
+        if forward.watch and (is_due or forward.has_changed) and not self._is_stale:
             self._user_code_ran = False
-            self._is_stale = self.forward.is_stale(self.cache, executor.runs_user_code)
+            is_unwatched = executor.runs_user_code or bool(forward.path_to_model)
+            self._is_stale = forward.is_stale(self.cache, is_unwatched)
         return self._is_stale
+
+    def embed(self, next_inputs: Tensor) -> Tensor | None:
+        executor = self.forward.engine.executor
+        if not executor.embedding_is_observed:
+            return next_inputs
+        embeds = executor.embed(next_inputs[:, None].to(executor.device))
+        if self.is_stale():
+            self.embeds = embeds
+            return None
+        return embeds[:, 0]
 
     def on_advance(self) -> None:
         self.forward.count_column()

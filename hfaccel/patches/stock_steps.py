@@ -4,6 +4,7 @@ Each step then passes through the model's own call. That runs hfaccel's forward 
 it has become, or stock's if that cannot be exact.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ class StockSteps:
         """Make this before any callback runs. `model_kwargs` are those of the prompt."""
         self.model, self.model_kwargs = model, model_kwargs
         self._extend_kwargs = model._update_model_kwargs_for_generation
+        # Set if the next pass has begun already. It stands in for the model's call, once.
+        self.finish_pass: Callable[..., Any] | None = None
 
     def catch_up(self, num_new_tokens: int, use_cache: bool = True) -> None:
         """Extend the mask and the positions, which hfaccel's own loops do not keep."""
@@ -36,7 +39,8 @@ class StockSteps:
         inputs = model.prepare_inputs_for_generation(
             input_ids, next_sequence_length=length, **kwargs
         )
-        outputs = model(**inputs, return_dict=True)
+        outputs = (self.finish_pass or model)(**inputs, return_dict=True)
+        self.finish_pass = None
         self.model_kwargs = model._update_model_kwargs_for_generation(outputs, kwargs)
         return outputs.logits[:, -1].to(input_ids.device, torch.float32, copy=True)
 

@@ -9,18 +9,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutputWithPast
+from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hfaccel.executors.generic.packed_linears import calling_kernels
 from hfaccel.guards import is_foreign
 from hfaccel.inspection import USER_CLASS, unpatched
 from hfaccel.patches.batching.entry import init_manager
-from hfaccel.patches.call import forward_beneath_wrappers, run_decoding
+from hfaccel.patches.call import run_decoding
 from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals, with_deprecations
 from hfaccel.patches.image_request import generate_codes
 from hfaccel.patches.overrides import overridden, overrides
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
+from hfaccel.patches.passes import run_pass
 from hfaccel.patches.report import Report
 from hfaccel.patches.restart import restart_members
 from hfaccel.patches.state import PATCH_STATES
@@ -53,12 +54,13 @@ def model_members(user_class: Any) -> dict[str, Any]:
             forward and ours and forward.accepts(args, kwargs, False) and forward.outer.skipped
         ):
             return overridden(user_class, "__call__", self)(*args, **kwargs)
-        cache = kwargs.pop(CACHE_KEYWORD)
-        if forward.uses_own_prefill and cache.get_seq_length() < forward.prompt_columns:
-            call_model = calling_kernels(self, overridden(user_class, "__call__", self))
-            logits = forward.own_prefill(call_model, cache, kwargs)
-        else:
-            logits = forward(cache, *args, **kwargs)
+        cache = kwargs[CACHE_KEYWORD]
+        if args:  # From transformers' processor for `guidance_scale`.
+            (kwargs["input_ids"],) = args
+        if not (forward.uses_own_prefill and cache.get_seq_length() < forward.prompt_columns):
+            return run_pass(forward, self, kwargs)
+        call_model = calling_kernels(self, overridden(user_class, "__call__", self))
+        logits = forward.own_prefill(call_model, kwargs.pop(CACHE_KEYWORD), kwargs)
         return CausalLMOutputWithPast(logits=logits, **{CACHE_KEYWORD: cache})
 
     @overrides(user_class)
@@ -90,7 +92,7 @@ def model_members(user_class: Any) -> dict[str, Any]:
 
 
 def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the model's `generate`, and leave a report even if it reaches none of our decoding methods."""
+    """Call the model's `generate`, and leave a report even if it reaches no decoding method."""
     state = PATCH_STATES.get(model)
     if state is None:
         return generate(*args, **kwargs)
@@ -114,14 +116,10 @@ def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -
 def base_model_members(user_class: Any) -> dict[str, Any]:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         forward = _forward_in(kwargs)
-        hidden_states = None
-        if forward is not None and forward.model.model is self:
-            hidden_states = forward_beneath_wrappers(forward, args, kwargs)
-        if hidden_states is None:
-            return overridden(user_class, "__call__", self)(*args, **kwargs)
-        cache = {CACHE_KEYWORD: kwargs[CACHE_KEYWORD]}
-        # It has every field that any family's outer forward reads.
-        return MoeModelOutputWithPast(last_hidden_state=hidden_states, **cache)
+        is_ours = forward is not None and forward.model.model is self
+        if forward and is_ours and forward.accepts(args, kwargs, is_beneath_wrappers=True):
+            return run_pass(forward, self, kwargs)
+        return overridden(user_class, "__call__", self)(*args, **kwargs)
 
     return {"__call__": __call__}
 

@@ -1,5 +1,6 @@
 """A greedy or sampled call on the fused executor: its rows in step, or each by itself."""
 
+import functools
 import math
 from typing import Any
 
@@ -28,6 +29,7 @@ from hfaccel.patches.independent_rows import (
 from hfaccel.patches.padded_forward import PaddedForward, host_mask
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.paged_request import PagedRequest
+from hfaccel.patches.passes import finish_pass
 from hfaccel.patches.stock_steps import StockSteps, finish_as_stock
 
 
@@ -53,6 +55,8 @@ def generate_text(
         if request.tokens_left > 0 and request.unfinished.any():
             forward.leave_own_loop(cache, config.use_cache)
             steps.catch_up(request.num_generated, config.use_cache)
+            if request.embeds is not None:
+                steps.finish_pass = functools.partial(finish_pass, forward, model, request.embeds)
             callbacks = (logits_processor, stopping_criteria)
             sequences = finish_as_stock(steps, request, sequences, *callbacks)
     if streamer is not None:  # Its reader may ask as soon as the stream ends.
@@ -74,7 +78,7 @@ class TextCall:
         fixed = self._why_batch_is_fixed()
         in_step = fixed or why_in_step(request, self.executor.vocab_size)
         if forward.watch and not in_step:
-            in_step = "your streamer or your code runs between steps; leave it out"
+            in_step = "code of yours runs between steps, in a callback; leave it out"
         not_queued = fixed or self._why_prompts_cannot_wait()
         forward.why_whole_batch = in_step or not_queued
 
@@ -157,7 +161,8 @@ class TextCall:
             may_run_ahead=not must_wait,
             rows_may_leave=request.stopping.pad_token_id is not None and not why_rows_stay,
         )
-        costs = self._draft_costs() if forward.engine is self.engine else None
+        may_draft = not (forward.has_changed or forward.path_to_model)
+        costs = self._draft_costs() if may_draft else None
         if costs and self.num_rows == 1 and not config.is_assistant:
             steps = SpeculativeSteps(scheduled, request.input_ids[0].cpu().numpy(), costs)
         DecodeLoop(steps, request.sampler, request).run(logits)

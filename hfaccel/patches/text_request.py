@@ -20,6 +20,8 @@ from hfaccel.patches.stopping import Stopping
 class TextRequest:
     """Calls the user's processors, criteria and streamer with stock's arguments. See `Request`."""
 
+    emits_first = False
+
     def __init__(
         self,
         input_ids: Tensor,
@@ -89,6 +91,9 @@ class TextRequest:
 
     def is_stale(self) -> bool:
         return False
+
+    def embed(self, next_inputs: Tensor) -> Tensor | None:
+        return next_inputs
 
     def on_advance(self) -> None:
         pass

@@ -23,7 +23,7 @@ from hfaccel.models import LlamaGenConfig, LlamaGenForImageGeneration, LlamaGenV
 from hfaccel.models.llamagen.modeling import Sampling
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import assert_on_graphs
-from tests.helpers.pairs import DEVICE, rng_state
+from tests.helpers.pairs import DEVICE, in_thread, rng_state
 
 GOLDEN = Path(__file__).parents[1] / "golden"
 GPT, VQ = LlamaGenForImageGeneration, LlamaGenVQModel
@@ -313,6 +313,29 @@ def test_caption_checkpoints_come_from_their_own_repository(tmp_path, on_cpu, mo
     assert main(command) == main([*command, "--gpt", str(folder("t2i"))]) == 1
     names = ["t2i_XL_stage2_512.pt", "vq_ds16_t2i.pt"]
     assert asked == [("peizesun/llamagen_t2i", name) for name in names]
+
+
+@with_and_without_graphs
+@pytest.mark.parametrize("source", ["embedding", "thread"])
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_a_change_that_on_code_does_not_make_itself(source):
+    def codes(model):
+        def change(*_):
+            if next(steps) != 3:
+                return
+            if source == "thread":
+                in_thread(model.norm.weight.data.neg_).result()
+            else:
+                model.norm.weight.data = -model.norm.weight.data
+
+        steps = itertools.count()
+        if source == "embedding":
+            model.tok_embeddings.register_forward_hook(change)
+        torch.manual_seed(0)
+        on_code = change if source == "thread" else None
+        return model.generate([1, 2], cfg_scale=2.0, on_code=on_code).tolist(), next(steps)
+
+    assert codes(hfaccel.patch(small())) == codes(small())
 
 
 @with_and_without_graphs

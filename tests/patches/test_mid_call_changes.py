@@ -1,13 +1,20 @@
 """What a processor, criterion or streamer changes takes effect at the same step as on stock."""
 
 import copy
+import ctypes
 import pickle
+import queue
+import sys
+import time
+import weakref
 from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from torch.nn.modules.module import register_module_forward_hook
 
 import hfaccel
 from hfaccel.patches import examination, model_watch
@@ -17,6 +24,7 @@ from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import RETURNED, assert_on_graphs, ids_of
 from tests.helpers.pairs import (
     DEVICE,
+    TIMEOUT_S,
     WITH_LOGITS,
     Pair,
     RecordingStreamer,
@@ -25,6 +33,8 @@ from tests.helpers.pairs import (
     build_pair,
     check_scenario,
     generate,
+    in_thread,
+    new_tokens,
     prompts,
     rng_state,
 )
@@ -86,16 +96,17 @@ def test_in_hfaccels_own_beam_search(pair, change):
     check_scenario(pair, scenario, may_fall_back=change in LEFT_TO_STOCK)
 
 
-@pytest.mark.parametrize("change", [changes.rebind_data, changes.hook_a_layer])
-def test_after_some_rows_have_left(pair, change, steps):
+def test_a_change_after_some_rows_have_left(pair, steps):
     def scenario(model):
-        ends = torch.tensor([71, 99, 72], device=DEVICE)
-        stop = {
-            "stopping_criteria": [lambda ids, scores: ends <= ids.shape[1]],
-            "eos_token_id": 101,
-        }
-        streamer = calling("streamer", {6: partial(change, model)})
-        return generate(model, **prompts(70, 4, 9), **stop, **streamer, do_sample=True), rng_state()
+        limit = transformers.MaxLengthCriteria(74)
+
+        def lift(ids, scores):  # Beyond the call's max_length, where stock's forward takes over.
+            limit.max_length = 84
+            return scores
+
+        stop = stopping_at(71, 99, 72)
+        stop["stopping_criteria"] += [limit, lambda ids, scores: lift(ids, ids[:, 0] < 0)]
+        return generate(model, **prompts(70, 4, 9), **stop, do_sample=True), rng_state()
 
     check_scenario(pair, scenario, may_fall_back=True)
     assert (1, 1) in steps
@@ -228,6 +239,10 @@ def test_the_prefix_cache_keeps_nothing_from_weights_that_were_put_back(pair, op
     assert hfaccel.report(pair.fast).prefill_tokens == 10
 
 
+def test_without_a_cache_a_callback_that_could_change_the_model_is_accelerated(pair):
+    check_change(pair, "streamer", lambda model: None, **prompts(9, 4), use_cache=False)
+
+
 def test_callbacks_that_change_nothing_cost_no_second_look_and_no_pass(pair, steps, monkeypatch):
     monkeypatch.setattr(
         examination, "read_outer_call", looks := mock.Mock(wraps=examination.read_outer_call)
@@ -247,3 +262,237 @@ def test_transformers_own_callbacks_are_not_watched(pair, tokenizer, monkeypatch
     streamer = transformers.TextIteratorStreamer(tokenizer)
     generate(pair.fast, **prompts(9), **options, streamer=streamer, guidance_scale=2.0)
     assert_on_graphs(pair.fast)
+
+
+# Changes within a pass
+
+
+def hook_every_module(model):
+    def shift(module, args, output):
+        if isinstance(output, torch.Tensor):
+            return output + 0.1
+        for name in ("logits", "last_hidden_state") if isinstance(output, dict) else ():
+            if name in output:
+                output[name] = output[name].roll(1, -1)
+        return output
+
+    for module in model.modules():
+        module.register_forward_hook(shift)
+
+
+def hook_the_model(model):
+    model.register_forward_hook(
+        lambda module, args, output: setattr(output, "logits", -output.logits)
+    )
+
+
+def remove_the_hook(model):
+    model.get_input_embeddings()._forward_hooks.clear()
+
+
+@pytest.mark.pairwise(strength=1)
+@pytest.mark.parametrize(
+    "change", [*FOLLOWED, *LEFT_TO_STOCK, hook_every_module, hook_the_model, remove_the_hook]
+)
+@pytest.mark.parametrize("number", [1, 4], ids=["prompt", "step"])
+@pytest.mark.parametrize("mode", ["sampled", "beams", "lookup", "beneath a hook"])
+def test_a_change_by_a_hook_on_the_embedding_holds_for_the_same_pass(pair, change, number, mode):
+    options = {"beams": {"num_beams": 2}, "lookup": {"prompt_lookup_num_tokens": 2}}.get(mode)
+    inputs = prompts(9) if mode == "lookup" else prompts(9, 4)
+
+    def scenario(model):
+        seen = []
+
+        def hook(module, args, output):
+            seen.append(args[0])
+            if len(seen) == number:
+                change(model)
+            return output * 1.5
+
+        model.get_input_embeddings().register_forward_hook(hook)
+        if mode == "beneath a hook":
+            model.register_forward_pre_hook(lambda *_: None)
+        return generate(model, **inputs, **options or {"do_sample": True}, **WITH_LOGITS), seen
+
+    check_scenario(pair, scenario, may_fall_back=change in (*LEFT_TO_STOCK, hook_every_module))
+
+
+def test_a_hook_on_the_embedding_that_changes_nothing_costs_no_second_look(pair, monkeypatch):
+    looks = mock.Mock(wraps=examination.read_outer_call)
+    monkeypatch.setattr(examination, "read_outer_call", looks)
+    pair.fast.get_input_embeddings().register_forward_hook(lambda *_: None)
+    generate(pair.fast, **prompts(9, 4))
+    assert looks.call_count == 1
+    assert_on_graphs(pair.fast)
+
+
+def test_an_embedding_of_the_users_decides_which_ids_exist(pair):
+    def scenario(model):
+        model.get_input_embeddings().register_forward_pre_hook(lambda _, args: args[0] % 101)
+        return generate(model, input_ids=prompts(9)["input_ids"] + 101, **WITH_LOGITS)
+
+    check_scenario(pair, scenario)
+
+
+@pytest.mark.parametrize("held", [lambda x: lambda: x, weakref.ref], ids=["closure", "weakref"])
+def test_a_linear_of_the_users_that_changes_a_later_layer(pair, held):
+    class Changing(torch.nn.Linear):
+        def forward(self, x):
+            self.later().scaling *= 1.2
+            return super().forward(x)
+
+    def scenario(model):
+        linear = model.model.layers[0].mlp.down_proj
+        linear.__class__ = Changing
+        linear.later = held(model.model.layers[1].self_attn)
+        return generate(model, **prompts(9), **WITH_LOGITS)
+
+    check_scenario(pair, scenario)
+
+
+# Writes that torch's operations in the callback's thread do not show
+
+
+def through_numpy(weight):
+    view = weight.detach().numpy()
+
+    def write():
+        view[...] = -view
+
+    return write
+
+
+def through_an_address(weight):
+    address, zeros = weight.data_ptr(), bytes(weight.nbytes)
+    return lambda: ctypes.memmove(address, zeros, len(zeros))
+
+
+def through_a_thread(weight):
+    return lambda: in_thread(weight.data.neg_).result(TIMEOUT_S)
+
+
+def through_queues(weight):
+    asked, done = queue.Queue(), queue.Queue()
+    in_thread(lambda: (asked.get(timeout=TIMEOUT_S), weight.data.neg_(), done.put(None)))
+    return lambda: (asked.put(None), done.get())
+
+
+def through_flags(weight):
+    asked, done = [], []
+
+    def serve():
+        while not asked:
+            time.sleep(0.001)
+        done.append(weight.data.neg_().ndim)
+
+    def write():
+        asked.append(None)
+        while not done:
+            pass
+
+    in_thread(serve)
+    return write
+
+
+WRITES = [through_a_thread, through_queues, through_flags]
+WRITES += [through_numpy, through_an_address] if DEVICE.type == "cpu" else []
+
+
+@pytest.mark.pairwise
+@each_callback
+@pytest.mark.parametrize("write", WRITES)
+@pytest.mark.parametrize("target", ["weight", "rope", "weight without a cache"])
+def test_a_write_that_torch_does_not_show(pair, kind, write, target):
+    def scenario(model):
+        base = model.model
+        tensor = base.rotary_emb.inv_freq if target == "rope" else base.layers[0].mlp.up_proj.weight
+        options = calling(kind, {4: write(tensor)}) | {"use_cache": "without" not in target}
+        return generate(model, **prompts(9, 4), **options, **WITH_LOGITS)
+
+    check_scenario(pair, scenario, may_fall_back="without" in target)
+
+
+@pytest.mark.pairwise(strength=1)
+@each_callback
+@pytest.mark.parametrize("write", WRITES)
+def test_such_a_write_comes_before_any_draft(pair, kind, write, free_drafts):
+    def scenario(model):
+        model.lm_head.weight.data[10:] = 0  # So that the answer repeats itself.
+        model.model.layers[0].self_attn.o_proj.weight.data.zero_()
+        model.model.layers[1].self_attn.o_proj.weight.data.zero_()
+        callback = calling(kind, {24: write(model.model.norm.weight)})
+        return generate(model, **prompts(9), **callback, max_new_tokens=30, **WITH_LOGITS)
+
+    check_scenario(pair, scenario)
+
+
+class Collecting(transformers.TextStreamer):
+    def on_finalized_text(self, text, stream_end=False):
+        self.texts = [*earlier_texts(self), text.strip()]
+        print(f"{time.perf_counter():.1f} {text}", end="", file=sys.stderr, flush=True)
+
+
+def earlier_texts(streamer):
+    return [text for text in streamer.__dict__.get("texts", ()) if text]
+
+
+class Queueing(transformers.TextIteratorStreamer):
+    def put(self, value):
+        super().put(torch.as_tensor(np.asarray(value.tolist())))
+
+
+@pytest.mark.parametrize(
+    ("new_streamer", "is_ahead"),
+    [
+        (transformers.TextIteratorStreamer, True),
+        (lambda tokenizer: RecordingStreamer(), True),
+        (Collecting, True),
+        (Queueing, True),
+        (lambda tokenizer: mock.Mock(), False),
+    ],
+)
+@pytest.mark.usefixtures("graphs")
+def test_a_pass_runs_ahead_of_a_simple_streamer(pair, tokenizer, steps, new_streamer, is_ahead):
+    first = new_tokens(pair.stock, prompts(9))[0]
+    hfaccel.patch(pair.fast, speculate=False)
+    generate(pair.fast, **prompts(9), streamer=new_streamer(tokenizer), eos_token_id=first[2])
+    assert len(steps) == first.index(first[2]) + is_ahead
+    assert_on_graphs(pair.fast)
+
+
+# Finished rows
+
+
+def stopping_at(*lengths):
+    ends = torch.tensor(lengths, device=DEVICE)
+    return {"stopping_criteria": [lambda ids, scores: ends <= ids.shape[1]], "eos_token_id": 101}
+
+
+@pytest.mark.parametrize("batch_threads", [False, True])
+@pytest.mark.parametrize("where", ["layer", "head", "everywhere"])
+def test_a_late_hook_sees_stocks_finished_rows(pair, where, batch_threads):
+    def scenario(model):
+        seen, handles = [], []
+        module = model.lm_head if where == "head" else model.model.layers[1].mlp
+
+        def record(called, args, output):
+            seen.extend([output] if called is module else [])
+
+        register = register_module_forward_hook if where == "everywhere" else None
+        hook = lambda: handles.append((register or module.register_forward_hook)(record))  # noqa: E731
+        streamer = calling("streamer", {5: partial(changes.scale_in_place, model), 7: hook})
+        try:
+            return generate(model, **prompts(9, 4, 9), **stopping_at(10, 99, 12), **streamer), seen
+        finally:
+            handles[0].remove()
+
+    hfaccel.patch(pair.fast, batch_threads=batch_threads)
+    assert len(check_scenario(pair, scenario, may_fall_back=True)[1]) == 4
+
+
+def test_rows_leave_unless_a_callback_could_hook_the_model(pair, steps):
+    options = prompts(9, 4, 9) | stopping_at(10, 99, 12)
+    check_scenario(pair, lambda model: generate(model, **options, streamer=RecordingStreamer()))
+    assert steps[-1] == (1, 1) and hfaccel.report(pair.fast).notes == ()
+    generate(pair.fast, **options, **calling("streamer", {3: pair.fast.eval}))
+    assert steps[-1] == (3, 1) and "a `LlamaForCausalLM`" in hfaccel.report(pair.fast).notes[0]

@@ -146,6 +146,26 @@ def test_the_report_names_what_kept_finished_rows_in(pair):
     assert check_call(pair, **MANY, **STOPPING).notes == ()
 
 
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (calling("processor", {}), "your `processor`"),
+        ({"prefix_allowed_tokens_fn": lambda row, ids: range(101)}, "`PrefixConstrainedLogits"),
+        ({"encoder_repetition_penalty": 1.5}, "`EncoderRepetitionPenaltyLogitsProcessor`"),
+    ],
+)
+def test_a_note_blames_no_innocent_processor(pair, options, cause):
+    report = check_call(pair, **MANY, **STOPPING, min_new_tokens=2, **options)
+    assert report.notes[0].startswith(f"finished rows kept running: {cause}")
+
+
+def test_a_hook_on_the_model_is_named_when_the_batch_does_not_fit():
+    model = limited(7).fast
+    model.register_forward_hook(lambda *_: None)
+    with pytest.raises(torch.OutOfMemoryError, match="at once: a hook or a wrapper on the model"):
+        generate(model, **MANY)
+
+
 @pytest.fixture
 def prefilled(monkeypatch):
     """The number of prompt tokens in each pass that has some."""

@@ -248,11 +248,13 @@ class LlamaGenForImageGeneration(PreTrainedModel):
         cache: Any = None,
         earlier_codes: Tensor | None = None,
     ) -> Tensor:
-        """Generate codes, or go on after `earlier_codes`, all but the last of which are cached."""
+        """Generate codes, or go on after `earlier_codes`, all but the last of which are cached.
+
+        `condition` is then the embedding of that last one.
+        """
         cache, embedded, codes = DynamicCache() if cache is None else cache, condition, []
         if earlier_codes is not None:
             codes = list(earlier_codes.T)
-            embedded = self.tok_embeddings(sampling.for_both_branches(codes[-1])[:, None])
         for index in range(len(codes), self.config.block_size):
             scores = sampling.mix(self._logits(embedded, mask, cache, 1)[:, 0], index)
             for processor in sampling.processors:

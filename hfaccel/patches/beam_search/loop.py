@@ -63,7 +63,10 @@ def beam_loop(
                 logits = ahead.execute(choice.tokens, tokens_left)
 
         tokens, rows = beams.advance(choice.read_candidates())
-        if forward.watch and not is_stale and (is_stale := forward.is_stale(cache, True)):
+        # The model's own call follows what a hook on the embedding changes within a pass.
+        is_observed = forward.engine.executor.embedding_is_observed
+        if forward.watch and not is_stale and (is_observed or forward.is_stale(cache, True)):
+            is_stale = True
             forward.leave_own_loop(cache)
             steps.catch_up(num_columns - prompt_columns)
         if not ahead:
