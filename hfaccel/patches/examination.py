@@ -51,6 +51,7 @@ def examine(
         plan = (
             outer,
             executor.can_skip_work,
+            executor.embedding_is_observed,
             state.prefix_tree is not None and executor.supports_prefix_caching,
             0 if ranks.pipeline else executor.spec.num_opaque_modules,
             check_call(examined),

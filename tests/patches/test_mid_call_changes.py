@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import itertools
 import pickle
 import queue
 import sys
@@ -21,7 +22,7 @@ from hfaccel.patches import examination, model_watch
 from tests.helpers import changes
 from tests.helpers.changes import CALLBACKS, FOLLOWED, LEFT_TO_STOCK, calling
 from tests.helpers.fixtures import with_and_without_graphs
-from tests.helpers.models import RETURNED, assert_on_graphs, ids_of
+from tests.helpers.models import RETURNED, TINY, assert_on_graphs, ids_of
 from tests.helpers.pairs import (
     DEVICE,
     TIMEOUT_S,
@@ -317,6 +318,25 @@ def test_a_change_by_a_hook_on_the_embedding_holds_for_the_same_pass(pair, chang
     check_scenario(pair, scenario, may_fall_back=change in (*LEFT_TO_STOCK, hook_every_module))
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["gemma3", "granite", "qwen3_5", "deepseek_v3", "gpt_oss"])
+@pytest.mark.parametrize("change", [changes.rebind_data, changes.hook_a_layer, hook_the_model])
+@pytest.mark.parametrize("number", [1, 4], ids=["prompt", "step"])
+def test_a_change_by_a_hook_on_the_embedding_in_other_families(family, change, number):
+    def scenario(model):
+        calls = itertools.count(1)
+
+        def hook(module, args):
+            if next(calls) == number:
+                change(model)
+
+        model.get_input_embeddings().register_forward_pre_hook(hook)
+        return generate(model, **prompts(20, 4), **WITH_LOGITS), next(calls)
+
+    pair = build_pair(family, **TINY.get(family, {}))
+    check_scenario(pair, scenario, may_fall_back=change is changes.hook_a_layer)
+
+
 def test_a_hook_on_the_embedding_that_changes_nothing_costs_no_second_look(pair, monkeypatch):
     looks = mock.Mock(wraps=examination.read_outer_call)
     monkeypatch.setattr(examination, "read_outer_call", looks)
@@ -494,5 +514,5 @@ def test_rows_leave_unless_a_callback_could_hook_the_model(pair, steps):
     options = prompts(9, 4, 9) | stopping_at(10, 99, 12)
     check_scenario(pair, lambda model: generate(model, **options, streamer=RecordingStreamer()))
     assert steps[-1] == (1, 1) and hfaccel.report(pair.fast).notes == ()
-    generate(pair.fast, **options, **calling("streamer", {3: pair.fast.eval}))
+    generate(pair.fast, **options, **calling("streamer", {3: pair.fast.parameters}))
     assert steps[-1] == (3, 1) and "a `LlamaForCausalLM`" in hfaccel.report(pair.fast).notes[0]
