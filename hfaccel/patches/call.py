@@ -12,6 +12,7 @@ from transformers import DynamicCache, UnbatchedClassifierFreeGuidanceLogitsProc
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.errors import Unsupported, explain_memory
 from hfaccel.executors.fused.families import has_family
+from hfaccel.inspection import has_hooks
 from hfaccel.patches.cache_eligibility import check_cache
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.eligibility import check_call, check_mask, check_without_cache
@@ -148,7 +149,10 @@ def _prepare_fused(
     elif loop is Loop.STOCK and mode == "_sample":
         cause = why_stocks_loop(call, kwargs, examined.outer, loop_guard)
         forward.why_whole_batch = cause or "the model may drop its cache and begin again"
-    if any(ranks.gather(has_callbacks or loop_guard is None or examined.executor.runs_user_code)):
+    runs_user_code = has_callbacks or loop_guard is None or examined.executor.runs_user_code
+    # With images, the model's own forward calls modules that the executor knows nothing of.
+    runs_user_code |= has_media and any(map(has_hooks, model.modules()))
+    if any(ranks.gather(runs_user_code)):
         forward.start_watching(loop_guard)
     return forward, loop
 

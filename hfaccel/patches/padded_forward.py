@@ -191,6 +191,7 @@ class PaddedForward:
         dense, executor = cache.unpage(), self.engine.executor
         past = cache.get_seq_length()
         logits = call_model(**kwargs, **{CACHE_KEYWORD: dense}).logits
+        self.has_changed |= self.watch is not None and self.watch.has_changed(compare_buffers=True)
         mask = host_mask(kwargs.get("attention_mask"), len(logits), cache.get_seq_length())
         self._count_prefill_tokens(mask[:, past:], past)
         if mask.shape[1] >= self.prompt_columns:

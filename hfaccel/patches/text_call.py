@@ -78,7 +78,7 @@ class TextCall:
         fixed = self._why_batch_is_fixed()
         in_step = fixed or why_in_step(request, self.executor.vocab_size)
         if forward.watch and not in_step:
-            in_step = "code of yours runs between steps, in a callback; leave it out"
+            in_step = "a callback or a hook of yours may change the model; leave it out"
         not_queued = fixed or self._why_prompts_cannot_wait()
         forward.why_whole_batch = in_step or not_queued
 

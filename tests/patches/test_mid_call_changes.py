@@ -39,6 +39,7 @@ from tests.helpers.pairs import (
     prompts,
     rng_state,
 )
+from tests.helpers.tiny_models import image_prompts, vision_model
 
 pytestmark = [with_and_without_graphs, pytest.mark.filterwarnings("ignore:hfaccel")]
 each_callback = pytest.mark.parametrize("kind", CALLBACKS)
@@ -335,6 +336,14 @@ def test_a_change_by_a_hook_on_the_embedding_in_other_families(family, change, n
 
     pair = build_pair(family, **TINY.get(family, {}))
     check_scenario(pair, scenario, may_fall_back=change is changes.hook_a_layer)
+
+
+def test_a_change_by_a_hook_on_the_vision_tower():
+    def scenario(model):
+        model.model.vision_tower.register_forward_hook(lambda *_: changes.change_a_setting(model))
+        return generate(model, **image_prompts("llava", 20, 14), **WITH_LOGITS)
+
+    check_scenario(Pair(vision_model("llava"), hfaccel.patch(vision_model("llava"))), scenario)
 
 
 def test_a_hook_on_the_embedding_that_changes_nothing_costs_no_second_look(pair, monkeypatch):
