@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from hfaccel.patches.beam_search.loop import beam_loop
 from hfaccel.patches.compat.outer_call import OuterCall
 from hfaccel.patches.compat.stock_code import loop_guard, runs_user_code
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.stopping import pads_finished_rows
+from hfaccel.patches.stopping import UNREACHABLE_LENGTH, pads_finished_rows, whole_length
 from hfaccel.patches.text_call import generate_text
 
 
@@ -28,16 +29,21 @@ class Call(NamedTuple):
 
     @property
     def max_length(self) -> int:
-        return max(self.config.max_length, self.criteria.max_length or 0)
+        limits = (self.config.max_length, self.criteria.max_length)
+        return max(whole_length(limit) for limit in limits if limit is not None)
 
     @property
     def lacks_pad_token(self) -> bool:
-        """Whether finished rows are to be padded, and there is no id to pad them with."""
-        return pads_finished_rows(self.criteria) and self.config._pad_token_tensor is None
+        """Whether finished rows are to be padded, and there is not exactly one id to pad with."""
+        pad = self.config._pad_token_tensor
+        return pads_finished_rows(self.criteria) and (pad is None or pad.numel() != 1)
 
     def has_user_callbacks(self, streamer: Any) -> bool:
+        return bool(self.user_callbacks(streamer))
+
+    def user_callbacks(self, streamer: Any) -> list[Any]:
         callbacks = [*self.processors, *self.criteria, streamer]
-        return any(runs_user_code(x, self.model) for x in callbacks if x is not None)
+        return [x for x in callbacks if x is not None and runs_user_code(x, self.model)]
 
 
 class Loop(enum.Enum):
@@ -51,12 +57,25 @@ def choose_loop(
 ) -> tuple[Loop, Guard | None]:
     """Choose the loop. Also returns the guard of stock's, or None if its code has been replaced."""
     guard = loop_guard(call.model, mode == "_beam_search")
-    if guard and outer.skipped and not kwargs.get("synced_gpus") and not call.lacks_pad_token:
+    if not why_stocks_loop(call, kwargs, outer, guard):
         if mode == "_sample":
             return Loop.DECODE, guard
         if mode == "_beam_search" and _is_plain_search(call):
             return Loop.BEAM, guard
     return Loop.STOCK, guard
+
+
+def why_stocks_loop(
+    call: Call, kwargs: dict[str, Any], outer: OuterCall, guard: Guard | None
+) -> str | None:
+    """Name what leaves a call of any mode to stock's loop, with its remedy."""
+    if guard is None:
+        return "transformers' sampling, stopping or beam code has been replaced"
+    if not outer.skipped:
+        return "a hook or a wrapper on the model is shown every row at every step; remove it"
+    if kwargs.get("synced_gpus"):
+        return "`synced_gpus` keeps the rows of every rank in step"
+    return "`pad_token_id` is not one id; set it" if call.lacks_pad_token else None
 
 
 def run_loop(
@@ -86,5 +105,11 @@ def _is_plain_search(call: Call) -> bool:
     # Users' callbacks are handed stock's own buffers, and may write to them.
     if any(package_of(type(x)) != "transformers" for x in (*call.processors, *call.criteria)):
         return False
-    max_length = call.criteria.max_length
-    return max_length is not None and max_length <= config.max_length  # Or stock overruns those.
+    # With other types, stock's buffers raise an error, or its arithmetic rounds differently.
+    sizes = (config.max_length, config.num_beams, config.num_return_sequences)
+    if not all(isinstance(size, Integral) for size in sizes):
+        return False
+    if not isinstance(config.length_penalty, int | float):
+        return False
+    limit = call.criteria.max_length  # Beyond the config's, stock overruns its buffers.
+    return limit is not None and whole_length(limit) <= config.max_length < UNREACHABLE_LENGTH

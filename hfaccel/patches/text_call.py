@@ -1,5 +1,7 @@
 """A greedy or sampled call on the fused executor: its rows in step, or each by itself."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -17,10 +19,17 @@ from hfaccel.patches.compat.stock_code import has_own_steps
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.deferred_kv import complete_cache
 from hfaccel.patches.in_step import why_in_step
-from hfaccel.patches.independent_rows import IndependentRows, join_worker, prompts_of, waiting_loop
+from hfaccel.patches.independent_rows import (
+    IndependentRows,
+    fetch_rows,
+    join_worker,
+    prompts_of,
+    waiting_loop,
+)
 from hfaccel.patches.padded_forward import PaddedForward, host_mask
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.paged_request import PagedRequest
+from hfaccel.patches.passes import finish_pass
 from hfaccel.patches.stock_steps import StockSteps, finish_as_stock
 
 
@@ -46,6 +55,8 @@ def generate_text(
         if request.tokens_left > 0 and request.unfinished.any():
             forward.leave_own_loop(cache, config.use_cache)
             steps.catch_up(request.num_generated, config.use_cache)
+            if request.embeds is not None:
+                steps.finish_pass = functools.partial(finish_pass, forward, model, request.embeds)
             callbacks = (logits_processor, stopping_criteria)
             sequences = finish_as_stock(steps, request, sequences, *callbacks)
     if streamer is not None:  # Its reader may ask as soon as the stream ends.
@@ -67,7 +78,7 @@ class TextCall:
         fixed = self._why_batch_is_fixed()
         in_step = fixed or why_in_step(request, self.executor.vocab_size)
         if forward.watch and not in_step:
-            in_step = "your streamer or your code runs between steps; leave it out"
+            in_step = "a callback or a hook of yours may change the model; leave it out"
         not_queued = fixed or self._why_prompts_cannot_wait()
         forward.why_whole_batch = in_step or not_queued
 
@@ -150,7 +161,8 @@ class TextCall:
             may_run_ahead=not must_wait,
             rows_may_leave=request.stopping.pad_token_id is not None and not why_rows_stay,
         )
-        costs = self._draft_costs() if forward.engine is self.engine else None
+        may_draft = not (forward.has_changed or forward.path_to_model)
+        costs = self._draft_costs() if may_draft else None
         if costs and self.num_rows == 1 and not config.is_assistant:
             steps = SpeculativeSteps(scheduled, request.input_ids[0].cpu().numpy(), costs)
         DecodeLoop(steps, request.sampler, request).run(logits)
@@ -168,6 +180,10 @@ class TextCall:
         forward, device = self.forward, self.request.sampler.device
         prompts = self._prompts(are_computed_later=is_shared or budget is not None)
         apart = IndependentRows(forward, self.request, prompts)
+        if is_shared or budget is not None:
+            self._open_empty_batch()
+            for row in apart.rows:
+                row.keeps_blocks = self.cache_is_kept
         if is_shared:
             apart.run_shared()
         elif budget is None:
@@ -183,17 +199,17 @@ class TextCall:
             )
             apart.run(loop, logits)
         else:
+            batch = forward.batch
             max_len = int(max(len(x.tokens) for x in prompts) + self.request.tokens_left)
-            loop = waiting_loop(self.engine, device, budget, max_len, self.state.speculate)
-            try:
-                apart.run(loop)
-            finally:
-                loop.scheduler.kv_cache.close()
+            speculate = self.state.speculate
+            apart.run(waiting_loop(self.engine, device, budget, max_len, speculate, batch.kv_cache))
+            batch.sequences = [row.sequence for row in apart.rows]
+            if self.cache_is_kept and not any(x.seq_len for x in batch.sequences):
+                self.cache.drop_blocks()  # They suit the longest answer that there might have been.
+                self._open_empty_batch()
         new_tokens = apart.new_tokens()
-        if is_shared or budget is not None:
-            self._open_empty_batch()
         if self.cache_is_kept:
-            complete_cache(forward, self.cache, apart.rows, new_tokens[:, :-1], now=False)
+            complete_cache(forward, self.cache, apart.rows, new_tokens[:, :-1], may_wait=True)
         return apart.sequences(new_tokens)
 
     def _share_in_step(self) -> None:
@@ -209,11 +225,11 @@ class TextCall:
             is_stale = request.tokens_left > 0 and request.unfinished.any()
             if not (is_stale or self.cache_is_kept):
                 return
-            kv_cache = forward.batch.kv_cache
-            copied = steps.worker.send(lambda: [row.sequence.copy_to(kv_cache) for row in rows])
-            forward.batch.sequences = copied.result()
+            # Callbacks may have changed the model, so that nothing can be left for later.
+            forward.batch.kv_cache.budget.limit = math.inf
+            fetch_rows(forward, steps.worker, rows)
         new_tokens = request.sequences()[:, prompts[0].history.size : -1].cpu().numpy()
-        complete_cache(forward, self.cache, rows, new_tokens, now=True)
+        complete_cache(forward, self.cache, rows, new_tokens, may_wait=False)
 
     def _prefill(self) -> Tensor:
         request, config = self.request, self.request.config
@@ -232,6 +248,7 @@ class TextCall:
         """Give the cache the prompt's columns, with sequences that have yet to get their tokens."""
         mask = self._mask()
         self.forward.batch = batch = self.cache.open(self.executor, mask[:, :0])
+        batch.kv_cache.budget.renew(self.state.kv_memory or math.inf)
         batch.append(mask)
         self.forward.note_columns()
 

@@ -20,6 +20,8 @@ from hfaccel.patches.stopping import Stopping
 class TextRequest:
     """Calls the user's processors, criteria and streamer with stock's arguments. See `Request`."""
 
+    emits_first = False
+
     def __init__(
         self,
         input_ids: Tensor,
@@ -51,7 +53,7 @@ class TextRequest:
         self.sampler.tracks_seen_tokens = any(hasattr(x, "penalty") for x in self._fused)
 
         self.input_ids, self._length = input_ids, input_ids.shape[1]
-        self.tokens_left = max(self.stopping.max_length - self._length, 1)
+        self.tokens_left: float = max(self.stopping.max_length - self._length, 1)
         self.unfinished = np.ones(len(input_ids), np.int64)
         self.num_generated = 0
         # If no callback reads the ids, they are joined once, at the end.
@@ -89,6 +91,9 @@ class TextRequest:
 
     def is_stale(self) -> bool:
         return False
+
+    def embed(self, next_inputs: Tensor) -> Tensor | None:
+        return next_inputs
 
     def on_advance(self) -> None:
         pass
