@@ -26,12 +26,6 @@ def unpatched(cls: type) -> type:
     return vars(cls).get(USER_CLASS, cls)
 
 
-def stock_call(module: nn.Module) -> Any:
-    """Return the `__call__` that the module has when it is not patched."""
-    cls = type(module)
-    return getattr(cls, USER_CLASS, cls).__call__
-
-
 def package_of(thing: Any) -> str:
     return (getattr(thing, "__module__", None) or "").partition(".")[0]
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from hfaccel.executors.generic.packed_linears import calling_kernels
 from hfaccel.guards import is_foreign
 from hfaccel.inspection import USER_CLASS, unpatched
 from hfaccel.patches.batching.entry import init_manager
@@ -25,6 +24,8 @@ from hfaccel.patches.passes import run_pass
 from hfaccel.patches.report import Report
 from hfaccel.patches.restart import restart_members
 from hfaccel.patches.state import PATCH_STATES
+from hfaccel.quantization.idle_offloading import drop_idle_offloading
+from hfaccel.quantization.staying_packed import staying_packed
 
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
 _OTHER_GENERATE = "`generate` has been replaced, and called none of transformers' decoding methods"
@@ -47,6 +48,9 @@ def model_members(user_class: Any) -> dict[str, Any]:
         generic = state and getattr(state.latest.thread, "generic", None)
         if generic and generic.serves(self, args, kwargs):
             return generic(kwargs)
+        if state and _is_stock_managers_pass(kwargs):  # It runs outside any generate().
+            with staying_packed(self):
+                return overridden(user_class, "__call__", self)(*args, **kwargs)
         forward = _forward_in(kwargs)
         ours = forward is not None and forward.model is self and forward.outer.skipped
         # After a change that it accepts, the model may have a hook of its own to call.
@@ -59,7 +63,7 @@ def model_members(user_class: Any) -> dict[str, Any]:
             (kwargs["input_ids"],) = args
         if not (forward.uses_own_prefill and cache.get_seq_length() < forward.prompt_columns):
             return run_pass(forward, self, kwargs)
-        call_model = calling_kernels(self, overridden(user_class, "__call__", self))
+        call_model = overridden(user_class, "__call__", self)
         logits = forward.own_prefill(call_model, kwargs.pop(CACHE_KEYWORD), kwargs)
         return CausalLMOutputWithPast(logits=logits, **{CACHE_KEYWORD: cache})
 
@@ -76,6 +80,7 @@ def model_members(user_class: Any) -> dict[str, Any]:
         if not inspect.ismethod(method) or is_foreign(method):
             state.decline("`init_continuous_batching` has been replaced")
             return method(*args, **kwargs)
+        drop_idle_offloading(self)
         return init_manager(state, method.__func__, self, *args, **kwargs)
 
     names = ("_sample", "_beam_search", "_assisted_decoding")
@@ -101,8 +106,10 @@ def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -
         state.decline(reason)
     elif kwargs.get("custom_generate"):
         state.decline(_OTHER_MODE)
+    drop_idle_offloading(model)
     try:
-        output = generate(*args, **kwargs)
+        with staying_packed(model):
+            output = generate(*args, **kwargs)
     except BaseException as error:
         if state.latest.report is None:
             state.latest.report = Report(False, f"generate() raised {type(error).__name__}")
@@ -132,6 +139,11 @@ def image_model_members(user_class: Any) -> dict[str, Any]:
         return method(*args)
 
     return {"_sample_codes": _sample_codes}
+
+
+def _is_stock_managers_pass(kwargs: dict[str, Any]) -> bool:
+    home = type(kwargs.get("cache")).__module__
+    return home.startswith("transformers.generation.continuous_batching")
 
 
 def _forward_in(kwargs: dict[str, Any]) -> PaddedForward | None:
@@ -184,7 +196,8 @@ def _decoding_method(user_class: Any, name: str) -> Callable[..., Any]:
         if not inspect.isfunction(stock_method):
             state.decline(f"{user_class.__name__}.{name} has been replaced")
             return stock_method(self, *args, **kwargs)
-        return run_decoding(state, stock_method, self, *args, **kwargs)
+        with staying_packed(self, kwargs.get("assistant_model")):
+            return run_decoding(state, stock_method, self, *args, **kwargs)
 
     method.__name__ = name
     return overrides(user_class)(method)

@@ -1,6 +1,5 @@
 """Stands in for the model's call during one generate() call on the generic executor."""
 
-import functools
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +9,9 @@ from hfaccel.engine.generic_runner import GenericRunner
 from hfaccel.engine.usage import Usage
 from hfaccel.executors.generic.dense_cache import DenseCache, held_bytes
 from hfaccel.executors.generic.executor import GenericExecutor
-from hfaccel.inspection import stock_call
+from hfaccel.inspection import USER_CLASS
 from hfaccel.patches.model_watch import ModelWatch
+from hfaccel.patches.overrides import overridden
 from hfaccel.patches.report import Report, report_of
 from hfaccel.patches.state import PATCH_STATES, PatchState
 
@@ -30,7 +30,8 @@ class GenericForward:
         """With `has_callbacks`, the user's code runs between passes and may change anything."""
         self.model, self.state, self.cache, self.cache_keyword = model, state, cache, cache_keyword
         self.dense = DenseCache(cache, max_columns)
-        executor = GenericExecutor(model, functools.partial(stock_call(model), model), self.dense)
+        stock_call = overridden(getattr(type(model), USER_CLASS), "__call__", model)
+        executor = GenericExecutor(model, stock_call, self.dense)
         self.runner = GenericRunner(executor, state.plans, has_callbacks)
         self.notes: list[str] = []
         self.usage, self.prompt_columns = Usage(), prompt_columns
