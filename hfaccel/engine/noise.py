@@ -1,12 +1,13 @@
 """The random numbers that stock would draw for any row at any step, in any order.
 
-Stock draws [rows, vocab_size] exponential numbers at every step. A call *borrows* the default
-generator: it remembers the state, and parks the generator far away, so that another thread cannot
-draw the same numbers. At the end, unless one did draw, it leaves it where stock would have.
+Stock draws [rows, vocab_size] exponential numbers at every step. A call *takes* a step from the
+default generator when some row first needs it: it notes the state, and moves the generator on as
+stock's draw does. So other threads' draws and seeds fall between steps, as they do on stock. Drafts
+and passes that run ahead may take steps that the call never makes, and it gives those back.
 """
 
 import functools
-import zlib
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,7 +21,6 @@ from hfaccel.kernels.sampling.noise import DrawLayout, draw_layout, philox_noise
 
 ROWS_PER_DRAW = 32
 MIN_SKIPPED_NUMBERS = 1 << 24  # torch draws fewer in the time that choosing the rows takes.
-_PARKING_DISTANCE = 1 << 44
 
 
 class Noise(Protocol):
@@ -42,94 +42,129 @@ class PhiloxNoise:
     """Computes each number from its place in the generator's stream."""
 
     def __init__(self, device: torch.device, num_rows: int) -> None:
-        self._device, self._num_rows = device, num_rows
-        self._generator = generator = torch.cuda.default_generators[device.index]
+        self._device = device
+        self._num_rows = num_rows
+        self._generator = torch.cuda.default_generators[device.index]
         self._layout: DrawLayout | None = None
-        with CAPTURE_LOCK:
-            self._seed, self._offset = generator.initial_seed(), generator.get_offset()
-            generator.set_offset(self._offset + _PARKING_DISTANCE)
+        self._starts: list[tuple[int, int]] = []  # The seed and the offset of each step.
 
     def draw(self, steps: np.ndarray, rows: np.ndarray, vocab_size: int) -> Tensor:
         if self._layout is None:
             self._layout = draw_layout(self._num_rows, vocab_size, _max_threads(self._device))
-        offsets = self._offset + steps * self._layout.stride
+        self._take_steps(int(steps.max()) + 1, self._layout)
+        seeds, offsets = zip(*(self._starts[step] for step in steps.tolist()), strict=True)
+        if len(set(seeds)) > 1:  # Somebody has seeded the generator during the call.
+            pairs = zip(steps[:, None], rows[:, None], strict=True)
+            return torch.cat([self.draw(step, row, vocab_size) for step, row in pairs])
         with launching_on(self._device):
-            return philox_noise(self._layout, self._seed, offsets, rows, self._device)
+            return philox_noise(self._layout, seeds[0], np.array(offsets), rows, self._device)
 
     def give_back(self, num_steps: int) -> None:
-        generator, parked = self._generator, (self._seed, self._offset + _PARKING_DISTANCE)
+        if self._layout is None:
+            return
+        self._take_steps(num_steps, self._layout)
+        generator = self._generator
         with CAPTURE_LOCK:
-            if (generator.initial_seed(), generator.get_offset()) == parked:
-                stride = self._layout.stride if self._layout else 0
-                generator.set_offset(self._offset + num_steps * stride)
+            for seed, offset in reversed(self._starts[num_steps:]):
+                end = (seed, offset + self._layout.stride)
+                if (generator.initial_seed(), generator.get_offset()) != end:
+                    break
+                generator.set_offset(offset)
+
+    def _take_steps(self, num_steps: int, layout: DrawLayout) -> None:
+        while len(self._starts) < num_steps:
+            self._starts.append(_skip_draw(self._generator, layout))
 
 
 class RedrawnNoise:
     """Draws again from saved states of the generator. It is slower, and works anywhere."""
 
     def __init__(self, device: torch.device, num_rows: int) -> None:
-        self._device, self._num_rows, self._vocab_size = device, num_rows, 0
+        self._device = device
+        self._num_rows = num_rows
+        self._vocab_size = 0
         self._generator = torch.Generator(device)
-        self._rows_per_draw = ROWS_PER_DRAW if _draws_in_order(device) else num_rows
+        self._can_split = _draws_in_order(device)
+        self._starts: list[Tensor] = []  # The state before each step.
         # By step, the row after those last drawn, and the state there. Waves go on from that.
         self._cursors: dict[int, tuple[int, Tensor]] = {}
-        with CAPTURE_LOCK:
-            self._starts = [_default_state(device)]  # Of each step.
-            self._generator.manual_seed(zlib.crc32(self._starts[0].numpy().tobytes()))
-            self._parked = self._generator.get_state()
-            _set_default_state(device, self._parked)
 
     def draw(self, steps: np.ndarray, rows: np.ndarray, vocab_size: int) -> Tensor:
         self._vocab_size = vocab_size
         noise = torch.empty(len(rows), vocab_size, dtype=torch.float32, device=self._device)
-        for step in np.unique(steps).tolist():
-            self._start_of(step)
-            (places,) = (steps == step).nonzero()
-            wanted = rows[places]
-            row, end = self._seek(step, int(wanted.min())), int(wanted.max()) + 1
-            while row < end:
-                drawn = self._draw_from(step, row, end)
-                (inside,) = ((wanted >= row) & (wanted < row + len(drawn))).nonzero()
-                target, source = upload(np.stack([places, wanted - row])[:, inside], self._device)
-                noise[target] = drawn[source]
-                row += len(drawn)
+        with CAPTURE_LOCK:
+            for step in np.unique(steps).tolist():
+                self._take_steps(step)
+                (places,) = (steps == step).nonzero()
+                wanted = rows[places]
+                first = int(wanted.min())
+                end = int(wanted.max()) + 1 if self._can_split else self._num_rows
+                is_new = step == len(self._starts)
+                for row, drawn in self._take(end) if is_new else self._redraw(step, first, end):
+                    (inside,) = ((wanted >= row) & (wanted < row + len(drawn))).nonzero()
+                    pairs = np.stack([places, wanted - row])[:, inside]
+                    target, source = upload(pairs, self._device)
+                    noise[target] = drawn[source]
         return noise
 
     def give_back(self, num_steps: int) -> None:
-        final = self._start_of(num_steps)
         with CAPTURE_LOCK:
-            if torch.equal(_default_state(self._device), self._parked):
-                _set_default_state(self._device, final)
+            self._take_steps(num_steps)
+            for start in reversed(self._starts[num_steps:]):
+                self._generator.set_state(start)
+                self._skip(self._generator, 0)
+                if not torch.equal(_default_state(self._device), self._generator.get_state()):
+                    break
+                _set_default_state(self._device, start)
 
-    def _start_of(self, step: int) -> Tensor:
-        while (last := len(self._starts) - 1) < step:
-            self._draw_from(last, self._seek(last, self._num_rows), self._num_rows)
-        return self._starts[step]
+    def _take_steps(self, num_steps: int) -> None:
+        while len(self._starts) < num_steps:
+            self._starts.append(_default_state(self._device))
+            self._skip(None, 0)
 
-    def _seek(self, step: int, first_wanted: int) -> int:
-        """Put the generator at some row of the step, no later than this one. Returns that row."""
-        row, state = self._cursors.get(step, (0, self._starts[step]))
-        row, state = (row, state) if row <= first_wanted else (0, self._starts[step])
+    def _take(self, end: int) -> Iterator[tuple[int, Tensor]]:
+        """Take the next step from the default generator, and yield its rows before `end`."""
+        self._starts.append(_default_state(self._device))
+        yield from self._parts(None, 0, end)
+        if end < self._num_rows:
+            self._cursors[len(self._starts) - 1] = (end, _default_state(self._device))
+            self._skip(None, end)
+
+    def _redraw(self, step: int, first: int, end: int) -> Iterator[tuple[int, Tensor]]:
+        """Yield an earlier step's rows before `end`, from some row no later than `first`."""
+        row, state = self._cursors.pop(step, (0, self._starts[step]))
+        if row > first:
+            row = 0
+            state = self._starts[step]
         self._generator.set_state(state)
-        return row
+        yield from self._parts(self._generator, row, end)
+        if end < self._num_rows:
+            self._cursors[step] = (end, self._generator.get_state())
 
-    def _draw_from(self, step: int, row: int, end: int) -> Tensor:
-        """Draw the next few rows, and remember where that leaves the generator."""
-        is_whole = self._rows_per_draw >= self._num_rows
-        count = self._num_rows if is_whole else min(self._rows_per_draw, end - row)
-        drawn = _exponential(self._generator, count, self._vocab_size)
-        self._cursors[step] = (row + count, state := self._generator.get_state())
-        if row + count == self._num_rows:
-            del self._cursors[step]
-            self._starts += [state] * (len(self._starts) == step + 1)
-        return drawn
+    def _skip(self, generator: torch.Generator | None, row: int) -> None:
+        """Move a generator from this row of a step to the step's end."""
+        for _ in self._parts(generator, row, self._num_rows):
+            pass
+
+    def _parts(
+        self, generator: torch.Generator | None, row: int, end: int
+    ) -> Iterator[tuple[int, Tensor]]:
+        """Draw a few rows at a time, with each part's first row. None is torch's generator."""
+        size = ROWS_PER_DRAW if self._can_split else self._num_rows
+        for first in range(row, end, size):
+            shape = (min(size, end - first), self._vocab_size)
+            empty = torch.empty(shape, dtype=torch.float32, device=self._device)
+            yield first, empty.exponential_(generator=generator)
 
 
 StockNoise = PhiloxNoise | RedrawnNoise
 
 
 def borrow_generator(device: torch.device, num_rows: int) -> StockNoise:
-    """Begin a call of so many rows. `give_back` has to follow, with the steps that it made."""
+    """Begin a call of so many rows. `give_back` has to follow, with the steps that it made.
+
+    A spare step stays taken if somebody has drawn after it, or their numbers would come again.
+    """
     return (PhiloxNoise if _philox_matches(device) else RedrawnNoise)(device, num_rows)
 
 
@@ -146,13 +181,18 @@ def fill_noise(noise: Tensor, is_wanted: np.ndarray) -> Tensor:
         with CAPTURE_LOCK:
             return noise.exponential_()
     layout = draw_layout(num_rows, vocab_size, _max_threads(device))
-    generator = torch.cuda.default_generators[device.index]
-    with CAPTURE_LOCK:
-        seed, offset = generator.initial_seed(), generator.get_offset()
-        generator.set_offset(offset + layout.stride)
+    seed, offset = _skip_draw(torch.cuda.default_generators[device.index], layout)
     with launching_on(device):
         offsets = np.full(num_wanted, offset)
         return philox_noise(layout, seed, offsets, is_wanted.nonzero()[0], device, noise)
+
+
+def _skip_draw(generator: torch.Generator, layout: DrawLayout) -> tuple[int, int]:
+    """Move a CUDA generator past one draw. Returns that draw's seed and offset."""
+    with CAPTURE_LOCK:
+        offset = generator.get_offset()
+        generator.set_offset(offset + layout.stride)
+        return generator.initial_seed(), offset
 
 
 def _exponential(generator: torch.Generator, *shape: int) -> Tensor:

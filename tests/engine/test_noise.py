@@ -8,9 +8,21 @@ import torch
 
 import hfaccel
 from hfaccel.engine import noise, sampler
+from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.kernels.sampling.noise import draw_layout
-from tests.helpers.models import ON_GPU
-from tests.helpers.pairs import DEVICE, build_pair, check, prompts, rng_state
+from tests.helpers.models import ON_GPU, RETURNED
+from tests.helpers.pairs import (
+    DEVICE,
+    TIMEOUT_S,
+    VOCAB_SIZE,
+    assert_same,
+    build_pair,
+    check,
+    generate,
+    in_thread,
+    prompts,
+    rng_state,
+)
 
 DEVICE = torch.empty(0, device=DEVICE).device
 KINDS = [noise.RedrawnNoise, pytest.param(noise.PhiloxNoise, marks=pytest.mark.gpu)]
@@ -99,3 +111,61 @@ def test_a_draw_that_torch_splits():
     assert torch.equal(borrowed.draw(np.ones(5, np.int64), rows, shape[1]), expected)
     borrowed.give_back(2)
     assert torch.equal(rng_state(), state)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_draws_of_others_fall_between_the_steps_as_on_stock(kind):
+    def scenario(step):
+        torch.manual_seed(5)
+        draws = [step(0), stock_draw(7), step(1), torch.initial_seed()]
+        torch.manual_seed(6)
+        return [*draws, step(2), stock_draw(7)]
+
+    expected = scenario(lambda step: stock_draw(3, 50))
+    expected_state = rng_state()
+    borrowed = kind(DEVICE, 3)
+    assert_same(scenario(lambda step: borrowed.draw(np.full(3, step), np.arange(3), 50)), expected)
+    again = borrowed.draw(np.arange(3), np.arange(3), 50)
+    assert torch.equal(again, torch.stack([expected[0][0], expected[2][1], expected[4][2]]))
+    borrowed.give_back(3)
+    assert torch.equal(rng_state(), expected_state)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("other_draws_at, num_kept", [(0, 2), (1, 2), (2, 3), (3, 4)])
+def test_spare_steps_are_given_back_unless_numbers_would_repeat(kind, other_draws_at, num_kept):
+    def scenario(step, num_steps):
+        torch.manual_seed(5)
+        for number in range(num_steps):
+            step(number)
+            if number == other_draws_at:
+                stock_draw(7)
+
+    scenario(lambda number: stock_draw(1, 50), num_kept)
+    expected_state = rng_state()
+    borrowed = kind(DEVICE, 1)
+    scenario(lambda number: borrowed.draw(np.array([number]), np.array([0]), 50), 4)
+    borrowed.give_back(2)
+    assert torch.equal(rng_state(), expected_state)
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_threads": True}], ids=str)
+def test_a_call_beside_a_thread_that_draws(options, monkeypatch):
+    def run_step(*args):
+        in_thread(lambda: stock_draw(7)).result(TIMEOUT_S)
+        passes.append(torch.initial_seed())
+        return real(*args)
+
+    pair = build_pair()
+    passes = []
+    real = ModelRunner.run_step
+    hfaccel.patch(pair.fast, speculate=False, **options)
+    call = prompts(9, 4) | RETURNED | {"do_sample": True, "eos_token_id": 7, "max_new_tokens": 6}
+    monkeypatch.setattr(ModelRunner, "run_step", run_step)
+    steps = generate(pair.fast, **call).sequences.shape[1] - 9
+    state = rng_state()
+    assert set(passes) == {torch.initial_seed()} == {1234}
+    torch.manual_seed(1234)
+    for shape in [(2, VOCAB_SIZE)] * steps + [(7,)] * len(passes):
+        stock_draw(*shape)
+    assert torch.equal(state, rng_state())
