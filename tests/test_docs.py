@@ -74,7 +74,7 @@ def test_commands_parse_and_the_files_that_are_named_exist(page, monkeypatch):
 
 LAYOUT = [
     *("cli", "bench", "api", "patches", "engine", "executors", "distributed", "models"),
-    *("quantization", "cache", "kernels", "inspection", "guards", "errors"),
+    *("quantization", "cache", "kernels", "inspection", "guards", "forks", "errors"),
 ]
 
 

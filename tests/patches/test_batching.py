@@ -1,13 +1,16 @@
 """`generate_batch()` and the continuous-batching manager."""
 
 import asyncio
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 import hfaccel
+from hfaccel.engine.model_runner import ModelRunner
 from tests.helpers.models import ids_of
 from tests.helpers.pairs import DEVICE, TIMEOUT_S, add_lora, build_model
 
@@ -163,3 +166,200 @@ def test_the_callers_autocast_does_not_reach_the_managers_thread(pair):
     with torch.autocast(DEVICE.type, torch.bfloat16):
         (result,) = pair.fast.generate_batch(PROMPTS[:1], **configs()).values()
     assert result.generated_tokens == greedy(pair.stock, PROMPTS[0])
+
+
+def answer_to(manager, prompt, **options):
+    request_id = manager.add_request(prompt, **options)
+    result = finished(manager, 1)[request_id]
+    assert result.error is None
+    return result.generated_tokens
+
+
+BAD_PROMPTS = [[[5, 6], [7]], [[5, 6]], [5.5], ["5"], "five", None, 5, [None], [2**70], [-1]]
+BAD_OPTIONS = [
+    *({"max_new_tokens": x} for x in ("8", [8, 9], float("nan"), object())),
+    *({"eos_token_id": x} for x in ("7", [[5, 6], [7]], [None], 7.5, object())),
+    {"streaming": np.ones(2)},
+]
+
+
+def test_malformed_requests_of_every_kind_fail_alone(pair):
+    with pair.fast.continuous_batching_context_manager(**configs()) as manager:
+        *bad, good = manager.add_requests([*BAD_PROMPTS, PROMPTS[0]])
+        causes = dict.fromkeys(bad, "token id")
+        for options in BAD_OPTIONS:
+            (name,) = options
+            causes[manager.add_request(PROMPTS[0], **options)] = name.replace("streaming", "truth")
+        results = finished(manager, len(causes) + 1)
+    assert results[good].generated_tokens == greedy(pair.stock, PROMPTS[0])
+    for request_id, cause in causes.items():
+        assert results[request_id].status is RequestStatus.FAILED
+        assert cause in results[request_id].error
+
+
+def test_requests_in_every_form_that_stock_takes(pair):
+    prompt = PROMPTS[0]
+    expected = greedy(pair.stock, prompt)
+    stopped = expected[: expected.index(expected[3]) + 1]
+    with pair.fast.continuous_batching_context_manager(**configs()) as manager:
+        for form in (tuple, iter, np.array, lambda x: torch.tensor(x, device=DEVICE)):
+            assert answer_to(manager, form(prompt), request_id=7) == expected
+        for limit in (2.5, np.int64(3), torch.tensor(3)):
+            assert answer_to(manager, prompt, max_new_tokens=limit) == expected[:3]
+        for eos in ({expected[3]}, torch.tensor([expected[3]]), [float(expected[3]), 2**70]):
+            assert answer_to(manager, prompt, eos_token_id=eos, max_new_tokens=10**400) == stopped
+
+
+def test_an_id_names_one_request_at_a_time(pair):
+    with pair.fast.continuous_batching_context_manager(**configs()) as manager:
+        manager.add_request(PROMPTS[1], "req_0", max_new_tokens=10**6)
+        with pytest.raises(ValueError, match="'req_0' is already"):
+            manager.add_request(PROMPTS[0], "req_0")
+        assert answer_to(manager, PROMPTS[0]) == greedy(pair.stock, PROMPTS[0])
+        manager.cancel_request("req_0")
+        assert answer_to(manager, PROMPTS[2], request_id="req_0") == greedy(pair.stock, PROMPTS[2])
+
+
+def test_a_handler_whose_event_loop_has_closed_fails_no_other(pair):
+    async def register(manager):
+        manager.register_result_handler("gone", print)
+
+    with pair.fast.continuous_batching_context_manager(**configs()) as manager:
+        asyncio.run(register(manager))
+        manager.add_request(PROMPTS[2], "gone", streaming=True)
+        assert answer_to(manager, PROMPTS[0]) == greedy(pair.stock, PROMPTS[0])
+
+
+def hook(model):
+    return model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, x: -3 * x)
+
+
+def train(model):
+    """With a rate of 1, dropout is not random."""
+    model.model.layers[0].mlp.act_fn = torch.nn.Dropout(1.0)
+    model.train()
+
+
+CHANGES = [hook, train, hfaccel.unpatch, lambda model: model.double()]
+each_change = pytest.mark.parametrize("change", CHANGES, ids=["hook", "train", "unpatch", "fp64"])
+EAGER = {"use_cuda_graph": False, "return_logprobs": True}
+
+
+@each_change
+def test_a_kept_manager_gives_stocks_answers_after_a_change(change, pair):
+    def answers(model):
+        results = model.generate_batch(PROMPTS, **configs(EAGER), persistent_manager=True)
+        return [x.generated_tokens for x in results.values()]
+
+    answers(pair.fast)
+    for model in pair:
+        change(model)
+    is_patched = change is not hfaccel.unpatch
+    with pytest.warns(UserWarning, match="leaving this to stock") if is_patched else nullcontext():
+        assert answers(pair.fast) == [greedy(pair.stock, prompt) for prompt in PROMPTS]
+    assert not hfaccel.report(pair.fast).accelerated
+    assert pair.fast.training == pair.stock.training
+    assert pair.fast.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize("is_busy", [False, True])
+@each_change
+def test_a_running_manager_gives_stocks_answers_after_a_change(change, is_busy, pair):
+    with pair.fast.continuous_batching_context_manager(**configs(EAGER)) as manager:
+        if is_busy:
+            manager.add_request(PROMPTS[2], "endless", max_new_tokens=10**6)
+        answer_to(manager, PROMPTS[0])
+        with manager.pause() if is_busy and change is not hook else nullcontext():
+            for model in pair:
+                change(model)
+        try:
+            manager.add_request(PROMPTS[0], "streamed", streaming=True)
+            results = list(manager.request_id_iter("streamed"))
+        finally:
+            manager.cancel_request("endless")
+    expected = greedy(pair.stock, PROMPTS[0])
+    assert [x.generated_tokens for x in results] == [expected[: count + 1] for count in range(8)]
+    assert len(results[-1].logprobs) == 8 and not hfaccel.report(pair.fast).accelerated
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_stock_finishes_what_was_begun_and_the_next_session_is_fused_again(pair):
+    options = configs(EAGER, max_new_tokens=40) | {"persistent_manager": True}
+    with pair.fast.continuous_batching_context_manager(**options) as manager:
+        manager.add_request(PROMPTS[1], "mine", streaming=True)
+        manager.get_result(timeout=TIMEOUT_S)
+        with manager.pause():
+            handle = pair.fast.model.norm.register_forward_hook(lambda *_: None)
+        assert finished(manager, 1)["mine"].generated_tokens == greedy(pair.stock, PROMPTS[1], 40)
+    handle.remove()
+    (result,) = pair.fast.generate_batch(PROMPTS[:1], **options).values()
+    assert result.generated_tokens == greedy(pair.stock, PROMPTS[0], 40)
+    assert hfaccel.report(pair.fast).accelerated
+
+
+def test_a_strict_manager_refuses_a_changed_model(pair):
+    hfaccel.patch(pair.fast, strict=True)
+    options = configs() | {"persistent_manager": True}
+    with pair.fast.continuous_batching_context_manager(**options) as manager:
+        hook(pair.fast)
+        manager.add_request(PROMPTS[0], "mine")
+        assert "cannot accelerate" in finished(manager, 1)["mine"].error
+    with pytest.raises(NotImplementedError, match="hook"):
+        pair.fast.generate_batch(PROMPTS, **options)
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+@pytest.mark.parametrize("stop", [{"block": False}, {"timeout": 0}], ids=str)
+def test_leaving_the_context_without_waiting_drains(stop, is_kept, pair):
+    options = configs(max_new_tokens=30) | {"persistent_manager": is_kept}
+    with pair.fast.continuous_batching_context_manager(**options, **stop) as manager:
+        first = manager.add_request(PROMPTS[0])
+    with pair.fast.continuous_batching_context_manager(**options) as later:
+        second = later.add_request(PROMPTS[0])
+    expected = greedy(pair.stock, PROMPTS[0], 30)
+    assert finished(manager, 1)[first].generated_tokens == expected
+    assert finished(later, 1)[second].generated_tokens == expected
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel is leaving")
+@pytest.mark.parametrize("is_handed_over", [False, True])
+def test_a_failed_pass_is_fatal_as_on_stock(is_handed_over, pair, monkeypatch):
+    def fail(*args):
+        raise RuntimeError("the card is gone")
+
+    manager = pair.fast.init_continuous_batching(**configs(EAGER))
+    manager.add_requests(PROMPTS)
+    with monkeypatch.context() as patches:
+        patches.setattr(ModelRunner, "run_step", fail)
+        with pair.fast.model.norm.register_forward_hook(fail) if is_handed_over else nullcontext():
+            manager.start()
+            assert [x.error for x in manager] == ["the card is gone"] * 3
+    assert str(manager.background_thread_status.fatal_error) == "the card is gone"
+    assert manager.get_result() is None
+    with pytest.warns(UserWarning, match="fatal error"):
+        assert manager.add_request(PROMPTS[0]) is None
+    manager.start()
+    assert manager.background_thread_status.fatal_error is None
+    assert answer_to(manager, PROMPTS[0]) == greedy(pair.stock, PROMPTS[0])
+    manager.stop()
+
+
+def test_running_out_of_memory_fails_only_the_requests_of_that_time(pair, monkeypatch):
+    def fail(*args):
+        raise torch.OutOfMemoryError("full")
+
+    with pair.fast.continuous_batching_context_manager(**configs()) as manager:
+        with monkeypatch.context() as patches:
+            patches.setattr(ModelRunner, "run_step", fail)
+            manager.add_request(PROMPTS[0], "mine")
+            assert finished(manager, 1)["mine"].error == "full"
+        assert answer_to(manager, PROMPTS[0]) == greedy(pair.stock, PROMPTS[0])
+
+
+def test_a_manager_without_graphs_says_so_at_once(pair):
+    peft = pytest.importorskip("peft")
+    peft.get_peft_model(pair.fast, peft.LoraConfig(target_modules=["q_proj"], use_dora=True))
+    with pytest.warns(UserWarning, match="slow without CUDA graphs") as caught:
+        pair.fast.init_continuous_batching(**configs())
+    assert hfaccel.report(pair.fast).graph_obstacle in str(caught.pop(UserWarning).message)

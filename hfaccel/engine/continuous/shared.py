@@ -13,14 +13,15 @@ from hfaccel.engine.continuous.loop import ContinuousLoop
 from hfaccel.engine.continuous.rows import Row
 from hfaccel.engine.continuous.worker import Worker
 from hfaccel.engine.sampler import Sampler, Scores
+from hfaccel.forks import free_in_child
 
 
 class SharedWorkers:
     """One model's workers. Each lasts as long as some call is using it."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._workers: dict[Hashable, tuple[Worker, int]] = {}  # With the number of its calls.
+        self._lock = free_in_child(threading.Lock())
+        self._workers: dict[Hashable, Worker] = {}
 
     @contextmanager
     def join(
@@ -28,25 +29,26 @@ class SharedWorkers:
     ) -> Iterator[Worker]:
         """Run the rows on the worker of the calls with this key. They end with the context."""
         with self._lock:
-            worker, count = self._workers.get(key) or (Worker(new_loop()), 0)
-            self._workers[key] = (worker, count + 1)
-            if not count:
-                worker.thread.start()
+            worker = self._workers.get(key)
+            if worker is None or worker.has_ended:
+                worker = self._workers[key] = Worker(new_loop())
+                worker.start()
+            worker.add({id(rows): rows})
         try:
-            worker.send(lambda: worker.loop.scheduler.add(rows))
             yield worker
         finally:
             is_over = all(row.is_done for row in rows)
             ended = None if is_over else worker.send(lambda: worker.loop.end(rows))
             with self._lock:
-                _, count = self._workers.pop(key)
-                if count > 1:
-                    self._workers[key] = (worker, count - 1)
-            if count == 1:
+                del worker.jobs[id(rows)]
+                is_last = not worker.jobs
+                if is_last and self._workers.get(key) is worker:
+                    del self._workers[key]
+            if is_last:
                 worker.stop()
                 worker.thread.join()
             if ended:  # Until then the worker may still use the rows.
-                ended.result()
+                ended.exception()
 
 
 class SharedSteps:
@@ -80,13 +82,13 @@ class SharedSteps:
         loop, rows, ids = self.worker.loop, self._running, np.array(next_inputs.tolist())
         tokens = ids[[row.index for row in rows]]
         loop.engine.check_ids(tokens)
-        self.worker.send(lambda: loop.feed(rows, tokens.tolist()))
+        self.worker.post(lambda: loop.feed(rows, tokens.tolist()))
         return self.logits()
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         if self.rows_leave and (left := [x for x in self._running if not unfinished[x.index]]):
             self._running = [row for row in self._running if unfinished[row.index]]
-            self.worker.send(lambda: self.worker.loop.end(left))
+            self.worker.post(lambda: self.worker.loop.end(left))
 
     def accept(self) -> None:
         """The worker has counted the pass."""

@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 
 from hfaccel.patches.batching.manager import BatchingManager
+from hfaccel.patches.batching.settings import ManagerArguments
 from hfaccel.patches.state import PatchState
 
 
@@ -25,16 +26,16 @@ def init_manager(
             "a stock manager is cached; call model.destroy_cached_continuous_batching_manager()"
         )
         return stock_method(*arguments)
-    if manager is None:
-        config = model.generation_config if generation_config is None else generation_config
-        batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
-        if not isinstance(batching, transformers.ContinuousBatchingConfig):
-            batching = transformers.ContinuousBatchingConfig()
-        if config.eos_token_id is None:
-            config.eos_token_id = -1  # These two are stock's side effects.
-        model.eval()
-        manager = state.attempt(lambda: BatchingManager(model, state, config, batching))
-    if manager is None:
-        return stock_method(*arguments)
-    manager.leave_report()
-    return manager
+    if manager is not None:
+        manager.look_at_model()
+        return manager
+    config = model.generation_config if generation_config is None else generation_config
+    batching = continuous_batching_config or getattr(config, "continuous_batching_config", None)
+    if not isinstance(batching, transformers.ContinuousBatchingConfig):
+        batching = transformers.ContinuousBatchingConfig()
+    if config.eos_token_id is None:
+        config.eos_token_id = -1  # These two are stock's side effects.
+    model.eval()
+    given = ManagerArguments(model, config, batching, workload_hints)
+    manager = state.attempt(lambda: BatchingManager(state, given))
+    return manager or stock_method(*arguments)

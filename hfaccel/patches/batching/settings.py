@@ -1,6 +1,6 @@
 """Reads what a manager's two configs, and each request, ask of sampling and of memory."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,6 +17,15 @@ from hfaccel.patches.logits_processors import fused_params
 from hfaccel.patches.state import PatchState
 
 _MAX_KEPT_SAMPLINGS = 1024
+
+
+class ManagerArguments(NamedTuple):
+    """What stock's manager is made from."""
+
+    model: Any
+    config: Any  # A GenerationConfig.
+    batching: Any  # A ContinuousBatchingConfig.
+    workload_hints: Any
 
 
 class SamplingSettings:
@@ -38,6 +47,7 @@ class SamplingSettings:
         self.stock = ContinuousBatchingLogitsProcessorList(
             transformers.LogitsProcessorList(processors), batching.per_request_processors, dropped
         )
+        self.device = model.device
         self._noise = None
         if config.do_sample:
             seed = int(torch.randint(2**62, ())) if batching.seed is None else batching.seed
