@@ -15,7 +15,7 @@ class Logits(NamedTuple):
 
     hfaccel: Tensor
     stock: Tensor
-    exact: Tensor  # From one pass in fp32; a quantised model's is in its own precision.
+    exact: Tensor  # From one pass in fp32; a quantised or offloaded model's is in its own.
 
     def mean_errors(self) -> dict[str, float]:
         own, stock = (float((logits - self.exact).abs().mean()) for logits in self[:2])
@@ -51,6 +51,11 @@ def logits_along(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> Logits:
     return Logits(own, stock, exact.logits[:, -count:].float())
 
 
+def keeps_its_precision(model: Any) -> bool:
+    """Whether its weights are quantised or offloaded, so that it cannot be run in fp32."""
+    return getattr(model, "is_quantized", False) or any(x.is_meta for x in model.parameters())
+
+
 @contextmanager
 def _in_fp32(model: Any) -> Iterator[None]:
     """Run the model in fp32, upcasting one module at a time so that a full card still fits it."""
@@ -65,7 +70,7 @@ def _in_fp32(model: Any) -> Iterator[None]:
             parameter.data = stored.pop(parameter, parameter.data)
 
     with ExitStack() as hooks:
-        for module in () if getattr(model, "is_quantized", False) else model.modules():
+        for module in () if keeps_its_precision(model) else model.modules():
             hooks.enter_context(module.register_forward_pre_hook(upcast))
             hooks.enter_context(module.register_forward_hook(restore, always_call=True))
         yield

@@ -15,7 +15,7 @@ from typing import Any
 
 import hfaccel
 from hfaccel.cli import print_error
-from hfaccel.cli.tally import ACCELERATED, Tally
+from hfaccel.cli.tally import Tally, outcome_of
 
 Method = Callable[..., Any]
 
@@ -119,8 +119,7 @@ class AutoPatch:
             finally:
                 self._thread.is_in_call = False
             if model in self._met:
-                report = hfaccel.report(model)
-                self.tally.add(ACCELERATED if report.accelerated else str(report.reason))
+                self.tally.add(outcome_of(hfaccel.report(model)))
             return output
 
         return call_then_count

@@ -18,8 +18,8 @@ from hfaccel.cli.comparison import Comparison, check_stock, compare
 from hfaccel.cli.diagnosis import explained, explained_generation
 from hfaccel.cli.loading import load_model, load_processor
 from hfaccel.cli.prompts import add_image_argument, encode, read_images, read_prompts, tokenizer_of
-from hfaccel.kernels.runtime import triton_runs_on
 from hfaccel.patches.compat.wrappers import unwrap_model
+from hfaccel.patches.report import Report
 
 PROMPTS = (
     "Explain why the sky is blue.",
@@ -30,6 +30,8 @@ PROMPTS = (
 )
 MAX_PROMPTS = 16  # Three sets of logits for every token have to fit beside the model.
 NOTICEABLE = 1.05  # A smaller ratio of speeds counts as none.
+MIN_REPEATS = 3  # Fewer timings agree too often by chance.
+TOKENS_FOR_GRAPHS = 8  # The generic executor makes no graph for a shorter call.
 # For reasons that do not name their own, by a word in them.
 REMEDIES = {
     "architecture": "hfaccel cannot serve this model; leave it unpatched",
@@ -54,23 +56,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--repeats", type=positive, default=3, metavar="N", help="timings of each; default: 3"
     )
-    add_dtype_argument(parser)
+    add_dtype_argument(parser, "the model's own")
     add_image_argument(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     prompts = read_prompts(arguments.prompts) if arguments.prompts else list(PROMPTS)
     name, images, device = arguments.model, read_images(arguments.image), best_device()
-    model = load_model(name, device, arguments.dtype, bool(images))
+    model = load_model(name, device, arguments.dtype, bool(images), for_judging=True)
+    inner = unwrap_model(model)
+    facts = environment(device)
+    versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
+    print(f"{type(inner).__name__}, {model.dtype}, on {facts['device']}; {versions}")
+    if inner.config.is_encoder_decoder:
+        print(Report(False, f"{type(inner).__name__} is an encoder-decoder model"))
+        print(f"  Remedy: {REMEDIES['architecture']}")
+        return _print_verdict({})
     processor = load_processor(name, model, bool(images))
     pads_right = tokenizer_of(processor).padding_side == "right"
     cases = {"One prompt": encode(processor, prompts[:1], model, images)}
     if len(batch := prompts[:MAX_PROMPTS]) > 1:
         cases[f"{len(batch)} prompts in a batch"] = encode(processor, batch, model, images)
     count = arguments.max_new_tokens or (64 if device.type == "cuda" else 16)
-    inner, facts = unwrap_model(model), environment(device)
-    versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
-    print(f"{type(inner).__name__}, {model.dtype}, on {facts['device']}; {versions}")
     if len(prompts) > MAX_PROMPTS:
         print(f"Using the first {MAX_PROMPTS} of the {len(prompts)} prompts.")
 
@@ -83,10 +90,10 @@ def run(arguments: argparse.Namespace) -> None:
             stock_ids[title] = check_stock(model, inputs, count)
     inner.generation_config = own_settings
     with explained(stock_fails, name):
-        model.generate(**cases["One prompt"], max_new_tokens=2)
+        _generate_a_few(model, cases["One prompt"])
 
     with warnings.catch_warnings(), explained("stock works, but the comparison with it failed"):
-        warnings.filterwarnings("ignore", "hfaccel(:| is leaving)")
+        warnings.filterwarnings("ignore", "hfaccel(:| is leaving| is slow)")
         for line in _fallbacks(model, cases["One prompt"], pads_right):
             print(printable(line))
         comparisons = {}
@@ -94,22 +101,25 @@ def run(arguments: argparse.Namespace) -> None:
             inner.generation_config = greedy
             for title, inputs in cases.items():
                 print(f"\n{title}, {count} new tokens: ", end="", flush=True)
-                if comparison := compare(model, inputs, stock_ids[title], arguments.repeats):
+                eos = own_settings.eos_token_id
+                if comparison := compare(model, inputs, stock_ids[title], arguments.repeats, eos):
                     comparisons[title] = comparison
     _print_verdict(comparisons)
 
 
+def _generate_a_few(model: Any, inputs: dict[str, Tensor]) -> None:
+    model.generate(**inputs, min_new_tokens=TOKENS_FOR_GRAPHS, max_new_tokens=TOKENS_FOR_GRAPHS)
+
+
 def _fallbacks(model: Any, inputs: dict[str, Tensor], pads_right: bool) -> Iterator[str]:
     """Describe what falls back under the model's and the tokenizer's own settings."""
-    hfaccel.patch(model).generate(**inputs, max_new_tokens=2)
+    _generate_a_few(hfaccel.patch(model), inputs)
     report = hfaccel.report(model)
     yield str(report)
     if reason := report.reason:
         remedies = (remedy for word, remedy in REMEDIES.items() if word in reason)
         own = reason.partition("; ")[2]
         yield f"  Remedy: {own or next(remedies, 'none; such calls give what stock gives')}"
-    elif model.device.type == "cuda" and not triton_runs_on(model.device):
-        yield "  The kernels need an NVIDIA card from Ampere on, Triton, a C compiler and Python.h."
     if pads_right and report.executor == "fused":
         yield "Batches from this tokenizer are not fused, because it pads on the right."
         yield '  Remedy: load it with padding_side="left"'
@@ -123,14 +133,17 @@ def _print_verdict(comparisons: dict[str, Comparison]) -> None:
         raise CommandError("patched and stock disagree by more than rounding; do not patch")
     print("\nSafe: patched and stock agree within rounding.")
     gains = False
-    for title, (_, speed_up, (least, most)) in comparisons.items():
-        # A difference counts only if every repeat shows it.
-        if least > 1 and speed_up > NOTICEABLE:
-            gains, finding = True, f"faster, at {speed_up:.2f} times stock's speed"
-        elif most < 1 and speed_up < 1 / NOTICEABLE:
+    is_timed = all(len(x.speed_ups) >= MIN_REPEATS for x in comparisons.values())
+    for title, (_, speed_up, speed_ups) in comparisons.items():
+        if not is_timed:
+            finding = f"too few timings to compare with stock's speed; use --repeats {MIN_REPEATS}"
+        elif min(speed_ups) > 1 and speed_up > NOTICEABLE:  # Every repeat has to show it.
+            gains = True
+            finding = f"faster, at {speed_up:.2f} times stock's speed"
+        elif max(speed_ups) < 1 and speed_up < 1 / NOTICEABLE:
             finding = f"slower, at {speed_up:.2f} times stock's speed"
         else:
             finding = "no clear difference from stock's speed"
         print(f"{title}: {finding}.")
-    if not gains:
+    if is_timed and not gains:
         print("Not worth it on this device, for prompts like these.")

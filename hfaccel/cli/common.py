@@ -23,11 +23,13 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
+def add_dtype_argument(
+    parser: argparse.ArgumentParser, default: str = "the model's own on a GPU, float32 on a CPU"
+) -> None:
     parser.add_argument(
         "--dtype",
         choices=["bfloat16", "float16", "float32"],
-        help="default: the model's own on a GPU, float32 on a CPU",
+        help=f"default: {default}",
     )
 
 

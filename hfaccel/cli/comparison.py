@@ -9,25 +9,32 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import hfaccel
-from hfaccel.bench.accuracy import Logits, logits_along
+from hfaccel.bench.accuracy import Logits, keeps_its_precision, logits_along
 from hfaccel.bench.floor import timed
 from hfaccel.cli import CommandError, printable
 from hfaccel.cli.diagnosis import weight_that_is_not_finite
 
 ERROR_RATIO = 1.5  # A few prompts give a noisy estimate of stock's own error.
 TIE_IN_ERRORS = 8  # Two logits this many mean errors apart may trade places.
+# The most that rounding explains of stock's own error, as a share of the logits' spread.
+MAX_STOCK_ERRORS = {
+    torch.bfloat16: 0.15,
+    torch.float16: 0.05,
+    torch.float32: 0.002,
+    torch.float64: 0.002,
+}
 _WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
 
 class Run(NamedTuple):
-    seconds: float
-    peak_bytes: int | None
+    rate: float  # Tokens per second.
+    peak_bytes: int  # On all cards.
 
 
 class Comparison(NamedTuple):
     agrees: bool
     speed_up: float  # Of the median times.
-    speed_up_range: tuple[float, float]  # Over the repeats.
+    speed_ups: list[float]  # Of each repeat.
 
 
 def check_stock(model: Any, inputs: dict[str, Tensor], count: int) -> Tensor:
@@ -38,13 +45,17 @@ def check_stock(model: Any, inputs: dict[str, Tensor], count: int) -> Tensor:
 
 
 def compare(
-    model: Any, inputs: dict[str, Tensor], stock_ids: Tensor, repeats: int
+    model: Any, inputs: dict[str, Tensor], stock_ids: Tensor, repeats: int, eos: Any
 ) -> Comparison | None:
-    """Print the findings. Returns None if the call falls back, and both sides would be stock."""
+    """Print the findings. Returns None if the call falls back, and both sides would be stock.
+
+    The tokens that are compared go on past `eos`, and those that are timed do not.
+    """
     count = stock_ids.shape[1] - inputs["input_ids"].shape[1]
     ids = hfaccel.patch(model).generate(**inputs, max_new_tokens=count)  # It also compiles.
-    if reason := hfaccel.report(model).reason:
-        print(printable(f"not compared, because it falls back: {reason}"))
+    report = hfaccel.report(model)
+    if report.reason:
+        print(printable(f"not compared, because it falls back: {report.reason}"))
         return None
     logits = _logits(model, inputs, ids)
     _check_finite(model, logits.stock, logits.exact)
@@ -52,9 +63,11 @@ def compare(
     is_possible = (logits.exact > -1e30).flatten(0, 1).all(0)
     possible = logits if is_possible.all() else Logits(*(x[..., is_possible] for x in logits))
     errors = possible.mean_errors()
+    spread = float(possible.exact.std())
+    _check_reference(model, errors["stock"], spread)
     # Where the exact logits are in the model's own precision, stock's error may be near 0.
-    rounding = 4 * torch.finfo(model.dtype).eps if getattr(model, "is_quantized", False) else 0
-    allowed = max(ERROR_RATIO * errors["stock"], max(rounding, 1e-4) * float(possible.exact.std()))
+    rounding = 4 * torch.finfo(model.dtype).eps if keeps_its_precision(model) else 0
+    allowed = max(ERROR_RATIO * errors["stock"], max(rounding, 1e-4) * spread)
     shortfalls = logits.stock.amax(2) - logits.stock.gather(2, ids[:, -count:, None])[..., 0]
     agrees = errors["hfaccel"] <= allowed and bool(shortfalls.max() <= TIE_IN_ERRORS * allowed)
     del logits, possible  # Or they would count towards the peaks.
@@ -66,7 +79,32 @@ def compare(
         f" stock would choose {int((shortfalls == 0).sum())} of the {tokens} tokens"
     )
     print(f"  Logit error  {errors['hfaccel']:.2g}; stock's own rounding {errors['stock']:.2g}")
-    return Comparison(agrees, *_compare_costs(model, inputs, count, repeats))
+    if report.graph_obstacle:
+        print(printable(f"  Slow         no CUDA graphs: {report.graph_obstacle}"))
+    # Text that is forced past its end soon repeats itself, which would flatter speculation.
+    call = {**inputs, "max_new_tokens": count, "eos_token_id": eos}
+    lengths = [_answered(x[:, -count:], eos) for x in (ids, stock_ids)]
+    return Comparison(agrees, *_compare_costs(model, call, lengths, repeats))
+
+
+def _check_reference(model: Any, stock_error: float, spread: float) -> None:
+    """hfaccel's error is measured by stock's, so a large one of stock's would excuse anything."""
+    is_quantized = getattr(model, "is_quantized", False)  # It may round its activations too.
+    limit = MAX_STOCK_ERRORS[torch.bfloat16 if is_quantized else model.dtype]
+    if not stock_error <= limit * spread:
+        print("cannot be judged")
+        advice = "" if model.dtype == torch.float32 else "; try --dtype float32"
+        raise CommandError(
+            f"no verdict: stock's own logits are {stock_error:.2g} from the reference's, whose"
+            f" spread is {spread:.2g}, and that is more than rounding explains{advice}"
+        )
+
+
+def _answered(new_tokens: Tensor, eos: Any) -> int:
+    """Count all rows' tokens up to and with each one's first EOS."""
+    eos_ids = new_tokens.new_tensor([] if eos is None else eos)
+    is_eos = torch.isin(new_tokens, eos_ids).long()
+    return int((is_eos.cumsum(1) == is_eos).sum())
 
 
 def _check_finite(model: Any, *stock_logits: Tensor) -> None:
@@ -79,19 +117,18 @@ def _check_finite(model: Any, *stock_logits: Tensor) -> None:
 
 
 def _compare_costs(
-    model: Any, inputs: dict[str, Tensor], count: int, repeats: int
-) -> tuple[float, tuple[float, float]]:
+    model: Any, call: dict[str, Any], lengths: list[int], repeats: int
+) -> tuple[float, list[float]]:
     """Print speed and memory. The two sides take turns, so that other load falls on both."""
-    switches, tokens = (hfaccel.patch, hfaccel.unpatch), count * len(inputs["input_ids"])
+    sides = list(zip((hfaccel.patch, hfaccel.unpatch), lengths, strict=True))
     rounds = [
-        [_measure(switch(model), inputs, count) for switch in switches] for _ in range(repeats)
+        [_measure(switch(model), call, tokens) for switch, tokens in sides] for _ in range(repeats)
     ]
-    own, stock = (statistics.median(x.seconds for x in side) for side in zip(*rounds, strict=True))
-    speed_ups = [unpatched.seconds / patched.seconds for patched, unpatched in rounds]
-    least, most = min(speed_ups), max(speed_ups)
+    own, stock = (statistics.median(x.rate for x in side) for side in zip(*rounds, strict=True))
+    speed_ups = [patched.rate / unpatched.rate for patched, unpatched in rounds]
     print(
-        f"  Speed        {tokens / own:.1f} tokens/s; stock {tokens / stock:.1f}:"
-        f" {stock / own:.2f}x (median of {repeats}, from {least:.2f} to {most:.2f})"
+        f"  Speed        {own:.1f} tokens/s; stock {stock:.1f}: {own / stock:.2f}x"
+        f" (median of {repeats}, from {min(speed_ups):.2f} to {max(speed_ups):.2f})"
     )
     own_peak, stock_peak = (run.peak_bytes for run in rounds[-1])
     if own_peak and stock_peak:
@@ -99,21 +136,22 @@ def _compare_costs(
     else:
         peaks = f"{model.get_memory_footprint() / 2**30:.2f} GiB of weights; peaks need a GPU"
     print(f"  Memory       {peaks}")
-    return stock / own, (least, most)
+    return own / stock, speed_ups
 
 
-def _measure(model: Any, inputs: dict[str, Tensor], count: int) -> Run:
-    device, on_gpu = model.device, model.device.type == "cuda"
-    if on_gpu:
-        model.generate(**inputs, max_new_tokens=count)  # Captures the graphs that unpatch dropped.
-        torch.cuda.reset_peak_memory_stats(device)
-    seconds = timed(lambda: model.generate(**inputs, max_new_tokens=count), device)
-    return Run(seconds, torch.cuda.max_memory_allocated(device) if on_gpu else None)
+def _measure(model: Any, call: dict[str, Any], tokens: int) -> Run:
+    cards = {weight.device for weight in model.parameters() if weight.is_cuda}
+    if cards:
+        model.generate(**call)  # Captures the graphs that unpatch dropped.
+    for card in cards:
+        torch.cuda.reset_peak_memory_stats(card)
+    seconds = timed(lambda: model.generate(**call), model.device)
+    return Run(tokens / seconds, sum(map(torch.cuda.max_memory_allocated, cards)))
 
 
 def _logits(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> Logits:
     """Compute the logits along `ids`, which continue `inputs`. Leaves the model unpatched."""
-    stays_as_it_is = model.dtype == torch.float32 or getattr(model, "is_quantized", False)
+    stays_as_it_is = model.dtype == torch.float32 or keeps_its_precision(model)
     if stays_as_it_is and inputs.keys() == {"input_ids", "attention_mask"}:
         return logits_along(model, inputs, ids)
     rows, count = ids.tolist(), ids.shape[1] - inputs["input_ids"].shape[1]

@@ -77,7 +77,7 @@ def explained_generation(
 def weight_that_is_not_finite(model: Any) -> str | None:
     for name, weight in model.named_parameters():
         is_plain = type(weight.data) is torch.Tensor and weight.itemsize > 1  # Not quantised.
-        if is_plain and not weight.isfinite().all():
+        if is_plain and not weight.is_meta and not weight.isfinite().all():
             return name
     return None
 

@@ -1,10 +1,13 @@
-"""Loads a text or vision-language model, or an adapter on its base model, for a command."""
+"""Loads a model that writes text, or an adapter on its base model, for a command."""
 
 import logging
 import os
+import re
 import sys
 import warnings
+from collections.abc import Collection
 from importlib.util import find_spec
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +18,11 @@ from transformers.utils import find_adapter_config_file, has_file
 from hfaccel.cli import CommandError
 from hfaccel.cli.diagnosis import CONFIG_FILES, TOKENIZER_FILES, explained
 
+# What checkpoints store besides weights: buffers that models now compute, and scales for FP8 KV.
+_NOT_A_WEIGHT = re.compile(
+    r"(attn|attention)\.(bias|causal_mask)$|\b(masked_bias|position_ids|inv_freq|(k|v|kv)_scale)$"
+)
+
 
 def load(auto_class: Any, name: str) -> Any:
     """Load a config, a tokenizer or a processor."""
@@ -24,8 +32,11 @@ def load(auto_class: Any, name: str) -> Any:
         return auto_class.from_pretrained(name, trust_remote_code=False)
 
 
-def load_weights(model_class: Any, name: str, **options: Any) -> Any:
-    """Load a model, whose weights must have the shapes that its config gives them."""
+def load_weights(model_class: Any, name: str, must_be_whole: bool = False, **options: Any) -> Any:
+    """Load a model, whose weights must have the shapes that its config gives them.
+
+    With `must_be_whole`, it has to get all its weights, and use all of the checkpoint's.
+    """
     _check_folder(name)
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
@@ -54,15 +65,24 @@ def load_weights(model_class: Any, name: str, **options: Any) -> Any:
             f"cannot load {name!r}: shape mismatch: {key} is {list(stored)} in the checkpoint, but"
             f" config.json makes it {list(wanted)}; {len(mismatched)} weights differ in all"
         )
+    if must_be_whole:
+        _check_whole(name, model, outcome["missing_keys"], outcome["unexpected_keys"])
     for record in held:
         logger.handle(record)
     return model
 
 
 def load_model(
-    name: str, device: torch.device, dtype: str | None = None, for_images: bool = False
+    name: str,
+    device: torch.device,
+    dtype: str | None = None,
+    for_images: bool = False,
+    for_judging: bool = False,
 ) -> Any:
-    """Load a model that writes text. Most CPUs are slow in half precision, and default to fp32."""
+    """Load a model that writes text. Most CPUs are slow in half precision, and default to fp32.
+
+    `for_judging`, it has to be whole, and is loaded as a user's script would load it.
+    """
     base = base_of(name)
     try:
         config = load(transformers.AutoConfig, base)
@@ -76,14 +96,15 @@ def load_model(
             f"--image needs a decoder-only vision-language model, and {name!r} is a"
             f" {config.model_type} model"
         )
-    # Some vision-language models also load as text models, whose weights have other names.
-    wants_vision = for_images or any(".language_model." in key for key in adapter)
-    auto_class = transformers.AutoModelForCausalLM
-    if _is_only_vision(config) or (wants_vision and _is_vision(config)):
-        auto_class = transformers.AutoModelForImageTextToText
-    dtype = dtype or ("auto" if device.type == "cuda" else "float32")
-    model = load_weights(auto_class, base, dtype=dtype, device_map=device)
-    return model if base == name else _with_adapter(model, name, adapter)
+    is_on_gpu = device.type == "cuda"
+    model = load_weights(
+        _auto_class(config, adapter, for_images),
+        base,
+        must_be_whole=for_judging,
+        dtype=dtype or ("auto" if is_on_gpu or for_judging else "float32"),
+        device_map="auto" if is_on_gpu and for_judging else device,
+    )
+    return model if base == name else _with_adapter(model, name, adapter, for_judging)
 
 
 def load_processor(name: str, model: Any, for_images: bool) -> Any:
@@ -120,6 +141,41 @@ def base_of(name: str) -> str:
         return os.fspath(base)
 
 
+def _auto_class(config: Any, adapter: Collection[str], for_images: bool) -> Any:
+    """Choose the class of the whole checkpoint. Many also load, in part, as a causal model."""
+    if config.is_encoder_decoder:
+        for auto_class in (
+            transformers.AutoModelForSeq2SeqLM,
+            transformers.AutoModelForSpeechSeq2Seq,
+            transformers.AutoModelForImageTextToText,
+        ):
+            if type(config) in auto_class._model_mapping:
+                return auto_class
+    if not _is_vision(config):
+        return transformers.AutoModelForCausalLM
+    if adapter:  # A text model's weights have other names.
+        wants_vision = any(".language_model." in key for key in adapter)
+    else:
+        vision_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        wants_vision = vision_class.__name__ in (config.architectures or ())
+    if for_images or wants_vision or _is_only_vision(config):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
+def _check_whole(name: str, model: Any, missing: Collection[str], unused: Collection[str]) -> None:
+    faults = {
+        "are not in the checkpoint, and would be random": sorted(missing),
+        "of the checkpoint would be dropped": sorted(filterfalse(_NOT_A_WEIGHT.search, unused)),
+    }
+    for fault, keys in faults.items():
+        if keys:
+            raise CommandError(
+                f"cannot load all of {name!r} as a {type(model).__name__}:"
+                f" {len(keys)} weights {fault}, such as {keys[0]}"
+            )
+
+
 def _is_vision(config: Any) -> bool:
     reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return reads_images and not config.is_encoder_decoder
@@ -146,12 +202,14 @@ def _adapter_weights(name: str) -> dict[str, torch.Size]:
         return {key: x.shape for key, x in peft.load_peft_weights(name, device="cpu").items()}
 
 
-def _with_adapter(model: Any, name: str, shapes: dict[str, torch.Size]) -> Any:
+def _with_adapter(model: Any, name: str, shapes: dict[str, torch.Size], must_be_whole: bool) -> Any:
     import peft
 
     with explained(f"cannot load {name!r}", name), warnings.catch_warnings():
         # Without them the answers would be the base model's.
         warnings.filterwarnings("error", "Found missing adapter keys")
+        if must_be_whole:  # They get an error below.
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys")
         embedding = model.get_input_embeddings()
         path = next(path for path, module in model.named_modules() if module is embedding)
         for key in (f"{path}.weight", f"{path}.base_layer.weight"):
@@ -161,7 +219,11 @@ def _with_adapter(model: Any, name: str, shapes: dict[str, torch.Size]) -> Any:
             wrapped = peft.PeftModel.from_pretrained(model, name)
         except UserWarning:
             raise ValueError("its weights do not match its base model's layers") from None
-    config = wrapped.active_peft_config
+        config = wrapped.active_peft_config
+        if must_be_whole and not config.is_prompt_learning:  # Only this says what PEFT left out.
+            weights = peft.load_peft_weights(name, "cpu")
+            outcome: Any = peft.set_peft_model_state_dict(wrapped, weights)
+            _check_whole(name, model, (), outcome.unexpected_keys)
     # Other adapters are inside the model's layers, and need no wrapper.
     changes_inputs = config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None)
     return wrapped if changes_inputs else wrapped.get_base_model()

@@ -60,6 +60,11 @@ def encode(
 
     Each prompt follows all of the `images`.
     """
+    if model.config.is_encoder_decoder and model.main_input_name != "input_ids":
+        raise CommandError(
+            f"{type(model).__name__} is an encoder-decoder model that reads"
+            f" {model.main_input_name}, not a text prompt"
+        )
     texts = [_render(processor, prompt, len(images)) for prompt in prompts]
     tokenizer = tokenizer_of(processor)
     # A chat template writes the special tokens itself, though a processor's may leave BOS out.

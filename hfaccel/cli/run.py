@@ -25,6 +25,10 @@ PATCH_OPTIONS: dict[str, dict[str, Any]] = {
     "executor": {"choices": ["fused", "generic"], "help": "insist on this executor"},
     "strict": {"action": "store_true", "help": "raise an error where a call would fall back"},
 }
+SERVING_HINT = (
+    "hfaccel: `transformers serve` answers one request at a time, even with --batch-threads;"
+    " add --continuous-batching after `serve` to batch them"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,6 +56,8 @@ def run(arguments: argparse.Namespace) -> None:
     try:
         program = programs.find_module(command[0]) if arguments.m else programs.find(command[0])
         tally.is_wanted = True
+        if _serves_one_at_a_time(command):
+            print(SERVING_HINT, file=sys.stderr)
         program()
     except (SystemExit, CommandError):
         raise
@@ -63,6 +69,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
+
+
+def _serves_one_at_a_time(command: list[str]) -> bool:
+    """Whether it starts transformers' server in the mode where one thread makes every call."""
+    program, *arguments = command
+    is_transformers = Path(program).name in ("transformers", "transformers.cli.transformers")
+    is_excused = {"--continuous-batching", "--help", "-h"}.intersection(arguments)
+    return is_transformers and arguments[:1] == ["serve"] and not is_excused
 
 
 def _patch_options(arguments: argparse.Namespace) -> dict[str, Any]:

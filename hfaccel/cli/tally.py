@@ -10,10 +10,12 @@ import uuid
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from hfaccel.cli import printable
 
 ACCELERATED = ""  # Counted in place of a reason for falling back.
+SLOW = "no CUDA graphs: "  # Before the cause, for a call that hfaccel ran without them on a GPU.
 MAX_REASONS = 5
 
 
@@ -72,9 +74,21 @@ class Tally:
                 sys.__stderr__.write(printable(summary(counts)) + "\n")
 
 
+def outcome_of(report: Any) -> str:
+    """Return what a call with this report is counted under."""
+    if not report.accelerated:
+        return str(report.reason)
+    return SLOW + report.graph_obstacle if report.graph_obstacle else ACCELERATED
+
+
 def summary(counts: Counter[str]) -> str:
     reasons = Counter({reason: count for reason, count in counts.items() if reason != ACCELERATED})
-    first = f"hfaccel: {_calls(counts[ACCELERATED])} accelerated, {reasons.total()} fell back"
+    num_slow = sum(count for reason, count in reasons.items() if reason.startswith(SLOW))
+    slow = f" {num_slow} slow without CUDA graphs," if num_slow else ""
+    first = (
+        f"hfaccel: {_calls(counts[ACCELERATED])} accelerated,{slow}"
+        f" {reasons.total() - num_slow} fell back"
+    )
     if not counts:
         return f"{first} (no model finished generating in this process or its workers)"
     ranked = reasons.most_common()

@@ -2,16 +2,21 @@
 
 import copy
 import itertools
+import re
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
-from hfaccel.cli import comparison, main
+from hfaccel.cli import comparison, loading, main
 from hfaccel.cli.prompts import read_prompts
 from hfaccel.engine.sampler import Sampler
 from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.executor import FusedExecutor
+from tests.cli.test_bad_input import error_line, with_fields
+from tests.helpers.models import ON_GPU
 from tests.helpers.pairs import TOLERANCE, WITH_LOGITS, build_model
 from tests.helpers.processes import ROOT
 from tests.helpers.tiny_models import image_prompts, text_model, text_prompts, vision_model
@@ -175,3 +180,147 @@ def test_check_refuses_a_bad_prompts_file_in_one_line(content, cause, tmp_path, 
     assert main(["check", "any", "--prompts", str(tmp_path / "prompts")]) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert str(tmp_path / "prompts") in line and cause in line
+
+
+@pytest.mark.parametrize("repeats", ["1", "2"])
+@pytest.mark.parametrize("seconds", [0.1, 10.0])
+def test_too_few_timings_give_no_verdict_on_speed(repeats, seconds, folder, capsys, monkeypatch):
+    clock = itertools.cycle([seconds, 1.0])
+    monkeypatch.setattr(comparison, "timed", lambda *_: next(clock))
+    assert main(["check", folder, "--max-new-tokens", "2", "--repeats", repeats]) == 0
+    output = capsys.readouterr().out
+    assert output.count("too few timings") == 2
+    assert not re.search("faster|slower|Not worth it", output)
+
+
+def test_only_tokens_up_to_eos_are_timed(folder, tokenizer, tmp_path, capsys, monkeypatch):
+    def one_second(call, device):
+        lengths.append(call().shape[1] - ids.shape[1])
+        return 1.0
+
+    model = build_model()
+    ids = tokenizer("the end", return_tensors="pt").input_ids.to(model.device)
+    answer = model.generate(ids, max_new_tokens=3)[0, -3:].tolist()
+    transformers.GenerationConfig(eos_token_id=answer[2]).save_pretrained(folder)
+    (tmp_path / "prompts").write_text("the end")
+    lengths = []
+    monkeypatch.setattr(comparison, "timed", one_second)
+    assert main(["check", folder, "--prompts", str(tmp_path / "prompts"), *SHORT]) == 0
+    count = answer.index(answer[2]) + 1
+    assert lengths == [count, count] and f" {count}.0 tokens/s" in capsys.readouterr().out
+
+
+SIZES = {"vocab_size": 101, "d_model": 16, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+LAYERS = {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in {"layers": 1, "attention_heads": 2, "ffn_dim": 16}.items()
+}
+ENCODER_DECODERS = {
+    "WhisperForConditionalGeneration": LAYERS,
+    "BartForConditionalGeneration": LAYERS,
+    "T5ForConditionalGeneration": {"num_layers": 1, "d_ff": 16},
+}
+
+
+def save_tiny(name, settings, folder):
+    model_class = getattr(transformers, name)
+    torch.manual_seed(0)
+    model = model_class(model_class.config_class(**SIZES, **settings, decoder_start_token_id=1))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", ENCODER_DECODERS)
+def test_an_encoder_decoder_is_loaded_whole_and_not_called_safe(name, folder, capsys):
+    save_tiny(name, ENCODER_DECODERS[name], folder)
+    assert main(["check", folder, *SHORT]) == 0
+    output = capsys.readouterr().out
+    assert output.startswith(name) and f"not accelerated: {name} is an encoder-decoder" in output
+    assert "Not worth it" in output and "Safe" not in output
+
+
+def test_generate_says_that_whisper_reads_no_text(folder, capsys):
+    save_tiny("WhisperForConditionalGeneration", LAYERS, folder)
+    assert "reads input_features" in error_line(["generate", "the", "--model", folder], capsys)
+
+
+def test_a_vision_tower_is_not_left_out(tmp_path):
+    (model := vision_model("qwen3_5")).save_pretrained(tmp_path)
+    assert type(loading.load_model(str(tmp_path), model.device)) is type(model)
+
+
+@pytest.mark.parametrize("num_layers, cause", [(1, "would be dropped"), (3, "would be random")])
+def test_check_refuses_a_model_that_is_not_the_checkpoint(num_layers, cause, folder, capsys):
+    with_fields("config.json", num_hidden_layers=num_layers)(Path(folder))
+    line = error_line(["check", folder, *SHORT], capsys)
+    assert "9 weights" in line and cause in line and "model.layers." in line
+
+
+def test_stored_buffers_and_kv_scales_are_no_weights(folder, capsys):
+    file = Path(folder, "model.safetensors")
+    names = ("bias", "masked_bias", "k_scale")
+    extra = {f"model.layers.0.self_attn.{name}": torch.ones(1) for name in names}
+    safetensors.torch.save_file(safetensors.torch.load(file.read_bytes()) | extra, file)
+    assert main(["check", folder, *SHORT]) == 0
+    assert "Safe" in capsys.readouterr().out
+
+
+def test_no_verdict_where_stock_is_far_from_the_reference(folder, capsys):
+    """In a padded batch, this decoder's one pass and its steps take other positions."""
+    save_tiny("WhisperForCausalLM", LAYERS | {"init_std": 0.5}, folder)
+    assert main(["check", folder, *SHORT]) == 1
+    output, errors = capsys.readouterr()
+    assert "Safe" not in output and "no verdict: stock's own logits" in errors
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_no_verdict_on_a_wrong_reference_in_half_precision(dtype, folder, capsys, monkeypatch):
+    def spoilt(*args):
+        logits = real(*args)
+        return logits._replace(exact=logits.exact.flip(2))
+
+    real = comparison._logits
+    monkeypatch.setattr(comparison, "_logits", spoilt)
+    assert "no verdict" in error_line(["check", folder, "--dtype", dtype, *SHORT], capsys)
+
+
+def test_check_loads_as_a_script_does(folder, capsys, monkeypatch):
+    def record(model_class, name, **options):
+        given.update(options)
+        return real(model_class, name, **options)
+
+    build_model().bfloat16().save_pretrained(folder)
+    given = {}
+    real = loading.load_weights
+    monkeypatch.setattr(loading, "load_weights", record)
+    assert main(["check", folder, *SHORT]) == 0
+    assert "torch.bfloat16" in capsys.readouterr().out
+    assert str(given["device_map"]) == ("auto" if torch.cuda.is_available() else "cpu")
+
+
+def test_check_judges_a_model_that_is_partly_offloaded(folder, tmp_path, capsys, monkeypatch):
+    def offloading(model_class, name, **options):
+        parts = (
+            "model.embed_tokens",
+            "model.layers.0",
+            "model.norm",
+            "model.rotary_emb",
+            "lm_head",
+        )
+        places = dict.fromkeys(parts, 0 if ON_GPU else "cpu")
+        options |= {"device_map": places | {"model.layers.1": "disk"}, "offload_folder": tmp_path}
+        return real(model_class, name, **options)
+
+    real = loading.load_weights
+    monkeypatch.setattr(loading, "load_weights", offloading)
+    assert main(["check", folder, "--dtype", "bfloat16", *SHORT]) == 0
+    output = capsys.readouterr().out
+    assert "Safe" in output and ("weights are offloaded" in output) == ON_GPU
+
+
+@pytest.mark.usefixtures("graphs")
+def test_check_reports_a_call_that_is_long_enough_for_graphs(folder, capsys):
+    text_model("gpt2").save_pretrained(folder)
+    assert main(["check", folder, *SHORT]) == 0
+    assert re.search(r"accelerated, generic executor, \w+ backend, CUDA", capsys.readouterr().out)

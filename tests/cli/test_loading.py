@@ -77,6 +77,7 @@ ADAPTER_FAULTS = {
     ),
     "rank": (with_fields("adapter_config.json", r=5), "size mismatch"),
     "layers": (with_fields("adapter_config.json", target_modules=["k_proj"]), "do not match"),
+    "dropped": (with_fields("adapter_config.json", target_modules=["q_proj"]), "would be dropped"),
     "json": (lambda x: (x / "adapter_config.json").write_text("{"), "is not valid JSON"),
 }
 

@@ -11,7 +11,8 @@ import pytest
 
 import hfaccel
 from hfaccel.cli import run
-from hfaccel.cli.tally import ACCELERATED, summary
+from hfaccel.cli.tally import ACCELERATED, outcome_of, summary
+from hfaccel.patches.report import Report
 from tests.helpers.processes import ROOT, cpu_only, launch
 
 NO_CALLS = summary(Counter()) + "\n"
@@ -188,6 +189,26 @@ def test_the_summary_is_short():
     first, most, *_, last = lines = summary(counts).splitlines()
     assert first == "hfaccel: 1 call accelerated, 28 fell back" and len(lines) == 7
     assert (most, last) == ("  7 calls: reason 7", "  3 calls: other reasons")
+
+
+def test_the_summary_counts_calls_without_graphs_apart():
+    slow = Report(True, graph_obstacle="a hook; remove it")
+    counts = Counter(map(outcome_of, [Report(True), slow, slow, Report(False, "offloaded")]))
+    assert summary(counts).splitlines() == [
+        "hfaccel: 1 call accelerated, 2 slow without CUDA graphs, 1 fell back",
+        "  2 calls: no CUDA graphs: a hook; remove it",
+        "  1 call: offloaded",
+    ]
+
+
+@pytest.mark.parametrize(
+    "arguments, has_hint",
+    [("serve my-model", True), ("serve --continuous-batching", False), ("chat serve", False)],
+)
+def test_run_says_that_serve_needs_continuous_batching(arguments, has_hint, tmp_path):
+    (tmp_path / "transformers").touch()
+    result = hfaccel_run("--batch-threads", tmp_path / "transformers", *arguments.split())
+    assert ("add --continuous-batching" in result.stderr) == has_hint
 
 
 WORKERS = """
