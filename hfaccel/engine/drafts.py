@@ -38,6 +38,7 @@ class DraftCosts(NamedTuple):
     max_context: float = math.inf  # Of a longer one, a row's drafts read the KV only once.
     # With a small sliding window, a draft that ran into the next block would add much to the KV.
     stays_in_block: bool = False
+    max_rows: int = MAX_DRAFTING_ROWS  # A batch that has had more drafts no more.
 
     def limit(self, seq_len: int, tokens_left: float) -> float:
         """Return the longest draft that may follow a sequence's next token."""
@@ -75,7 +76,8 @@ def _estimate_costs(executor: Executor) -> DraftCosts:
     shares = all(map(can_share, executor.cache_groups))
     max_context = MIN_SAVED_BYTES / (8 * layer_bytes) if shares else math.inf
     extra_time = HOST_WAIT_MICROSECONDS + 11 * executor.num_layers  # Fewer kernels are fused.
-    return DraftCosts(extra_time / step_time, token, kv_time / step_time, max_context)
+    # A batch ends with its slowest row, and saves less than its verify graphs take to make.
+    return DraftCosts(extra_time / step_time, token, kv_time / step_time, max_context, max_rows=1)
 
 
 class Acceptance:

@@ -91,10 +91,11 @@ class TextCall:
             return self._run_apart(is_shared=True)
         if not forward.why_whole_batch and (budget := self._budget_if_exceeded()):
             return self._run_apart(budget=budget)
-        may_draft = self.num_rows <= drafts.MAX_DRAFTING_ROWS and not request.processors
+        costs = None if in_step or request.processors else self._draft_costs()
+        may_draft = costs is not None and self.num_rows <= costs.max_rows
         # In step, rows cannot leave a cache that is kept.
         may_leave = self.num_rows > 1 and request.stopping.pad_token_id is not None
-        if not in_step and (may_draft and self._draft_costs() or may_leave and self.cache_is_kept):
+        if may_draft or (not in_step and may_leave and self.cache_is_kept):
             return self._run_apart()
         self._run_in_step()
         return None

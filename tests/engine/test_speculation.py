@@ -1,11 +1,14 @@
 """Drafts from the call's own tokens: fewer steps, and nothing else that a caller could notice."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 import transformers
 
 import hfaccel
+from hfaccel.engine import drafts
 from hfaccel.engine.drafts import Acceptance, DraftCosts, Drafter, draft_lengths
 from tests.helpers.changes import FOLLOWED, LEFT_TO_STOCK, calling
 from tests.helpers.models import RETURNED, TINY
@@ -22,6 +25,7 @@ from tests.helpers.pairs import (
     rng_state,
 )
 
+ESTIMATE_COSTS = drafts._estimate_costs
 LONG = {"max_new_tokens": 70}
 SAMPLED = {"do_sample": True, "temperature": 0.1}  # Most drafts are right, and some are not.
 pytestmark = pytest.mark.usefixtures("graphs", "free_drafts")
@@ -151,6 +155,22 @@ def test_where_there_are_no_drafts(case):
     pair = repeating("qwen3_5" if case == "recurrent" else "llama")
     inputs = prompts(*[9] * (1 if case == "recurrent" else 17))
     assert steps_saved(pair, lambda x: generate(x, **inputs, max_new_tokens=40)) == 0
+
+
+@pytest.mark.parametrize("options", [{}, RETURNED], ids=["in step", "apart"])
+def test_on_a_gpu_only_a_lone_row_drafts(options, steps, monkeypatch):
+    def on_a_gpu(executor):
+        on_the_card = copy.copy(executor)
+        on_the_card.device = torch.device("cuda")
+        return ESTIMATE_COSTS(on_the_card)._replace(step=0, token=1e-3)
+
+    monkeypatch.setattr(drafts, "_estimate_costs", on_a_gpu)
+    pair, inputs = repeating(), prompts(9, 5, 7)
+    first, second, last = map(set, new_tokens(pair.stock, inputs, **LONG))
+    ends = list((first | second) - last)  # The last row goes on alone.
+    check_scenario(pair, lambda x: generate(x, **inputs, **LONG, **options, eos_token_id=ends))
+    assert min(steps) == (1, 1) and {tokens for _, tokens in steps} == {1}
+    assert steps_saved(pair, lambda x: generate(x, **prompts(9), **LONG, **options)) > 9
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -51,6 +51,7 @@ class ContinuousLoop:
             Acceptance(),
         )
         self._in_flight: _InFlight | None = None
+        self._most_rows = 0  # That have run at once since the loop was last idle.
 
     def start(self, rows: list[Row], logits: Tensor) -> None:
         """Add rows whose prompts have been computed, with their logits [rows, vocab_size]."""
@@ -241,11 +242,9 @@ class ContinuousLoop:
     def _draft(self) -> Drafts | None:
         """Return a draft for each decoding row, if verifying them is likely to save time."""
         scheduler = self.scheduler
-        if (
-            not self._costs
-            or scheduler.waiting
-            or len(scheduler.running) > drafting.MAX_DRAFTING_ROWS
-        ):
+        num_rows = len(scheduler.running)
+        self._most_rows = max(self._most_rows, num_rows) if num_rows else 0
+        if not self._costs or scheduler.waiting or self._most_rows > self._costs.max_rows:
             return None
         if self._in_flight and self._draft_lengths(scheduler.running):
             self.drain()
