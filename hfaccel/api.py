@@ -9,17 +9,16 @@ from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.errors import Unsupported, warn
 from hfaccel.executors.fused.families import decoder_of, family_of, family_of_class, has_family
-from hfaccel.inspection import USER_CLASS
 from hfaccel.patches.compat.versions import warn_if_untested
 from hfaccel.patches.compat.wrappers import unwrap_model
 from hfaccel.patches.generic.eligibility import generating_models
+from hfaccel.patches.in_flight import PATCHING_LOCK, stay_patched, unpatch_model
 from hfaccel.patches.report import Report
 from hfaccel.patches.state import PATCH_STATES, PatchState
 from hfaccel.patches.subclasses import (
     base_model_members,
     image_model_members,
     model_members,
-    restore_class,
     swap_class,
 )
 from hfaccel.quantization.convert import quantize_model
@@ -66,11 +65,13 @@ def patch(
             raise
         warn(f"hfaccel: {unsupported}; it stays on stock transformers")
         return model
-    state = PATCH_STATES.setdefault(inner, PatchState())
-    for module, members in swaps.items():
-        swap_class(module, members)
-        if members is model_members:
-            PATCH_STATES[module] = state
+    with PATCHING_LOCK:
+        state = PATCH_STATES.setdefault(inner, PatchState())
+        for module, members in swaps.items():
+            stay_patched(module)
+            swap_class(module, members)
+            if members is model_members:
+                PATCH_STATES[module] = state
     state.strict, state.executor = strict, executor
     state.kv_memory, state.batch_threads, state.speculate = max_kv_bytes, batch_threads, speculate
     state.fp8_kv, state.kv_scales = bool(kv_cache), scales
@@ -95,11 +96,7 @@ def quantize(model: Model, format: str) -> Model:
 
 def unpatch(model: Model) -> Model:
     """Make `model` stock again, and return it."""
-    inner = unwrap_model(model)
-    for module in inner.modules():
-        if hasattr(type(module), USER_CLASS):
-            PATCH_STATES.pop(module, None)
-            restore_class(module)
+    unpatch_model(unwrap_model(model))
     return model
 
 

@@ -19,12 +19,13 @@ from hfaccel.patches.compat.outer_call import OuterCall, autocast_on
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.eligibility import check_forward
 from hfaccel.patches.examination import Examined, examine
+from hfaccel.patches.in_flight import state_of
 from hfaccel.patches.model_watch import ModelWatch
 from hfaccel.patches.multimodal import rope_positions
 from hfaccel.patches.padded_batch import PaddedBatch
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.report import Report
-from hfaccel.patches.state import PATCH_STATES, PatchState
+from hfaccel.patches.state import PatchState
 
 MAX_VERIFY_TOKENS = 64  # More than these run as prefill, without a graph.
 
@@ -237,7 +238,7 @@ class PaddedForward:
         return self.checksum is not None and self.checksum != self.engine.executor.kv_checksum()
 
     def _examine_again(self, cache: PagedCache, is_beneath_wrappers: bool) -> None:
-        if PATCH_STATES.get(self.model) is not self.state:
+        if state_of(self.model) is not self.state:
             raise Unsupported("the model was unpatched during the call")
 
         def check(examined: Examined) -> None:
@@ -267,7 +268,7 @@ class PaddedForward:
         self.has_changed = True
         self.fallback_reason = reason
         cache.forward = None
-        if PATCH_STATES.get(self.model) is self.state:
+        if state_of(self.model) is self.state:
             self.state.decline(reason)
 
     def _prefill(

@@ -17,13 +17,14 @@ from hfaccel.patches.batching.entry import init_manager
 from hfaccel.patches.call import run_decoding
 from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals, with_deprecations
 from hfaccel.patches.image_request import generate_codes
+from hfaccel.patches.in_flight import in_flight, state_of
 from hfaccel.patches.overrides import overridden, overrides
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
 from hfaccel.patches.passes import run_pass
 from hfaccel.patches.report import Report
 from hfaccel.patches.restart import restart_members
-from hfaccel.patches.state import PATCH_STATES
+from hfaccel.patches.state import PATCH_STATES, PatchState
 from hfaccel.quantization.idle_offloading import drop_idle_offloading
 from hfaccel.quantization.staying_packed import staying_packed
 
@@ -37,14 +38,9 @@ def swap_class(module: Any, members_for: Callable[[Any], dict[str, Any]]) -> Non
         module.__class__ = _subclass(module.__class__, members_for)
 
 
-def restore_class(module: Any) -> None:
-    """Undo `swap_class`. Beneath another library's subclass ours stays, and passes calls on."""
-    module.__class__ = unpatched(type(module))
-
-
 def model_members(user_class: Any) -> dict[str, Any]:
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = None if torch.compiler.is_compiling() else PATCH_STATES.get(self)
+        state = None if torch.compiler.is_compiling() else state_of(self)
         generic = state and getattr(state.latest.thread, "generic", None)
         if generic and generic.serves(self, args, kwargs):
             return generic(kwargs)
@@ -73,7 +69,7 @@ def model_members(user_class: Any) -> dict[str, Any]:
 
     @overrides(user_class)
     def init_continuous_batching(self: Any, *args: Any, **kwargs: Any) -> Any:
-        state = PATCH_STATES.get(self)
+        state = state_of(self)
         method = overridden(user_class, "init_continuous_batching", self)
         if state is None:
             return method(*args, **kwargs)
@@ -98,9 +94,13 @@ def model_members(user_class: Any) -> dict[str, Any]:
 
 def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Call the model's `generate`, and leave a report even if it reaches no decoding method."""
-    state = PATCH_STATES.get(model)
-    if state is None:
-        return generate(*args, **kwargs)
+    with in_flight(model) as state:
+        if state is None:
+            return generate(*args, **kwargs)
+        return _generate(state, generate, model, *args, **kwargs)
+
+
+def _generate(state: PatchState, generate: Any, model: Any, /, *args: Any, **kwargs: Any) -> Any:
     state.latest.report = None
     if reason := changed_internals():
         state.decline(reason)
@@ -114,7 +114,8 @@ def reported_generate(generate: Any, model: Any, /, *args: Any, **kwargs: Any) -
         if state.latest.report is None:
             state.latest.report = Report(False, f"generate() raised {type(error).__name__}")
         raise
-    if state.latest.report is None:  # Stock's own has then loaded a mode from the Hub.
+    # Stock's own has then loaded a mode from the Hub.
+    if state.latest.report is None and model in PATCH_STATES:
         state.decline(_OTHER_GENERATE if is_foreign(generate) else _OTHER_MODE)
     state.warn_if_slow()
     return output
@@ -134,9 +135,8 @@ def base_model_members(user_class: Any) -> dict[str, Any]:
 def image_model_members(user_class: Any) -> dict[str, Any]:
     def _sample_codes(self: Any, *args: Any) -> Any:
         method = overridden(user_class, "_sample_codes", self)
-        if state := PATCH_STATES.get(self):
-            return generate_codes(state, method, self, *args)
-        return method(*args)
+        with in_flight(self) as state:
+            return generate_codes(state, method, self, *args) if state else method(*args)
 
     return {"_sample_codes": _sample_codes}
 
@@ -189,7 +189,7 @@ def _decoding_method(user_class: Any, name: str) -> Callable[..., Any]:
         # A model's own code may have a method of this name, for something else.
         if "generation_config" not in kwargs:
             return overridden(user_class, name, self)(*args, **kwargs)
-        state = PATCH_STATES.get(self)
+        state = state_of(self)
         stock_method = getattr(user_class, name)  # generate() takes it from the class.
         if state is None or changed_internals():
             return stock_method(self, *args, **kwargs)

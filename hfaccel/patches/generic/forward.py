@@ -10,10 +10,11 @@ from hfaccel.engine.usage import Usage
 from hfaccel.executors.generic.dense_cache import DenseCache, held_bytes
 from hfaccel.executors.generic.executor import GenericExecutor
 from hfaccel.inspection import USER_CLASS
+from hfaccel.patches.in_flight import state_of
 from hfaccel.patches.model_watch import ModelWatch
 from hfaccel.patches.overrides import overridden
 from hfaccel.patches.report import Report, report_of
-from hfaccel.patches.state import PATCH_STATES, PatchState
+from hfaccel.patches.state import PatchState
 
 
 class GenericForward:
@@ -56,7 +57,7 @@ class GenericForward:
     def serves(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
         """Whether this is one of the call's own passes, and not, say, that of its guidance."""
         is_ours = model is self.model and any(x is self.cache for x in kwargs.values())
-        return is_ours and not args and PATCH_STATES.get(model) is self.state
+        return is_ours and not args and state_of(model) is self.state
 
     def __call__(self, inputs: dict[str, Any]) -> Any:
         output = self._run(inputs)
