@@ -60,7 +60,7 @@ class Switch:
 
     original: Any
     reference: Callable[..., Any]
-    thread: int | None
+    thread: int
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         is_tracing = self.thread == threading.get_ident()

@@ -40,9 +40,9 @@ def only_moves_tensors(hook: Any) -> bool:
 
 
 def forward_name(module: Any) -> str:
-    """Name the attribute that holds the module's forward, beneath accelerate's moves of tensors."""
+    """Name the attribute that holds the module's forward. accelerate's hooks call that one."""
     attributes = module.__dict__
-    if "_hf_hook" not in attributes or not all(map(only_moves_tensors, accelerate_hooks(module))):
+    if "_hf_hook" not in attributes:
         return "forward"
     is_hooked = package_of(getattr(attributes.get("forward"), "func", None)) == "accelerate"
     return "_old_forward" if is_hooked else "forward"
@@ -61,6 +61,8 @@ def instance_forward(module: Any) -> Any:
     """Return the instance's own forward, unless it is the class's or a known equivalent."""
     if "forward" not in module.__dict__:
         return None
+    if not all(map(only_moves_tensors, accelerate_hooks(module))):
+        return module.forward
     own = forward_of(module)
     is_known = is_own_method(module, "forward", own) or is_equivalent_forward(module, own)
     return None if is_known else own
@@ -69,6 +71,12 @@ def instance_forward(module: Any) -> Any:
 def kernel_funcs(module: Any) -> dict[str, Any]:
     """Return the functions, such as RoPE, that `kernels` has made into the module's own modules."""
     return module.__dict__.get("_kernel_funcs", {})
+
+
+def modules_and_kernel_funcs(model: nn.Module) -> list[nn.Module]:
+    modules = list(model.modules())
+    entries = (entry for module in modules for entry in kernel_funcs(module).values())
+    return [*modules, *(entry for entry in entries if isinstance(entry, nn.Module))]
 
 
 def replaced_kernel_func(module: Any) -> str | None:

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.forks import free_in_child
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
 LABEL_BYTES = 8
@@ -45,7 +46,7 @@ class PrefixTree:
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self._lock = threading.RLock()
+        self._lock = free_in_child(threading.RLock())
         self._reset()
 
     def _reset(self) -> None:

@@ -16,6 +16,7 @@ from hfaccel.bench.floor import Ceilings, floor_seconds, measure_ceilings
 from hfaccel.bench.measure import DEFAULT_ENGINES, ENGINES, environment, measure
 from hfaccel.bench.models import SHAPES, random_model, saved_and_loaded
 from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS
+from hfaccel.cli import CommandError
 from hfaccel.cli.common import best_device, check_writable, load_model, whole_number
 
 FORMAT_VERSION = 1
@@ -83,6 +84,8 @@ def _run_model(
     name: str, device: torch.device, workloads: Any, engines: Any, repeats: int, ceilings: Ceilings
 ) -> Iterator[dict[str, Any]]:
     model = random_model(name, device) if name in SHAPES else load_model(name, device)
+    if model.config.is_encoder_decoder:
+        raise CommandError(f"{name!r} is an encoder-decoder model, for which there is no workload")
     model.generation_config = GenerationConfig()  # No EOS or sampling of the model's own.
     if model.config.model_type == "llamagen":  # It has one workload, and no static cache.
         workloads, engines = (

@@ -49,6 +49,8 @@ def run(arguments: argparse.Namespace) -> None:
         start = time.perf_counter()
         output = model.generate(**inputs, max_new_tokens=count, streamer=streamer)
     seconds = time.perf_counter() - start
-    tokens = output.shape[1] - inputs["input_ids"].shape[1]
+    # An encoder-decoder's output has a start token in place of the prompt.
+    num_given = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+    tokens = output.shape[1] - num_given
     print(f"\n{tokens} tokens in {seconds:.2f} s: {tokens / seconds:.1f} tokens/s")
     print(printable(str(hfaccel.report(model))))

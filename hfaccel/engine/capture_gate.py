@@ -11,14 +11,16 @@ from typing import Any
 
 import torch
 
+from hfaccel.forks import free_in_child
+
 MAX_WAIT_SECONDS = 1.0
 _SYNCHRONISERS = ("_cuda_synchronize", "_accelerator_synchronizeDevice")  # In `torch._C`.
 
 
 class Gate:
     def __init__(self) -> None:
-        self._turn = threading.Lock()
-        self._lock = threading.Lock()
+        self._turn = free_in_child(threading.Lock())
+        self._lock = free_in_child(threading.Lock())
         self._num_users = 0
         self._originals: dict[str, Callable[..., Any]] = {}
 

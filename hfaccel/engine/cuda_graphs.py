@@ -17,6 +17,7 @@ from hfaccel.engine import graph_capture
 from hfaccel.engine.graph_capture import CaptureStreams, Graph
 from hfaccel.errors import Uncapturable
 from hfaccel.executors.base import Executor
+from hfaccel.forks import free_in_child
 from hfaccel.kernels.runtime import ceil_div, launching_on, next_power_of_two
 
 MAX_GRAPH_KEYS = 4  # So that switching adapters back and forth captures nothing.
@@ -115,7 +116,7 @@ class GraphCache:
     """One model's graphs, by graph key. Threads take turns, a step at a time."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = free_in_child(threading.Lock())
         self._by_key: dict[Hashable, StepGraphs] = {}
         self._capture_streams: CaptureStreams = {}
         self._last_stream: torch.Stream | None = None

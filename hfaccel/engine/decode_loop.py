@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.sampler import INVALID_SCORES, Sampler, Scores
+from hfaccel.engine.sampler import Sampler, Scores
 
 
 class Request(Protocol):
@@ -113,7 +113,7 @@ class DecodeLoop:
         """Wait for the sampled tokens, and hand them to the request."""
         tokens, unfinished, is_invalid = sampled.read_status()
         if is_invalid.any():
-            raise RuntimeError(INVALID_SCORES)
+            raise self.sampler.invalid_scores()
         self.request.emit(tokens, unfinished)
         return _Emitted(tokens, unfinished, self.request.tokens_left <= 0 or not unfinished.any())
 

@@ -20,6 +20,7 @@ from hfaccel.executors.generic.executor import GenericExecutor, split_output
 from hfaccel.executors.generic.plan import Plan, Trace, make_plan
 from hfaccel.executors.generic.references import SWITCH_LOCK, References
 from hfaccel.executors.generic.step_inputs import StepInputs
+from hfaccel.forks import free_in_child
 from hfaccel.kernels.runtime import launching_on
 
 MAX_PLANS = 16
@@ -34,7 +35,7 @@ class PlanCache:
     """One model's checked plans, and the scratch memory of its finished graphs."""
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()  # Held while a graph is made.
+        self.lock = free_in_child(threading.Lock())  # Held while a graph is made.
         self._streams: CaptureStreams = {}
         self.plans: dict[Trace, Plan] = {}
         # Never replayed again. A new graph takes one's memory pool, which torch would not reuse.

@@ -6,7 +6,6 @@ random numbers on the card, and after a failed one none can ever again.
 
 import functools
 import importlib
-import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -23,7 +22,6 @@ Output = TypeVar("Output")
 PoolId = tuple[int, int]
 
 MAX_ATTEMPTS = 3
-CAPTURE_LOCK = threading.Lock()
 
 
 def works_on(device: torch.device) -> bool:

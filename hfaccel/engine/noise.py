@@ -7,6 +7,7 @@ and passes that run ahead may take steps that the call never makes, and it gives
 """
 
 import functools
+import threading
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -14,13 +15,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.graph_capture import CAPTURE_LOCK
+from hfaccel.forks import delay_forks
 from hfaccel.kernels import runtime
 from hfaccel.kernels.runtime import launching_on, upload
 from hfaccel.kernels.sampling.noise import DrawLayout, draw_layout, philox_noise
 
 ROWS_PER_DRAW = 32
 MIN_SKIPPED_NUMBERS = 1 << 24  # torch draws fewer in the time that choosing the rows takes.
+# A draw holds its generator's mutex, which a forked child would find locked for good.
+DRAW_LOCK = delay_forks(threading.Lock())
 
 
 class Noise(Protocol):
@@ -64,7 +67,7 @@ class PhiloxNoise:
             return
         self._take_steps(num_steps, self._layout)
         generator = self._generator
-        with CAPTURE_LOCK:
+        with DRAW_LOCK:
             for seed, offset in reversed(self._starts[num_steps:]):
                 end = (seed, offset + self._layout.stride)
                 if (generator.initial_seed(), generator.get_offset()) != end:
@@ -92,7 +95,7 @@ class RedrawnNoise:
     def draw(self, steps: np.ndarray, rows: np.ndarray, vocab_size: int) -> Tensor:
         self._vocab_size = vocab_size
         noise = torch.empty(len(rows), vocab_size, dtype=torch.float32, device=self._device)
-        with CAPTURE_LOCK:
+        with DRAW_LOCK:
             for step in np.unique(steps).tolist():
                 self._take_steps(step)
                 (places,) = (steps == step).nonzero()
@@ -108,7 +111,7 @@ class RedrawnNoise:
         return noise
 
     def give_back(self, num_steps: int) -> None:
-        with CAPTURE_LOCK:
+        with DRAW_LOCK:
             self._take_steps(num_steps)
             for start in reversed(self._starts[num_steps:]):
                 self._generator.set_state(start)
@@ -178,7 +181,7 @@ def fill_noise(noise: Tensor, is_wanted: np.ndarray) -> Tensor:
     num_wanted = np.count_nonzero(is_wanted)
     pays = (num_rows - 4 * num_wanted) * vocab_size >= MIN_SKIPPED_NUMBERS
     if not (pays and noise.dtype == torch.float32 and _philox_matches(device)):
-        with CAPTURE_LOCK:
+        with DRAW_LOCK:
             return noise.exponential_()
     layout = draw_layout(num_rows, vocab_size, _max_threads(device))
     seed, offset = _skip_draw(torch.cuda.default_generators[device.index], layout)
@@ -187,9 +190,19 @@ def fill_noise(noise: Tensor, is_wanted: np.ndarray) -> Tensor:
         return philox_noise(layout, seed, offsets, is_wanted.nonzero()[0], device, noise)
 
 
+def undo_draw(start: Tensor, noise: Tensor) -> None:
+    """Put the CPU's generator back to `start`, if it has drawn nothing since but this noise."""
+    generator = torch.Generator()
+    generator.set_state(start)
+    with DRAW_LOCK:
+        torch.empty_like(noise).exponential_(generator=generator)
+        if torch.equal(torch.get_rng_state(), generator.get_state()):
+            torch.set_rng_state(start)
+
+
 def _skip_draw(generator: torch.Generator, layout: DrawLayout) -> tuple[int, int]:
     """Move a CUDA generator past one draw. Returns that draw's seed and offset."""
-    with CAPTURE_LOCK:
+    with DRAW_LOCK:
         offset = generator.get_offset()
         generator.set_offset(offset + layout.stride)
         return generator.initial_seed(), offset
@@ -197,7 +210,7 @@ def _skip_draw(generator: torch.Generator, layout: DrawLayout) -> tuple[int, int
 
 def _exponential(generator: torch.Generator, *shape: int) -> Tensor:
     empty = torch.empty(shape, dtype=torch.float32, device=generator.device)
-    with CAPTURE_LOCK:
+    with DRAW_LOCK:
         return empty.exponential_(generator=generator)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.noise import fill_noise
+from hfaccel.engine.noise import fill_noise, undo_draw
 from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
@@ -42,6 +42,7 @@ class Sampler:
         self._unfinished = torch.ones_like(self.all_rows)
         self._needs_noise = np.ones(len(prompt_ids), bool)
         self._seen_tokens: Tensor | None = None
+        self._last_draw: tuple[Tensor, Tensor] | None = None  # A CPU's state before it, and noise.
         self._next_tokens = backend_for(self.device).next_tokens
 
     def sample(self, scores: Scores) -> Tensor:
@@ -60,6 +61,8 @@ class Sampler:
             noise = self.draw_noise(shape[1])
         elif self.do_sample:
             empty = values.new_empty(shape, dtype=scores.noise_dtype)
+            if empty.is_cpu:
+                self._last_draw = (torch.get_rng_state(), empty)
             noise = fill_noise(empty, self._needs_noise).float()
         state = SamplerState(
             scores.rows, self._unfinished, self._seen_tokens, self.eos_token_ids, self.pad_token_id
@@ -68,6 +71,12 @@ class Sampler:
             status = self._next_tokens(values.contiguous(), noise, self.params, state)
         self._unfinished = status[1]
         return status
+
+    def invalid_scores(self) -> RuntimeError:
+        """Return stock's error. On a CPU stock raises it before it draws, so the draw is undone."""
+        if self._last_draw:
+            undo_draw(*self._last_draw)
+        return RuntimeError(INVALID_SCORES)
 
     def note_unfinished(self, unfinished: np.ndarray) -> None:
         """Take the rows' flags once the host has them. Rows that are padded need no noise."""

@@ -22,7 +22,7 @@ from hfaccel.patches.loops import Call, Loop, choose_loop, run_loop, why_stocks_
 from hfaccel.patches.multimodal import needs_own_prefill, takes_three_positions
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.reach import path_to_model
+from hfaccel.patches.path_to_model import path_to_model
 from hfaccel.patches.restart import may_restart
 from hfaccel.patches.state import PatchState
 from hfaccel.patches.supplied_cache import filled_on_demand

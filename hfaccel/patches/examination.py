@@ -13,7 +13,7 @@ from hfaccel.guards import Guard
 from hfaccel.patches.compat.outer_call import OuterCall, autocast_on, read_outer_call
 from hfaccel.patches.compat.stock_code import check_forward_code
 from hfaccel.patches.compat.wrappers import check_resident
-from hfaccel.patches.reach import finds_other_modules
+from hfaccel.patches.path_to_model import finds_other_modules
 from hfaccel.patches.state import PatchState
 
 

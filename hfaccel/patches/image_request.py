@@ -26,7 +26,7 @@ from hfaccel.patches.examination import Examined
 from hfaccel.patches.logits_processors import fused_params, split_processors
 from hfaccel.patches.padded_forward import PaddedForward
 from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.reach import path_to_model
+from hfaccel.patches.path_to_model import path_to_model
 from hfaccel.patches.state import PatchState
 
 _SKIPPED_METHODS = ("_sample_codes", "_logits")

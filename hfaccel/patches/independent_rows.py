@@ -168,7 +168,14 @@ class IndependentRows:
             for row in self.rows:
                 row.notify, row.drafter = None, None  # They would keep the model in a cycle.
             if noise:
-                noise.give_back(max(len(row.answer) for row in self.rows))
+                noise.give_back(self._num_stock_steps())
+
+    def _num_stock_steps(self) -> int:
+        """Count the draws that stock would have made by the end, or by the first error."""
+        if self.request.streamer is not None:
+            return self._num_streamed
+        failed = [len(row.answer) for row in self.rows if row.error]
+        return min(failed) if failed else max(len(row.answer) for row in self.rows)
 
 
 def fetch_rows(forward: PaddedForward, worker: Worker, rows: list[Row]) -> None:

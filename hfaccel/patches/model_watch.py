@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from hfaccel.engine.decode_loop import start_reading
 from hfaccel.guards import Guard
+from hfaccel.inspection import modules_and_kernel_funcs
 
 _BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
 # Besides those whose names end in one underscore.
@@ -43,7 +44,8 @@ class ModelWatch:
 
     def __init__(self, model: nn.Module, executor: Watched, guards: Sequence[Guard]) -> None:
         self._guards, self._device = [*guards, *executor.guards], executor.device
-        self._modules, self._tensors = list(model.modules()), executor.tensors
+        self._modules = modules_and_kernel_funcs(model)
+        self._tensors = executor.tensors
         containers: list[Any] = [
             torch_module._global_forward_hooks,
             torch_module._global_forward_pre_hooks,

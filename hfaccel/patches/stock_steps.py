@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hfaccel.kernels.runtime import upload
-from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from hfaccel.patches.compat.versions import CACHE_KEYWORD, next_kwargs
 from hfaccel.patches.text_request import TextRequest
 
 
@@ -41,7 +41,7 @@ class StockSteps:
         )
         outputs = (self.finish_pass or model)(**inputs, return_dict=True)
         self.finish_pass = None
-        self.model_kwargs = model._update_model_kwargs_for_generation(outputs, kwargs)
+        self.model_kwargs = next_kwargs(model, outputs, kwargs)
         return outputs.logits[:, -1].to(input_ids.device, torch.float32, copy=True)
 
 

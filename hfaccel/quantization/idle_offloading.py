@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from hfaccel.forks import free_in_child
 from hfaccel.guards import home_of
 from hfaccel.inspection import package_of
 
-_LOCK = threading.Lock()
+_LOCK = free_in_child(threading.Lock())
 
 
 def drop_idle_offloading(model: nn.Module) -> None:

@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import nn
 
-_LOCK = threading.RLock()
+from hfaccel.forks import free_in_child
+
+_LOCK = free_in_child(threading.RLock())
 
 
 class StandIns:
@@ -49,8 +51,3 @@ def replace_item(undo: ExitStack, holder: dict[Any, Any], key: Any, value: Any) 
 
     undo.callback(restore)
     holder[key] = value
-
-
-def forward_name(module: nn.Module) -> str:
-    """Name the forward to replace. accelerate's moves the input, and then calls this one."""
-    return "_old_forward" if "_hf_hook" in vars(module) else "forward"

@@ -17,11 +17,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hfaccel.inspection import is_unpacking_hook
+from hfaccel.inspection import forward_name, is_unpacking_hook
 from hfaccel.quantization.formats.compressed import is_compressed, is_quantized_forward
 from hfaccel.quantization.kernel_forward import kernel_forward
 from hfaccel.quantization.packed import read_packed
-from hfaccel.quantization.stand_ins import StandIns, forward_name, replace_item
+from hfaccel.quantization.stand_ins import StandIns, replace_item
 
 
 class _Passes(threading.local):

@@ -4,12 +4,14 @@ import copy
 import itertools
 import re
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
 import transformers
 
+from hfaccel.bench.floor import Ceilings
 from hfaccel.cli import comparison, loading, main
 from hfaccel.cli.prompts import read_prompts
 from hfaccel.engine.sampler import Sampler
@@ -243,6 +245,17 @@ def test_an_encoder_decoder_is_loaded_whole_and_not_called_safe(name, folder, ca
 def test_generate_says_that_whisper_reads_no_text(folder, capsys):
     save_tiny("WhisperForConditionalGeneration", LAYERS, folder)
     assert "reads input_features" in error_line(["generate", "the", "--model", folder], capsys)
+
+
+def test_generate_counts_an_encoder_decoders_tokens_and_bench_refuses_it(folder, capsys):
+    name = "T5ForConditionalGeneration"
+    save_tiny(name, ENCODER_DECODERS[name], folder)
+    transformers.GenerationConfig(decoder_start_token_id=1).save_pretrained(folder)
+    assert main(["generate", "a long prompt", "--model", folder, "--max-new-tokens", "3"]) == 0
+    output = capsys.readouterr().out
+    assert "\n3 tokens in" in output and f"not accelerated: {name}" in output
+    with mock.patch("hfaccel.cli.bench.measure_ceilings", return_value=Ceilings(1, 1)):
+        assert "encoder-decoder" in error_line(["bench", "--model", folder], capsys)
 
 
 def test_a_vision_tower_is_not_left_out(tmp_path):

@@ -5,6 +5,7 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import hfaccel
 from hfaccel.engine import noise, sampler
@@ -169,3 +170,42 @@ def test_a_call_beside_a_thread_that_draws(options, monkeypatch):
     for shape in [(2, VOCAB_SIZE)] * steps + [(7,)] * len(passes):
         stock_draw(*shape)
     assert torch.equal(state, rng_state())
+
+
+@pytest.mark.skipif(ON_GPU, reason="stock's device-side assertion ends the use of the GPU")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"batch_threads": True},
+        {"kv_memory": 65536},
+        {"executor": "generic", "kv_memory": 20000},
+    ],
+    ids=str,
+)
+def test_the_generator_after_scores_that_are_not_finite(options):
+    pair = build_pair()
+    hfaccel.patch(pair.fast, **options)
+    call = prompts(4, 4, 4, 4) | {"do_sample": True}
+    token = generate(pair.stock, **call)[1, 6]
+    states = []
+    for model in pair:
+        model.model.embed_tokens.weight.data[token] = torch.nan
+        with pytest.raises(RuntimeError, match="probability tensor"):
+            generate(model, **call)
+        states.append(rng_state())
+    assert torch.equal(*states)
+
+
+@pytest.mark.parametrize("batch_threads", [False, True])
+def test_the_generator_after_a_streamer_has_raised(batch_threads, free_drafts):
+    pair = build_pair()
+    hfaccel.patch(pair.fast, batch_threads=batch_threads)
+    states = []
+    for model in pair:
+        tokenizer = mock.Mock(decode=mock.Mock(side_effect=["", "", "", LookupError]))
+        streamer = transformers.TextStreamer(tokenizer)
+        with pytest.raises(LookupError):
+            generate(model, **prompts(70), do_sample=True, streamer=streamer, max_new_tokens=50)
+        states.append(rng_state())
+    assert torch.equal(*states)

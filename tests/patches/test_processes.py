@@ -12,6 +12,8 @@ import pytest
 import torch
 
 import hfaccel
+from hfaccel.engine.noise import DRAW_LOCK
+from hfaccel.quantization import stand_ins
 from tests.helpers.changes import calling
 from tests.helpers.models import ON_GPU
 from tests.helpers.pairs import TIMEOUT_S, generate, in_thread, prompts
@@ -110,6 +112,28 @@ def test_a_fork_beside_a_running_manager(pair):
         finally:
             manager.cancel_request("endless")
         assert answer_to(manager, PROMPTS[0]) == expected
+
+
+@forks
+@pytest.mark.usefixtures("graphs")
+@pytest.mark.parametrize("executor", ["fused", "generic"])
+def test_a_child_waits_for_no_lock_of_its_parents(executor, pair):
+    def scenario():
+        with stand_ins._LOCK:
+            return sampled(pair.fast)
+
+    hfaccel.patch(pair.fast, executor=executor, prefix_cache="1MiB")
+    state = hfaccel.api.PATCH_STATES[pair.fast]
+    locks = (state.graphs._lock, state.plans.lock, state.prefix_tree._lock, stand_ins._LOCK)
+    with held_by_another_thread(*locks):
+        assert in_child(scenario) == sampled(pair.stock)
+
+
+@forks
+def test_a_fork_waits_for_a_draw_to_end(pair):
+    DRAW_LOCK.acquire()
+    threading.Timer(0.2, DRAW_LOCK.release).start()
+    assert in_child(lambda: sampled(pair.fast)) == sampled(pair.stock)
 
 
 EXITING = """

@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from hfaccel.inspection import forward_name
 from hfaccel.kernels.gemm.packed.weight import PackedWeight
 from hfaccel.quantization.formats.compressed import is_compressed
 from hfaccel.quantization.kernel_forward import kernel_forward, product_dtype
 from hfaccel.quantization.packed import prefers_own_forward, read_packed
-from hfaccel.quantization.stand_ins import StandIns, forward_name, replace_item
+from hfaccel.quantization.stand_ins import StandIns, replace_item
 
 _PASS = threading.local()  # `model` is set while this thread's pass has the stand-ins.
 

@@ -26,10 +26,18 @@ from hfaccel.equivalents import (
     package_kernel_cell,
 )
 from hfaccel.executors.generic import flash_reference
-from hfaccel.inspection import forward_name, forward_of, kernel_funcs, liger_layer_of, unpatched
+from hfaccel.forks import free_in_child
+from hfaccel.inspection import (
+    forward_name,
+    forward_of,
+    liger_layer_of,
+    modules_and_kernel_funcs,
+    unpatched,
+)
+from hfaccel.quantization.stand_ins import replace_item
 
 # Held while switches are in place, and by whoever may restore a module's attributes.
-SWITCH_LOCK = threading.RLock()
+SWITCH_LOCK = free_in_child(threading.RLock())
 _FLASH_WRAPPER = "transformers.integrations.flash_attention"
 
 
@@ -45,8 +53,7 @@ class _Place(NamedTuple):
 
 class References:
     def __init__(self, model: Any) -> None:
-        modules = list(model.modules())
-        modules += [entry for module in modules for entry in kernel_funcs(module).values()]
+        modules = modules_and_kernel_funcs(model)
         classes = {base for cls in set(map(type, modules)) for base in unpatched(cls).__mro__}
         homes = {cls.__module__ for cls in classes} | {_FLASH_WRAPPER}
         self._places = [place for module in modules if (place := _forward_place(module))]
@@ -64,32 +71,18 @@ class References:
     def in_place(self) -> Iterator[None]:
         with SWITCH_LOCK, ExitStack() as stack:
             for place in self._places:
-                stack.enter_context(_switched(place))
+                _put_switch(place, stack)
             yield
 
 
-@contextmanager
-def _switched(place: _Place) -> Iterator[None]:
+def _put_switch(place: _Place, undo: ExitStack) -> None:
     holder, name, original, reference, module = place
     switch = Switch(function_of(original), reference, threading.get_ident())
     if isinstance(holder, CellType):
+        undo.callback(setattr, holder, "cell_contents", original)
         holder.cell_contents = switch
-        try:
-            yield
-        finally:
-            holder.cell_contents = original
-        return
-    earlier = holder.get(name)
-    holder[name] = own = switch if module is None else MethodType(switch, module)
-    try:
-        yield
-    finally:
-        if holder.get(name) is own and earlier is None:
-            del holder[name]
-        elif (
-            holder.get(name) is own
-        ):  # Or `train()`, in another thread, has put a new kernel there.
-            holder[name] = earlier
+    else:
+        replace_item(undo, holder, name, switch if module is None else MethodType(switch, module))
 
 
 def _forward_place(module: Any) -> _Place | None:

@@ -9,7 +9,9 @@ from torch import Tensor
 
 from hfaccel.engine.decode_loop import start_reading
 from hfaccel.engine.generic_runner import PlanCache
-from hfaccel.engine.graph_capture import CAPTURE_LOCK
+from hfaccel.engine.graph_capture import Graph
+from hfaccel.engine.noise import DRAW_LOCK
+from hfaccel.errors import Uncapturable
 from hfaccel.patches.stopping import Stopping
 
 RULED_OUT = np.float32(-1e9)  # Added to a score. Stock may still return such a sequence.
@@ -50,7 +52,8 @@ class RunningBeams:
         self.stopping = Stopping(criteria, config, input_ids.device)
         self._keeps_ids = keeps_ids or bool(self.stopping.called)
         self._is_warm = False  # A step has run, outside a graph.
-        self._graph: torch.cuda.CUDAGraph | None = None
+        self._graph: Graph | None = None
+        self._is_capturable = True
         shape, device = (len(input_ids) // config.num_beams, config.num_beams), input_ids.device
         self._scores = torch.full(shape, float(RULED_OUT), dtype=torch.float32, device=device)
         self._scores[:, 0] = 0  # All beams begin alike, so only one may be extended.
@@ -66,7 +69,7 @@ class RunningBeams:
 
     def replay(self, logits: Tensor, graphs: PlanCache) -> Choice | None:
         """Do as `extend` does with these logits' log-softmax, from a graph. None if it cannot."""
-        is_plain = not (self._keeps_ids or self.config.do_sample)
+        is_plain = self._is_capturable and not (self._keeps_ids or self.config.do_sample)
         if not is_plain or not self._is_warm or self.stopping.reached(self.num_columns + 1):
             return None
         if self._graph is None:
@@ -75,8 +78,12 @@ class RunningBeams:
             def choose(is_warm_up: bool) -> Any:
                 return None if is_warm_up else self._choose(buffer.log_softmax(-1), None)
 
-            with graphs.lock:
-                self._graph, self._chosen = graphs.capture(choose, logits.device)
+            try:
+                with graphs.lock:
+                    self._graph, self._chosen = graphs.capture(choose, logits.device)
+            except Uncapturable:
+                self._is_capturable = False
+                return None
         self._logits.copy_(logits)
         self._graph.replay()
         self.num_columns += 1
@@ -128,7 +135,7 @@ class RunningBeams:
         num_prompts, num_beams = self._scores.shape
         vocab_size = totals.shape[1] // num_beams
         blank = totals.new_zeros((num_prompts, num_beams, 1), dtype=torch.int64)
-        with CAPTURE_LOCK:
+        with DRAW_LOCK:
             best, tokens, rows = self.model._get_top_k_continuations(
                 accumulated_log_probs=totals,
                 running_sequences=blank,

@@ -26,6 +26,7 @@ from hfaccel.patches.loops import Call
 from hfaccel.patches.text_request import TextRequest
 
 _BY_ROW = ("attention_mask", "position_ids", "token_type_ids", "inputs_embeds", "labels")
+_LONG_ANSWER = 4096
 _ACTIVATIONS_PER_CHANNEL = 32  # A prompt's token needs about so many numbers in a layer.
 
 
@@ -68,12 +69,15 @@ def rows_per_wave(forward: GenericForward, call: Call) -> int:
             input_ids=ids, use_cache=True, **{forward.cache_keyword: cache}
         )
         sizes.append(held_bytes(cache))
-    max_columns = forward.dense.max_columns
+    config = model.config.get_text_config(decoder=True)
+    # A limit far beyond the model's positions, such as a tokenizer's, stands for none.
+    positions = getattr(config, "max_position_embeddings", None) or 0
+    longest = forward.prompt_columns + max(positions, _LONG_ANSWER)
+    max_columns = min(forward.dense.max_columns, longest)
     columns = capacity_for(max_columns, 1, max_columns)
     row_bytes = sizes[0] + (sizes[1] - sizes[0]) * (columns - 1)
     if forward.state.kv_memory:
         return max(forward.state.kv_memory // row_bytes, 1)
-    config = model.config.get_text_config(decoder=True)
     channels = _ACTIVATIONS_PER_CHANNEL * config.hidden_size
     per_token = (channels + forward.prompt_columns) * model.dtype.itemsize
     row_bytes += row_bytes // 4 + per_token * forward.prompt_columns + 16 * config.vocab_size
@@ -87,6 +91,7 @@ def generate_in_waves(
     num_rows, columns = call.input_ids.shape
     noise = borrow_generator(call.input_ids.device, num_rows) if call.config.do_sample else None
     outputs: list[Tensor] = []
+    num_steps = 0
     try:
         for start in range(0, num_rows, size):
             rows = np.arange(start, min(start + size, num_rows))
@@ -105,12 +110,16 @@ def generate_in_waves(
                 request.sampler.draw_noise = functools.partial(
                     _draw, noise, itertools.count(), rows
                 )
-            run_request(forward, request, own, cache_is_kept=False)
+            try:
+                run_request(forward, request, own, cache_is_kept=False)
+            finally:
+                num_steps = request.num_generated  # After an error, stock has made no more.
             outputs.append(request.sequences())
+        width = max(output.shape[1] for output in outputs)
+        num_steps = width - columns
     finally:
-        width = max((output.shape[1] for output in outputs), default=columns)
         if noise:
-            noise.give_back(width - columns)
+            noise.give_back(num_steps)
     pad = request.stopping.pad_token_id
     return torch.cat(
         [torch.nn.functional.pad(x, (0, width - x.shape[1]), value=pad) for x in outputs]
