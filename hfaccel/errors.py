@@ -20,6 +20,7 @@ END_DROPOUT = "call model.eval(), or set disable_dropout=True in a TRL trainer's
 # Why there are no graphs, on either executor.
 OFFLOADED = "accelerate moves weights in every step; keep them on one GPU, quantised if need be"
 SEVERAL_DEVICES = "the layers are on several devices; use one GPU, or tensor parallelism"
+NO_REMEDY = "only a change to that code helps, and `hfaccel check` shows what is gained as it is"
 
 
 class Unsupported(NotImplementedError):

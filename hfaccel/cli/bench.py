@@ -126,7 +126,7 @@ def _print_table(document: dict[str, Any], file: Any) -> None:
             continue
         if result["report"] and not result["report"]["accelerated"]:
             names[2] += " (fell back)"
-        elif result["report"] and result["report"]["graph_obstacle"]:
+        elif result["report"] and result["report"].get("graph_obstacle"):
             names[2] += " (no graphs)"
         peak = result["peak_memory_bytes"]
         table.add_row(

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from hfaccel.engine import graph_capture
 from hfaccel.engine.graph_capture import CaptureStreams, Graph
-from hfaccel.errors import Uncapturable
+from hfaccel.errors import NO_REMEDY, Uncapturable
 from hfaccel.executors.generic.executor import GenericExecutor, split_output
 from hfaccel.executors.generic.plan import Plan, Trace, make_plan
 from hfaccel.executors.generic.references import SWITCH_LOCK, References
@@ -78,7 +78,7 @@ class TracedGraph:
         self.observation = observation if observation and observation.ran_foreign_code else None
         if has_callbacks and observation and observation.ran_scripts:
             raise Uncapturable(
-                "a callback could change what your code in the model reads; leave one out"
+                "a callback could change what your code in the model reads; leave either out"
             )
         self._externals, self.tensors = recorder.externals, executor.model_tensors()
         self.guards, self.device = [executor.guard()], executor.device
@@ -160,8 +160,10 @@ class GenericRunner:
         self._num_short_lived = 0
 
     def give_up_graphs(self, obstacle: str) -> None:
+        """`obstacle` has its remedy after a semicolon, if there is one."""
         if self.wants_graphs:
-            self.wants_graphs, self.obstacle = False, obstacle
+            self.wants_graphs = False
+            self.obstacle = obstacle if ";" in obstacle else f"{obstacle}; {NO_REMEDY}"
 
     def run_step(self, inputs: dict[str, Any], steps_left: float) -> Any:
         """Run a pass with one token for each row."""

@@ -151,7 +151,9 @@ def _capture(
             torch.cuda.empty_cache()  # A capture can neither use nor free what torch has cached.
         except RuntimeError:
             _clear_error(stream.stream.device)
-    raise Uncapturable("CUDA kept refusing the capture; does another thread synchronise the card?")
+    raise Uncapturable(
+        "CUDA kept refusing the capture; stop other threads from synchronising the card"
+    )
 
 
 @contextmanager

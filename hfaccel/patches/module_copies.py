@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -50,7 +51,7 @@ def call_after_embedding(module: Any, embeds: Tensor, kwargs: dict[str, Any]) ->
         copies.append(children[name])
     for copy in copies:
         copy.__class__ = unpatched(type(copy))
-        vars(copy).pop("forward", None)  # It would be bound to the original.
+        vars(copy).pop("forward", None)  # A wrapper would call the original.
     vars(copies[-1])["forward"] = lambda ids: embeds
     with without_hooks(copies):
         return copies[0](**kwargs)
@@ -59,6 +60,8 @@ def call_after_embedding(module: Any, embeds: Tensor, kwargs: dict[str, Any]) ->
 def _shallow_copy(module: Any) -> Any:
     copy = object.__new__(type(module))
     for name, value in vars(module).items():
+        if type(value) is MethodType and value.__self__ is module:  # A kernel from the Hub, say.
+            value = MethodType(value.__func__, copy)
         vars(copy)[name] = value.copy() if type(value) in _CONTAINERS else value
     return copy
 

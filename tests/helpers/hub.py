@@ -58,6 +58,13 @@ def as_loaded(model):
     return model
 
 
+def without_kernels(model):
+    """A module is in a reference cycle with its kernel, and so waits for the garbage collector."""
+    if KERNELS_ARE_DEFAULT:
+        model.reset_kernels()
+    return model
+
+
 def count_kernels(model):
     funcs = [
         x for module in model.modules() for x in vars(module).get("_kernel_funcs", {}).values()

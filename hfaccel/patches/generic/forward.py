@@ -7,6 +7,7 @@ from torch import Tensor
 from hfaccel.cache.budget import Budget
 from hfaccel.engine.generic_runner import GenericRunner
 from hfaccel.engine.usage import Usage
+from hfaccel.errors import NO_REMEDY
 from hfaccel.executors.generic.dense_cache import DenseCache, held_bytes
 from hfaccel.executors.generic.executor import GenericExecutor
 from hfaccel.inspection import USER_CLASS
@@ -106,7 +107,7 @@ class GenericForward:
         obstacle = runner.obstacle
         if runner.wants_graphs and not runner.has_replayed:
             if self._takes_other_steps:
-                obstacle = "the model's own code feeds it more than one token id per step"
+                obstacle = f"the model's code feeds it more than a token id per step; {NO_REMEDY}"
             else:
                 notes.append("no CUDA graphs: the answer was too short for one to pay")
         backend = "triton" if runner.has_replayed and runner.executor.uses_triton else "torch"
