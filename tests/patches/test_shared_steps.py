@@ -9,6 +9,7 @@ import transformers
 
 import hfaccel
 from tests.helpers.changes import FOLLOWED, LEFT_TO_STOCK, calling
+from tests.helpers.hub import without_kernels
 from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (
     TIMEOUT_S,
@@ -114,7 +115,7 @@ def test_rows_of_one_call_take_turns_in_too_little_memory():
 
 def test_nothing_outlives_the_calls():
     with garbage_collector_off():
-        model = sharing().fast
+        model = without_kernels(sharing().fast)
         generate(model, **prompts(9, 4))
         generate(model, **prompts(9), **calling("streamer", {}))
         references = [weakref.ref(item) for item in (model, *model.parameters())]
