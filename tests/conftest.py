@@ -58,10 +58,9 @@ def bitsandbytes_keeps_its_dtype(monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def hub():
-    from tests.helpers.hub import hub_is_reachable  # After the environment has been set.
+    from tests.helpers.hub import reach_the_hub  # After the environment has been set.
 
-    with hub_is_reachable():
-        yield
+    reach_the_hub()
 
 
 @pytest.fixture(scope="session", autouse=True)

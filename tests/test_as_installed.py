@@ -103,5 +103,5 @@ def test_inputs_that_are_left_on_the_cpu(kind, executor, do_sample, tmp_path):
 def test_memory_that_loading_has_reserved_counts_as_free(monkeypatch):
     """`from_pretrained` allocates a model's size at once, and leaves that in torch's cache."""
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 1 << 40))
-    torch.empty(1 << 28, dtype=torch.uint8, device=DEVICE)
-    assert free_bytes(DEVICE) >= 1 << 28
+    device = torch.empty(1 << 28, dtype=torch.uint8, device=DEVICE).device
+    assert free_bytes(device) >= 1 << 28

@@ -53,7 +53,7 @@ class PhiloxNoise:
 
     def draw(self, steps: np.ndarray, rows: np.ndarray, vocab_size: int) -> Tensor:
         if self._layout is None:
-            self._layout = draw_layout(self._num_rows, vocab_size, _max_threads(self._device))
+            self._layout = _layout(self._device, self._num_rows, vocab_size)
         self._take_steps(int(steps.max()) + 1, self._layout)
         seeds, offsets = zip(*(self._starts[step] for step in steps.tolist()), strict=True)
         if len(set(seeds)) > 1:  # Somebody has seeded the generator during the call.
@@ -183,7 +183,7 @@ def fill_noise(noise: Tensor, is_wanted: np.ndarray) -> Tensor:
     if not (pays and noise.dtype == torch.float32 and _philox_matches(device)):
         with DRAW_LOCK:
             return noise.exponential_()
-    layout = draw_layout(num_rows, vocab_size, _max_threads(device))
+    layout = _layout(device, num_rows, vocab_size)
     seed, offset = _skip_draw(torch.cuda.default_generators[device.index], layout)
     with launching_on(device):
         offsets = np.full(num_wanted, offset)
@@ -214,18 +214,33 @@ def _exponential(generator: torch.Generator, *shape: int) -> Tensor:
         return empty.exponential_(generator=generator)
 
 
-@functools.cache
 def _philox_matches(device: torch.device) -> bool:
-    """Compare the kernel with a draw that is large enough for a thread to make several rounds."""
+    return _resolves_small(device) is not None
+
+
+def _layout(device: torch.device, num_rows: int, vocab_size: int) -> DrawLayout:
+    return draw_layout(num_rows, vocab_size, _max_threads(device), bool(_resolves_small(device)))
+
+
+@functools.cache
+def _resolves_small(device: torch.device) -> bool | None:
+    """Find which of the kernel's formulas is this torch's. None if neither is.
+
+    The draw is large enough for a thread to make several rounds.
+    """
     if device.type != "cuda" or not runtime.triton_runs_on(device):
-        return False
+        return None
     seed, shape = 2**63 + 5, (48, 30_011)
-    generator, layout = torch.Generator(device), draw_layout(*shape, _max_threads(device))
+    generator = torch.Generator(device)
     _exponential(generator.manual_seed(seed), *shape)
     expected = _exponential(generator, *shape)
-    with launching_on(device):
-        own = philox_noise(layout, seed, np.full(48, layout.stride), np.arange(48), device)
-    return generator.get_offset() == 2 * layout.stride and torch.equal(own, expected)
+    for resolves_small in (False, True):
+        layout = draw_layout(*shape, _max_threads(device), resolves_small)
+        with launching_on(device):
+            own = philox_noise(layout, seed, np.full(48, layout.stride), np.arange(48), device)
+        if generator.get_offset() == 2 * layout.stride and torch.equal(own, expected):
+            return resolves_small
+    return None
 
 
 @functools.cache

@@ -329,7 +329,7 @@ def test_check_judges_a_model_that_is_partly_offloaded(folder, tmp_path, capsys,
     monkeypatch.setattr(loading, "load_weights", offloading)
     assert main(["check", folder, "--dtype", "bfloat16", *SHORT]) == 0
     output = capsys.readouterr().out
-    assert "Safe" in output and ("weights are offloaded" in output) == ON_GPU
+    assert "Safe" in output and ("moves weights" in output) == ON_GPU
 
 
 @pytest.mark.usefixtures("graphs")

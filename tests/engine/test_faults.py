@@ -17,6 +17,7 @@ from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
 from hfaccel.engine import cuda_graphs, scheduler
 from hfaccel.engine.cuda_graphs import GraphCache
+from hfaccel.engine.graph_capture import Graph
 from hfaccel.engine.model_runner import ModelRunner
 from hfaccel.engine.sampler import Sampler
 from hfaccel.engine.sequence import Sequence
@@ -206,7 +207,7 @@ def test_out_of_memory_under_a_cap(phase, pools, monkeypatch):
     place, calls = {
         "prefill": ((StageDecoder, "mlp"), 0),
         "pool growth": ((BlockPool, "_new_slab"), 1),
-        "capture": ((torch.cuda.CUDAGraph, "capture_begin"), 0),
+        "capture": ((Graph, "capturing"), 0),
     }[phase]
     original, left, fillers = getattr(*place), iter(range(calls)), []
 
@@ -243,17 +244,17 @@ def test_a_capture_takes_back_memory_that_torch_has_only_cached(monkeypatch):
     # Larger than any gap, so that it gets a segment of its own.
     torch.empty(torch.cuda.memory_reserved() + (256 << 20), dtype=torch.uint8, device="cuda")
     total = torch.cuda.get_device_properties(0).total_memory
-    capture_begin = torch.cuda.CUDAGraph.capture_begin
+    capturing = Graph.capturing
     limits = []
 
     def at_the_limit(*args, **kwargs):
         limits.append(torch.cuda.memory_reserved() / total)
         torch.cuda.set_per_process_memory_fraction(limits[0])
-        capture_begin(*args, **kwargs)
+        return capturing(*args, **kwargs)
 
     try:
         with pytest.MonkeyPatch.context() as patcher:
-            patcher.setattr(torch.cuda.CUDAGraph, "capture_begin", at_the_limit)
+            patcher.setattr(Graph, "capturing", at_the_limit)
             assert_same(generate(pair.fast, **prompts(9)), expected)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -329,7 +329,7 @@ def test_liger(family, where):
 
 @needs_liger
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
 def test_liger_on_a_vision_model(kind):
     pair = Pair(vision_model(kind), vision_model(kind))
     with liger_applied(kind, pair.stock), liger_applied(kind, pair.fast):

@@ -3,9 +3,10 @@
 Every test runs under it, so that its models are as users with a GPU and a network get them.
 """
 
+import functools
 import inspect
 import itertools
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
@@ -51,8 +52,17 @@ def hub_is_reachable(layer_for=lambda repository: DownloadedLayer):
         yield
 
 
+@functools.cache
+def reach_the_hub():
+    """Keep the stand-in for the rest of the process."""
+    stack = ExitStack()
+    stack.enter_context(hub_is_reachable())
+    return stack
+
+
 def as_loaded(model):
     """Do to a model that was built from a config what `from_pretrained` does after loading."""
+    reach_the_hub()
     if KERNELS_ARE_DEFAULT:
         model.set_use_kernels(True)
     return model

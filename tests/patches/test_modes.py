@@ -78,6 +78,7 @@ def test_assisted_decoding(window, do_sample, patch_assistant, steps, never_dens
         if patch_assistant and model is pair.fast:
             hfaccel.patch(assistant, strict=True)
         options = {"do_sample": do_sample, "max_new_tokens": 30, **WITH_LOGITS}
+        options["suppress_tokens"] = [0]  # An assistant would take that id for padding.
         return generate(model, **prompts(9 if window else 50), assistant_model=assistant, **options)
 
     pair = build_pair("mistral", sliding_window=window)

@@ -28,6 +28,7 @@ class DrawLayout(NamedTuple):
     num_threads: int
     bounds: np.ndarray  # The pieces' first elements, and the total.
     offsets: np.ndarray  # How far the generator has moved before each piece, and after all.
+    resolves_small: bool  # The draw is -log(1 - u), as in newer releases, rather than -log(u).
 
     @property
     def stride(self) -> int:
@@ -35,7 +36,9 @@ class DrawLayout(NamedTuple):
         return int(self.offsets[-1])
 
 
-def draw_layout(num_rows: int, vocab_size: int, max_threads: int) -> DrawLayout:
+def draw_layout(
+    num_rows: int, vocab_size: int, max_threads: int, resolves_small: bool = False
+) -> DrawLayout:
     """`max_threads` is how many the card can keep resident."""
     total = num_rows * vocab_size
     num_threads, sizes = min(ceil_div(total, 256) * 256, max_threads), [total]
@@ -43,7 +46,8 @@ def draw_layout(num_rows: int, vocab_size: int, max_threads: int) -> DrawLayout:
         sizes = [x for n in sizes for x in ((n // 2, n - n // 2) if n > _MAX_PIECE else (n,))]
     # A tensor that is split has first moved the generator as if it were not.
     moves = [4 * ceil_div(size, 4 * num_threads) for size in (total * (len(sizes) > 1), *sizes)]
-    return DrawLayout(vocab_size, num_threads, np.cumsum([0, *sizes]), np.cumsum(moves))
+    bounds = np.cumsum([0, *sizes])
+    return DrawLayout(vocab_size, num_threads, bounds, np.cumsum(moves), resolves_small)
 
 
 def philox_noise(
@@ -71,14 +75,23 @@ def philox_noise(
     else:
         noise, table[:, 6] = whole, rows
     _philox_noise[(len(rows), ceil_div(layout.vocab_size, TILE))](
-        upload(table, device), noise, VOCAB_SIZE=layout.vocab_size, TILE=TILE, enable_fp_fusion=True
+        upload(table, device),
+        noise,
+        VOCAB_SIZE=layout.vocab_size,
+        RESOLVES_SMALL=layout.resolves_small,
+        TILE=TILE,
+        enable_fp_fusion=True,
     )
     return noise
 
 
 @jit()
 def _philox_noise(
-    table: tl.tensor, noise: tl.tensor, VOCAB_SIZE: tl.constexpr, TILE: tl.constexpr
+    table: tl.tensor,
+    noise: tl.tensor,
+    VOCAB_SIZE: tl.constexpr,
+    RESOLVES_SMALL: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     token = tl.program_id(1) * TILE + tl.arange(0, TILE)
     table += tl.program_id(0) * 8
@@ -98,6 +111,13 @@ def _philox_noise(
     )
     lane = turn & 3
     bits = tl.where(lane < 2, tl.where(lane == 0, a, b), tl.where(lane == 2, c, d))
-    uniform = bits.to(tl.float32) * 2.0**-32 + 2.0**-33
-    drawn = tl.where(uniform >= 1 - 2.0**-24, 2.0**-24, -libdevice.fast_logf(uniform))
+    if RESOLVES_SMALL:
+        # Below 2^-8, three terms of the series in u. Above, 1 - u is made from the inverted bits.
+        is_small = bits < 2**24 - 1
+        x = tl.where(is_small, bits, ~bits).to(tl.float32) * 2.0**-32 + 2.0**-33
+        series = x * tl.fma(x, tl.fma(x, 1 / 3, 0.5), 1.0)
+        drawn = tl.where(is_small, series, -libdevice.fast_logf(x))
+    else:
+        uniform = bits.to(tl.float32) * 2.0**-32 + 2.0**-33
+        drawn = tl.where(uniform >= 1 - 2.0**-24, 2.0**-24, -libdevice.fast_logf(uniform))
     tl.store(noise + tl.load(table + 6) * VOCAB_SIZE + token, drawn, token < VOCAB_SIZE)

@@ -83,10 +83,14 @@ def test_modules_are_called_for_the_prompt_and_one_trace(monkeypatch):
 
 def test_a_setting_changed_between_calls_makes_another_plan():
     pair = pair_of("gemma2")
-    before = check(pair, **text_prompts(9), **SAMPLED)
+
+    def last_logits(model):
+        return generate(model, **text_prompts(9), **WITH_LOGITS).logits[-1]
+
+    before = check_scenario(pair, last_logits)
     for model in pair:
         model.model.layers[1].pre_feedforward_layernorm.eps = 50.0
-    assert not torch.equal(check(pair, **text_prompts(9), **SAMPLED), before)
+    assert (check_scenario(pair, last_logits) - before).abs().max() > 0.01
     assert_replayed(pair.fast)
 
 

@@ -112,7 +112,9 @@ def launch_attention(dtype, size, windowed, scales=None, rows=1):
 
 def launch_sampler():
     zero = np.zeros(1, np.int64)
-    philox_noise(draw_layout(4, 128_256, 1 << 18), 5, zero, zero, torch.device("cpu"))
+    for resolves_small in (False, True):
+        layout = draw_layout(4, 128_256, 1 << 18, resolves_small)
+        philox_noise(layout, 5, zero, zero, torch.device("cpu"))
     logits, index = torch.empty(1, 128_256, dtype=torch.bfloat16), torch.zeros(1, dtype=torch.long)
     TRITON.next_tokens(logits, None, SamplingParams(), SamplerState(index, index, None, None, None))
     rows = SamplerState(index, index, logits.bool(), index, 0)
