@@ -121,7 +121,7 @@ class Engine:
     def run_step(self, step: Step, inputs: Tensor, positions: np.ndarray | None = None) -> Tensor:
         """See `ModelRunner.run_step`."""
         logits = self.runner.run_step(step, inputs, positions)
-        self.usage.count_step(len(step.batch.rows), self.runner.uses_graphs)
+        self.usage.count_step(len(step.batch.rows), self.runner.is_replaying)
         return logits
 
     def advance(

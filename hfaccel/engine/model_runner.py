@@ -40,6 +40,11 @@ class ModelRunner:
         self._graphs = graph_cache.graphs_for(executor) if self.uses_graphs else {}
         self._prepared: _PreparedSteps | None = None
 
+    @property
+    def is_replaying(self) -> bool:
+        """Whether steps come from graphs. After a failed capture they may not."""
+        return self.uses_graphs and not self.executor.graph_obstacle
+
     def run_prefill(
         self,
         batch: ScheduledBatch,

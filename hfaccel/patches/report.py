@@ -11,7 +11,7 @@ class Report:
     accelerated: bool  # hfaccel's cache or graphs did the work.
     reason: str | None = None  # Why not.
     backend: str = "torch"
-    cuda_graph: bool = False  # Decode steps were replayed from a graph, and nothing ended that.
+    cuda_graph: bool = False  # Decode steps were replayed from a graph.
     prefill_tokens: int = 0  # Prompt tokens that were computed.
     executor: str | None = None  # "fused" or "generic".
     notes: tuple[str, ...] = ()  # What cost the call speed.
@@ -41,7 +41,7 @@ def report_of(
     return Report(
         accelerated=True,
         backend=backend,
-        cuda_graph=usage.has_replayed and not graph_obstacle,
+        cuda_graph=usage.has_replayed,
         prefill_tokens=usage.prefill_tokens,
         executor=executor,
         notes=(*notes, _note_on(graph_obstacle)) if graph_obstacle else notes,

@@ -171,7 +171,7 @@ class ContinuousLoop:
 
     def _count(self, plan: Plan) -> None:
         num_rows = len(plan.decoding) + len(plan.prefilling)
-        is_replay = self.engine.runner.uses_graphs and plan.chunks is None
+        is_replay = self.engine.runner.is_replaying and plan.chunks is None
         for usage in {row.usage for row in plan.decoding}:
             usage.count_step(num_rows, is_replay)
         if plan.step is None or plan.step.number == 0:

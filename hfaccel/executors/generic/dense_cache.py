@@ -202,7 +202,7 @@ class DenseKV:
             "get_seq_length": lambda: counters.length + num_updates,
             "get_mask_sizes": lambda *_: (size, offset),
             # Code that reads these would freeze a length into the graph. Let it fail instead.
-            **dict.fromkeys(("keys", "values", "cumulative_length")),
+            **dict.fromkeys(("keys", "values", "cumulative_length"), object()),
         }
         with _overriding(self.layer, members):
             yield

@@ -41,7 +41,7 @@ _IMPURE_BUILTINS = ("print", "input", "eval", "exec", "globals", "id", "__import
 _IMPURE_NAMES = {
     *("numpy", "tolist", "data_ptr", "untyped_storage", "storage", "_version", "save"),
     *("manual_seed", "manual_seed_all", "seed", "set_seed", "get_rng_state", "set_rng_state"),
-    *("get_mask_sizes", "__globals__", "__closure__", "cell_contents"),
+    *("get_mask_sizes", "cumulative_length", "__globals__", "__closure__", "cell_contents"),
     *("_python_dispatch", "_disable_current_modes", "_DisableTorchDispatch", "no_dispatch"),
 }
 _ANY_ATTRIBUTE = "__dict__"  # Among the names, it stands for all of an instance's attributes.
@@ -152,8 +152,7 @@ class Reach:
             return
         self._seen[id(value)] = value
         if isinstance(value, types.ModuleType):
-            if _package(value.__name__) not in TRUSTED:
-                self._add_namespace(vars(value))
+            self._add_namespace(vars(value))
         elif isinstance(value, type):
             self._add_class(value)
         elif isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
@@ -186,11 +185,11 @@ class Reach:
     def _add_class(self, cls: type) -> None:
         for base in cls.__mro__:
             package = _package(base.__module__)
-            if package in TRUSTED or package in _PURE_MODULES or _is_numpys(base.__module__, base):
-                continue
-            if base.__flags__ & _IS_COMPILED and not issubclass(base, _CONSTANTS):
+            is_pure = package in TRUSTED | _PURE_MODULES or _is_numpys(base.__module__, base)
+            if not base.__flags__ & _IS_COMPILED:
+                self._add_namespace(base)
+            elif not (is_pure or issubclass(base, _CONSTANTS)):
                 raise OutOfSight(f"uses {base.__module__}.{base.__name__}")
-            self._add_namespace(base)
 
     def _add_compiled(self, function: Any) -> None:
         owner = function.__self__

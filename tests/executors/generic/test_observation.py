@@ -68,6 +68,16 @@ def in_a_python_module(model):
     return lambda: SOME_STATE.notes["calls"].append(0) or len(SOME_STATE.notes["calls"])
 
 
+def on_a_class_of_stocks(model):
+    def count():
+        calls = torch.nn.Bilinear.calls
+        calls[model] = calls.get(model, 0) + 1
+        return calls[model]
+
+    torch.nn.Bilinear.calls = {}
+    return count
+
+
 def deep_in_containers(model):
     notes = [{"a": (collections.deque([[[{"b": []}]]]),)}]
     return lambda: (calls := notes[0]["a"][0][0][0][0]["b"]).append(0) or len(calls)
@@ -175,7 +185,7 @@ COUNTERS = [
     *(in_an_array, in_another_modules_dict, in_a_python_module, deep_in_containers),
     *(in_a_default_argument, in_a_closure, in_a_class, in_slots, on_a_function, on_a_weight),
     *(in_an_iterator, in_a_generator, in_a_bytearray, in_a_file, in_a_thread_local),
-    *(in_a_context_variable, behind_a_cache, in_a_host_tensor, by_chance),
+    *(in_a_context_variable, behind_a_cache, in_a_host_tensor, by_chance, on_a_class_of_stocks),
 ]
 
 
@@ -228,6 +238,10 @@ def scaling_logits(model, scale):
     model.forward = forward
 
 
+def columns_of(keys):
+    return 0 if keys is None else keys.shape[2]
+
+
 FACTORS = [1.0] * 20 + [-1.0] + [1.0] * 300
 OF_THE_LENGTH = {
     "threshold": lambda mask, cache: -1.0 if mask.shape[-1] > 40 else 1.0,
@@ -239,6 +253,7 @@ OF_THE_LENGTH = {
     "numel": lambda mask, cache: -1.0 if mask.numel() == 40 else 1.0,
     "mean": lambda mask, cache: 1 + (mask.float().mean() > 0.9) * 1e-2,
     "last column": lambda mask, cache: 1 + mask[:, -18:].sum() * 1e-4,
+    "keys": lambda mask, cache: -1.0 if columns_of(cache.layers[0].keys) == 20 else 1.0,
     "cache": lambda mask, cache: -1.0 if cache.get_seq_length() % 7 == 0 else 1.0,
 }
 
@@ -341,3 +356,20 @@ def test_a_module_that_calls_triton_is_not_replayed():
         model.model.layers[2].mlp.activation_fn = Launches().to(DEVICE)
     check(pair, **text_prompts(9))
     assert "Launches.forward" in hfaccel.report(pair.fast).graph_obstacle
+
+
+@pytest.mark.pairwise(strength=1)
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text", "qwen3_moe"])
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+def test_a_whole_model_that_is_a_checkpoints_code_is_replayed(kind, attention, monkeypatch):
+    stock = text_model(kind, attn_implementation=attention)
+    home = sys.modules[type(stock).__module__]
+    module = types.ModuleType(f"transformers_modules.{kind}")
+    module.__package__, module.__file__ = home.__package__, home.__file__
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    exec(compile(inspect.getsource(home), home.__file__, "exec"), vars(module))
+    own = getattr(module, type(stock).__name__)(stock.config).to(DEVICE).eval()
+    own.load_state_dict(stock.state_dict())
+    own.generation_config = stock.generation_config
+    check(Pair(stock, hfaccel.patch(own)), **text_prompts(9, 4))
+    assert hfaccel.report(own).cuda_graph, hfaccel.report(own).graph_obstacle
