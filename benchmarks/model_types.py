@@ -17,6 +17,7 @@ import torch
 import transformers
 
 import hfaccel
+from hfaccel.errors import NO_REMEDY
 from tests.helpers.tiny_models import DEVICE, TEXT_TYPES, text_model, text_prompts
 
 
@@ -45,7 +46,7 @@ def survey(kind: str, new_tokens: int) -> dict[str, Any] | None:
         "same_tokens": is_same,
         "executor": report.executor,
         "graphs": report.cuda_graph and not notes,
-        "reason": report.reason or "".join(notes),
+        "reason": report.reason or "".join(notes).removesuffix(f"; {NO_REMEDY}"),
     }
 
 
@@ -59,7 +60,10 @@ def main() -> None:
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     record = {"device": device, "versions": versions, "new_tokens": arguments.new_tokens}
     results = []
-    with multiprocessing.get_context("spawn").Pool(arguments.workers) as pool:
+    # A process for each type: after a device-side assertion on stock, no later type could run.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["hfaccel.api", "tests.helpers.tiny_models"])
+    with context.Pool(arguments.workers, maxtasksperchild=1) as pool:
         work = partial(survey, new_tokens=arguments.new_tokens)
         for result in filter(None, pool.imap_unordered(work, TEXT_TYPES)):
             results = sorted([*results, result], key=lambda row: row["type"])

@@ -258,7 +258,8 @@ def test_a_capture_takes_back_memory_that_torch_has_only_cached(monkeypatch):
             assert_same(generate(pair.fast, **prompts(9)), expected)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert len(limits) == 2
+    assert len(limits) in (1, 2)  # Newer torch frees it within the first attempt.
+    assert_on_graphs(pair.fast)
 
 
 def test_the_prefix_cache_survives_an_interrupt_at_any_line():
