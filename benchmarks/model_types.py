@@ -8,6 +8,7 @@ HFACCEL_TEST_DEVICE=cuda chooses the GPU. docs/models.md's table is rendered fro
 import argparse
 import json
 import multiprocessing
+import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,8 @@ import transformers
 import hfaccel
 from hfaccel.errors import NO_REMEDY
 from tests.helpers.tiny_models import DEVICE, TEXT_TYPES, text_model, text_prompts
+
+_has_run = False  # In this process.
 
 
 def survey(kind: str, new_tokens: int) -> dict[str, Any] | None:
@@ -50,6 +53,20 @@ def survey(kind: str, new_tokens: int) -> dict[str, Any] | None:
     }
 
 
+def attempt(kind: str, new_tokens: int) -> tuple[str, bool, dict[str, Any] | None]:
+    """Survey a type, unless a device-side assertion on stock has cost this process its GPU."""
+    global _has_run
+    try:
+        torch.zeros(1, device=DEVICE).item()
+    except RuntimeError:
+        if not _has_run:
+            raise
+        time.sleep(5)  # So that the other workers get most of the types.
+        return kind, False, None
+    _has_run = True
+    return kind, True, survey(kind, new_tokens)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--new-tokens", type=int, default=300)
@@ -60,14 +77,19 @@ def main() -> None:
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     record = {"device": device, "versions": versions, "new_tokens": arguments.new_tokens}
     results = []
-    # A process for each type: after a device-side assertion on stock, no later type could run.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["hfaccel.api", "tests.helpers.tiny_models"])
-    with context.Pool(arguments.workers, maxtasksperchild=1) as pool:
-        work = partial(survey, new_tokens=arguments.new_tokens)
-        for result in filter(None, pool.imap_unordered(work, TEXT_TYPES)):
-            results = sorted([*results, result], key=lambda row: row["type"])
-            arguments.json.write_text(json.dumps(record | {"results": results}, indent=1) + "\n")
+    kinds = list(TEXT_TYPES)
+    while kinds:
+        with multiprocessing.get_context("spawn").Pool(arguments.workers) as pool:
+            outcomes = pool.imap_unordered(
+                partial(attempt, new_tokens=arguments.new_tokens), kinds[:]
+            )
+            for kind, has_run, result in outcomes:
+                if has_run:
+                    kinds.remove(kind)
+                if result:
+                    results = sorted([*results, result], key=lambda row: row["type"])
+                    text = json.dumps(record | {"results": results}, indent=1)
+                    arguments.json.write_text(text + "\n")
     print(len(results), "types;", sum(row["graphs"] for row in results), "with graphs")
     print("Other tokens than stock's:", [row["type"] for row in results if not row["same_tokens"]])
 
