@@ -258,7 +258,8 @@ def test_a_capture_takes_back_memory_that_torch_has_only_cached(monkeypatch):
             assert_same(generate(pair.fast, **prompts(9)), expected)
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
-    assert len(limits) in (1, 2)  # Newer torch frees it within the first attempt.
+    # Some release after 2.11 began to free it within the first attempt.
+    assert len(limits) == 2 or (len(limits) == 1 and torch.__version__ >= "2.12")
     assert_on_graphs(pair.fast)
 
 
