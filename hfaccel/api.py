@@ -9,12 +9,12 @@ from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.errors import Unsupported, warn
 from hfaccel.executors.fused.families import decoder_of, family_of, family_of_class, has_family
+from hfaccel.patches.call.generic.eligibility import generating_models
 from hfaccel.patches.compat.versions import warn_if_untested
 from hfaccel.patches.compat.wrappers import unwrap_model
-from hfaccel.patches.generic.eligibility import generating_models
-from hfaccel.patches.in_flight import PATCHING_LOCK, stay_patched, unpatch_model
-from hfaccel.patches.report import Report
-from hfaccel.patches.state import PATCH_STATES, PatchState
+from hfaccel.patches.model.in_flight import PATCHING_LOCK, stay_patched, unpatch_model
+from hfaccel.patches.model.report import Report
+from hfaccel.patches.model.state import PATCH_STATES, PatchState
 from hfaccel.patches.subclasses import (
     base_model_members,
     image_model_members,

@@ -128,7 +128,7 @@ class AutoPatch:
         """Patch a model that is new to us, and say if it was. The program's own choice stands."""
         from transformers import PreTrainedModel
 
-        from hfaccel.patches.state import PATCH_STATES
+        from hfaccel.patches.model.state import PATCH_STATES
 
         if not isinstance(model, PreTrainedModel) or model in self._met:
             return False

@@ -19,7 +19,7 @@ from hfaccel.cli.diagnosis import explained, explained_generation
 from hfaccel.cli.loading import load_model, load_processor
 from hfaccel.cli.prompts import add_image_argument, encode, read_images, read_prompts, tokenizer_of
 from hfaccel.patches.compat.wrappers import unwrap_model
-from hfaccel.patches.report import Report
+from hfaccel.patches.model.report import Report
 
 PROMPTS = (
     "Explain why the sky is blue.",

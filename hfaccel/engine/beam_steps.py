@@ -9,7 +9,7 @@ from torch import Tensor
 
 from hfaccel.cache.kv_cache import KVCache
 from hfaccel.engine.engine import Engine
-from hfaccel.engine.scheduler import Step
+from hfaccel.engine.paged_blocks import Step
 from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.attention.reorder import MAX_BEAMS

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from hfaccel.cache.kv_cache import KVCache
 from hfaccel.cache.prefix_tree import PrefixTree, labels_of
-from hfaccel.engine.cuda_graphs import GraphCache
-from hfaccel.engine.model_runner import ModelRunner
+from hfaccel.engine.paged_blocks import Scheduler, Step
+from hfaccel.engine.paged_runner import ModelRunner
 from hfaccel.engine.prefix_cache import PrefixCache
-from hfaccel.engine.scheduler import Scheduler, Step
 from hfaccel.engine.sequence import Sequence, Status
+from hfaccel.engine.step_graph import GraphCache
 from hfaccel.engine.usage import Usage
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.runtime import joined_ranges, upload

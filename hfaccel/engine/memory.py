@@ -6,8 +6,8 @@ import torch
 
 from hfaccel.cache.block_table import missing_blocks
 from hfaccel.cache.kv_cache import KVCache
-from hfaccel.engine import scheduler
-from hfaccel.engine.continuous.scheduler import MAX_RUNNING_ROWS, too_large
+from hfaccel.engine import paged_blocks as scheduler
+from hfaccel.engine.scheduler import MAX_RUNNING_ROWS, too_large
 from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE

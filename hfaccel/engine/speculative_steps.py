@@ -10,8 +10,8 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from hfaccel.engine.decode_loop import Steps
 from hfaccel.engine.drafts import Acceptance, DraftCosts, Drafter, draft_lengths
+from hfaccel.engine.in_step import Steps
 from hfaccel.engine.sampler import Scores
 
 

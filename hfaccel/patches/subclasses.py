@@ -13,18 +13,18 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hfaccel.guards import is_foreign
 from hfaccel.inspection import USER_CLASS, unpatched
-from hfaccel.patches.batching.entry import init_manager
-from hfaccel.patches.call import run_decoding
+from hfaccel.patches.cache.paged_cache import PagedCache
+from hfaccel.patches.call.fused.padded_forward import PaddedForward
+from hfaccel.patches.call.fused.passes import run_pass
+from hfaccel.patches.call.fused.restart import restart_members
 from hfaccel.patches.compat.versions import CACHE_KEYWORD, changed_internals, with_deprecations
-from hfaccel.patches.image_request import generate_codes
-from hfaccel.patches.in_flight import in_flight, state_of
-from hfaccel.patches.overrides import overridden, overrides
-from hfaccel.patches.padded_forward import PaddedForward
-from hfaccel.patches.paged_cache import PagedCache
-from hfaccel.patches.passes import run_pass
-from hfaccel.patches.report import Report
-from hfaccel.patches.restart import restart_members
-from hfaccel.patches.state import PATCH_STATES, PatchState
+from hfaccel.patches.model.in_flight import in_flight, state_of
+from hfaccel.patches.model.overrides import overridden, overrides
+from hfaccel.patches.model.report import Report
+from hfaccel.patches.model.state import PATCH_STATES, PatchState
+from hfaccel.patches.modes.batching.entry import init_manager
+from hfaccel.patches.modes.decoding import run_decoding
+from hfaccel.patches.modes.images import generate_codes
 from hfaccel.quantization.idle_offloading import drop_idle_offloading
 from hfaccel.quantization.staying_packed import staying_packed
 

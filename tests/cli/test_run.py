@@ -12,7 +12,7 @@ import pytest
 import hfaccel
 from hfaccel.cli import run
 from hfaccel.cli.tally import ACCELERATED, outcome_of, summary
-from hfaccel.patches.report import Report
+from hfaccel.patches.model.report import Report
 from tests.helpers.processes import ROOT, cpu_only, launch
 
 NO_CALLS = summary(Counter()) + "\n"

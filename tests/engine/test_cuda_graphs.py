@@ -9,9 +9,10 @@ import torch
 import hfaccel
 from hfaccel.bench.models import random_model
 from hfaccel.cache.batch_info import Phase
-from hfaccel.engine import cuda_graphs, scheduler
-from hfaccel.engine.cuda_graphs import StepGraph
-from hfaccel.engine.model_runner import ModelRunner
+from hfaccel.engine import paged_blocks as scheduler
+from hfaccel.engine import step_graph as cuda_graphs
+from hfaccel.engine.paged_runner import ModelRunner
+from hfaccel.engine.step_graph import StepGraph
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import flash
 from hfaccel.kernels.attention.flash import bundled_varlen

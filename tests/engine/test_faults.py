@@ -15,16 +15,17 @@ from hfaccel.cache import slab_pool
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
-from hfaccel.engine import cuda_graphs, scheduler
-from hfaccel.engine.cuda_graphs import GraphCache
+from hfaccel.engine import paged_blocks as scheduler
+from hfaccel.engine import step_graph as cuda_graphs
 from hfaccel.engine.graph_capture import Graph
-from hfaccel.engine.model_runner import ModelRunner
+from hfaccel.engine.paged_runner import ModelRunner
 from hfaccel.engine.sampler import Sampler
 from hfaccel.engine.sequence import Sequence
+from hfaccel.engine.step_graph import GraphCache
 from hfaccel.executors.fused.decoder import StageDecoder
 from hfaccel.kernels.attention.paged_kv import BlockLayout
-from hfaccel.patches.padded_batch import PaddedBatch
-from hfaccel.patches.state import PATCH_STATES
+from hfaccel.patches.cache.padded_batch import PaddedBatch
+from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import (
     ON_GPU,

@@ -9,7 +9,7 @@ import transformers
 
 import hfaccel
 from hfaccel.engine import noise, sampler
-from hfaccel.engine.model_runner import ModelRunner
+from hfaccel.engine.paged_runner import ModelRunner
 from hfaccel.kernels.sampling.noise import draw_layout
 from tests.helpers.models import ON_GPU, RETURNED
 from tests.helpers.pairs import (

@@ -10,8 +10,8 @@ import torch
 import hfaccel
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.cache.slab_pool import NO_BLOCK
-from hfaccel.patches.padded_batch import PaddedBatch
-from hfaccel.patches.state import PATCH_STATES
+from hfaccel.patches.cache.padded_batch import PaddedBatch
+from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import TINY, assert_on_graphs, ids_of
 from tests.helpers.pairs import (

@@ -15,7 +15,7 @@ from transformers.models.cohere import modeling_cohere
 import hfaccel
 from hfaccel.equivalents import package_kernel_cell
 from hfaccel.executors.generic.references import References
-from hfaccel.patches.batching.manager import BatchingManager
+from hfaccel.patches.modes.batching.manager import BatchingManager
 from tests.helpers.changes import calling
 from tests.helpers.hub import (
     DownloadedLayer,

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.patches.restart import restarts_whole
+from hfaccel.patches.call.fused.restart import restarts_whole
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import TINY
 from tests.helpers.pairs import Pair, build_pair, check, generate, prompts

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models
 import hfaccel
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.engine import drafts
-from hfaccel.engine.model_runner import ModelRunner
-from hfaccel.patches.generic import drafts as generic_drafts
+from hfaccel.engine.paged_runner import ModelRunner
+from hfaccel.patches.call.generic import drafts as generic_drafts
 from tests.helpers import recorded_graphs
 from tests.helpers.pairs import DEVICE, VOCAB_SIZE, build_model, build_pair
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from hfaccel.engine.cuda_graphs import StepGraph
+from hfaccel.engine.step_graph import StepGraph
 from hfaccel.executors.fused.decoder import StageDecoder
 from tests.helpers import recorded_graphs
 from tests.helpers.models import ON_GPU, RETURNED
@@ -38,7 +38,7 @@ def test_a_host_sync_during_a_capture_is_an_error(read):
 
 def test_a_setting_that_the_graph_key_lacks_gives_a_wrong_answer(pair, graphs, monkeypatch):
     check(pair, **prompts(9))
-    monkeypatch.setattr("hfaccel.engine.cuda_graphs.graph_key", lambda executor: 0)
+    monkeypatch.setattr("hfaccel.engine.step_graph.graph_key", lambda executor: 0)
     check(pair, **prompts(9))
     for model in pair:
         model.model.norm.variance_epsilon = 5.0

@@ -10,7 +10,7 @@ import transformers
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 import hfaccel
-from hfaccel.engine.model_runner import ModelRunner
+from hfaccel.engine.paged_runner import ModelRunner
 from tests.helpers.models import ids_of
 from tests.helpers.pairs import DEVICE, TIMEOUT_S, add_lora, build_model
 

@@ -11,11 +11,11 @@ import transformers
 
 import hfaccel
 from hfaccel.engine.beam_steps import BeamSteps
-from hfaccel.patches import loops
-from hfaccel.patches.beam_search import beams
-from hfaccel.patches.beam_search.beams import Ranking
-from hfaccel.patches.beam_search.candidates import RunningBeams
+from hfaccel.patches.call import arguments as loops
 from hfaccel.patches.compat.stock_code import BEAM_METHODS
+from hfaccel.patches.modes.beam_search import beams
+from hfaccel.patches.modes.beam_search.beams import Ranking
+from hfaccel.patches.modes.beam_search.candidates import RunningBeams
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import ON_GPU, RETURNED, assert_on_graphs, ids_of
 from tests.helpers.pairs import (

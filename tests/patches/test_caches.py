@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.engine import cuda_graphs
+from hfaccel.engine import step_graph as cuda_graphs
 from hfaccel.executors.fused.decoder import StageDecoder
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import RETURNED, ids_of

@@ -9,9 +9,9 @@ import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hfaccel
-from hfaccel.engine.continuous import scheduler
-from hfaccel.engine.continuous.loop import ContinuousLoop
-from hfaccel.engine.model_runner import ModelRunner
+from hfaccel.engine import scheduler
+from hfaccel.engine.free_loop import ContinuousLoop
+from hfaccel.engine.paged_runner import ModelRunner
 from tests.helpers.changes import calling, change_a_setting, unpatch
 from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (

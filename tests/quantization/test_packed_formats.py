@@ -15,7 +15,7 @@ from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import flash
 from hfaccel.kernels.gemm.packed import linear as packed
 from hfaccel.kernels.gemm.packed.reference import packed_reference
-from hfaccel.patches.state import PATCH_STATES
+from hfaccel.patches.model.state import PATCH_STATES
 from hfaccel.quantization.formats.compressed import is_compressed
 from hfaccel.quantization.packed import read_packed
 from tests.helpers.models import ON_GPU, TINY

@@ -14,8 +14,8 @@ from transformers.generation import utils as generation
 from hfaccel.errors import Unsupported
 from hfaccel.guards import Guard, guard_for, instance_override, is_foreign
 from hfaccel.inspection import MODULE_METHODS, package_of
-from hfaccel.patches.logits_processors import FUSABLE_CLASSES
-from hfaccel.patches.stopping import FUSABLE_CRITERIA
+from hfaccel.patches.call.logits_processors import FUSABLE_CLASSES
+from hfaccel.patches.call.stopping import FUSABLE_CRITERIA
 
 # These decide what each forward pass is given.
 _STEP_METHODS = (

@@ -10,9 +10,9 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.engine import generic_runner
+from hfaccel.engine import traced_graph as generic_runner
 from hfaccel.executors.generic import dense_cache
-from hfaccel.patches.state import PATCH_STATES
+from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.changes import calling
 from tests.helpers.pairs import (
     DEVICE,

@@ -7,7 +7,7 @@ import hfaccel
 from hfaccel.executors.generic import executor, fusion
 from hfaccel.kernels.attention.masked import masked_attention
 from hfaccel.kernels.generated import GeneratedKernel
-from hfaccel.patches.state import PATCH_STATES
+from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.pairs import WITH_LOGITS, assert_same, generate
 from tests.helpers.tiny_models import text_model, text_prompts
 

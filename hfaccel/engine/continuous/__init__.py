@@ -1,1 +1,0 @@
-"""Continuous batching: rows join, advance and leave by themselves, within a budget of KV."""

@@ -1,0 +1,1 @@
+"""The `Cache` that transformers sees, and its padded columns."""

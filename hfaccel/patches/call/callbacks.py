@@ -1,0 +1,125 @@
+"""Greedy and sampled text calls: stock's `_sample`, as a request to the engine's decode loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from hfaccel.engine.sampler import Sampler, Scores
+from hfaccel.kernels.runtime import upload
+from hfaccel.kernels.sampling.sampler import SamplingParams
+from hfaccel.patches.call.logits_processors import fused_params, ignored_columns, split_processors
+from hfaccel.patches.call.stopping import Stopping
+from hfaccel.patches.compat.versions import CACHE_KEYWORD
+
+
+class TextRequest:
+    """Calls the user's processors, criteria and streamer with stock's arguments. See `Request`."""
+
+    emits_first = False
+
+    def __init__(
+        self,
+        input_ids: Tensor,
+        processors: list[Any],
+        criteria: list[Any],
+        config: Any,
+        streamer: Any,
+        fuses: bool = True,
+    ) -> None:
+        """Unless it `fuses`, it calls every processor and criterion, even transformers' own."""
+        self.config, self.streamer = config, streamer
+        returned = config.return_dict_in_generate
+        self.scores: tuple[Tensor, ...] | None = () if returned and config.output_scores else None
+        self.logits: tuple[Tensor, ...] | None = () if returned and config.output_logits else None
+        self.stopping = Stopping(criteria, config, input_ids.device, fuses)
+        called, self._fused = list(processors), list[Any]()
+        ignored = ignored_columns(called)
+        if fuses and self.scores is None and (ignored is None or len(ignored) == len(input_ids)):
+            called, self._fused = split_processors(called, config.do_sample)
+        self.processors = transformers.LogitsProcessorList(called)
+        self.ignored_columns, penalised = ignored_columns(self._fused), input_ids
+        if self.ignored_columns is not None:
+            columns = torch.arange(input_ids.shape[1], device=input_ids.device)
+            is_ignored = columns < self.ignored_columns.to(columns.device)[:, None]
+            penalised = input_ids.masked_fill(is_ignored, torch.iinfo(input_ids.dtype).max)
+        self.sampler = Sampler(config.do_sample, penalised, self.stopping.pad_token_id)
+        self.sampler.params = fused_params(self._fused) or SamplingParams()
+        self.sampler.eos_token_ids = self.stopping.eos_token_ids()
+        self.sampler.tracks_seen_tokens = any(hasattr(x, "penalty") for x in self._fused)
+
+        self.input_ids, self._length = input_ids, input_ids.shape[1]
+        self.tokens_left: float = max(self.stopping.max_length - self._length, 1)
+        self.unfinished = np.ones(len(input_ids), np.int64)
+        self.num_generated = 0
+        # If no callback reads the ids, they are joined once, at the end.
+        self._ids_are_read = bool(self.processors or self.stopping.called)
+        self._new_tokens: list[np.ndarray] = []
+
+    def process_logits(self, logits: Scores) -> Scores:
+        if self.processors or self.scores is not None or self.logits is not None:
+            raw = logits.values.to(self.sampler.device)[logits.rows].float()
+            scores = self._call(self.processors, self.processors, self.input_ids, raw)
+            self.record(raw, scores)
+            logits = Scores(scores, self.sampler.all_rows, scores.dtype)
+        return logits
+
+    def check_stop(self, tokens: Tensor, unfinished: Tensor) -> Tensor:
+        """Apply the criteria that the sampler, which finds EOS, has not."""
+        self._length += 1
+        is_last = self.stopping.reached(self._length)
+        if self._ids_are_read:
+            self.input_ids = torch.cat([self.input_ids, tokens[:, None]], dim=-1)
+            if criteria := self.stopping.called:
+                unfinished *= ~self._call(criteria, criteria, self.input_ids, self.scores)
+            tokens = self.input_ids[:, -1]
+        self.tokens_left = 0 if is_last else max(self.stopping.max_length - self._length, 1)
+        return tokens
+
+    def emit(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
+        self._new_tokens.append(tokens)
+        self.unfinished, self.num_generated = unfinished, self.num_generated + 1
+        if self.streamer is not None:
+            self._call(self.streamer.put, self.streamer, torch.from_numpy(tokens.copy()))
+
+    def can_run_ahead(self) -> bool:
+        return True
+
+    def is_stale(self) -> bool:
+        return False
+
+    def embed(self, next_inputs: Tensor) -> Tensor | None:
+        return next_inputs
+
+    def on_advance(self) -> None:
+        pass
+
+    def record(self, logits: Tensor, scores: Tensor) -> None:
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+
+    def sequences(self) -> Tensor:
+        if self._ids_are_read or not self._new_tokens:
+            return self.input_ids
+        new_tokens = upload(np.stack(self._new_tokens, 1), self.input_ids.device)
+        return torch.cat([self.input_ids, new_tokens], dim=-1)
+
+    def finish(self, sequences: Tensor, cache: Any) -> Any:
+        """End the stream, and return what stock's `_sample` returns."""
+        if self.streamer is not None:
+            self.streamer.end()
+        if not self.config.return_dict_in_generate:
+            return sequences
+        return GenerateDecoderOnlyOutput(
+            sequences=sequences, scores=self.scores, logits=self.logits, **{CACHE_KEYWORD: cache}
+        )
+
+    def _call(self, callback: Callable[..., Any], owner: Any, *args: Any) -> Any:
+        """Call a method of `owner`: the processors, the criteria or the streamer."""
+        return callback(*args)

@@ -1,0 +1,1 @@
+"""The ways to generate: sampling, beam search, images and `generate_batch`."""
