@@ -12,15 +12,11 @@ from hfaccel.executors.fused.families import decoder_of, family_of, family_of_cl
 from hfaccel.patches.call.generic.eligibility import generating_models
 from hfaccel.patches.compat.versions import warn_if_untested
 from hfaccel.patches.compat.wrappers import unwrap_model
+from hfaccel.patches.members import base_model_members, image_model_members, model_members
 from hfaccel.patches.model.in_flight import PATCHING_LOCK, stay_patched, unpatch_model
 from hfaccel.patches.model.report import Report
-from hfaccel.patches.model.state import PATCH_STATES, PatchState
-from hfaccel.patches.subclasses import (
-    base_model_members,
-    image_model_members,
-    model_members,
-    swap_class,
-)
+from hfaccel.patches.model.state import PATCH_STATES, Options, PatchState
+from hfaccel.patches.model.subclasses import swap_class
 from hfaccel.quantization.convert import quantize_model
 from hfaccel.quantization.kv_scales import KVScales, read_kv_scales
 
@@ -72,11 +68,12 @@ def patch(
             swap_class(module, members)
             if members is model_members:
                 PATCH_STATES[module] = state
-    state.strict, state.executor = strict, executor
-    state.kv_memory, state.batch_threads, state.speculate = max_kv_bytes, batch_threads, speculate
-    state.fp8_kv, state.kv_scales = bool(kv_cache), scales
-    if budget != (state.prefix_tree.budget if state.prefix_tree else None):
-        state.prefix_tree = PrefixTree(budget) if budget else None
+    tree = state.options.prefix_tree
+    if budget != (tree.budget if tree else None):
+        tree = PrefixTree(budget) if budget else None
+    state.options = Options(
+        strict, executor, bool(kv_cache), scales, tree, max_kv_bytes, batch_threads, speculate
+    )
     return model
 
 
@@ -114,7 +111,7 @@ def report(model: object) -> Report:
 
 
 def release(model: object) -> None:
-    """Give back the memory of the model's CUDA graphs and prefix cache. It stays patched."""
+    """Free all that the model keeps between calls, such as CUDA graphs. It stays patched."""
     if state := PATCH_STATES.get(unwrap_model(model)):
         state.release()
 

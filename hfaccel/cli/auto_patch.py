@@ -94,7 +94,7 @@ class AutoPatch:
     def _patching(self, stock: Method, name: str) -> Method:
         @functools.wraps(stock)
         def patch_then_call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-            from hfaccel.patches.subclasses import reported_generate
+            from hfaccel.patches.members import reported_generate
 
             is_overridden = getattr(type(model), name, None) is not method
             # If it is patched only now, this call has gone past the patched class's method.

@@ -1,99 +1,115 @@
-"""The decode loop's steps on paged sequences: the scheduler plans each, and the runner runs it."""
+"""The passes of a batch whose rows keep in step, on an engine of its own. See `Steps`.
 
-import math
+For a lone row, a draft is verified in one pass, whose logits are kept. While the tokens that the
+loop samples are the draft's, each step takes the next of those logits and runs nothing.
+"""
+
+import sys
+from collections import deque
 
 import numpy as np
 from torch import Tensor
 
-from hfaccel.cache.kv_cache import KVCache
-from hfaccel.engine.drafts import DraftCosts
 from hfaccel.engine.engine import Engine
-from hfaccel.engine.paged_blocks import Step, steps_worth_describing
-from hfaccel.engine.sampler import Sampler, Scores
+from hfaccel.engine.runner import Step
+from hfaccel.engine.sampler import Scores
 from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels.runtime import upload
 
 
-class ScheduledSteps:
-    """See `VerifyingSteps`."""
-
-    step: Step  # The latest that was executed.
-
+class BatchSteps:
     def __init__(
-        self,
-        engine: Engine,
-        sampler: Sampler,
-        kv_cache: KVCache,
-        sequences: list[Sequence],
-        *,
-        may_run_ahead: bool = True,
-        rows_may_leave: bool = False,
+        self, engine: Engine, sequences: list[Sequence], may_run_ahead: bool, rows_leave: bool
     ) -> None:
-        self.engine, self.sampler = engine, sampler
-        self.vocab_size = engine.executor.vocab_size
-        self.scheduler, executor = engine.scheduler(kv_cache, sequences), engine.executor
-        # An unknown pad id is an error, but only once a finished row feeds it back.
-        can_skip = executor.can_skip_work and 0 <= (sampler.pad_token_id or 0) < executor.vocab_size
-        is_async = engine.runner.uses_graphs and sampler.device.type == executor.device.type
-        self.runs_ahead = can_skip and may_run_ahead and is_async
-        self.rows_leave = can_skip and rows_may_leave
-        if executor.ranks.are_several:
-            # They have to run the same passes, even if their generators differ.
-            wishes = (self.runs_ahead, self.rows_leave and not sampler.do_sample)
-            self.runs_ahead, self.rows_leave = map(
-                all, zip(*executor.ranks.gather(wishes), strict=True)
-            )
+        """The sequences have their prompts' KV, and one request, whose sampler has begun."""
+        self.engine = engine
+        self.rows_leave = rows_leave
+        self._sequences = sequences
+        self._request = sequences[0].request
+        assert self._request.sampler is not None
+        self._sampler = self._request.sampler
+        self._may_run_ahead = (
+            may_run_ahead and self._sampler.device.type == engine.runner.device.type
+        )
+        self._step: Step | None = None  # The latest that was launched, unless a draft stood in.
         self._tokens = np.zeros(0, np.int64)  # The latest that reached the host.
-        self._unfinished = np.ones(len(sampler.all_rows), bool)
+        self._has_tokens = False  # They are those that the next pass is given.
+        self._unfinished = np.ones(len(self._sampler.all_rows), bool)
         self._running: Tensor | None = None  # The running rows on the device, once some have left.
-        self._logit_rows = sampler.all_rows
-        self._num_alike = math.inf  # Steps since a row last left.
+        self._logit_rows = self._sampler.all_rows
+        self._verified: deque[tuple[int, Tensor]] = deque()  # A token, and the logits after it.
+        for sequence in sequences:
+            sequence.slot = sequence.row  # A token reaches `ids` only with its pass's commit.
+        engine.scheduler.add(sequences)
+        engine.draft_lengths()  # Any drafter has to see every token.
 
     @property
     def has_finished_rows(self) -> bool:
         return not self._unfinished.all()
 
-    def execute(self, next_inputs: Tensor, tokens_left: float) -> Scores:
-        most = steps_worth_describing(len(self.scheduler.running), self._num_alike)
-        self.step = self.scheduler.schedule(self.engine.max_scheduled_steps(min(tokens_left, most)))
-        self._num_alike += 1
+    @property
+    def runs_ahead(self) -> bool:
+        can = self._may_run_ahead and self.engine.runner.runs_ahead
+        return can and not (self._verified or self.engine.draft_lengths())
+
+    def launch(self, next_inputs: Tensor, tokens_left: float) -> Scores:
+        scheduler = self.engine.scheduler
+        self._request.max_new_tokens = scheduler.running[0].num_answered + tokens_left
+        self._step = None
+        if (logits := self._verified_logits(next_inputs)) is not None:
+            return Scores(logits, self._logit_rows)
+        self._step = scheduler.schedule()
+        assert self._step is not None
         if self._running is not None:
             next_inputs = next_inputs.index_select(0, self._running)
-        logits = self.engine.run_step(self.step, next_inputs[:, None])
-        return Scores(logits[:, 0], self._logit_rows)
+        return Scores(self.engine.launch(self._step, next_inputs[:, None])[:, 0], self._logit_rows)
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         self._tokens = tokens
-        if self.sampler.pad_token_id is not None:  # Otherwise stopped rows go on generating.
-            self._finish(np.flatnonzero(self._unfinished > unfinished))
-        if not self.runs_ahead:
-            self.engine.check_ids(tokens)
+        self._has_tokens = True
+        if self._sampler.pad_token_id is not None:  # Otherwise stopped rows go on generating.
+            self._finish(np.flatnonzero(self._unfinished > unfinished).tolist())
+        if not self._may_run_ahead:
+            self.engine.runner.check_ids(tokens)
+        if drafter := self._sequences[0].drafter:
+            drafter.add(int(tokens[0]))
 
-    def accept(self) -> None:
-        self.engine.advance(self.scheduler, self.step, self._tokens[:, None])
+    def commit(self) -> None:
+        tokens = self._tokens.tolist()
+        self._has_tokens = False
+        for sequence in self.engine.scheduler.running:  # With guidance, two have the same token.
+            sequence.ids.append(tokens[sequence.row % len(tokens)])
+        if self._step:
+            self.engine.commit(self._step)
+        else:
+            self.engine.accept(self._sequences[0])
 
-    def max_draft(self, costs: DraftCosts, tokens_left: float) -> float:
-        return costs.limit(self.scheduler.sequences[0].seq_len, tokens_left)
+    def _verified_logits(self, next_inputs: Tensor) -> Tensor | None:
+        """Take the logits after this token from a draft's pass, if there is or should be one."""
+        if not (self._has_tokens and self._sequences[0].drafter):
+            return None
+        token = int(next_inputs)  # A criterion may have changed it.
+        if self._verified and self._verified[0][0] != token:
+            self._verified.clear()
+        if not self._verified and (launched := self.engine.launch_drafts([token])):
+            (draft,), logits = launched
+            self._verified.extend(zip([token, *draft], logits[:, None], strict=True))
+        return self._verified.popleft()[1] if self._verified else None
 
-    def verify(self, ids: list[int]) -> list[Tensor]:
-        engine, tokens = self.engine, np.array([ids])
-        engine.check_ids(tokens[:, :1])
-        step = self.scheduler.schedule(query_len=len(ids))
-        positions = step.batch.sequences[0].next_position + np.arange(len(ids))
-        logits = engine.run_step(step, upload(tokens, engine.executor.device), positions)
-        # Each `accept` counts one token of it.
-        self.step = Step(step.batch._replace(query_lens=np.ones(1, np.int64)), 0)
-        return list(logits.unbind(1))
-
-    def take(self, next_inputs: Tensor, logits: Tensor) -> Scores:
-        return Scores(logits, self.sampler.all_rows)
-
-    def _finish(self, rows: np.ndarray) -> None:
-        if not len(rows):
+    def _finish(self, rows: list[int]) -> None:
+        if not rows:
             return
+        scheduler = self.engine.scheduler
         self._unfinished[rows] = False
-        self.scheduler.finish(rows, self.rows_leave)
-        if self.rows_leave:
-            device, self._num_alike = self.sampler.device, 0
-            self._running = upload(self.scheduler.running, device)
-            self._logit_rows = upload(np.maximum(self._unfinished.cumsum() - 1, 0), device)
+        finished = [self._sequences[row] for row in rows]
+        if not self.rows_leave:
+            for sequence in finished:
+                scheduler.memory.offer(sequence)
+                sequence.num_stored = sys.maxsize  # Only pad tokens follow.
+            return
+        for sequence in finished:
+            sequence.is_done = True
+        scheduler.remove(finished)
+        device = self._sampler.device
+        self._running = upload(np.flatnonzero(self._unfinished), device)
+        self._logit_rows = upload(np.maximum(self._unfinished.cumsum() - 1, 0), device)

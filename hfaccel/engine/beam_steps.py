@@ -7,10 +7,10 @@ the device copies into them the last few tokens in which the row differs from it
 import numpy as np
 from torch import Tensor
 
-from hfaccel.cache.kv_cache import KVCache
 from hfaccel.engine.engine import Engine
-from hfaccel.engine.paged_blocks import Step
-from hfaccel.engine.sequence import Sequence
+from hfaccel.engine.paged_runner import PagedRunner
+from hfaccel.engine.runner import Step
+from hfaccel.engine.sequence import UNKNOWN_ID, Sequence
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.attention.reorder import MAX_BEAMS
 from hfaccel.kernels.backend import backend_for
@@ -19,35 +19,36 @@ from hfaccel.kernels.runtime import launching_on, upload
 MAX_UNSHARED_BYTES = 1 << 30  # The answers' KV, which forks would have shared in large part.
 
 
-def can_reorder_in_place(engine: Engine, num_beams: int, num_new_tokens: int) -> bool:
+def can_reorder_in_place(runner: PagedRunner, num_beams: int, num_new_tokens: int) -> bool:
     """`num_new_tokens` is the most that all rows together may get."""
-    executor = engine.executor
+    executor = runner.executor
     token_bytes = sum(group.token_bytes for group in executor.cache_groups)
     return (
-        engine.runner.uses_graphs
-        and executor.can_skip_work
-        and not (executor.state_groups or executor.ranks.are_several or engine.prefix_cache)
+        runner.runs_ahead
+        and not (executor.state_groups or executor.ranks.are_several or runner.memory.prefix_cache)
         and num_beams <= MAX_BEAMS
         and num_new_tokens * token_bytes <= MAX_UNSHARED_BYTES
     )
 
 
 class BeamSteps:
-    _step: Step  # The latest that was executed.
+    _step: Step  # The latest that was launched.
 
-    def __init__(
-        self, engine: Engine, kv_cache: KVCache, sequences: list[Sequence], num_beams: int
-    ) -> None:
-        """A prompt's sequences are neighbours, and hold the same tokens."""
-        self.engine, self.scheduler = engine, engine.scheduler(kv_cache, sequences)
+    def __init__(self, runner: PagedRunner, sequences: list[Sequence], num_beams: int) -> None:
+        """A prompt's sequences are neighbours, and hold the same tokens. All have one request."""
         self.num_beams = num_beams
+        self._runner = runner
+        self._sequences = sequences
+        self._engine = Engine(runner)
+        self._engine.scheduler.add(sequences)
         # [rows, beams] How many last tokens of a row differ from those of each beam of its prompt.
         self._differing = np.zeros((len(sequences), num_beams), np.int64)
 
     def reorder(self, parents: Tensor) -> None:
         """Queue the copies that make each row its parent, [rows], a beam of its own prompt."""
-        kv_cache, sequences = self.scheduler.kv_cache, self.scheduler.sequences
-        device = self.engine.executor.device
+        kv_cache = self._runner.memory.kv_cache
+        sequences = self._sequences
+        device = self._runner.device
         for group, pool in enumerate(kv_cache.pools):
             differing = np.minimum(self._differing, kv_cache.eviction_windows.get(group, 1 << 30))
             if not (most := int(differing.max())):
@@ -65,14 +66,18 @@ class BeamSteps:
                     table, parents, self.num_beams, pool.layout, pool.block_size, pool.storage
                 )
 
-    def execute(self, tokens: Tensor, tokens_left: float) -> Tensor:
+    def launch(self, tokens: Tensor) -> Tensor:
         """Queue the pass that follows these tokens, [rows]. Returns logits [rows, vocab_size]."""
-        self._step = self.scheduler.schedule(tokens_left)
-        return self.engine.run_step(self._step, tokens[:, None])[:, 0]
+        for sequence in self._sequences:
+            sequence.ids.append(UNKNOWN_ID)
+        step = self._engine.scheduler.schedule()
+        assert step is not None
+        self._step = step
+        return self._engine.launch(step, tokens[:, None])[:, 0]
 
-    def accept(self, parents: np.ndarray) -> None:
+    def commit(self, parents: np.ndarray) -> None:
         """Let the latest pass count. `parents` are the rows that it was reordered by."""
-        self.scheduler.advance(self._step)
+        self._engine.commit(self._step)
         columns = (parents % self.num_beams).reshape(-1, self.num_beams).repeat(self.num_beams, 0)
         self._differing = self._differing[parents[:, None], columns] + 1
         rows = np.arange(len(parents))

@@ -16,9 +16,9 @@ from torch import Tensor
 
 from hfaccel.cache.shared_prefix import MIN_SAVED_BYTES, can_share
 from hfaccel.executors.base import Executor
-from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 
-MIN_MATCH, MAX_MATCH = 2, 32
+MIN_MATCH = 2
+MAX_MATCH = 32
 MAX_DRAFT = 31
 MAX_VERIFIED_TOKENS = 64  # In one step. Beyond, a product costs more than reading its weights.
 MAX_DRAFTING_ROWS = 16
@@ -26,7 +26,8 @@ MAX_SIBLINGS = 7
 HOST_WAIT_MICROSECONDS = 1000  # The card's wait for the host, before and after a draft.
 # By the match's bit length: the share of guesses that are right in ordinary text.
 _PRIORS = (0.0, 0.0, 0.35, 0.6, 0.8, 0.9, 0.95)
-_PRIOR_WEIGHT, _MEMORY = 4.0, 0.98
+_PRIOR_WEIGHT = 4.0
+_MEMORY = 0.98
 
 
 class DraftCosts(NamedTuple):
@@ -36,14 +37,7 @@ class DraftCosts(NamedTuple):
     token: float
     context: float = 0.0  # Per draft token and token of its context.
     max_context: float = math.inf  # Of a longer one, a row's drafts read the KV only once.
-    # With a small sliding window, a draft that ran into the next block would add much to the KV.
-    stays_in_block: bool = False
     max_rows: int = MAX_DRAFTING_ROWS  # A batch that has had more drafts no more.
-
-    def limit(self, seq_len: int, tokens_left: float) -> float:
-        """Return the longest draft that may follow a sequence's next token."""
-        room = BLOCK_SIZE - seq_len % BLOCK_SIZE if self.stays_in_block else math.inf
-        return min(tokens_left, room) - 1
 
 
 def draft_costs(executor: Executor) -> DraftCosts | None:
@@ -52,8 +46,7 @@ def draft_costs(executor: Executor) -> DraftCosts | None:
         return None
     if executor.vocab_size > sys.maxunicode:
         return None
-    windows = (group.spec.sliding_window or math.inf for group in executor.cache_groups)
-    return _estimate_costs(executor)._replace(stays_in_block=min(windows) < 2 * BLOCK_SIZE)
+    return _estimate_costs(executor)
 
 
 def cpu_costs(has_experts: bool) -> DraftCosts:
@@ -101,10 +94,8 @@ class Drafter:
 
     def __init__(self, ids: np.ndarray, acceptance: Acceptance) -> None:
         codes = ids.clip(0, sys.maxunicode).astype("<u4")
-        self.text, self.acceptance = (
-            codes.tobytes().decode("utf-32-le", "surrogatepass"),
-            acceptance,
-        )
+        self.text = codes.tobytes().decode("utf-32-le", "surrogatepass")
+        self.acceptance = acceptance
         self.siblings: list[Drafter] = []  # Other samples of the same prompt.
         # The last `match` tokens also come before `_next`, in a sibling's text or in its own.
         self._sibling: Drafter | None = None

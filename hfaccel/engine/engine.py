@@ -1,180 +1,136 @@
-"""Extends sequences by tokens that the caller gives: a prompt, a draft or a beam's choice."""
-
-from typing import NamedTuple
+"""Runs sequences on either executor. A step is launched, and then committed or just dropped."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.cache.kv_cache import KVCache
-from hfaccel.cache.prefix_tree import PrefixTree, labels_of
-from hfaccel.engine.paged_blocks import Scheduler, Step
-from hfaccel.engine.paged_runner import ModelRunner
-from hfaccel.engine.prefix_cache import PrefixCache
-from hfaccel.engine.sequence import Sequence, Status
-from hfaccel.engine.step_graph import GraphCache
-from hfaccel.engine.usage import Usage
-from hfaccel.executors.base import Executor
-from hfaccel.kernels.runtime import joined_ranges, upload
-
-
-class Prompts(NamedTuple):
-    """New tokens for some sequences, packed one sequence after another."""
-
-    tokens: np.ndarray | Tensor  # Ids on the host, or embeddings [tokens, hidden_size].
-    positions: np.ndarray
-    max_position: int  # In the caller's whole batch, for RoPE that depends on it.
-    lengths: np.ndarray  # [sequences] May be 0.
-    num_outputs: np.ndarray  # [sequences] Hidden states are wanted for so many last tokens.
+from hfaccel.engine import drafts
+from hfaccel.engine.drafts import Acceptance, Drafter
+from hfaccel.engine.runner import Runner, Step
+from hfaccel.engine.scheduler import Scheduler
+from hfaccel.engine.sequence import Sequence
+from hfaccel.kernels.runtime import upload
 
 
 class Engine:
-    """Runs sequences on one executor, for one `generate()` call."""
-
     def __init__(
-        self, executor: Executor, graph_cache: GraphCache, prefix_tree: PrefixTree | None = None
+        self, runner: Runner, *, rows_may_wait: bool = False, speculate: bool = False
     ) -> None:
-        self.executor, self.runner = executor, ModelRunner(executor, graph_cache)
-        self.usage = Usage()
-        self.prefix_cache: PrefixCache | None = None  # Set while every cached token's id is known.
-        self._prefix_tree = prefix_tree if executor.supports_prefix_caching else None
+        self.runner = runner
+        self.scheduler = Scheduler(runner.memory, rows_may_wait)
+        self._costs = runner.draft_costs() if speculate else None
+        self._acceptance = Acceptance()
+        self._most_rows = 0  # That have run at once since the engine was last idle.
 
-    def scheduler(self, kv_cache: KVCache, sequences: list[Sequence]) -> Scheduler:
-        return Scheduler(kv_cache, sequences, self.prefix_cache)
+    def use_runner(self, runner: Runner) -> None:
+        """Go on with another runner. Raises Unsupported if the KV so far does not suit it."""
+        runner.take_over(self.runner)
+        self.runner = runner
+        self.scheduler.memory = runner.memory
+        self.scheduler.replan()
 
-    def prefill(
-        self, kv_cache: KVCache, sequences: list[Sequence], prompts: Prompts
-    ) -> tuple[Tensor | None, np.ndarray]:
-        """Compute the prompts' KV.
-
-        Returns the wanted hidden states, packed, and how many tokens of each prompt came from the
-        prefix cache.
-        """
-        ids = prompts.tokens if isinstance(prompts.tokens, np.ndarray) else None
-        is_first = not any(sequence.seq_len for sequence in sequences)
-        self.update_prefix_cache(ids is not None, prompts.positions, is_first)
-        scheduler, device = self.scheduler(kv_cache, sequences), self.executor.device
-        ends = prompts.lengths.cumsum()
-        final_lens = np.array([sequence.seq_len for sequence in sequences]) + prompts.lengths
-        # Per packed token, its place among the outputs; negative if it is not wanted.
-        from_end = np.arange(ends[-1]) - ends.repeat(prompts.lengths)
-        places = prompts.num_outputs.cumsum().repeat(prompts.lengths) + from_end
-        places[-from_end > prompts.num_outputs.repeat(prompts.lengths)] = -1
-        outputs: list[tuple[np.ndarray, Tensor]] = []
-
-        def compute(rows: list[int]) -> None:
-            missing = {row: int(final_lens[row]) - sequences[row].seq_len for row in rows}
-            missing = {row: count for row, count in missing.items() if count}
-            for batch in scheduler.schedule_prefill(missing, self.executor.tokens_are_independent):
-                left = final_lens[batch.rows] - [x.seq_len for x in batch.sequences]
-                index = joined_ranges(ends[batch.rows] - left, batch.query_lens)
-                if ids is None:
-                    assert isinstance(prompts.tokens, Tensor)
-                    inputs = prompts.tokens[upload(index, device)]
-                else:
-                    inputs = upload(ids[index], device)
-                wanted = np.flatnonzero(places[index] >= 0)
-                hidden_states = self.runner.run_prefill(
-                    batch, inputs, prompts.positions[index], prompts.max_position, wanted
-                )
-                outputs.append((places[index[wanted]], hidden_states))
-                scheduler.advance(Step(batch, 0))
-                if is_first:  # An earlier past has to survive, in case a later chunk fails.
-                    scheduler.evict_unreadable()
-
-        if self.prefix_cache and ids is not None:
-            labels = labels_of(ids, prompts.positions)
-            for sequence, own in zip(sequences, np.split(labels, ends[:-1]), strict=True):
-                sequence.labels += own.tobytes()
-        if self.prefix_cache and is_first:
-            limits = prompts.lengths - prompts.num_outputs
-            num_cached = self.prefix_cache.prefill(sequences, limits, compute)
+    def launch(self, step: Step, tokens: Tensor | None = None) -> Tensor:
+        """Queue a pass. See `Runner.run_step`, or if it has prompts, `Runner.run_prefill`."""
+        runner = self.runner
+        if step.prompts:
+            output = runner.run_prefill(step, tokens)
         else:
-            num_cached = np.zeros(len(sequences), np.int64)
-            compute(list(range(len(sequences))))
-        return _in_order(outputs), num_cached
+            assert tokens is not None
+            output = runner.run_step(step, tokens)
+        decoding = step.decodes.sequences if step.decodes else []
+        num_rows = len(decoding) + (len(step.prompts.sequences) if step.prompts else 0)
+        for usage in {x.request.usage for x in decoding}:
+            usage.count_step(num_rows, runner.is_replaying and not step.prompts)
+        if step.number == 0:
+            for usage in {x.request.usage for x in self.scheduler.running}:
+                usage.count_kv(runner.memory.budget.held)
+        return output
 
-    def extend(
-        self,
-        kv_cache: KVCache,
-        sequences: list[Sequence],
-        inputs: Tensor,
-        positions: np.ndarray | None = None,
-        host_ids: np.ndarray | None = None,
-    ) -> Tensor:
-        """Add a few tokens to every sequence. Returns logits [sequences, tokens, vocab_size].
+    def commit(self, step: Step) -> None:
+        """Let a pass count. For one with drafts, see `accept`."""
+        if batch := step.prompts:
+            for sequence, count in zip(batch.sequences, batch.query_lens.tolist(), strict=True):
+                in_prompt = max(min(sequence.prompt_len - sequence.seq_len, count), 0)
+                sequence.request.usage.prefill_tokens += in_prompt
+        self.scheduler.advance(step)
 
-        `inputs` are ids [sequences, tokens] or their embeddings. `host_ids` saves reading them.
+    def accept(self, sequence: Sequence) -> None:
+        """Let one more of the sequence's tokens count, of those that the latest pass verified."""
+        self.runner.memory.accept(sequence)
+        self.scheduler.replan()
+
+    # Tokens that the caller gives
+
+    def compute(self, sequences: list[Sequence]) -> Tensor | None:
+        """Compute the tokens that were given. Returns the wanted outputs, in order, if any ran."""
+        numbers = {sequence: number for number, sequence in enumerate(sequences)}
+        parts = []
+        owners = []
+        self.scheduler.add(sequences)
+        while step := self.scheduler.schedule():
+            assert step.prompts is not None
+            parts.append(self.launch(step))
+            own = [numbers[sequence] for sequence in step.prompts.sequences]
+            owners.append(np.repeat(own, step.prompts.num_outputs()))
+            self.commit(step)
+        if len(parts) < 2 and all((np.diff(x) >= 0).all() for x in owners):
+            return parts[0] if parts else None
+        order = np.concatenate(owners).argsort(kind="stable")
+        return torch.cat(parts)[upload(order, parts[0].device)]
+
+    def extend(self, sequences: list[Sequence], tokens: Tensor) -> Tensor:
+        """Compute the few tokens that each sequence was last given. See `Runner.run_step`."""
+        self.scheduler.running = sequences
+        step = self.scheduler.schedule_tokens([tokens.shape[1]] * len(sequences))
+        assert step is not None
+        logits = self.launch(step, tokens)
+        self.commit(step)
+        return logits
+
+    # Drafts
+
+    def draft_lengths(self) -> list[int] | None:
+        """Choose how far to draft for each running sequence. None if a plain step is better."""
+        sequences = self.scheduler.running
+        self._most_rows = max(self._most_rows, len(sequences)) if sequences else 0
+        if not (self._costs and sequences) or self._most_rows > self._costs.max_rows:
+            return None
+        drafters = self._drafters(sequences)
+        if self.scheduler.waiting or not any(drafter.match for drafter in drafters):
+            return None
+        limits = [min(self.runner.max_draft(x), x.tokens_left - 1) for x in sequences]
+        return drafts.draft_lengths(drafters, limits, self._costs)
+
+    def launch_drafts(self, tokens: list[int]) -> tuple[list[list[int]], Tensor] | None:
+        """Verify drafts after the running sequences' newest tokens, if that is likely to pay.
+
+        Returns the drafts, and the logits after each of all their tokens.
         """
-        if positions is not None:
-            self.update_prefix_cache(inputs.ndim == 2, positions, is_first=False)
-            for sequence, position in zip(sequences, positions[:, 0].tolist(), strict=True):
-                sequence.next_position = position
-        scheduler = self.scheduler(kv_cache, sequences)
-        step = scheduler.schedule(query_len=inputs.shape[1])
-        logits = self.run_step(step, inputs, positions)
-        if self.prefix_cache and host_ids is None:
-            host_ids = inputs.cpu().numpy()
-        self.advance(scheduler, step, host_ids, positions)
-        return logits
+        if not (lengths := self.draft_lengths()):
+            return None
+        runner = self.runner
+        guesses = []
+        for sequence, token, length in zip(self.scheduler.running, tokens, lengths, strict=True):
+            assert sequence.drafter is not None
+            guess = sequence.drafter.draft(length, runner.vocab_size)
+            guesses.append(runner.vet_draft(sequence, token, guess))
+        step = (
+            self.scheduler.schedule_tokens([1 + len(x) for x in guesses]) if any(guesses) else None
+        )
+        if step is None:
+            return None
+        pairs = zip(tokens, guesses, strict=True)
+        ids = np.array([[x for token, guess in pairs for x in (token, *guess)]])
+        runner.check_ids(ids)
+        return guesses, self.launch(step, upload(ids, runner.device))[0]
 
-    def run_step(self, step: Step, inputs: Tensor, positions: np.ndarray | None = None) -> Tensor:
-        """See `ModelRunner.run_step`."""
-        logits = self.runner.run_step(step, inputs, positions)
-        self.usage.count_step(len(step.batch.rows), self.runner.is_replaying)
-        return logits
-
-    def advance(
-        self,
-        scheduler: Scheduler,
-        step: Step,
-        ids: np.ndarray | None,
-        positions: np.ndarray | None = None,
-    ) -> None:
-        """Accept a step that has run. `ids` [all rows, tokens] are for the prefix cache."""
-        if self.prefix_cache and ids is not None:
-            sequences = step.batch.sequences
-            if positions is None:
-                positions = np.array([[sequence.next_position] for sequence in sequences])
-            labels = labels_of(ids[step.batch.rows], positions)
-            for sequence, own in zip(sequences, labels, strict=True):
-                if sequence.status is Status.RUNNING:
-                    sequence.labels += own.tobytes()
-        scheduler.advance(step)
-
-    def max_scheduled_steps(self, tokens_left: float) -> float:
-        return 1 if self.executor.rope_depends_on_length else tokens_left
-
-    def check_ids(self, ids: np.ndarray) -> None:
-        vocab_size = self.executor.vocab_size
-        outside = ids[(ids < 0) | (ids >= vocab_size)]
-        if len(outside):
-            raise IndexError(
-                f"token id {outside[0]} is out of range: the vocabulary has {vocab_size} tokens"
-            )
-
-    def close(self) -> None:
-        """Stop using the prefix cache."""
-        if self.prefix_cache:
-            self.prefix_cache.close()
-        self.prefix_cache = None
-
-    def update_prefix_cache(self, has_ids: bool, positions: np.ndarray, is_first: bool) -> None:
-        """Use the prefix tree only for KV that this call made, from ids that labels can hold."""
-        if self._prefix_tree is None:
-            return
-        if not has_ids or abs(positions).max(initial=0) >= 1 << 30:
-            self.close()
-        elif is_first:
-            self.close()
-            self.prefix_cache = PrefixCache(self._prefix_tree, self.executor)
-
-
-def _in_order(outputs: list[tuple[np.ndarray, Tensor]]) -> Tensor | None:
-    """Join the chunks' hidden states by their places. None if nothing was computed."""
-    if not outputs:
-        return None
-    places, parts = zip(*outputs, strict=True)
-    joined, order = torch.cat(parts) if len(parts) > 1 else parts[0], np.concatenate(places)
-    is_sorted = (order[1:] > order[:-1]).all()
-    return joined if is_sorted else joined[upload(order.argsort(), joined.device)]
+    def _drafters(self, sequences: list[Sequence]) -> list[Drafter]:
+        if new := [x for x in sequences if x.drafter is None]:
+            for sequence in new:
+                sequence.drafter = Drafter(sequence.shown_ids(), self._acceptance)
+            for sequence in new:
+                alike = (x for x in sequences if x.shown_prompt is sequence.shown_prompt)
+                siblings = [x.drafter for x in alike if x.drafter and x is not sequence]
+                assert sequence.drafter is not None
+                sequence.drafter.siblings = siblings[: drafts.MAX_SIBLINGS]
+        return [x.drafter for x in sequences if x.drafter]

@@ -1,141 +1,117 @@
-"""The loop of every greedy or sampled call: schedule, execute, update, sample.
+"""The loop for calls whose callbacks see the whole batch at every step.
 
-With graphs, the next forward pass *runs ahead*: it is queued before the host learns whether to
-stop, so the GPU never waits for Python. Nothing else runs ahead, so callbacks and the random
-generator see stock's calls.
+The next pass may *run ahead*: it is queued before the host learns whether to stop, so the GPU
+never waits for Python. Nothing else does, so callbacks and the random generator see stock's calls.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from hfaccel.engine.sampler import Sampler, Scores
+from hfaccel.kernels.runtime import start_reading
 
 
-class Request(Protocol):
+class Callbacks(ABC):
     """The call that the loop serves. Its methods see every row, finished ones too."""
 
+    sampler: Sampler
     tokens_left: float  # How many more each row may get. `check_stop` keeps it up to date.
-    emits_first: bool  # `emit` might change weights unnoticed, so no pass is queued before it.
+    emits_first = False  # `emit` might change weights unnoticed, so no pass is queued before it.
 
+    @abstractmethod
     def process_logits(self, logits: Scores) -> Scores:
         """Apply whatever the sampler cannot."""
 
+    @abstractmethod
     def check_stop(self, tokens: Tensor, unfinished: Tensor) -> Tensor:
         """Clear `unfinished` for rows that stop here. Returns each sequence's next input."""
 
+    @abstractmethod
     def emit(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         """Take a step's tokens, which have reached the host."""
 
     def can_run_ahead(self) -> bool:
         """Whether a pass can be queued harmlessly before `is_stale` is asked."""
+        return True
 
     def is_stale(self) -> bool:
         """Whether a callback has changed the model or the cache, so that the loop has to end.
 
-        A pass that ran ahead is then dropped, and the request's owner goes on from there.
+        A pass that ran ahead is then dropped, and the loop's caller goes on from there.
         """
+        return False
 
     def embed(self, next_inputs: Tensor) -> Tensor | None:
         """Return the next pass's input: these ids, [rows], or else their embeddings.
 
-        None if embedding them has changed the model. The request's owner then finishes that pass.
+        None if embedding them has changed the model. The loop's caller then finishes that pass.
         """
+        return next_inputs
 
-    def on_advance(self) -> None:
+    def on_commit(self) -> None:
         """Note that every running sequence has one more token in the cache."""
 
 
 class Steps(Protocol):
-    """The forward passes of one batch."""
+    """The forward passes of one batch: on an engine of its own, or on a shared one."""
 
     @property
     def runs_ahead(self) -> bool:
-        """Whether the next pass may be executed and then never accepted."""
+        """Whether the next pass may be launched and then never committed."""
 
-    def execute(self, next_inputs: Tensor, tokens_left: float) -> Scores:
-        """Schedule and queue the pass that follows these tokens. See `Request.embed`."""
+    def launch(self, next_inputs: Tensor, tokens_left: float) -> Scores:
+        """Queue the pass that follows these tokens. See `Callbacks.embed`."""
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         """Act on sampled tokens after which generation goes on."""
 
-    def accept(self) -> None:
+    def commit(self) -> None:
         """Let the latest pass count."""
 
 
-class _Sampled(NamedTuple):
-    next_inputs: Tensor
-    read_status: Callable[[], np.ndarray]  # Waits for the sampler's result.
+def run_in_step(steps: Steps, callbacks: Callbacks, logits: Tensor) -> None:
+    """Generate from prefill's logits, [rows, vocab_size], until the call ends."""
+    sampler = callbacks.sampler
 
+    def sample(scores: Scores) -> tuple[Tensor, Callable[[], np.ndarray]]:
+        status = sampler.sample(callbacks.process_logits(scores))
+        return callbacks.check_stop(status[0], status[1]), start_reading(status)
 
-class _Emitted(NamedTuple):
-    tokens: np.ndarray
-    unfinished: np.ndarray
-    is_last: bool
-
-
-class DecodeLoop:
-    def __init__(self, steps: Steps, sampler: Sampler, request: Request) -> None:
-        self.steps, self.sampler, self.request = steps, sampler, request
-
-    def run(self, logits: Tensor) -> None:
-        """Generate from prefill's logits, [rows, vocab_size], until the request ends."""
-        steps, request = self.steps, self.request
-        sampled = self._sample(Scores(logits, self.sampler.all_rows))
-        del logits
-        while request.tokens_left > 0:
-            emitted = self._emit(sampled) if request.emits_first else None
-            if emitted and emitted.is_last:
-                return
-            runs_ahead = steps.runs_ahead and request.can_run_ahead()
-            if not runs_ahead and not self._update(emitted or self._emit(sampled)):
-                return
-            if (inputs := request.embed(sampled.next_inputs)) is None:
-                return
-            scores = steps.execute(inputs, request.tokens_left)
-            if runs_ahead and not self._update(emitted or self._emit(sampled)):
-                return
-            steps.accept()
-            request.on_advance()
-            sampled = self._sample(scores)
-            del scores
-        self._emit(sampled)
-
-    def _sample(self, logits: Scores) -> _Sampled:
-        status = self.sampler.sample(self.request.process_logits(logits))
-        next_inputs = self.request.check_stop(status[0], status[1])
-        return _Sampled(next_inputs, start_reading(status))
-
-    def _emit(self, sampled: _Sampled) -> _Emitted:
-        """Wait for the sampled tokens, and hand them to the request."""
-        tokens, unfinished, is_invalid = sampled.read_status()
+    def emit() -> np.ndarray:
+        tokens, unfinished, is_invalid = status = read_status()
         if is_invalid.any():
-            raise self.sampler.invalid_scores()
-        self.request.emit(tokens, unfinished)
-        return _Emitted(tokens, unfinished, self.request.tokens_left <= 0 or not unfinished.any())
+            raise sampler.invalid_scores()
+        callbacks.emit(tokens, unfinished)
+        return status
 
-    def _update(self, emitted: _Emitted) -> bool:
-        """Act on the tokens. Returns whether generation goes on."""
-        tokens, unfinished, is_last = emitted
-        if is_last or self.request.is_stale():
+    def goes_on(status: np.ndarray | None) -> bool:
+        tokens, unfinished, _ = emit() if status is None else status
+        if not unfinished.any() or callbacks.is_stale():
             return False
-        self.sampler.note_unfinished(unfinished)
-        self.steps.update(tokens, unfinished)
+        sampler.note_unfinished(unfinished)
+        steps.update(tokens, unfinished)
         return True
 
-
-def start_reading(tensor: Tensor) -> Callable[[], np.ndarray]:
-    """Queue a copy to the host. The result waits for that copy, not for later work."""
-    if not tensor.is_cuda:
-        return lambda: tensor.cpu().numpy().copy()
-    host = tensor.to("cpu", non_blocking=True)
-    copied = torch.cuda.current_stream(tensor.device).record_event()
-
-    def wait() -> np.ndarray:
-        copied.synchronize()
-        return host.numpy().copy()
-
-    return wait
+    next_inputs, read_status = sample(Scores(logits, sampler.all_rows))
+    del logits
+    while callbacks.tokens_left > 0:
+        emitted = emit() if callbacks.emits_first else None
+        if emitted is not None and not emitted[1].any():
+            return
+        runs_ahead = steps.runs_ahead and callbacks.can_run_ahead()
+        if not (runs_ahead or goes_on(emitted)):
+            return
+        if (inputs := callbacks.embed(next_inputs)) is None:
+            return
+        scores = steps.launch(inputs, callbacks.tokens_left)
+        if runs_ahead and not goes_on(emitted):
+            return
+        steps.commit()
+        callbacks.on_commit()
+        next_inputs, read_status = sample(scores)
+        del scores
+    emit()

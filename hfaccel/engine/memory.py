@@ -6,7 +6,7 @@ import torch
 
 from hfaccel.cache.block_table import missing_blocks
 from hfaccel.cache.kv_cache import KVCache
-from hfaccel.engine import paged_blocks as scheduler
+from hfaccel.engine import scheduler
 from hfaccel.engine.scheduler import MAX_RUNNING_ROWS, too_large
 from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.base import Executor
@@ -19,21 +19,31 @@ def free_bytes(device: torch.device) -> int:
     """Count what torch could still allocate. Of a computer's own memory, take only half."""
     if device.type != "cuda":
         return psutil.virtual_memory().available // 2
-    (free, total), allocated = torch.cuda.mem_get_info(device), torch.cuda.memory_allocated(device)
+    free, total = torch.cuda.mem_get_info(device)
+    allocated = torch.cuda.memory_allocated(device)
     allowed = int(total * torch.cuda.get_per_process_memory_fraction(device))
     return min(free + torch.cuda.memory_reserved(device), allowed) - allocated
 
 
-def default_budget(executor: Executor, num_rows: int = MAX_RUNNING_ROWS) -> int:
+def room_for_kv(
+    device: torch.device, hidden_size: int, vocab_size: int, num_rows: int = MAX_RUNNING_ROWS
+) -> float:
     """Return what is free, less the room for a pass's activations, logits and noise."""
-    headroom = 64 * scheduler.MAX_PREFILL_TOKENS * executor.hidden_size + (512 << 20)
-    headroom += 16 * min(num_rows, MAX_RUNNING_ROWS) * executor.vocab_size
-    groups, budgets = executor.cache_groups, []
+    headroom = 64 * scheduler.MAX_PREFILL_TOKENS * hidden_size + (512 << 20)
+    headroom += 16 * min(num_rows, MAX_RUNNING_ROWS) * vocab_size
+    free = free_bytes(device)
+    return max(free - headroom, free / 2)
+
+
+def default_budget(executor: Executor, num_rows: int = MAX_RUNNING_ROWS) -> int:
+    groups = executor.cache_groups
+    budgets = []
     # Each device has a fixed share of every token, so the fullest one sets the limit.
     for device in {group.spec.device for group in groups}:
         own = sum(group.token_bytes for group in groups if group.spec.device == device)
-        free, share = free_bytes(device), own / sum(group.token_bytes for group in groups)
-        budgets.append(int(max(free - headroom, free / 2) / share))
+        room = room_for_kv(device, executor.hidden_size, executor.vocab_size, num_rows)
+        share = own / sum(group.token_bytes for group in groups)
+        budgets.append(int(room / share))
     return min(budgets)
 
 
@@ -53,8 +63,9 @@ def most_bytes(executor: Executor, final_lens: np.ndarray, evicts: bool) -> int:
     return total + total // 16  # Pools grow by a little more than is asked for.
 
 
-def final_bytes(kv_cache: KVCache, sequences: list[Sequence], final_lens: list[int]) -> int:
-    """Count the bytes that the cache's sequences will hold once they have these lengths."""
+def final_bytes(kv_cache: KVCache, sequences: list[Sequence]) -> int:
+    """Count the bytes that the cache's sequences will hold once all their tokens have KV."""
+    final_lens = [len(sequence.ids) for sequence in sequences]
     total = sum(len(sequences) * pool.block_bytes for pool in kv_cache.state_pools)
     seq_lens = [sequence.seq_len for sequence in sequences]
     longest = max(final_lens)

@@ -54,6 +54,8 @@ class PhiloxNoise:
     def draw(self, steps: np.ndarray, rows: np.ndarray, vocab_size: int) -> Tensor:
         if self._layout is None:
             self._layout = _layout(self._device, self._num_rows, vocab_size)
+        if 2 * len(rows) >= self._num_rows and (steps == len(self._starts)).all():
+            return self._take_whole_step(rows, vocab_size)
         self._take_steps(int(steps.max()) + 1, self._layout)
         seeds, offsets = zip(*(self._starts[step] for step in steps.tolist()), strict=True)
         if len(set(seeds)) > 1:  # Somebody has seeded the generator during the call.
@@ -73,6 +75,15 @@ class PhiloxNoise:
                 if (generator.initial_seed(), generator.get_offset()) != end:
                     break
                 generator.set_offset(offset)
+
+    def _take_whole_step(self, rows: np.ndarray, vocab_size: int) -> Tensor:
+        """Make stock's own draw, which takes four numbers from each Philox round, and not one."""
+        noise = torch.empty(self._num_rows, vocab_size, dtype=torch.float32, device=self._device)
+        with DRAW_LOCK:
+            self._starts.append((self._generator.initial_seed(), self._generator.get_offset()))
+            noise.exponential_()
+        is_whole = np.array_equal(rows, np.arange(self._num_rows))
+        return noise if is_whole else noise[upload(rows, self._device)]
 
     def _take_steps(self, num_steps: int, layout: DrawLayout) -> None:
         while len(self._starts) < num_steps:
@@ -177,7 +188,8 @@ def fill_noise(noise: Tensor, is_wanted: np.ndarray) -> Tensor:
     The kernel takes one number from each Philox round, where torch takes four. So it pays only if
     less than a quarter of the rows are wanted.
     """
-    (num_rows, vocab_size), device = noise.shape, noise.device
+    num_rows, vocab_size = noise.shape
+    device = noise.device
     num_wanted = np.count_nonzero(is_wanted)
     pays = (num_rows - 4 * num_wanted) * vocab_size >= MIN_SKIPPED_NUMBERS
     if not (pays and noise.dtype == torch.float32 and _philox_matches(device)):
@@ -230,7 +242,8 @@ def _resolves_small(device: torch.device) -> bool | None:
     """
     if device.type != "cuda" or not runtime.triton_runs_on(device):
         return None
-    seed, shape = 2**63 + 5, (48, 30_011)
+    seed = 2**63 + 5
+    shape = (48, 30_011)
     generator = torch.Generator(device)
     _exponential(generator.manual_seed(seed), *shape)
     expected = _exponential(generator, *shape)

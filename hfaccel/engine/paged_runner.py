@@ -1,8 +1,10 @@
-"""Turns scheduled batches into `BatchInfo`, and runs them on the executor or from a graph."""
+"""Runs steps on the fused executor: each becomes a `BatchInfo`, and most are graphs."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hfaccel.cache.batch_info import (
@@ -13,103 +15,164 @@ from hfaccel.cache.batch_info import (
     view_metadata,
     view_states,
 )
+from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.cache.shared_prefix import mark_shared_prefixes
-from hfaccel.engine import graph_capture
-from hfaccel.engine import step_graph as cuda_graphs
-from hfaccel.engine.paged_blocks import ScheduledBatch, Step
-from hfaccel.engine.step_graph import GraphCache, GraphShape, StepInputs, padded_size
+from hfaccel.engine import drafts, graph_capture, step_graph
+from hfaccel.engine.blocks import Blocks
+from hfaccel.engine.graphs import Graphs
+from hfaccel.engine.runner import Batch, Runner, Step
+from hfaccel.engine.sequence import Sequence
+from hfaccel.engine.step_graph import GraphInputs, GraphShape, StepGraph, padded_size
+from hfaccel.errors import Uncapturable, Unsupported
 from hfaccel.executors.base import Executor
-from hfaccel.kernels.attention.paged_kv import VarlenMetadata
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, VarlenMetadata
 from hfaccel.kernels.delta_rule.state import StateMetadata
 from hfaccel.kernels.runtime import ceil_div, joined_ranges, upload
 
 
 class _PreparedSteps(NamedTuple):
-    """A scheduled batch's steps, described on the device ahead of time."""
+    """A batch's steps, described on the device ahead of time."""
 
     shape: GraphShape
     metadata: list[Tensor]  # Per cache group, then per state group: [steps, size].
     cos_sin: Tensor  # [steps, tokens, 2, pairs]
 
 
-class ModelRunner:
-    def __init__(self, executor: Executor, graph_cache: GraphCache) -> None:
-        self.executor, self._graph_cache = executor, graph_cache
-        self.uses_graphs = executor.graph_key is not None and graph_capture.works_on(
-            executor.device
-        )
-        self._graphs = graph_cache.graphs_for(executor) if self.uses_graphs else {}
-        self._prepared: _PreparedSteps | None = None
+class PagedRunner(Runner):
+    """See `Runner`."""
+
+    executor_name = "fused"
+    memory: Blocks
+    _prepared: _PreparedSteps
+
+    def __init__(self, executor: Executor, graphs: Graphs, prefix_tree: PrefixTree | None) -> None:
+        self.executor = executor
+        self.memory = Blocks(executor, prefix_tree)
+        self.device = executor.device
+        self.vocab_size = executor.vocab_size
+        self.guards = executor.guards
+        self.notes = list(executor.notes)
+        self.max_position = 0  # In the caller's whole batch, for RoPE that depends on it.
+        self.uses_graphs = executor.graph_key is not None and graph_capture.works_on(self.device)
+        self._graphs = graphs
+        self._step_graphs = graphs.of(step_graph.graph_key(executor)) if self.uses_graphs else {}
+
+    @property
+    def backend(self) -> str:
+        return self.executor.backend
+
+    @property
+    def graph_obstacle(self) -> str | None:
+        if not graph_capture.is_expected(self.device):
+            return None
+        return self.executor.graph_obstacle or graph_capture.obstacle_on(self.device)
 
     @property
     def is_replaying(self) -> bool:
-        """Whether steps come from graphs. After a failed capture they may not."""
-        return self.uses_graphs and not self.executor.graph_obstacle
+        return self.uses_graphs and not self.executor.graph_obstacle  # A capture may have failed.
 
-    def run_prefill(
-        self,
-        batch: ScheduledBatch,
-        inputs: Tensor,
-        positions: np.ndarray,
-        max_position: int,
-        output_tokens: np.ndarray,
-        decodes: ScheduledBatch | None = None,
-    ) -> Tensor:
-        """Run packed ids or embeddings, which it may overwrite. Returns final hidden states.
+    @property
+    def runs_ahead(self) -> bool:
+        return self.uses_graphs and self.executor.can_skip_work
 
-        The first tokens are those of `decodes`, one for each sequence.
-        """
-        executor, count = self.executor, len(decodes.rows) if decodes else 0
-        cos_sin = executor.cos_sin(positions, max_position)
-        if not decodes and self._has_prefill_graph(batch, output_tokens):
-            return self._replay_prefill(batch, inputs, cos_sin)[: len(output_tokens)]
+    def run_prefill(self, step: Step, tokens: Tensor | None) -> Tensor:
+        """Its outputs are final hidden states."""
+        executor = self.executor
+        batch = step.prompts
+        assert batch is not None
+        inputs = self._chunks(batch)
+        ends = batch.query_lens.cumsum()
+        num_outputs = batch.num_outputs()
+        wanted = joined_ranges(ends - num_outputs, num_outputs)
+        positions = _positions(batch)
+        count = 0
+        if step.decodes and tokens is not None:
+            count = len(tokens)
+            inputs = torch.cat([tokens[:, 0], inputs])
+            wanted = np.concatenate([np.arange(count), wanted + count])
+            positions = np.concatenate([_next_positions(step.decodes), positions])
+        cos_sin = executor.cos_sin(positions, max(int(positions.max()), self.max_position))
+        if not step.decodes and self._has_prefill_graph(batch, wanted):
+            return self._replay_prefill(batch, inputs, cos_sin)[: len(wanted)]
         batch_info = self._describe(Phase.PREFILL, batch, cos_sin[count:])
-        if decodes:
-            decode_info = self._describe(Phase.DECODE, decodes, cos_sin[:count])
-            batch_info = batch_info._replace(decodes=decode_info)
+        if step.decodes:
+            decodes = self._describe(Phase.DECODE, step.decodes, cos_sin[:count])
+            batch_info = batch_info._replace(decodes=decodes)
         embeds = executor.embed(inputs[None])[0] if inputs.ndim == 1 else inputs
         # The executor needs some output, even from a chunk that ends no sequence.
-        wanted = output_tokens if len(output_tokens) else np.zeros(1, np.int64)
-        hidden_states = executor.forward(embeds, batch_info, upload(wanted, executor.device))
-        return hidden_states[: len(output_tokens)]
+        output_tokens = upload(wanted if len(wanted) else np.zeros(1, np.int64), self.device)
+        return executor.forward(embeds, batch_info, output_tokens)[: len(wanted)]
 
-    def run_step(self, step: Step, inputs: Tensor, positions: np.ndarray | None = None) -> Tensor:
-        """Run a decode or verify step. Returns logits [sequences, query_len, vocab_size].
+    def logits(self, outputs: Tensor) -> Tensor:
+        return self.executor.compute_logits(outputs[None])[0]
 
-        `inputs` are ids [sequences, query_len], or their embeddings. If the sequences' query
-        lengths differ, they are packed into one row. `positions` are needed only for verifying.
-        """
-        executor, shape = self.executor, inputs.shape[:2]
+    def run_step(self, step: Step, tokens: Tensor) -> Tensor:
+        batch = step.decodes
+        assert batch is not None
         if step.number == 0:
-            self._prepared = self._prepare(step.batch, positions)
-        assert self._prepared is not None
-        graph_shape, metadata, cos_sin = self._prepared
+            self._prepared = self._prepare(batch)
+        shape, metadata, cos_sin = self._prepared
         buffers = [steps[step.number] for steps in metadata]
+        packed = self._packed(tokens.to(self.device))
+        inputs = GraphInputs(shape, packed, cos_sin[step.number], buffers)
+        output, is_logits = self._replay(inputs) if self.uses_graphs else self._run(batch, inputs)
+        output = output.view(*tokens.shape[:2], -1)
+        return output if is_logits else self.executor.compute_logits(output)
 
-        inputs = inputs.to(executor.device)
-        inputs = self._packed(inputs)
-        if self.uses_graphs:
-            step_inputs = StepInputs(graph_shape, inputs, cos_sin[step.number], buffers)
-            output, is_logits = self._graph_cache.replay(self._graphs, executor, step_inputs)
-        else:
-            tables, num_seqs = step.batch.sequences[0].block_tables, len(step.batch.rows)
-            phase, num_tokens, shares = graph_shape
-            attention = [
-                view_metadata(
-                    buffer,
-                    table.pool.group,
-                    num_tokens,
-                    num_seqs,
-                    table.pool.storage,
-                    shares_prefixes=shares,
-                )
-                for buffer, table in zip(buffers, tables, strict=False)
-            ]
-            states = _view_states(step.batch, buffers[len(tables) :])
-            batch_info = BatchInfo(phase, cos_sin[step.number], attention, states)
-            output, is_logits = executor.forward(inputs.clone(), batch_info), False
-        output = output.view(*shape, -1)
-        return output if is_logits else executor.compute_logits(output)
+    def draft_costs(self) -> drafts.DraftCosts | None:
+        return drafts.draft_costs(self.executor)
+
+    def max_draft(self, sequence: Sequence) -> float:
+        """With a small sliding window, a draft that ran into the next block would add much KV."""
+        windows = (group.spec.sliding_window or math.inf for group in self.executor.cache_groups)
+        if min(windows) >= 2 * BLOCK_SIZE:
+            return math.inf
+        return BLOCK_SIZE - sequence.seq_len % BLOCK_SIZE - 1
+
+    def take_over(self, earlier: Runner) -> None:
+        if not (isinstance(earlier, PagedRunner) and self.executor.suits(earlier.memory.kv_cache)):
+            raise Unsupported("the dtype, device or layers have changed; restart the manager")
+        self.memory.take_over(earlier.memory)
+
+    def _run(self, batch: Batch, inputs: GraphInputs) -> tuple[Tensor, bool]:
+        phase, num_tokens, shares = inputs.shape
+        pools = self.memory.kv_cache.pools
+        sizes = (num_tokens, len(batch.sequences))
+        attention = [
+            view_metadata(buffer, pool.group, *sizes, pool.storage, shares_prefixes=shares)
+            for buffer, pool in zip(inputs.metadata, pools, strict=False)
+        ]
+        states = _view_states(batch, inputs.metadata[len(pools) :])
+        batch_info = BatchInfo(phase, inputs.cos_sin, attention, states)
+        return self.executor.forward(inputs.tokens.clone(), batch_info), False
+
+    def _replay(self, inputs: GraphInputs) -> tuple[Tensor, bool]:
+        """Run a pass, captured first if need be. Also says whether its output is logits."""
+        executor = self.executor
+        with self._graphs.turn(self.device):
+            graph = self._step_graphs.get(inputs.shape)
+            if graph is None or not graph.fits(inputs):
+                with torch.inference_mode(False), torch.no_grad():
+                    graph = StepGraph(executor, inputs)
+                    self._capture(graph, inputs.shape)
+            return graph.replay(executor, inputs), graph.has_head
+
+    def _capture(self, graph: StepGraph, shape: GraphShape) -> None:
+        """After a failure, the rest of this call captures nothing. The next call tries again."""
+        try:
+            if self.is_replaying:
+                graph.capture(self.executor, self._graphs)
+                self._step_graphs[shape] = graph
+        except Uncapturable as obstacle:
+            self.executor.graph_obstacle = str(obstacle)
+
+    def _chunks(self, batch: Batch) -> Tensor:
+        """Return the chunks' packed ids or embeddings, in a tensor that may be overwritten."""
+        pairs = list(zip(batch.sequences, batch.query_lens.tolist(), strict=True))
+        if embeds := [x.embeds[-x.num_missing :][:n] for x, n in pairs if x.embeds is not None]:
+            return torch.cat(embeds)
+        ids = np.concatenate([x.ids[x.seq_len : x.seq_len + count] for x, count in pairs])
+        return upload(ids, self.device)
 
     def _packed(self, inputs: Tensor) -> Tensor:
         """Pack ids [rows, tokens] or their embeddings. Ids stay ids if a graph can look them up."""
@@ -117,26 +180,28 @@ class ModelRunner:
             inputs = self.executor.embed(inputs)
         return inputs.flatten(0, 1)
 
-    def _has_prefill_graph(self, batch: ScheduledBatch, output_tokens: np.ndarray) -> bool:
-        if not (self.uses_graphs and self.executor.prefill_is_capturable and len(batch.rows) == 1):
+    def _has_prefill_graph(self, batch: Batch, output_tokens: np.ndarray) -> bool:
+        if not (
+            self.uses_graphs and self.executor.prefill_is_capturable and len(batch.sequences) == 1
+        ):
             return False
         count = batch.query_lens.item()
         wants_only_the_last = (output_tokens == count - 1).all()
-        return count <= cuda_graphs.MAX_CAPTURED_PREFILL_TOKENS and bool(wants_only_the_last)
+        return count <= step_graph.MAX_CAPTURED_PREFILL_TOKENS and bool(wants_only_the_last)
 
-    def _replay_prefill(self, batch: ScheduledBatch, inputs: Tensor, cos_sin: Tensor) -> Tensor:
+    def _replay_prefill(self, batch: Batch, inputs: Tensor, cos_sin: Tensor) -> Tensor:
         """Return the last token's hidden state."""
-        multiple = cuda_graphs.PREFILL_MULTIPLE
+        multiple = step_graph.PREFILL_MULTIPLE
         size = ceil_div(len(inputs), multiple) * multiple
         metadata = self._upload_metadata(self._pack_metadata(batch, _seq_lens(batch), size))
         buffers = [steps[0] for steps in (*metadata, *_upload_states(batch, 1))]
         shape = GraphShape(Phase.PREFILL, size)
-        step_inputs = StepInputs(shape, self._packed(inputs[None]), cos_sin, buffers)
-        return self._graph_cache.replay(self._graphs, self.executor, step_inputs)[0]
+        return self._replay(GraphInputs(shape, self._packed(inputs[None]), cos_sin, buffers))[0]
 
-    def _describe(self, phase: Phase, batch: ScheduledBatch, cos_sin: Tensor) -> BatchInfo:
+    def _describe(self, phase: Phase, batch: Batch, cos_sin: Tensor) -> BatchInfo:
         """Describe one pass that runs without a graph."""
-        attention, sizes = [], (len(cos_sin), len(batch.rows))
+        attention = []
+        sizes = (len(cos_sin), len(batch.sequences))
         metadata = self._upload_metadata(self._pack_metadata(batch, _seq_lens(batch), sizes[0]))
         num_kv_tokens = sum(sequence.seq_len for sequence in batch.sequences) + len(cos_sin)
         for index, group in enumerate(self.executor.cache_groups):
@@ -144,28 +209,29 @@ class ModelRunner:
             storage = batch.sequences[0].block_tables[index].pool.storage
             varlen = _varlen_metadata(batch, group.spec.sliding_window)
             attention.append(view_metadata(buffer, group, *sizes, storage, varlen, num_kv_tokens))
-        buffers = [steps[0] for steps in _upload_states(batch, len(batch.rows))]
+        buffers = [steps[0] for steps in _upload_states(batch, len(batch.sequences))]
         return BatchInfo(phase, cos_sin, attention, _view_states(batch, buffers))
 
-    def _prepare(self, batch: ScheduledBatch, positions: np.ndarray | None) -> _PreparedSteps:
-        executor, seq_lens = self.executor, _seq_lens(batch)
+    def _prepare(self, batch: Batch) -> _PreparedSteps:
+        executor = self.executor
+        seq_lens = _seq_lens(batch)
         num_tokens = seq_lens.shape[1]
-        if num_tokens == len(batch.rows):
-            next_positions = np.array([sequence.next_position for sequence in batch.sequences])
-            phase, cos_sin = Phase.DECODE, executor.decode_cos_sin(next_positions, batch.num_steps)
+        if num_tokens == len(batch.sequences):
+            phase = Phase.DECODE
+            cos_sin = executor.decode_cos_sin(_next_positions(batch), batch.num_steps)
         else:
-            assert positions is not None
             phase = Phase.VERIFY
-            cos_sin = executor.verify_cos_sin(positions.ravel())[None]
+            cos_sin = executor.verify_cos_sin(_positions(batch))[None]
         num_padded = padded_size(num_tokens) if self.uses_graphs else num_tokens
-        packed, shares = self._pack_metadata(batch, seq_lens, num_padded), False
+        packed = self._pack_metadata(batch, seq_lens, num_padded)
+        shares = False
         for buffers, group in zip(packed, executor.cache_groups, strict=True):
             shares |= mark_shared_prefixes(buffers, group, num_tokens, num_padded)
         metadata = [*self._upload_metadata(packed), *_upload_states(batch, num_padded)]
         return _PreparedSteps(GraphShape(phase, num_padded, shares), metadata, cos_sin)
 
     def _pack_metadata(
-        self, batch: ScheduledBatch, seq_lens: np.ndarray, num_padded: int
+        self, batch: Batch, seq_lens: np.ndarray, num_padded: int
     ) -> list[np.ndarray]:
         packed = []
         for index, group in enumerate(self.executor.cache_groups):
@@ -179,7 +245,7 @@ class ModelRunner:
         return [upload(buffers, group.spec.device) for buffers, group in pairs]
 
 
-def _upload_states(batch: ScheduledBatch, num_padded: int) -> list[Tensor]:
+def _upload_states(batch: Batch, num_padded: int) -> list[Tensor]:
     uploaded = []
     for group in range(len(batch.sequences[0].states)):
         tables = [sequence.states[group] for sequence in batch.sequences]
@@ -189,14 +255,23 @@ def _upload_states(batch: ScheduledBatch, num_padded: int) -> list[Tensor]:
     return uploaded
 
 
-def _view_states(batch: ScheduledBatch, buffers: list[Tensor]) -> list[StateMetadata]:
+def _view_states(batch: Batch, buffers: list[Tensor]) -> list[StateMetadata]:
     return [
-        view_states(buffer, table.pool.group, len(batch.rows), table.pool.storage)
+        view_states(buffer, table.pool.group, len(batch.sequences), table.pool.storage)
         for buffer, table in zip(buffers, batch.sequences[0].states, strict=True)
     ]
 
 
-def _seq_lens(batch: ScheduledBatch) -> np.ndarray:
+def _next_positions(batch: Batch) -> np.ndarray:
+    return np.array([x.position_of(x.seq_len) for x in batch.sequences])
+
+
+def _positions(batch: Batch) -> np.ndarray:
+    pairs = zip(batch.sequences, batch.query_lens.tolist(), strict=True)
+    return np.concatenate([x.positions_of(x.seq_len, x.seq_len + count) for x, count in pairs])
+
+
+def _seq_lens(batch: Batch) -> np.ndarray:
     """Return each token's sequence length, itself included: [steps, tokens]."""
     seq_lens = np.array([sequence.seq_len + 1 for sequence in batch.sequences])
     if max(batch.query_lens.tolist()) > 1:
@@ -204,12 +279,11 @@ def _seq_lens(batch: ScheduledBatch) -> np.ndarray:
     return seq_lens + np.arange(batch.num_steps)[:, None]
 
 
-def _window_starts(
-    batch: ScheduledBatch, seq_lens: np.ndarray, window: int | None
-) -> np.ndarray | None:
+def _window_starts(batch: Batch, seq_lens: np.ndarray, window: int | None) -> np.ndarray | None:
     if window is None:
         return None
-    starts, begin = np.maximum(seq_lens - window, 0), 0
+    starts = np.maximum(seq_lens - window, 0)
+    begin = 0
     for sequence, count in zip(batch.sequences, batch.query_lens.tolist(), strict=True):
         if sequence.gaps:
             own = slice(begin, begin + count)
@@ -218,7 +292,7 @@ def _window_starts(
     return starts
 
 
-def _varlen_metadata(batch: ScheduledBatch, window: int | None) -> VarlenMetadata | None:
+def _varlen_metadata(batch: Batch, window: int | None) -> VarlenMetadata | None:
     """Describe the batch for FlashAttention, which can read neither context nor gaps."""
     if any(x.seq_len or (window is not None and x.gaps) for x in batch.sequences):
         return None

@@ -1,13 +1,11 @@
 """One call's use of the prefix tree: what it takes from there, and what it leaves."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from hfaccel.cache.block_pool import BlockPool
-from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
+from hfaccel.cache.prefix_tree import PrefixTree, RadixNode, labels_of
 from hfaccel.cache.slab_pool import NO_BLOCK
 from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.base import Executor
@@ -17,50 +15,51 @@ from hfaccel.kernels.runtime import ceil_div
 
 class PrefixCache:
     def __init__(self, tree: PrefixTree, executor: Executor) -> None:
-        self.tree, self.executor = tree, executor
+        self.tree = tree
+        self.executor = executor
         self.key = self._key()
-        self._is_past_prefill = False
-        # It has stored KV from after a callback, which may have changed the weights.
-        self._is_unconfirmed = False
+        self.is_trusted = False  # No callback can have changed the weights since `key` was made.
+        self._is_unconfirmed = False  # It has stored KV that may be of other weights.
 
-    def prefill(
-        self, sequences: list[Sequence], limits: np.ndarray, compute: Callable[[list[int]], None]
-    ) -> np.ndarray:
-        """Fill empty sequences from the tree, up to `limits`, and `compute` the rest of each row.
+    def restore(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Fill empty sequences from the tree, short of the tokens whose outputs are wanted.
 
-        Rows that would compute the same block wait for the first of them, and copy it. Returns
-        how many tokens each sequence took from the tree.
+        Returns those that would compute the same block as an earlier one. They wait for it, once.
         """
-        labels = [self._labels(sequence) for sequence in sequences]
-        rows = [row for row, own in enumerate(labels) if len(own)]
-        num_cached = np.zeros(len(sequences), np.int64)
-        for may_wait in (True, False):
-            if not rows:
-                break
-            matches = [self.tree.match(self.key, labels[row][: limits[row]]) for row in rows]
-            lengths = np.min(self.executor.ranks.gather([length for _, length in matches]), 0)
-            wave, waiting, begun = {}, [], set()
-            for row, (nodes, _), length in zip(rows, matches, lengths.tolist(), strict=True):
-                beginning = labels[row][: length + BLOCK_SIZE].tobytes()
-                if may_wait and length + BLOCK_SIZE <= limits[row] and beginning in begun:
-                    waiting.append(row)
-                    continue
-                begun.add(beginning)
-                wave[row], num_cached[row] = nodes[: ceil_div(length, BLOCK_SIZE)], length
-
-            _restore([sequences[row] for row in wave], list(wave.values()))
-            for row in wave:
-                sequences[row].seq_len = int(num_cached[row])
-            compute(list(wave))
-            for row in wave:
-                self.store(sequences[row])
-            rows = waiting
-        self._is_past_prefill = True
-        return num_cached
+        previous = [None, *sequences]
+        own = [
+            x
+            for x, other in zip(sequences, previous, strict=False)
+            if not (other and x.repeats(other))
+        ]
+        labels = [_labels(x, max(len(x.ids) - x.num_outputs, 0)) for x in own]
+        matches = [self.tree.match(self.key, x) for x in labels]
+        lengths = np.min(self.executor.ranks.gather([length for _, length in matches]), 0).tolist()
+        paths = {}
+        begun = set()
+        for sequence, known, (nodes, _), length in zip(own, labels, matches, lengths, strict=True):
+            beginning = known[: length + BLOCK_SIZE].tobytes()
+            if length + BLOCK_SIZE <= len(known) and beginning in begun and not sequence.has_waited:
+                sequence.has_waited = True
+                continue
+            begun.add(beginning)
+            paths[sequence] = nodes[: ceil_div(length, BLOCK_SIZE)]
+        _restore(list(paths), list(paths.values()))
+        postponed = []
+        first_lengths = dict(zip(own, lengths, strict=True))
+        for sequence in sequences:
+            if sequence in first_lengths:
+                waits = sequence not in paths  # So do its copies.
+                sequence.seq_len = 0 if waits else first_lengths[sequence]
+            if waits:
+                postponed.append(sequence)
+        return postponed
 
     def store(self, sequence: Sequence) -> None:
         """Offer the tree whatever the sequence has computed since it last did."""
-        labels = self._labels(sequence)[: sequence.seq_len]
+        if sequence.seq_len <= sequence.num_stored:
+            return
+        labels = _labels(sequence, min(sequence.seq_len, len(sequence.ids)))
         if len(labels) <= sequence.num_stored:
             return
 
@@ -70,7 +69,7 @@ class PrefixCache:
                 return None
             return [table.pool.view(table.blocks[index], num_tokens) for table in tables]
 
-        self._is_unconfirmed |= self._is_past_prefill
+        self._is_unconfirmed |= not self.is_trusted
         sequence.num_stored = len(labels)
         self.tree.insert(self.key, labels, views)
 
@@ -86,13 +85,14 @@ class PrefixCache:
         if self._is_unconfirmed:
             self.tree.discard(self.key)
 
-    def _labels(self, sequence: Sequence) -> np.ndarray:
-        """Return the labels before the first gap: gaps change KV, and labels do not show them."""
-        labels = np.frombuffer(sequence.labels, np.int64)
-        return labels[: sequence.gaps[0][0]] if sequence.gaps else labels
-
     def _key(self) -> tuple[bytes, ...]:
         return tuple(self.executor.ranks.gather(self.executor.kv_checksum()))
+
+
+def _labels(sequence: Sequence, count: int) -> np.ndarray:
+    """Label the first tokens. Stop at a gap: that changes KV, and labels do not show it."""
+    count = min(count, sequence.gaps[0][0]) if sequence.gaps else count
+    return labels_of(np.array(sequence.ids[:count]), sequence.positions_of(0, count))
 
 
 def _restore(sequences: list[Sequence], paths: list[list[RadixNode]]) -> None:
@@ -112,7 +112,8 @@ def _copy_in(pool: BlockPool, sources: list[Tensor]) -> list[int]:
     """Copy each of the tree's tensors to a new block."""
     pool.fit(max(source.shape[3] for source in sources))
     blocks = pool.allocate(len(sources))
-    whole_targets, whole_sources = [], []
+    whole_targets = []
+    whole_sources = []
     for block, source in zip(blocks, sources, strict=True):
         target = pool.view(block, source.shape[3])
         if target.is_contiguous():

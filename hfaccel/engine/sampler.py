@@ -1,15 +1,15 @@
-"""Chooses each step's tokens, with the same random numbers as stock."""
+"""Chooses tokens for rows that have the same settings, with the same random numbers as stock."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.noise import fill_noise, undo_draw
+from hfaccel.engine.noise import Noise, fill_noise, undo_draw
 from hfaccel.kernels.backend import backend_for
-from hfaccel.kernels.runtime import launching_on
+from hfaccel.kernels.runtime import launching_on, upload
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 
 INVALID_SCORES = "probability tensor contains either `inf`, `nan` or element < 0"  # As torch says.
@@ -24,51 +24,60 @@ class Scores(NamedTuple):
 
 
 class Sampler:
-    """Samples on the device of `prompt_ids`, as stock does, and so from that device's generator."""
+    """Keeps its rows' stop flags and penalised tokens on the device, from one step to the next."""
 
-    def __init__(
-        self, do_sample: bool, prompt_ids: Tensor, pad_token_id: int | None = None
-    ) -> None:
-        """`prompt_ids`, [batch, any], are what a repetition penalty starts from."""
-        self.do_sample, self.pad_token_id, self.device = do_sample, pad_token_id, prompt_ids.device
-        self.tracks_seen_tokens = False  # Set it before the first step, if a penalty may apply.
-        # These two may change between steps.
-        self.params = SamplingParams()
+    all_rows: Tensor  # Counts through the rows of `start`.
+
+    def __init__(self, device: torch.device, params: SamplingParams, do_sample: bool) -> None:
+        """Like stock, it samples on the device of the ids, and so from that device's generator."""
+        self.device = device
+        self.params = params  # This and the EOS ids may change between steps.
+        self.do_sample = do_sample
         self.eos_token_ids: Tensor | None = None
-        # Set for a part of stock's batch: given the vocabulary's size, it returns the step's noise.
-        self.draw_noise: Callable[[int], Tensor] | None = None
-        self.all_rows = torch.arange(len(prompt_ids), device=self.device)
-        self._prompt_ids = prompt_ids
-        self._unfinished = torch.ones_like(self.all_rows)
-        self._needs_noise = np.ones(len(prompt_ids), bool)
-        self._seen_tokens: Tensor | None = None
+        self.pad_token_id: int | None = None  # For finished rows. Without one they go on.
+        self.ignored_columns: np.ndarray | None = None  # By row, those that a penalty leaves out.
+        self.rows: list[int] | None = None  # Those of `start`, while its state is theirs.
+        # For rows that are out of step; see `slots`.
+        self.noise: Noise | None = None
+        # Given rows, it returns their logits processors, which come before `params`.
+        self.processors: Callable[[np.ndarray], Callable[[Tensor, Tensor], Tensor]] | None = None
+        self.with_logprobs = False
         self._last_draw: tuple[Tensor, Tensor] | None = None  # A CPU's state before it, and noise.
-        self._next_tokens = backend_for(self.device).next_tokens
 
-    def sample(self, scores: Scores) -> Tensor:
-        """Choose a token for every row. Returns [3, batch]; see the kernel `next_tokens`.
+    @property
+    def kind(self) -> Hashable:
+        """Rows whose samplers are of one kind can be sampled together, by any of those."""
+        is_plain = self.params == SamplingParams() and not (self.processors or self.with_logprobs)
+        return self if self.do_sample or not is_plain else None
 
-        The caller may clear rows' flags in the result, to finish those too.
+    def start(self, rows: list[int], penalised: Tensor | None) -> None:
+        """Begin with these rows of the caller's batch. A penalty starts from ids [rows, any]."""
+        self.rows = rows
+        self.all_rows = torch.arange(len(rows), device=self.device)
+        self._unfinished = torch.ones_like(self.all_rows)
+        self._needs_noise = np.ones(len(rows), bool)
+        self._penalised = penalised
+        self._seen_tokens: Tensor | None = None
+
+    def sample(self, scores: Scores, noise: Tensor | None = None) -> Tensor:
+        """Choose a token for every row. Returns [3, rows]; see the kernel `next_tokens`.
+
+        Unless `noise` is given, it is stock's next draw. The caller may clear rows' flags in the
+        result, to finish those too.
         """
-        values = scores.values.to(self.device)
-        shape = (len(self._prompt_ids), values.shape[1])
-        if self.tracks_seen_tokens and self._seen_tokens is None:
-            self._seen_tokens = values.new_zeros(shape, dtype=torch.bool)
-            row, index = (self._prompt_ids < shape[1]).nonzero(as_tuple=True)
-            self._seen_tokens[row, self._prompt_ids[row, index]] = True
-        noise = None
-        if self.do_sample and self.draw_noise:
-            noise = self.draw_noise(shape[1])
-        elif self.do_sample:
-            empty = values.new_empty(shape, dtype=scores.noise_dtype)
-            if empty.is_cpu:
-                self._last_draw = (torch.get_rng_state(), empty)
+        values = scores.values.to(self.device).contiguous()
+        if self._penalised is not None:
+            self._seen_tokens = self._mark(self._penalised, values.shape[1])
+            self._penalised = None
+        if self.do_sample and noise is None:
+            empty = values.new_empty(len(self.all_rows), values.shape[1], dtype=scores.noise_dtype)
+            self._last_draw = (torch.get_rng_state(), empty) if empty.is_cpu else None
             noise = fill_noise(empty, self._needs_noise).float()
         state = SamplerState(
             scores.rows, self._unfinished, self._seen_tokens, self.eos_token_ids, self.pad_token_id
         )
         with launching_on(self.device):
-            status = self._next_tokens(values.contiguous(), noise, self.params, state)
+            status = backend_for(self.device).next_tokens(values, noise, self.params, state)
         self._unfinished = status[1]
         return status
 
@@ -82,3 +91,13 @@ class Sampler:
         """Take the rows' flags once the host has them. Rows that are padded need no noise."""
         if self.pad_token_id is not None:
             self._needs_noise = unfinished != 0
+
+    def _mark(self, ids: Tensor, vocab_size: int) -> Tensor:
+        """Return [rows, vocab_size], which is true for the ids. Larger ones are left out."""
+        ids = ids.long().clamp(max=vocab_size)
+        if self.ignored_columns is not None:
+            firsts = upload(self.ignored_columns[self.rows], self.device)
+            columns = torch.arange(ids.shape[1], device=self.device)
+            ids = ids.masked_fill(columns < firsts[:, None], vocab_size)
+        is_seen = torch.zeros(len(ids), vocab_size + 1, dtype=torch.bool, device=self.device)
+        return is_seen.scatter_(1, ids, True)[:, :-1].contiguous()

@@ -1,349 +1,298 @@
-"""Chooses the rows of each pass: waiting and running queues, within the cache's budget.
+"""Chooses the sequences of each pass: waiting and running queues, within the memory's budget.
 
-Rows are admitted in order. Their prompts are cut into chunks that share passes with the rows that
-are decoding. If those run out of blocks, the youngest is *preempted*: it gives up its blocks, goes
-back to the head of the queue, and is computed again later. Before that, any finished rows that
-have kept their blocks give them up.
+Sequences are admitted in order, and their prompts share passes with those that are decoding. If
+the memory runs out, the youngest is *preempted*: it gives up its KV, goes back to the head of the
+queue, and is computed again later. A batch that fits is the case in which nobody waits.
 """
 
+import itertools
 import math
 from collections import deque
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 import numpy as np
 import torch
 
-from hfaccel.cache.block_table import missing_blocks
-from hfaccel.cache.kv_cache import KVCache
-from hfaccel.cache.prefix_tree import labels_of
-from hfaccel.engine import paged_blocks as passes
-from hfaccel.engine.engine import Engine
-from hfaccel.engine.paged_blocks import ScheduledBatch, Scheduler, Step, steps_worth_describing
-from hfaccel.engine.request import Row
+from hfaccel.engine.runner import Batch, Memory, Step
 from hfaccel.engine.sequence import Sequence
-from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
-from hfaccel.kernels.runtime import ceil_div
 
+Answer = TypeVar("Answer")
+
+MAX_PREFILL_TOKENS = 8192  # Per pass, which bounds the activations.
 MAX_RUNNING_ROWS = 1024  # More would make products no more efficient, and logits larger.
+MAX_SCHEDULED_STEPS = 32  # Describing so many decode steps at once keeps the host ahead.
+FEW_TOKENS = 1024  # Describing so many, as rows times steps, takes hardly longer than one.
 # A pass with prompts has no graph. With many rows and few prompts, the GPU would then wait for the
 # host. So prompts gather in between, for one pass per so many decoding rows.
 ROWS_PER_GATHERING_PASS = 256
 
 
-class Plan(NamedTuple):
-    """One forward pass, whose blocks are reserved."""
-
-    decoding: list[Row]
-    step: Step | None  # Theirs.
-    prefilling: list[Row]
-    chunks: ScheduledBatch | None  # Theirs.
-    copies: dict[Row, list[Row]]  # Of a prompt that this pass completes.
-
-
-class ContinuousScheduler:
-    def __init__(self, engine: Engine, kv_cache: KVCache, keeps_blocks: bool = False) -> None:
-        """With `keeps_blocks`, the rows are known to fit, and finished ones keep their KV."""
-        self.engine, self.kv_cache, self.keeps_blocks = engine, kv_cache, keeps_blocks
-        self.max_rows, self.max_tokens = MAX_RUNNING_ROWS, passes.MAX_PREFILL_TOKENS
-        self.waiting: deque[Row] = deque()
-        self.running: list[Row] = []  # Oldest first.
-        self.finished: list[Row] = []  # Those that have kept their blocks for their owners.
-        self.too_large: list[tuple[Row, torch.OutOfMemoryError]] = []  # For the loop to end.
-        self._plan: Plan | None = None  # The latest, until the rows change.
-        self._passes = Scheduler(kv_cache, [], None)  # Of the latest plan's decoding rows.
-        self._num_alike = 0  # Passes since the rows last changed.
+class Scheduler:
+    def __init__(self, memory: Memory, rows_may_wait: bool = False) -> None:
+        """Unless `rows_may_wait`, all sequences run at once, or the memory raises its error."""
+        self.memory = memory
+        self.rows_may_wait = rows_may_wait
+        self.max_rows = MAX_RUNNING_ROWS
+        self.max_tokens = MAX_PREFILL_TOKENS
+        self.evicts = True
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # Oldest first.
+        self.finished: list[Sequence] = []  # Those that have kept their KV for their owners.
+        self.too_large: list[tuple[Sequence, torch.OutOfMemoryError]] = []  # For the loop to end.
+        self._next_step: Step | None = None  # Set while steps that are already reserved remain.
+        self._num_alike = 0.0  # Passes since the sequences last changed.
         self._num_gathering = math.inf  # Passes since the last with prompts, unless that was full.
-        # Processors are called once for each step that any row is at. So rows that have some are
-        # admitted in cohorts, which then keep in step: only when no more than so many are running.
-        self._cohort_threshold = math.inf
+        self._cohort_threshold = math.inf  # A cohort waits until no more than so many are running.
 
-    def add(self, rows: list[Row]) -> None:
-        """Queue rows. Those whose prompts are in the cache already run at once."""
-        for row in rows:
-            (self.running if row.sequence.seq_len else self.waiting).append(row)
+    def add(self, sequences: list[Sequence]) -> None:
+        """Queue sequences. Those that have KV already run at once."""
+        for sequence in sequences:
+            (self.running if sequence.seq_len else self.waiting).append(sequence)
         self.replan()
+        if not self.rows_may_wait:
+            self._num_alike = math.inf
 
-    def remove(self, rows: list[Row]) -> None:
-        """Let go of rows that are done."""
-        for row in rows:
-            sequence = row.sequence
-            is_kept = (self.keeps_blocks or row.keeps_blocks) and not row.error
-            if is_kept:
-                # A pass that ran ahead has computed its last token, which stock does not.
-                sequence.truncate(len(row.prompt.tokens) + len(row.answer) - 1)
-                sequence.next_position = row.position_of(sequence.seq_len)
-            self._offer_prefix(row)
+    def remove(self, sequences: list[Sequence]) -> None:
+        """Let go of sequences that are done."""
+        for sequence in sequences:
+            is_kept = sequence.request.keeps_kv and not sequence.error
+            if is_kept:  # A pass that ran ahead has computed its last token, which stock does not.
+                sequence.drop_kv(len(sequence.ids) - 1)
+                self.finished.append(sequence)
+            self.memory.offer(sequence)
             if not is_kept:
-                sequence.truncate(0)
-            elif row.keeps_blocks:
-                self.finished.append(row)
-        self.running = [row for row in self.running if not row.is_done]
+                self.memory.free(sequence)
+        self.running = [x for x in self.running if not x.is_done]
         while self.waiting and self.waiting[0].is_done:
             self.waiting.popleft()
         self.replan()
 
-    def release(self, rows: list[Row]) -> None:
-        """Let these rows keep no blocks once they have finished, as some may have already."""
-        for row in rows:
-            row.keeps_blocks = False
-            if row.is_done:
-                row.sequence.truncate(0)
-        self.finished = [row for row in self.finished if row.keeps_blocks]
+    def release(self, sequences: list[Sequence]) -> None:
+        """Let these keep no KV once they have finished, as some may have already."""
+        for sequence in sequences:
+            sequence.request.keeps_kv = False
+            if sequence.is_done:
+                self.memory.free(sequence)
+        self.finished = [x for x in self.finished if x.request.keeps_kv]
 
-    def preempt(self, row: Row) -> None:
-        self._offer_prefix(row)
-        row.sequence.truncate(0)
-        self.running.remove(row)
-        self.waiting.appendleft(row)
+    def preempt(self, sequence: Sequence) -> None:
+        self.memory.offer(sequence)
+        self.memory.free(sequence)
+        self.running.remove(sequence)
+        self.waiting.appendleft(sequence)
         self.replan()
 
     def replan(self) -> None:
-        self._plan, self._num_alike = None, 0
+        self._next_step = None
+        self._num_alike = 0
 
-    def decoding(self) -> list[Row]:
-        """List the rows that lack only their newest token's KV, and may have another token."""
-        return [
-            row
-            for row in self.running
-            if row.num_missing == 1 and 0 < row.num_answered < row.max_new_tokens
-        ]
+    def sort_running(self) -> tuple[list[Sequence], list[Sequence]]:
+        """List those that are ready to decode, and those that have some prompt to compute."""
+        decoding = []
+        prefilling = []
+        for sequence in self.running:
+            length = len(sequence.ids) + (sequence.slot >= 0)
+            num_answered = length - sequence.prompt_len
+            if length - sequence.seq_len > (num_answered > 0):
+                prefilling.append(sequence)
+            elif length > sequence.seq_len and num_answered < sequence.request.max_new_tokens:
+                decoding.append(sequence)
+        return decoding, prefilling
 
-    def schedule(self, drafts: dict[Row, list[int]] | None = None) -> Plan | None:
-        """Plan the next pass. None if no row can run until a token arrives."""
-        if self._plan and self._passes.next_step and not drafts:
-            return self._plan._replace(step=self._passes.next_step)
-        self._evict_unreadable()
-        if drafts and (step := self._reserve_drafts(drafts)):
-            return Plan(list(drafts), step, [], None, {})
+    def schedule(self) -> Step | None:
+        """Plan the next pass. None if no sequence can run until a token arrives."""
+        if self._next_step:
+            return self._next_step
+        if self.evicts:
+            self.memory.evict(self.running)
+        decoding, prefilling = self.sort_running()
+        stands_alone = self._wants_cohorts()
+        may_admit = not prefilling and self._may_admit(len(decoding))
+        if may_admit and self._admit(self.max_tokens - len(decoding)):
+            decoding, prefilling = self.sort_running()
+        max_tokens = self.max_tokens
+        while step := self._step_of(decoding, prefilling, max_tokens, stands_alone):
+            if self._has_room(step):
+                return self._reserve(self._with_later_steps(step))
+            if self.finished:
+                self._stop_keeping()
+            # A lone sequence whose token is on its way is not refused yet: that may be its last.
+            elif len(self.running) > 1 or self.running[0].slot >= 0:
+                self.preempt(self.running[-1])
+            elif step.prompts and max_tokens > 1:
+                max_tokens = min(max_tokens, step.prompts.query_lens.item()) // 2
+            else:
+                self._refuse(self.running[0])
+            decoding, prefilling = self.sort_running()
+        return self._schedule_if_stuck()
 
-        num_running, decoding = len(self.running), self.decoding()
-        admits_alone = self._wants_cohorts() and self._may_admit()
-        while not self._has_room(needs := self._blocks_for(decoding, [1] * len(decoding))):
-            self._free_some()
-            decoding = self.decoding()
-        chunks: dict[Row, int] = {}
-        copies: dict[Row, list[Row]] = {}
-        is_gathering = self._num_gathering < len(decoding) // ROWS_PER_GATHERING_PASS
-        if len(self.running) == num_running and not is_gathering:
-            needs = self._add_chunks(chunks, copies, needs, self.max_tokens - len(decoding))
-        if admits_alone and chunks:
-            decoding = []
-        if not (decoding or chunks):
-            return self._schedule_if_stuck()
+    def schedule_tokens(self, query_lens: list[int]) -> Step | None:
+        """Plan a pass of so many tokens for each running sequence. None if they do not fit."""
+        self._next_step = None
+        self.memory.evict(self.running)
+        step = Step(Batch(self.running.copy(), np.array(query_lens)))
+        if not self._has_room(step):
+            return None
+        self.memory.reserve(step)
+        return step
 
-        self._passes = Scheduler(self.kv_cache, [row.sequence for row in decoding], None)
-        num_steps = 1 if chunks else self._num_steps(decoding)
-        if num_steps > 1:
-            ahead = self._blocks_for(decoding, [num_steps] * len(decoding))
-            ahead += self._per_pool(0, states=len(decoding))  # A shared state needs a second.
-            needs, num_steps = (ahead, num_steps) if self._has_room(ahead) else (needs, 1)
-        self.kv_cache.make_room(needs)
-        step, batch = None, None
-        if decoding:
-            ones = np.ones(len(decoding), np.int64)
-            step = Step(self._passes.reserve(self._passes.running, ones, num_steps), 0)
-        if chunks:
-            prompts = Scheduler(self.kv_cache, [row.sequence for row in chunks], None)
-            batch = prompts.reserve(prompts.running, np.array([*chunks.values()]))
-        self._plan = Plan(decoding, step, list(chunks), batch, copies)
-        return self._plan
-
-    def advance(self, plan: Plan) -> None:
-        """Count a pass's tokens as computed. For a pass with drafts, see `accept`."""
-        if plan.step:
-            self._passes.advance(plan.step)
+    def advance(self, step: Step) -> None:
+        """Count a pass's tokens as computed. Until then, it can be dropped or run again."""
+        if batch := step.decodes:
+            for sequence, count in zip(batch.sequences, batch.query_lens.tolist(), strict=True):
+                if not sequence.is_done:  # It may have left while the pass ran ahead.
+                    sequence.seq_len += count
+            goes_on = step is self._next_step and step.number + 1 < batch.num_steps
+            self._next_step = step._replace(number=step.number + 1) if goes_on else None
         self._num_alike += 1
-        if plan.chunks is None:
-            self._num_gathering += 1
-            return
-        for row, count in zip(plan.prefilling, plan.chunks.query_lens.tolist(), strict=True):
-            row.sequence.seq_len += count
-            if row.sequence.seq_len == len(row.prompt.tokens):
-                self._offer_prefix(row)
-            row.sequence.next_position = row.position_of(row.sequence.seq_len)
-            for copy in plan.copies.get(row, ()):
-                copy.sequence = row.sequence.fork()
-        self.replan()
-
-    def accept(self, row: Row, num_tokens: int) -> None:
-        """Count the first tokens that a pass with drafts has computed for this row."""
-        row.sequence.seq_len += num_tokens
-        row.sequence.next_position += num_tokens
-        self.replan()
+        self._num_gathering += step.prompts is None
+        if batch := step.prompts:
+            for sequence, count in zip(batch.sequences, batch.query_lens.tolist(), strict=True):
+                sequence.seq_len += count
+                if sequence.seq_len == sequence.prompt_len:
+                    self.memory.offer(sequence)
+                for copy in step.copies.get(sequence, ()):
+                    self.memory.share(copy, sequence)
+            self.replan()
 
     # Admission
 
-    def _add_chunks(
-        self, chunks: dict[Row, int], copies: dict[Row, list[Row]], needs: np.ndarray, budget: int
-    ) -> np.ndarray:
-        """Fill the pass with prompt tokens. Returns `needs`, with their blocks added."""
-        begun = deque(x for x in self.running if x.num_missing > (x.num_answered > 0))
-        budget, may_admit = max(budget, 1), self._may_admit()
-        while budget > 0:
-            if begun:
-                row = begun.popleft()
-            elif may_admit and (admitted := self._admit(needs)):
-                row = admitted
-            else:
-                break
-            count, is_alone = min(row.num_missing, budget), len(self.running) == 1
-            while count and not self._has_room(needs + self._blocks_for([row], [count])):
-                count = count // 2 if is_alone else 0
-            if not count:
-                if is_alone:
-                    self._refuse(row)
-                break
-            needs = needs + self._blocks_for([row], [count])
-            chunks[row], budget = count, budget - count
-            if count == row.num_missing and not row.answer:
-                copies[row] = self._admit_copies(row, needs)
-        if chunks:  # If the pass is full, the prompts go on in the next.
-            self._num_gathering = 0 if budget > 0 else math.inf
-            self._cohort_threshold = 0.75 * len(self.running) if budget > 0 else math.inf
-        return needs
-
-    def _admit(self, needs: np.ndarray) -> Row | None:
-        """Take the first waiting row, if it fits whole and leaves the others room to grow."""
-        while self.waiting and self.waiting[0].is_done:
-            self.waiting.popleft()
-        if not self.waiting or len(self.running) >= self.max_rows or self.waiting[0].slot >= 0:
-            return None
-        row, cache = self.waiting[0], self.kv_cache
-        whole = self._per_pool(ceil_div(row.num_missing + 1, BLOCK_SIZE), states=2)
-        fits = self._has_room(needs + whole + self._headroom(len(self.running)))
-        if self.running and not fits:
-            return None
-        self.running.append(self.waiting.popleft())
-        row.sequence = Sequence(cache.new_block_tables(), cache.new_state_tables())
-        row.sequence.gaps, num_cached = row.prompt.gaps, 0
-        if self.engine.prefix_cache and fits:
-            cache.make_room(needs + whole)
-            _label(row)
-            limit = np.array([row.num_missing - 1])
-            (num_cached,) = self.engine.prefix_cache.prefill([row.sequence], limit, lambda _: None)
-            row.sequence.next_position = row.position_of(row.sequence.seq_len)
-        row.usage.prefill_tokens += max(len(row.prompt.tokens) - int(num_cached), 0)
-        return row
-
-    def _admit_copies(self, row: Row, needs: np.ndarray) -> list[Row]:
-        copies: list[Row] = []
-        while self.waiting and len(self.running) < self.max_rows:
-            other = self.waiting[0]
-            spare = self._headroom(len(self.running) - len(copies)) + len(copies) + 1
-            is_copy = other.prompt is row.prompt and not (other.num_answered or other.is_done)
-            if not (is_copy and self._has_room(needs + spare)):
-                break
-            copies.append(other)
-            self.running.append(self.waiting.popleft())
-        return copies
-
     def _wants_cohorts(self) -> bool:
-        sampling = self.waiting[0].sampling if self.waiting else None
-        return sampling is not None and sampling.processors is not None
+        """Whether sequences have to join in large groups, each in passes of its own.
 
-    def _may_admit(self) -> bool:
-        return not self._wants_cohorts() or len(self.running) <= self._cohort_threshold
+        Processors are called once for each step that any row is at, and a cohort keeps in step.
+        """
+        sampler = self.waiting[0].request.sampler if self.waiting else None
+        return self.memory.joining_is_costly or bool(sampler and sampler.processors)
 
-    # Blocks
-
-    def _has_room(self, needs: np.ndarray) -> bool:
-        if self.keeps_blocks or self.kv_cache.has_room(needs):
-            return True
-        if len(self.running) > 1:
+    def _may_admit(self, num_decoding: int) -> bool:
+        if self._wants_cohorts() and len(self.running) > self._cohort_threshold:
             return False
-        self.kv_cache.shrink()  # One pool's free blocks may be what another lacks.
-        if self.finished and not self.kv_cache.has_room(needs):
+        is_gathering = self._num_gathering < num_decoding // ROWS_PER_GATHERING_PASS
+        return bool(self.waiting) and not is_gathering
+
+    def _admit(self, max_tokens: int) -> bool:
+        """Start as many waiting sequences as one pass and the memory can take."""
+        ready = (x for x in self.waiting if not x.is_done)
+        ready = itertools.takewhile(lambda x: x.slot < 0, ready)  # type: ignore[assignment]
+        if self.rows_may_wait:
+            within_limit = itertools.islice(ready, max(self.max_rows - len(self.running), 0))
+            chunks, repeats = self._fill(within_limit, max_tokens)
+            if not (wanted := [x for first in chunks for x in (first, *repeats[first])]):
+                return False
+            count = self._after_sparing(lambda: self.memory.num_admissible(self.running, wanted))
+            admitted = wanted[: max(count, not self.running)]
+            is_full = count == len(wanted) and len(chunks) < len(repeats)
+        else:
+            admitted = list(ready)
+            count = len(admitted)
+            is_full = True
+        if not admitted:
+            return False
+        while self.waiting.popleft() is not admitted[-1]:
+            pass
+        postponed = self.memory.start(admitted, has_room=count > 0)
+        self.waiting.extendleft(reversed(postponed))
+        self.running += itertools.filterfalse(set(postponed).__contains__, admitted)
+        is_full |= bool(postponed)  # Then more prompts follow at once.
+        self._num_gathering = math.inf if is_full else 0
+        has_backlog = self.waiting and not is_full
+        self._cohort_threshold = 0.75 * len(self.running) if has_backlog else math.inf
+        return True
+
+    def _fill(
+        self, prompts: Iterable[Sequence], max_tokens: int
+    ) -> tuple[dict[Sequence, int], dict[Sequence, list[Sequence]]]:
+        """Return one pass's chunks, and who repeats each prompt that was considered for it."""
+        repeats: dict[Sequence, list[Sequence]] = {}
+
+        def distinct() -> Iterator[Sequence]:
+            first = None
+            for sequence in prompts:
+                if first and sequence.repeats(first):
+                    repeats[first].append(sequence)
+                else:
+                    first = sequence
+                    repeats[first] = []
+                    yield first
+
+        counts = self.memory.cut(distinct(), max(max_tokens, 1))
+        return dict(zip(repeats, counts, strict=False)), repeats
+
+    # One pass
+
+    def _step_of(
+        self, decoding: list[Sequence], prefilling: list[Sequence], max_tokens: int, is_alone: bool
+    ) -> Step | None:
+        if prefilling and is_alone:
+            decoding = []
+        decodes = Batch(decoding, np.ones(len(decoding), np.int64)) if decoding else None
+        if not prefilling:
+            return decodes and Step(decodes)
+        chunks, repeats = self._fill(prefilling, max_tokens - len(decoding))
+        copies = {x: repeats[x] for x, count in chunks.items() if count == x.num_missing}
+        return Step(decodes, Batch(list(chunks), np.array([*chunks.values()])), copies)
+
+    def _with_later_steps(self, step: Step) -> Step:
+        """Reserve several decode steps at once. No waiting sequence is admitted during those.
+
+        What is described is wasted once a sequence joins or leaves, so many begin with few steps.
+        """
+        if step.prompts or step.decodes is None:
+            return step
+        sequences = step.decodes.sequences
+        most = max(self._num_alike, 0 if self.waiting else FEW_TOKENS // len(sequences))
+        if most < 2 or any(x.request.is_awaited for x in sequences):
+            return step
+        tokens_left = min(x.tokens_left for x in sequences)
+        count = int(min(most, tokens_left, MAX_SCHEDULED_STEPS, self.memory.max_steps(sequences)))
+        longer = Step(step.decodes._replace(num_steps=count))
+        return longer if count > 1 and self._has_room(longer) else step
+
+    def _reserve(self, step: Step) -> Step:
+        self.memory.reserve(step)
+        self._next_step = None if step.prompts else step
+        return step
+
+    # Running out of memory
+
+    def _has_room(self, step: Step) -> bool:
+        return not self.rows_may_wait or self._after_sparing(lambda: self.memory.make_room(step))
+
+    def _after_sparing(self, has_room: Callable[[], Answer]) -> Answer:
+        """Ask for room. If hardly a sequence could run, first give back what can be spared."""
+        if (answer := has_room()) or len(self.running) > 1:
+            return answer
+        self.memory.shrink()  # One pool's free blocks may be what another lacks.
+        if self.finished and not has_room():
             self._stop_keeping()
-            return self._has_room(needs)
-        return self.kv_cache.has_room(needs)
+            self.memory.shrink()
+        return has_room()
 
     def _stop_keeping(self) -> None:
-        """Not all rows fit. Keeping some would only leave less room for the rest to run in."""
+        """Not all sequences fit. Keeping some would only leave less room for the rest."""
         self.release([*self.finished, *self.running, *self.waiting])
 
-    def _blocks_for(self, rows: list[Row], counts: list[int]) -> np.ndarray:
-        """Count the new blocks in each pool that one pass with so many tokens per row needs."""
-        sequences, needs = [row.sequence for row in rows], self._per_pool(0, states=len(rows))
-        begins = [sequence.seq_len for sequence in sequences]
-        ends = [begin + count for begin, count in zip(begins, counts, strict=True)]
-        for group, pool in enumerate(self.kv_cache.pools if rows else ()):
-            pool.fit(max(ends))
-            tables = [sequence.block_tables[group] for sequence in sequences]
-            needs[group] = len(missing_blocks(tables, begins, ends))
-        return needs
+    def _refuse(self, sequence: Sequence) -> None:
+        num_tokens = sequence.prompt_len + sequence.num_answered
+        self.too_large.append((sequence, too_large(num_tokens, self.memory.budget.limit)))
+        self.memory.free(sequence)
+        self.running.remove(sequence)
 
-    def _per_pool(self, blocks: int, states: int) -> np.ndarray:
-        """Return a count for each of the cache's pools: of KV blocks, then of recurrent states."""
-        cache = self.kv_cache
-        return np.array([blocks] * len(cache.pools) + [states] * len(cache.state_pools))
-
-    def _headroom(self, num_rows: int) -> np.ndarray:
-        """Return the blocks to keep free, so that preemption stays rare."""
-        return self._per_pool(ceil_div(num_rows, 2), states=num_rows)
-
-    def _num_steps(self, rows: list[Row]) -> int:
-        """Choose how many steps to describe at once. No waiting row is admitted during those."""
-        most: float = self._num_alike
-        if not self.waiting:
-            most = steps_worth_describing(len(rows), most)
-        if most < 2 or any(row.sampling is None for row in rows):
-            return 1
-        tokens_left = min(row.max_new_tokens - row.num_answered for row in rows)
-        return self._passes.num_steps(min(tokens_left, most))
-
-    def _reserve_drafts(self, drafts: dict[Row, list[int]]) -> Step | None:
-        counts = [1 + len(draft) for draft in drafts.values()]
-        if not self._has_room(needs := self._blocks_for(list(drafts), counts)):
+    def _schedule_if_stuck(self) -> Step | None:
+        """An owner that samples may be waiting for a sequence that its others leave no room for."""
+        owners = {x.request for x in self.waiting if x.request.is_awaited and not x.is_done}
+        idle = [x for x in self.running if not x.num_missing and x.request in owners]
+        if not idle:
             return None
-        self.kv_cache.make_room(needs)
-        self._plan, verified = None, Scheduler(self.kv_cache, [x.sequence for x in drafts], None)
-        return Step(verified.reserve(verified.running, np.array(counts)), 0)
-
-    def _evict_unreadable(self) -> None:
-        if self.kv_cache.eviction_windows or self.kv_cache.state_pools:
-            for row in self.running if self.engine.prefix_cache else ():
-                _label(row)
-            sequences = [row.sequence for row in self.running]
-            scheduler = Scheduler(self.kv_cache, sequences, self.engine.prefix_cache)
-            if scheduler.evict_unreadable() and self.keeps_blocks:
-                scheduler.shrink_sliding_pools()
-
-    def _free_some(self) -> None:
-        if self.finished:
-            self._stop_keeping()
-        # A lone row whose token is on its way is not refused yet, since that may be its last.
-        elif len(self.running) > 1 or self.running[0].slot >= 0:
-            self.preempt(self.running[-1])
-        else:
-            self._refuse(self.running[0])
-
-    def _refuse(self, row: Row) -> None:
-        num_tokens, limit = len(row.prompt.tokens) + row.num_answered, self.kv_cache.budget.limit
-        self.too_large.append((row, too_large(num_tokens, limit)))
-        row.sequence.truncate(0)
-        self.running.remove(row)
-
-    def _schedule_if_stuck(self) -> Plan | None:
-        """An owner that samples may be waiting for a row that its other rows leave no room for."""
-        unserved = [*(x for x in self.running if x.num_missing > 1), *self.waiting]
-        owners = {row.usage for row in unserved if row.sampling is None and not row.is_done}
-        idle = [row for row in self.running if not row.num_missing and row.usage in owners]
-        for row in idle:
-            self.preempt(row)
+        for sequence in idle:
+            self.preempt(sequence)
             self.waiting.popleft()  # Its next token brings it back.
-        return self.schedule() if idle else None
-
-    def _offer_prefix(self, row: Row) -> None:
-        if self.engine.prefix_cache and row.sequence.seq_len > row.sequence.num_stored:
-            _label(row)
-            self.engine.prefix_cache.store(row.sequence)
+        return self.schedule()
 
 
 def too_large(num_tokens: int, budget: float) -> torch.OutOfMemoryError:
     return torch.OutOfMemoryError(
         f"one row of {num_tokens} tokens does not fit in kv_memory, {budget:.0f} bytes"
     )
-
-
-def _label(row: Row) -> None:
-    row.sequence.labels = labels_of(row.tokens(), row.positions()).tobytes()

@@ -1,63 +1,177 @@
-"""The state of one row of a batch."""
+"""The record of one row: its tokens, its KV, and how far its answer has got."""
 
 from __future__ import annotations
 
-import enum
+import math
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from hfaccel.cache.block_table import BlockTable
-from hfaccel.cache.kv_cache import KVCache
-from hfaccel.cache.prefix_tree import LABEL_BYTES
 from hfaccel.cache.recurrent_state import StateTable
-from hfaccel.cache.slab_pool import NO_BLOCK
-from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
-from hfaccel.kernels.runtime import ceil_div
+from hfaccel.engine.drafts import Drafter
+from hfaccel.engine.sampler import Sampler
+from hfaccel.engine.usage import Usage
+
+UNKNOWN_ID = -1  # Of a token that was given as an embedding, or that the host has never read.
+NO_SLOT = -1
+_NO_POSITIONS = np.zeros(0, np.int64)
 
 
-class Status(enum.Enum):
-    RUNNING = enum.auto()
-    FINISHED = enum.auto()  # It is still run, on the pad token, because something may be watching.
-    LEFT = enum.auto()  # It has finished, runs no more and holds no blocks.
+@dataclass(eq=False, frozen=True)
+class StopRule:
+    """A criterion that treats each row alone, and reads only its last tokens."""
+
+    criterion: Callable[[Tensor, Any], Tensor]
+    num_tokens: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
+class Request:
+    """What an owner asks for its sequences."""
+
+    usage: Usage
+    sampler: Sampler | None = None
+    is_awaited: bool = False  # The owner is given `logits`, in its own thread, and chooses.
+    max_new_tokens: float = math.inf
+    eos_token_ids: frozenset[int] = frozenset()
+    stop_rules: tuple[StopRule, ...] = ()
+    # Called when a sequence ends or has `logits`. With `streams`, also when it has new tokens.
+    notify: Callable[[Sequence], None] | None = None
+    streams: bool = False
+    keeps_kv: bool = False  # After the end. The scheduler clears this if it needs the room.
+
+
+NO_REQUEST = Request(Usage())
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
-    """One row's tokens, without padding. Nothing here assumes that rows advance together."""
+    """One row, without padding. Nothing here assumes that rows advance together."""
 
-    block_tables: list[BlockTable]  # One per cache group.
-    states: list[StateTable] = field(default_factory=list)  # One per group of recurrent layers.
-    seq_len: int = 0  # The tokens whose keys and values are in the cache.
-    next_position: int = 0  # The position id of the next token.
-    status: Status = Status.RUNNING
+    # Its tokens.
+    ids: array[int] = field(default_factory=lambda: array("q"))  # The prompt, then the answer.
+    prompt_len: int = 0
+    positions: np.ndarray = field(default_factory=lambda: _NO_POSITIONS)  # Later ones count on.
+    embeds: Tensor | None = None  # [tokens, hidden_size] Of the prompt's end, until that has KV.
+    num_outputs: int = 1  # Hidden states are wanted for so many of the last tokens.
+    slot: int = NO_SLOT  # Where the device has the newest token, until that reaches `ids`.
     # Each (token, size): before that token, a sliding window counts `size` tokens that are absent.
     gaps: tuple[tuple[int, int], ...] = ()
+
+    # Its KV.
+    seq_len: int = 0  # The tokens whose keys and values are in the cache.
+    block_tables: list[BlockTable] = field(default_factory=list)  # One per cache group.
+    states: list[StateTable] = field(default_factory=list)  # One per group of recurrent layers.
     rollback_len: int | None = None  # Set if it may be truncated, as far back as this length.
-    labels: bytes = b""  # For the prefix cache; see `prefix_tree`.
     num_stored: int = 0  # The tokens that the prefix cache has been offered.
+    has_waited: bool = False  # For another sequence to compute a prefix that they share.
+
+    # Its answer.
+    request: Request = NO_REQUEST
+    row: int = 0  # In the caller's batch.
+    # What callbacks are shown of the prompt. Sequences with the same object have the same prompt.
+    shown_prompt: np.ndarray | None = None
+    logprobs: list[float] = field(default_factory=list)
+    logits: Tensor | None = None  # For `notify` to take. They stay while the owner is awaited.
+    drafter: Drafter | None = None
+    is_done: bool = False
+    error: BaseException | None = None
+
+    @property
+    def answer(self) -> array[int]:
+        return self.ids[self.prompt_len :]
+
+    @property
+    def answer_len(self) -> int:
+        """How many tokens of the answer have reached the host."""
+        return len(self.ids) - self.prompt_len
+
+    @property
+    def num_answered(self) -> int:
+        return len(self.ids) - self.prompt_len + (self.slot >= 0)
+
+    @property
+    def tokens_left(self) -> float:
+        return self.request.max_new_tokens - self.num_answered
+
+    @property
+    def num_missing(self) -> int:
+        """How many of its tokens have no KV yet. For a sequence that is decoding, one."""
+        return len(self.ids) + (self.slot >= 0) - self.seq_len
+
+    def repeats(self, other: Sequence) -> bool:
+        """Whether it can take the other's KV, once that has computed the prompt."""
+        is_same = self.shown_prompt is other.shown_prompt and self.shown_prompt is not None
+        return is_same and not (self.seq_len or self.num_answered or other.num_answered)
+
+    def position_of(self, token: int) -> int:
+        given = self.positions
+        return given.item(token) if token < len(given) else given.item(-1) + 1 + token - len(given)
+
+    def positions_of(self, begin: int, end: int) -> np.ndarray:
+        given = self.positions[begin:end]
+        if (num_later := end - begin - len(given)) == 0:
+            return given
+        return np.concatenate([given, self.position_of(end - num_later) + np.arange(num_later)])
+
+    def shown_ids(self, num_tokens: int = 0) -> np.ndarray:
+        """Return what processors and criteria are shown, or only its last `num_tokens`."""
+        assert self.shown_prompt is not None
+        first = max(len(self.ids) - num_tokens, self.prompt_len) if num_tokens else self.prompt_len
+        return np.concatenate([self.shown_prompt[-num_tokens:], self.ids[first:]])[-num_tokens:]
+
+    def give(self, ids: np.ndarray, positions: np.ndarray | None = None) -> None:
+        """Add tokens that are not its own choice. They and all before them become the prompt."""
+        if positions is not None:
+            self.positions = np.concatenate([self.positions_of(0, len(self.ids)), positions])
+        self.ids.frombytes(ids.astype(np.int64, copy=False).tobytes())
+        self.prompt_len = len(self.ids)
+
+    def end_request(self) -> None:
+        """Forget the owner, which a returned cache must not keep alive."""
+        self.request = NO_REQUEST
+        self.slot = NO_SLOT
+        self.is_done = False
+        self.shown_prompt = self.drafter = self.error = None
+
+    def share_kv(self, other: Sequence) -> None:
+        """Take the other's blocks, which are copied when either writes to them."""
+        self.block_tables = [table.fork() for table in other.block_tables]
+        self.states = [table.fork(other.seq_len) for table in other.states]
+        self.seq_len = other.seq_len
+        self.num_stored = other.num_stored
 
     def fork(self) -> Sequence:
-        """Return a copy that shares this sequence's blocks."""
-        copy = Sequence(**vars(self))
-        copy.block_tables = [table.fork() for table in self.block_tables]
-        copy.states = [table.fork(self.seq_len) for table in self.states]
+        copy = replace(self, ids=self.ids[:], logprobs=[])
+        copy.share_kv(self)
         return copy
 
-    def truncate(self, seq_len: int) -> None:
-        """Keep at most `seq_len` tokens, and free any blocks that were reserved beyond them.
+    def drop_kv(self, seq_len: int = 0) -> None:
+        """Keep the KV of at most `seq_len` tokens, and free any blocks reserved beyond them.
 
         Recurrent state can go back only to 0, or to where the latest passes began.
         """
         self.seq_len = seq_len = min(self.seq_len, seq_len)
         self.num_stored = min(self.num_stored, seq_len)
-        self.labels = self.labels[: seq_len * LABEL_BYTES]
-        if self.gaps:
-            self.gaps = tuple(gap for gap in self.gaps if gap[0] < seq_len)
         for table in self.block_tables:
             table.truncate(seq_len)
         for state in self.states:
             state.keep_only(seq_len)
+
+    def truncate(self, num_tokens: int) -> None:
+        """Forget the tokens after the first `num_tokens`."""
+        self.drop_kv(num_tokens)
+        del self.ids[num_tokens:]
+        self.prompt_len = len(self.ids)
+        self.positions = self.positions[:num_tokens]
+        self.embeds = None
+        if self.gaps:
+            self.gaps = tuple(gap for gap in self.gaps if gap[0] < num_tokens)
 
     def window_starts(self, tokens: np.ndarray, window: int) -> np.ndarray:
         """Return the first token that each of `tokens` sees through a sliding window."""
@@ -68,32 +182,3 @@ class Sequence:
         strides[after_gap] += sizes
         distances = strides.cumsum()
         return distances.searchsorted(distances[tokens] + 1 - window)
-
-
-def copy_sequences(sequences: list[Sequence], kv_cache: KVCache) -> list[Sequence]:
-    """Return copies in another cache of the same groups. Blocks that are shared stay so."""
-    copies = [
-        replace(x, block_tables=kv_cache.new_block_tables(), states=kv_cache.new_state_tables())
-        for x in sequences
-    ]
-    pairs = [(old, new) for old, new in zip(sequences, copies, strict=True) if old.seq_len]
-    if not pairs:
-        return copies
-    for group, pool in enumerate(kv_cache.pools):
-        source = pairs[0][0].block_tables[group].pool
-        pool.fit(max(old.seq_len for old, _ in pairs))
-        size = min(pool.block_size, source.block_size)
-        held = [x.block_tables[group].blocks[: ceil_div(x.seq_len, BLOCK_SIZE)] for x, _ in pairs]
-        distinct = {block for blocks in held for block in blocks} - {NO_BLOCK}
-        targets = dict(zip(distinct, pool.allocate(len(distinct)), strict=True))
-        for block, target in targets.items():
-            pool.view(target, size).copy_(source.view(block, size))
-        for (_, new), blocks in zip(pairs, held, strict=True):
-            new.block_tables[group].share([targets.get(block, NO_BLOCK) for block in blocks])
-        pool.free(list(targets.values()))  # Now the tables hold them.
-    for group, state_pool in enumerate(kv_cache.state_pools):
-        for (old, new), target in zip(pairs, state_pool.allocate(len(pairs)), strict=True):
-            table = old.states[group]
-            state_pool.whole(target).copy_(table.pool.whole(table.block_at(old.seq_len)))
-            new.states[group].blocks = {old.seq_len: target}
-    return copies

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.free_loop import ContinuousLoop
-from hfaccel.engine.request import Row
+from hfaccel.engine.engine import Engine
 from hfaccel.engine.sampler import Sampler, Scores
+from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.worker import Worker
 from hfaccel.forks import free_in_child
 
@@ -25,29 +25,29 @@ class SharedWorkers:
 
     @contextmanager
     def join(
-        self, key: Hashable, new_loop: Callable[[], ContinuousLoop], rows: list[Row]
+        self, key: Hashable, new_engine: Callable[[], Engine], sequences: list[Sequence]
     ) -> Iterator[Worker]:
-        """Run the rows on the worker of the calls with this key. They end with the context."""
+        """Run sequences on the worker of the calls with this key. They end with the context."""
         with self._lock:
             worker = self._workers.get(key)
             if worker is None or worker.has_ended:
-                worker = self._workers[key] = Worker(new_loop())
+                worker = self._workers[key] = Worker(new_engine())
                 worker.start()
-            worker.add({id(rows): rows})
+            worker.add({id(sequences): sequences})
         try:
             yield worker
         finally:
-            is_over = all(row.is_done for row in rows)
-            ended = None if is_over else worker.send(lambda: worker.loop.end(rows))
+            is_over = all(sequence.is_done for sequence in sequences)
+            ended = None if is_over else worker.send(lambda: worker.loop.end(sequences))
             with self._lock:
-                del worker.jobs[id(rows)]
+                del worker.jobs[id(sequences)]
                 is_last = not worker.jobs
                 if is_last and self._workers.get(key) is worker:
                     del self._workers[key]
             if is_last:
                 worker.stop()
                 worker.thread.join()
-            if ended:  # Until then the worker may still use the rows.
+            if ended:  # Until then the worker may still use the sequences.
                 ended.exception()
 
 
@@ -57,38 +57,39 @@ class SharedSteps:
     runs_ahead = False
     worker: Worker
 
-    def __init__(self, rows: list[Row], sampler: Sampler, rows_leave: bool) -> None:
-        self.rows, self.sampler, self.rows_leave = rows, sampler, rows_leave
-        self._running = rows
-        self._arrived: queue.SimpleQueue[tuple[Row, Tensor | None]] = queue.SimpleQueue()
-        for row in rows:
-            row.notify = lambda row, arrived=self._arrived: arrived.put((row, row.logits))  # type: ignore[misc]
+    def __init__(self, sequences: list[Sequence], sampler: Sampler, rows_leave: bool) -> None:
+        """The sequences have one request."""
+        self._sequences = self._running = sequences
+        self._sampler = sampler
+        self._rows_leave = rows_leave
+        self._arrived = arrived = queue.SimpleQueue[tuple[Sequence, Tensor | None]]()
+        sequences[0].request.notify = lambda sequence: arrived.put((sequence, sequence.logits))
+        sequences[0].request.is_awaited = True
 
-    def logits(self) -> Scores:
-        """Wait for the logits of every row that is running."""
-        by_row: dict[Row, Tensor] = {}
-        while len(by_row) < len(self._running):
-            row, logits = self._arrived.get()
-            if row.error:
-                raise row.error
-            if logits is not None and not row.is_done:
-                by_row[row] = logits
-        first = next(iter(by_row.values()))  # For the rows that have left.
-        return Scores(
-            torch.stack([by_row.get(row, first) for row in self.rows]), self.sampler.all_rows
-        )
+    def logits(self) -> Tensor:
+        """Wait for the logits of every sequence that is running."""
+        found: dict[Sequence, Tensor] = {}
+        while len(found) < len(self._running):
+            sequence, logits = self._arrived.get()
+            if sequence.error:
+                raise sequence.error
+            if logits is not None and not sequence.is_done:
+                found[sequence] = logits
+        first = next(iter(found.values()))  # For the rows that have left.
+        return torch.stack([found.get(sequence, first) for sequence in self._sequences])
 
-    def execute(self, next_inputs: Tensor, tokens_left: float) -> Scores:
-        loop, rows, ids = self.worker.loop, self._running, np.array(next_inputs.tolist())
-        tokens = ids[[row.index for row in rows]]
-        loop.engine.check_ids(tokens)
-        self.worker.post(lambda: loop.feed(rows, tokens.tolist()))
-        return self.logits()
+    def launch(self, next_inputs: Tensor, tokens_left: float) -> Scores:
+        loop = self.worker.loop
+        sequences = self._running
+        tokens = np.array(next_inputs.tolist())[[sequence.row for sequence in sequences]]
+        loop.engine.runner.check_ids(tokens)
+        self.worker.post(lambda: loop.feed(sequences, tokens.tolist()))
+        return Scores(self.logits(), self._sampler.all_rows)
 
     def update(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
-        if self.rows_leave and (left := [x for x in self._running if not unfinished[x.index]]):
-            self._running = [row for row in self._running if unfinished[row.index]]
+        if self._rows_leave and (left := [x for x in self._running if not unfinished[x.row]]):
+            self._running = [x for x in self._running if unfinished[x.row]]
             self.worker.post(lambda: self.worker.loop.end(left))
 
-    def accept(self) -> None:
+    def commit(self) -> None:
         """The worker has counted the pass."""

@@ -5,7 +5,6 @@ in those buffers, so it serves every cache and context length.
 """
 
 import functools
-import threading
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -13,17 +12,15 @@ import torch
 from torch import Tensor
 
 from hfaccel.cache.batch_info import BatchInfo, Phase, view_metadata, view_states
-from hfaccel.engine import graph_capture
-from hfaccel.engine.graph_capture import CaptureStreams, Graph
-from hfaccel.errors import Uncapturable
+from hfaccel.engine.graph_capture import Graph
+from hfaccel.engine.graphs import Graphs
 from hfaccel.executors.base import Executor
-from hfaccel.forks import free_in_child
-from hfaccel.kernels.runtime import ceil_div, launching_on, next_power_of_two
+from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 
-MAX_GRAPH_KEYS = 4  # So that switching adapters back and forth captures nothing.
 MAX_CAPTURED_LOGIT_ROWS = 64  # A graph keeps its output, so larger ones stop before the head.
 # Below this, launching a prefill's kernels takes longer than running them.
-MAX_CAPTURED_PREFILL_TOKENS, PREFILL_MULTIPLE = 512, 64
+MAX_CAPTURED_PREFILL_TOKENS = 512
+PREFILL_MULTIPLE = 64
 
 
 def graph_key(executor: Executor) -> Hashable:
@@ -45,7 +42,7 @@ class GraphShape(NamedTuple):
     shares_prefixes: bool = False  # See `shared_prefix`.
 
 
-class StepInputs(NamedTuple):
+class GraphInputs(NamedTuple):
     shape: GraphShape
     tokens: Tensor  # Packed ids or embeddings.
     cos_sin: Tensor
@@ -55,7 +52,7 @@ class StepInputs(NamedTuple):
 class StepGraph:
     """A captured step, with the buffers that it reads and writes."""
 
-    def __init__(self, executor: Executor, inputs: StepInputs) -> None:
+    def __init__(self, executor: Executor, inputs: GraphInputs) -> None:
         phase, size, shares = inputs.shape
         num_seqs = 1 if phase is Phase.PREFILL else size
         self.embeds = inputs.cos_sin.new_zeros(size, executor.embedding_size, dtype=executor.dtype)
@@ -76,16 +73,16 @@ class StepGraph:
         self._kept_alive = executor.graph_inputs
         self.graph: Graph | None = None  # Without one, each kernel is launched as usual.
 
-    def capture(self, executor: Executor, sibling: Graph | None, streams: CaptureStreams) -> None:
+    def capture(self, executor: Executor, graphs: Graphs) -> None:
         """Raises Uncapturable. Every token is still a padding row, so nothing is stored."""
         forward = functools.partial(self._forward, executor)
-        self.graph, self._output = graph_capture.capture(forward, sibling, streams, executor.device)
+        self.graph, self._output = graphs.capture(forward, executor.device)
 
-    def fits(self, inputs: StepInputs) -> bool:
+    def fits(self, inputs: GraphInputs) -> bool:
         pairs = zip(inputs.metadata, self.metadata, strict=True)
         return all(given.shape[0] <= buffer.shape[0] for given, buffer in pairs)
 
-    def replay(self, executor: Executor, inputs: StepInputs) -> Tensor:
+    def replay(self, executor: Executor, inputs: GraphInputs) -> Tensor:
         count = inputs.tokens.shape[0]
         for given, buffer in zip(inputs.metadata, self.metadata, strict=True):
             buffer[: given.shape[0]] = given
@@ -100,70 +97,11 @@ class StepGraph:
         return self._output[:count].clone()
 
     def _forward(self, executor: Executor, is_warm_up: bool) -> Tensor:
-        batch_info, wanted = self._batch_info, None
+        batch_info = self._batch_info
+        wanted = None
         if batch_info.phase is Phase.PREFILL:  # It returns only the last token's hidden state.
             wanted = (batch_info.attention[0].cu_seqlens_q[1:] - 1).clamp(min=0)
         hidden_states = executor.forward(self.embeds, batch_info, wanted, is_warm_up)
         if self.has_head:
             return executor.compute_logits(hidden_states[None])[0]
         return hidden_states
-
-
-StepGraphs = dict[GraphShape, StepGraph]
-
-
-class GraphCache:
-    """One model's graphs, by graph key. Threads take turns, a step at a time."""
-
-    def __init__(self) -> None:
-        self._lock = free_in_child(threading.Lock())
-        self._by_key: dict[Hashable, StepGraphs] = {}
-        self._capture_streams: CaptureStreams = {}
-        self._last_stream: torch.Stream | None = None
-
-    def graphs_for(self, executor: Executor) -> StepGraphs:
-        """Return the graphs that were captured for the model as it is now."""
-        key = graph_key(executor)
-        with self._lock:
-            graphs = self._by_key[key] = self._by_key.pop(key, {})
-            if len(self._by_key) > MAX_GRAPH_KEYS:
-                del self._by_key[next(iter(self._by_key))]
-        return graphs
-
-    def clear(self) -> None:
-        with self._lock:
-            self._by_key.clear()
-            self._capture_streams.clear()
-
-    def replay(
-        self, graphs: StepGraphs, executor: Executor, inputs: StepInputs
-    ) -> tuple[Tensor, bool]:
-        """Run one step, capturing it first if need be.
-
-        Returns its output, and whether that is logits rather than hidden states.
-        """
-        with self._lock, launching_on(executor.device):
-            if inputs.tokens.is_cuda:  # The last replay may have been on another stream.
-                stream = torch.accelerator.current_stream(executor.device.index)
-                if self._last_stream is not None and self._last_stream != stream:
-                    stream.wait_stream(self._last_stream)
-                self._last_stream = stream
-
-            step = graphs.get(inputs.shape)
-            if step is None or not step.fits(inputs):
-                with torch.inference_mode(False), torch.no_grad():
-                    step = StepGraph(executor, inputs)
-                    self._capture(step, graphs, executor)
-                if step.graph:
-                    graphs[inputs.shape] = step
-            return step.replay(executor, inputs), step.has_head
-
-    def _capture(self, step: StepGraph, graphs: StepGraphs, executor: Executor) -> None:
-        """After a failure, the rest of this call captures nothing. The next call tries again."""
-        if executor.graph_obstacle:
-            return
-        sibling = next((other.graph for other in graphs.values()), None)
-        try:
-            step.capture(executor, sibling, self._capture_streams)
-        except Uncapturable as obstacle:
-            executor.graph_obstacle = str(obstacle)

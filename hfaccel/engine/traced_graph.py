@@ -1,129 +1,202 @@
-"""Runs the generic executor's passes, and replays its decode steps from a CUDA graph.
+"""The generic executor's decode step: traced from the model, captured, and kept for later calls."""
 
-Every call traces a step anew, so nothing can go stale between calls. A graph lasts only as long as
-the buffers of the call's cache. What is kept is the plan that was made from an equal trace.
-"""
-
-import gc
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from hfaccel.engine import graph_capture
-from hfaccel.engine.graph_capture import CaptureStreams, Graph
-from hfaccel.errors import NO_REMEDY, Uncapturable
-from hfaccel.executors.generic.executor import GenericExecutor, split_output
+from hfaccel.engine.graph_capture import Graph
+from hfaccel.engine.graphs import Graphs, remember
+from hfaccel.errors import Uncapturable
+from hfaccel.executors.generic.executor import GenericExecutor, OutputLayout, split_output
+from hfaccel.executors.generic.observation import Observation
 from hfaccel.executors.generic.plan import Plan, Trace, make_plan
+from hfaccel.executors.generic.recorder import Recorder
 from hfaccel.executors.generic.references import SWITCH_LOCK, References
 from hfaccel.executors.generic.step_inputs import StepInputs
-from hfaccel.forks import free_in_child
-from hfaccel.kernels.runtime import launching_on
+from hfaccel.guards import Guard
+from hfaccel.inspection import has_global_hooks
 
-MAX_PLANS = 16
-MIN_GRAPH_STEPS = 4  # Tracing and capturing cost about as much as so many plain steps.
-MAX_SHORT_LIVED_GRAPHS = 3
+MAX_PLANS = 32
+MAX_IDLE_BYTES = 128 << 20  # Of the buffers and outputs of the graphs that wait for another call.
 # How far a graph's logits may lie from the model's own, as a share of their norm.
 _TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}
-_FP32_TOLERANCE, _TF32_TOLERANCE = 1e-3, 0.05
+_FP32_TOLERANCE = 1e-3
+_TF32_TOLERANCE = 0.05
 
 
-class PlanCache:
-    """One model's checked plans, and the scratch memory of its finished graphs."""
+class TracedStep(NamedTuple):
+    plan: Plan
+    layout: OutputLayout
+    guard: Guard
+    # For each tensor that the plan reads: its place in the inputs and the model, or a constant.
+    sources: list[int | torch.UntypedStorage]
+    changes_only_the_cache: bool
+
+
+class _Captured(NamedTuple):
+    graph: Graph
+    inputs: list[Tensor]  # See `StepInputs.tensors`.
+    outputs: list[Tensor]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.untyped_storage().nbytes() for x in (*self.inputs, *self.outputs))
+
+
+class KeptSteps:
+    """Steps that were traced from one state of a model, and idle graphs. Neither holds a weight."""
 
     def __init__(self) -> None:
-        self.lock = free_in_child(threading.Lock())  # Held while a graph is made.
-        self._streams: CaptureStreams = {}
-        self.plans: dict[Trace, Plan] = {}
-        # Never replayed again. A new graph takes one's memory pool, which torch would not reuse.
-        self._retired: dict[torch.device, list[Graph]] = {}
-
-    def capture(self, function: Callable[[bool], Any], device: torch.device) -> tuple[Graph, Any]:
-        """Capture a graph for one call. The caller holds the lock."""
-        retired = self._retired.get(device)
-        return graph_capture.capture(
-            function, retired.pop() if retired else None, self._streams, device
-        )
-
-    def retire(self, graph: Graph, device: torch.device) -> None:
-        self._retired.setdefault(device, []).append(graph)
-
-    def clear(self) -> None:
-        with self.lock:
-            self.plans.clear()
-            self._retired.clear()
-            self._streams.clear()
+        self.steps: dict[Hashable, TracedStep] = {}
+        self.idle: dict[Hashable, _Captured] = {}  # Oldest first.
 
 
 class TracedGraph:
-    """A decode step, traced from the model and captured."""
-
     def __init__(
         self,
         executor: GenericExecutor,
         inputs: dict[str, Any],
-        kept: PlanCache,
+        graphs: Graphs,
+        kept: KeptSteps | None,
+        model_tensors: list[Tensor],
         has_callbacks: bool,
     ) -> None:
+        """Raises Uncapturable. `model_tensors` have the same order whenever `kept` is given."""
         self.executor = executor
-        self.num_replays = 0
         self.inputs = StepInputs(executor.cache, inputs, executor.device, executor.takes_mask)
-        references = References(executor.model)
-        observation = None if executor.is_stock() else executor.observation(references)
-        trace, recorder, self._layout = executor.trace(self.inputs, references, observation)
+        self.num_replays = 0
         # Set if the graph skips code that is neither stock's nor a known equivalent.
-        self.observation = observation if observation and observation.ran_foreign_code else None
-        if has_callbacks and observation and observation.ran_scripts:
-            raise Uncapturable(
-                "a callback could change what your code in the model reads; leave either out"
-            )
-        self._externals, self.tensors = recorder.externals, executor.model_tensors()
-        self.guards, self.device = [executor.guard()], executor.device
-        self.read_ahead = [recorder.tensors[~buffer] for buffer in trace.host_buffers]
-        self.stateful_modules: list[torch.nn.Module] = []
-        self.changes_only_the_cache = all(self.inputs.holds(x) for x, _ in recorder.overwritten)
-
-        with kept.lock:
-            known = kept.plans.pop(trace, None)
-            self.plan = known or make_plan(trace)
-            self._needs_warm_up = known is None
-            try:
-                self.graph, self._outputs = kept.capture(self._run, self.device)
-            finally:
-                recorder.undo()
-        if not known or self.observation:
-            with SWITCH_LOCK:
-                self._compare_with_model(inputs, trace, recorder.undo)
-        with kept.lock:
-            kept.plans[trace] = self.plan
-            if len(kept.plans) > MAX_PLANS:
-                del kept.plans[next(iter(kept.plans))]
+        self.observation: Observation | None = None
+        self.host_scalars: list[Tensor] = []  # Their values are built in.
+        self._graphs = graphs
+        self._model_tensors = model_tensors
+        self._has_callbacks = has_callbacks
+        self._key = (self.inputs.signature(), _torch_settings(executor.device))
+        self._kept = None if None in self._key else kept
+        step = self._kept.steps.get(self._key) if self._kept else None
+        if step and step.guard.is_current():
+            self._bind(step)
+            if self._conditions_hold():
+                self._reuse(step)
+                return
+        self._trace(inputs)
 
     def load(self, inputs: dict[str, Any]) -> bool:
         """Take a step's inputs. False if the model would now do something else than was traced."""
-        if not self.inputs.load(inputs):
+        return self.inputs.load(inputs) and self._conditions_hold()
+
+    def replay(self) -> Any:
+        outputs = self._replay()
+        self.num_replays += 1
+        for kv in self.inputs.layers:
+            kv.advance(1)
+        return outputs
+
+    def close(self) -> None:
+        """Leave the graph to later calls, if it is small. A callback might hold its buffers."""
+        kept = self._kept
+        if kept is None or self._has_callbacks or self._captured.nbytes > MAX_IDLE_BYTES:
+            return
+        self.inputs.detach()
+        with self._graphs.turn(self.executor.device):
+            if kept.steps.get(self._key) is self.step:
+                remember(kept.idle, self._key, self._captured, MAX_PLANS)
+            while sum(x.nbytes for x in kept.idle.values()) > MAX_IDLE_BYTES:
+                del kept.idle[next(iter(kept.idle))]
+
+    def _reuse(self, step: TracedStep) -> None:
+        assert self._kept is not None
+        with self._graphs.turn(self.executor.device):
+            if idle := None if self._has_callbacks else self._kept.idle.pop(self._key, None):
+                self.inputs.move_to(idle.inputs)
+                self._bind(step)
+                self._captured = idle
+            else:
+                self._capture(needs_warm_up=False)
+
+    def _trace(self, inputs: dict[str, Any]) -> None:
+        executor = self.executor
+        if obstacle := executor.graph_obstacle():
+            raise Uncapturable(obstacle)
+        references = References(executor.model)
+        observation = None if executor.is_stock() else executor.observation(references)
+        trace, recorder, layout = executor.trace(self.inputs, references, observation)
+        if self._has_callbacks and observation and observation.ran_scripts:
+            raise Uncapturable(
+                "a callback could change what your code in the model reads; leave either out"
+            )
+        self.observation = observation if observation and observation.ran_foreign_code else None
+        self.host_scalars = [recorder.tensors[~buffer] for buffer in trace.host_buffers]
+        known = self._graphs.plans.get(trace)
+        places = {x.untyped_storage(): i for i, x in enumerate(self._tensors()) if _is_dense(x)}
+        sources = [places.get(storage, storage) for storage in recorder.externals]
+        only_cache = all(self.inputs.holds(x) for x, _ in recorder.overwritten)
+        step = TracedStep(known or make_plan(trace), layout, executor.guard(), sources, only_cache)
+        self._bind(step)
+        try:
+            with self._graphs.turn(executor.device):
+                self._capture(needs_warm_up=known is None)
+        finally:
+            recorder.undo()
+        if not known or self.observation:
+            with SWITCH_LOCK:
+                self._compare_with_model(inputs, trace, recorder.undo)
+        if observation or not self._holds_for_later_calls(recorder):
+            self._kept = None
+        with self._graphs.turn(executor.device):
+            remember(self._graphs.plans, trace, step.plan, MAX_PLANS)
+            if self._kept:
+                self._kept.idle.pop(self._key, None)
+                remember(self._kept.steps, self._key, step, MAX_PLANS)
+
+    def _holds_for_later_calls(self, recorder: Recorder) -> bool:
+        """Whether the step depends on nothing but what the key and the model's snapshot show."""
+        device = self.executor.device
+        if any(x.device != device for x in self._model_tensors):  # The host's results are built in.
             return False
-        for program, value, runs_on_host in self.plan.conditions:
+        others = (x for x in self.step.sources if not isinstance(x, int))
+        has_only_constants = all(x in recorder.constants or x.device != device for x in others)
+        leaves = self.step.layout.leaves
+        return has_only_constants and all(x is None or isinstance(x, type) for x in leaves)
+
+    def _tensors(self) -> list[Tensor]:
+        return [*self.inputs.tensors(), *self._model_tensors]
+
+    def _bind(self, step: TracedStep) -> None:
+        tensors = self._tensors()
+        self.step = step
+        self._externals = [
+            tensors[x].untyped_storage() if isinstance(x, int) else x for x in step.sources
+        ]
+
+    def _conditions_hold(self) -> bool:
+        for program, value, runs_on_host in self.step.plan.conditions:
             host = [self.inputs.host_counters.untyped_storage()]
             if bool(program.run(host if runs_on_host else self._externals)[0]) != value:
                 return False
         return True
 
-    def replay(self) -> Any:
-        self.graph.replay()
-        self.num_replays += 1
-        for kv in self.inputs.layers:
-            kv.advance(1)
-        return self._layout.fill([tensor.clone() for tensor in self._outputs])
+    def _capture(self, needs_warm_up: bool) -> None:
+        device = self.executor.device
 
-    def _run(self, is_warm_up: bool) -> Any:
-        if is_warm_up and not self._needs_warm_up:
-            return None
-        with torch.autocast(self.device.type, enabled=False):  # The trace has its casts.
-            return self.plan.program.run(self._externals)
+        def run(is_warm_up: bool) -> Any:
+            if is_warm_up and not needs_warm_up:
+                return None
+            with torch.autocast(device.type, enabled=False):  # The trace has its casts.
+                return self.step.plan.program.run(self._externals)
+
+        graph, outputs = self._graphs.capture(run, device)
+        self._captured = _Captured(graph, self.inputs.tensors(), list(outputs))
+
+    def _replay(self) -> Any:
+        with self._graphs.turn(self.executor.device):
+            self._captured.graph.replay()
+            outputs = [tensor.clone() for tensor in self._captured.outputs]
+        return self.step.layout.fill(outputs, self.executor.cache.cache)
 
     def _compare_with_model(
         self, inputs: dict[str, Any], trace: Trace, undo: Callable[[], None]
@@ -131,15 +204,14 @@ class TracedGraph:
         """Check a plan against the model's own step, with its own kernels and true lengths."""
         snapshot = self.executor.snapshot()
         try:
-            self.graph.replay()
-            actual = [tensor.clone() for tensor in self._outputs]
+            actual = self._replay().logits
             undo()
             with self.observation.trial() if self.observation else nullcontext():
                 output = self.executor.run(inputs)
-                logits, expected = output.logits, split_output(output)[1]
-            shapes_agree = [x.shape for x in actual] == [x.shape for x in expected]
+                expected = split_output(output, self.executor.cache.cache)[1]
+            shapes_agree = [x.shape for x in self._captured.outputs] == [x.shape for x in expected]
             dtypes = {view.dtype for x in trace.operations for view in x.outputs if view}
-            if not (shapes_agree and is_close(self._layout.fill(actual).logits, logits, dtypes)):
+            if not (shapes_agree and is_close(actual, output.logits, dtypes)):
                 raise Uncapturable("the model computes something else on a cache of fixed size")
         finally:
             snapshot.restore()
@@ -150,65 +222,6 @@ class TracedGraph:
             raise Uncapturable("the model rearranges its cache in a decode step")
 
 
-class GenericRunner:
-    def __init__(self, executor: GenericExecutor, kept: PlanCache, has_callbacks: bool) -> None:
-        self.executor, self._kept, self._has_callbacks = executor, kept, has_callbacks
-        self.graph: TracedGraph | None = None
-        self.wants_graphs = graph_capture.works_on(executor.device)
-        self.obstacle = graph_capture.obstacle_on(executor.device)  # Why it has no graphs.
-        self.has_replayed = False
-        self._num_short_lived = 0
-
-    def give_up_graphs(self, obstacle: str) -> None:
-        """`obstacle` has its remedy after a semicolon, if there is one."""
-        if self.wants_graphs:
-            self.wants_graphs = False
-            self.obstacle = obstacle if ";" in obstacle else f"{obstacle}; {NO_REMEDY}"
-
-    def run_step(self, inputs: dict[str, Any], steps_left: float) -> Any:
-        """Run a pass with one token for each row."""
-        with launching_on(self.executor.device):
-            if self.graph is not None and not self.graph.load(inputs):
-                self.drop_graph()
-            if self.graph is None and self.wants_graphs and steps_left >= MIN_GRAPH_STEPS:
-                if obstacle := self.executor.graph_obstacle():
-                    self.give_up_graphs(obstacle)
-                else:
-                    self._capture(inputs)
-            if self.graph is None:
-                return self.executor.run(inputs)
-            self.has_replayed = True
-            return self.graph.replay()
-
-    def drop_graph(self, is_planned: bool = False) -> None:
-        if (graph := self.graph) is None:
-            return
-        self.graph = None
-        self._kept.retire(graph.graph, graph.device)
-        self._num_short_lived += graph.num_replays < MIN_GRAPH_STEPS and not is_planned
-        if self._num_short_lived == MAX_SHORT_LIVED_GRAPHS:
-            self.give_up_graphs("the model, its inputs or its cache change at every step")
-
-    def _capture(self, inputs: dict[str, Any]) -> None:
-        try:
-            with _collector_paused():
-                self.graph = TracedGraph(self.executor, inputs, self._kept, self._has_callbacks)
-        except Uncapturable as obstacle:
-            self.give_up_graphs(str(obstacle))
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """A trace's many small tuples would set off full collections, which take longer than it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 def is_close(actual: Tensor, expected: Tensor, dtypes: set[torch.dtype]) -> bool:
     """Compare logits within the rounding of the coarsest dtype that the step computes in."""
     is_tf32 = actual.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32"
@@ -217,3 +230,28 @@ def is_close(actual: Tensor, expected: Tensor, dtypes: set[torch.dtype]) -> bool
     is_finite = expected.abs() < 1e4  # Some models ban tokens with the dtype's minimum.
     actual, expected = (x.float().where(is_finite, 0) for x in (actual, expected))
     return bool((actual - expected).norm() <= tolerance * expected.norm())
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not is_traceable_wrapper_subclass(tensor)
+
+
+def _torch_settings(device: torch.device) -> Hashable | None:
+    """Return those that decide what a step does. None under a mode, which may do anything."""
+    if torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack():
+        return None
+    cuda = torch.backends.cuda
+    return (
+        has_global_hooks(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type),
+        torch.get_default_dtype(),
+        torch.are_deterministic_algorithms_enabled(),
+        cuda.matmul.fp32_precision,
+        cuda.matmul.allow_bf16_reduced_precision_reduction,
+        cuda.matmul.allow_fp16_reduced_precision_reduction,
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+    )

@@ -1,4 +1,4 @@
-"""Runs a continuous batch on a thread of its own. Other threads send it work between passes."""
+"""Runs the free loop on a thread of its own. Other threads send it work between passes."""
 
 import atexit
 import queue
@@ -10,8 +10,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from hfaccel.engine.free_loop import ContinuousLoop
-from hfaccel.engine.request import Row
+from hfaccel.engine.engine import Engine
+from hfaccel.engine.free_loop import FreeLoop
+from hfaccel.engine.sequence import Sequence
 from hfaccel.forks import free_in_child, repair_in_child
 from hfaccel.kernels.runtime import launching_on
 
@@ -27,17 +28,19 @@ _RUNNING: set["Worker"] = set()
 class Worker:
     """Only the worker's thread touches the loop, unless that thread is paused."""
 
-    def __init__(self, loop: ContinuousLoop) -> None:
+    def __init__(self, engine: Engine) -> None:
         """The thread launches on the caller's stream, and so sees the caller's writes."""
-        self.loop = loop
-        self.jobs: dict[Hashable, list[Row]] = {}  # Calls or requests. Their owners remove them.
+        self.loop = FreeLoop(engine)
+        self.jobs: dict[
+            Hashable, list[Sequence]
+        ] = {}  # Calls or requests. Their owners remove them.
         self.has_ended = False
         self._error: BaseException | None = None  # For work that comes after the end.
         self._is_stopping = False
         self._lock = free_in_child(threading.RLock())  # Keeps new work and the end apart.
         self._inbox: queue.SimpleQueue[Command] = queue.SimpleQueue()
         self._resumed = threading.Event()
-        self._device = device = loop.engine.executor.device
+        self._device = device = engine.runner.device
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         self.thread = threading.Thread(target=self._run, name="hfaccel", daemon=True)
 
@@ -48,14 +51,14 @@ class Worker:
         _RUNNING.add(self)
         self.thread.start()
 
-    def add(self, jobs: dict[Hashable, list[Row]]) -> None:
-        """Queue rows. Each is sure to end, if only with the error that ends the worker."""
-        rows = [row for own in jobs.values() for row in own]
+    def add(self, jobs: dict[Hashable, list[Sequence]]) -> None:
+        """Queue sequences. Each is sure to end, if only with the error that ends the worker."""
+        sequences = [sequence for own in jobs.values() for sequence in own]
         with self._lock:
             self.jobs.update(jobs)
             if self._error:
-                _abandon(rows, self._error)
-            self.post(lambda: self._admit(rows))
+                _abandon(sequences, self._error)
+            self.post(lambda: self._admit(sequences))
 
     def post(self, command: Callable[[], Any]) -> None:
         """Have the thread call `command` before its next pass. An error counts as that pass's."""
@@ -82,7 +85,7 @@ class Worker:
         self._resumed.set()
 
     def stop(self) -> None:
-        """Let the thread end, once its rows have."""
+        """Let the thread end, once its sequences have."""
         self.post(lambda: setattr(self, "_is_stopping", True))
 
     def finish_before_exit(self) -> None:
@@ -100,12 +103,12 @@ class Worker:
     # On the worker's thread
 
     def end_all(self, error: BaseException) -> None:
-        """End every row with this error."""
+        """End every sequence with this error."""
         scheduler = self.loop.scheduler
         self.loop.end([*scheduler.running, *scheduler.waiting], error)
 
-    def _admit(self, rows: list[Row]) -> None:
-        self.loop.scheduler.add(rows)
+    def _admit(self, sequences: list[Sequence]) -> None:
+        self.loop.scheduler.add(sequences)
 
     def _wait(self, resumed: threading.Event) -> None:
         resumed.wait()
@@ -115,7 +118,7 @@ class Worker:
         try:
             with torch.no_grad(), launching_on(self._device), stream:
                 try:
-                    while not self._is_stopping or self._has_rows():
+                    while not self._is_stopping or self._has_sequences():
                         self._run_passes()
                 finally:
                     self._close()
@@ -128,7 +131,7 @@ class Worker:
             _RUNNING.discard(self)
 
     def _run_passes(self) -> None:
-        """Wait for a command, and run until no row can go on without another."""
+        """Wait for a command, and run until no sequence can go on without another."""
         try:
             _obey(self._inbox.get())
             while True:
@@ -140,49 +143,53 @@ class Worker:
                 raise
             self.loop.abandon_tokens()
             self.end_all(error)
-        if not self._has_rows():
-            self.loop.scheduler.kv_cache.shrink()
-            if prefix_cache := self.loop.engine.prefix_cache:
-                prefix_cache.finish([])
+        if not self._has_sequences():
+            self.loop.scheduler.memory.shrink(is_idle=True)
 
     def _read_inbox(self) -> None:
         while True:
-            is_awaited = any(row.logits is not None for row in self.loop.scheduler.running)
+            is_awaited = any(
+                sequence.logits is not None for sequence in self.loop.scheduler.running
+            )
             try:
                 command = self._inbox.get(is_awaited, PATIENCE_SECONDS)
             except queue.Empty:
-                for row in self.loop.scheduler.running:
-                    row.logits = None
+                for sequence in self.loop.scheduler.running:
+                    sequence.logits = None
                 return
             _obey(command)
 
     def _survives(self, error: Exception) -> bool:
-        """Whether a pass's error belongs only to the rows' owners, and the worker goes on."""
+        """Whether a pass's error belongs only to the sequences' owners, and the worker goes on."""
         return True
 
-    def _has_rows(self) -> bool:
+    def _has_sequences(self) -> bool:
         scheduler = self.loop.scheduler
-        return bool(scheduler.running) or not all(row.is_done for row in scheduler.waiting)
+        return bool(scheduler.running) or not all(
+            sequence.is_done for sequence in scheduler.waiting
+        )
 
     def _halt(self) -> None:
         """First let the owners that are sampling finish, and go back to waiting."""
         scheduler = self.loop.scheduler
         with suppress(queue.Empty):
-            while any(row.sampling is None and not row.num_missing for row in scheduler.running):
+            while any(
+                sequence.request.is_awaited and not sequence.num_missing
+                for sequence in scheduler.running
+            ):
                 _obey(self._inbox.get(timeout=PATIENCE_AT_EXIT_SECONDS))
         self.has_ended = True
         raise SystemExit
 
     def _close(self) -> None:
-        self.loop.engine.close()
-        self.loop.scheduler.kv_cache.close()
+        self.loop.scheduler.memory.close()
 
     def _end(self, error: BaseException, is_fatal: bool) -> None:
         """Give the error to all that wait for this worker. The loop may be in any state."""
         with self._lock:
             self.has_ended = True
             self._error = error
-            _abandon([row for own in list(self.jobs.values()) for row in own], error)
+            _abandon([sequence for own in list(self.jobs.values()) for sequence in own], error)
             while not self._inbox.empty():
                 if future := self._inbox.get()[1]:
                     future.set_exception(error)
@@ -205,14 +212,14 @@ def _obey(command: Command) -> None:
         future.set_exception(error)
 
 
-def _abandon(rows: list[Row], error: BaseException) -> None:
-    """End rows without their loop."""
-    for row in rows:
-        if not row.is_done:
-            row.error = error
-            row.is_done = True
-            if row.notify:
-                row.notify(row)
+def _abandon(sequences: list[Sequence], error: BaseException) -> None:
+    """End sequences without their loop."""
+    for sequence in sequences:
+        if not sequence.is_done:
+            sequence.error = error
+            sequence.is_done = True
+            if sequence.request.notify:
+                sequence.request.notify(sequence)
 
 
 @atexit.register

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.cache.batch_info import BatchInfo
+from hfaccel.cache.kv_cache import KVCache
 from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.guards import Guard
@@ -73,6 +74,10 @@ class Executor(ABC):
     @property
     def has_sliding_window(self) -> bool:
         return any(group.spec.sliding_window is not None for group in self.cache_groups)
+
+    def suits(self, kv_cache: KVCache) -> bool:
+        """Whether the cache's blocks are laid out as its own."""
+        return (kv_cache.groups, kv_cache.state_groups) == (self.cache_groups, self.state_groups)
 
     @abstractmethod
     def clone(self) -> "Executor":

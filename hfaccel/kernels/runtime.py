@@ -93,6 +93,20 @@ def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True)
 
 
+def start_reading(tensor: torch.Tensor) -> Callable[[], np.ndarray]:
+    """Queue a copy to the host. The result waits for that copy, not for later work."""
+    if not tensor.is_cuda:
+        return lambda: tensor.cpu().numpy().copy()
+    host = tensor.to("cpu", non_blocking=True)
+    copied = torch.cuda.current_stream(tensor.device).record_event()
+
+    def wait() -> np.ndarray:
+        copied.synchronize()
+        return host.numpy().copy()
+
+    return wait
+
+
 @jit()
 def pdl_wait(USE_PDL: tl.constexpr, EAGER: tl.constexpr = True) -> None:
     """Wait until the earlier kernels have finished, and let the next one start.

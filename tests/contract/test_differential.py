@@ -14,7 +14,7 @@ import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import hfaccel
-from hfaccel.engine import paged_blocks as scheduler
+from hfaccel.engine import scheduler
 from tests.helpers.changes import CALLBACKS, FOLLOWED, LEFT_TO_STOCK, calling
 from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (

@@ -9,9 +9,8 @@ import torch
 import hfaccel
 from hfaccel.bench.models import random_model
 from hfaccel.cache.batch_info import Phase
-from hfaccel.engine import paged_blocks as scheduler
-from hfaccel.engine import step_graph as cuda_graphs
-from hfaccel.engine.paged_runner import ModelRunner
+from hfaccel.engine import scheduler, step_graph
+from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.engine.step_graph import StepGraph
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import flash
@@ -69,7 +68,7 @@ def test_a_short_prompt_is_replayed_from_a_graph(family, monkeypatch):
         return replay(self, executor, inputs)
 
     monkeypatch.setattr(StepGraph, "replay", recording_replay)
-    monkeypatch.setattr(cuda_graphs, "MAX_CAPTURED_PREFILL_TOKENS", 128)
+    monkeypatch.setattr(step_graph, "MAX_CAPTURED_PREFILL_TOKENS", 128)
     for lengths in [(64,), (1,), (30,), (65,), (129,), (9, 4)]:
         options = prompts(*lengths) | WITH_LOGITS | {"max_new_tokens": 2}
         assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
@@ -169,14 +168,14 @@ def test_1b_is_as_accurate_as_stock(rows, length):
 
 @pytest.mark.parametrize("kv_memory", [None, "1MiB"], ids=["in-step", "apart"])
 def test_few_steps_are_described_for_many_rows_that_keep_leaving(kv_memory, monkeypatch):
-    described, prepare = [], ModelRunner._prepare
+    described, prepare = [], PagedRunner._prepare
 
     def counted(runner, batch, positions):
         described.append((len(batch.rows), batch.num_steps))
         return prepare(runner, batch, positions)
 
     monkeypatch.setattr(scheduler, "FEW_TOKENS", 24)
-    monkeypatch.setattr(ModelRunner, "_prepare", counted)
+    monkeypatch.setattr(PagedRunner, "_prepare", counted)
     pair = build_pair()
     hfaccel.patch(pair.fast, kv_memory=kv_memory, speculate=False)
     options = {"do_sample": True, "eos_token_id": list(range(5, 20)), "max_new_tokens": 60}

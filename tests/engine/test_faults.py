@@ -15,10 +15,9 @@ from hfaccel.cache import slab_pool
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
-from hfaccel.engine import paged_blocks as scheduler
-from hfaccel.engine import step_graph as cuda_graphs
+from hfaccel.engine import scheduler, step_graph
 from hfaccel.engine.graph_capture import Graph
-from hfaccel.engine.paged_runner import ModelRunner
+from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.engine.sampler import Sampler
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.step_graph import GraphCache
@@ -134,7 +133,7 @@ def test_a_continued_cache_gives_back_what_a_failed_turn_reserved(can_shrink, po
     stock_cache, cache = (output.past_key_values for output in caches)
     monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 100)
     with monkeypatch.context() as patcher, pytest.raises(KeyboardInterrupt):
-        fail_later(patcher, (ModelRunner, "run_prefill"), 2, KeyboardInterrupt)
+        fail_later(patcher, (PagedRunner, "run_prefill"), 2, KeyboardInterrupt)
         if not can_shrink:
             fail_later(patcher, (slab_pool, "upload"), 0, torch.OutOfMemoryError)
         generate(pair.fast, input_ids=ids, past_key_values=cache)
@@ -235,7 +234,7 @@ def test_out_of_memory_under_a_cap(phase, pools, monkeypatch):
 
 @pytest.mark.gpu
 def test_a_capture_takes_back_memory_that_torch_has_only_cached(monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "MAX_CAPTURED_PREFILL_TOKENS", 0)  # Its pool would have room.
+    monkeypatch.setattr(step_graph, "MAX_CAPTURED_PREFILL_TOKENS", 0)  # Its pool would have room.
     pair = build_pair()
     expected = generate(pair.stock, **prompts(9))
     generate(pair.fast, **prompts(9, 9))

@@ -4,13 +4,13 @@ import gc
 
 import hfaccel
 from hfaccel.engine import scheduler
-from hfaccel.engine.free_loop import ContinuousLoop
+from hfaccel.engine.free_loop import FreeLoop
 from tests.helpers.pairs import build_model, generate, prompts
 
 
 def test_a_pass_makes_no_work_for_the_garbage_collector_per_row(monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_RUNNING_ROWS", 400)
-    model, step, collections = hfaccel.patch(build_model()), ContinuousLoop.step, []
+    model, step, collections = hfaccel.patch(build_model()), FreeLoop.step, []
 
     def counting(loop):
         gc.collect(0)
@@ -19,7 +19,7 @@ def test_a_pass_makes_no_work_for_the_garbage_collector_per_row(monkeypatch):
         collections.append(gc.get_stats()[0]["collections"] - before)
         return goes_on
 
-    monkeypatch.setattr(ContinuousLoop, "step", counting)
+    monkeypatch.setattr(FreeLoop, "step", counting)
     thresholds = gc.get_threshold()
     gc.set_threshold(300)
     try:

@@ -9,7 +9,7 @@ import transformers
 
 import hfaccel
 from hfaccel.engine import noise, sampler
-from hfaccel.engine.paged_runner import ModelRunner
+from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.kernels.sampling.noise import draw_layout
 from tests.helpers.models import ON_GPU, RETURNED
 from tests.helpers.pairs import (
@@ -159,10 +159,10 @@ def test_a_call_beside_a_thread_that_draws(options, monkeypatch):
 
     pair = build_pair()
     passes = []
-    real = ModelRunner.run_step
+    real = PagedRunner.run_step
     hfaccel.patch(pair.fast, speculate=False, **options)
     call = prompts(9, 4) | RETURNED | {"do_sample": True, "eos_token_id": 7, "max_new_tokens": 6}
-    monkeypatch.setattr(ModelRunner, "run_step", run_step)
+    monkeypatch.setattr(PagedRunner, "run_step", run_step)
     steps = generate(pair.fast, **call).sequences.shape[1] - 9
     state = rng_state()
     assert set(passes) == {torch.initial_seed()} == {1234}

@@ -6,15 +6,15 @@ import random
 import numpy as np
 import pytest
 import torch
+from hfaccel.engine.request import GREEDY, Prompt, Row
+from hfaccel.patches.modes.independent_rows import waiting_loop
 
 import hfaccel
 from hfaccel.distributed.ranks import Ranks
-from hfaccel.engine.paged_runner import ModelRunner
-from hfaccel.engine.request import GREEDY, Prompt, Row
+from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.engine.usage import Usage
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.patches.model.state import PATCH_STATES
-from hfaccel.patches.modes.independent_rows import waiting_loop
 from tests.helpers.models import TINY, ids_of
 from tests.helpers.pairs import DEVICE, build_model, build_pair, generate, prompts, rng_state
 
@@ -108,7 +108,7 @@ def test_waves_give_stocks_tokens_and_generator_even_after_an_interrupt(
         options |= {"do_sample": True, "top_p": 0.9, "num_return_sequences": draw.choice([1, 2])}
     options |= prompts(*draw.choices(LENGTHS, k=9), seed=seed) | {"max_new_tokens": MOST_NEW}
 
-    passes, run_step = iter(range(draw.randint(0, 3))), ModelRunner.run_step
+    passes, run_step = iter(range(draw.randint(0, 3))), PagedRunner.run_step
 
     def interrupted(*arguments):
         if next(passes, None) is None:
@@ -116,7 +116,7 @@ def test_waves_give_stocks_tokens_and_generator_even_after_an_interrupt(
         return run_step(*arguments)
 
     with pytest.MonkeyPatch.context() as patcher, pytest.raises(KeyboardInterrupt):
-        patcher.setattr(ModelRunner, "run_step", interrupted)
+        patcher.setattr(PagedRunner, "run_step", interrupted)
         generate(pair.fast, **options)
     assert not any(pool.slabs for pool in pools)
     assert torch.initial_seed() == 1234 and (

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import hfaccel
 from hfaccel.bench.accuracy import logits_along
-from hfaccel.engine import paged_blocks as scheduler
+from hfaccel.engine import scheduler
 from hfaccel.executors.fused.extraction.token_wise import PEFT_METHODS
 from tests.helpers.models import ON_GPU, TINY
 from tests.helpers.pairs import (

@@ -10,8 +10,8 @@ from tokenizers import Tokenizer, decoders, models
 import hfaccel
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.engine import drafts
-from hfaccel.engine.paged_runner import ModelRunner
-from hfaccel.patches.call.generic import drafts as generic_drafts
+from hfaccel.engine.paged_runner import PagedRunner
+from hfaccel.patches.call.generic import runner as dense_runner
 from tests.helpers import recorded_graphs
 from tests.helpers.pairs import DEVICE, VOCAB_SIZE, build_model, build_pair
 
@@ -72,7 +72,7 @@ def graphs_or_not(request):
 def free_drafts(monkeypatch):
     """Every guess is verified, however unlikely."""
     monkeypatch.setattr(drafts, "_estimate_costs", lambda executor: drafts.DraftCosts(0, 1e-3))
-    monkeypatch.setattr(generic_drafts, "estimate_costs", drafts._estimate_costs)
+    monkeypatch.setattr(dense_runner, "estimate_costs", drafts._estimate_costs)
 
 
 @pytest.fixture
@@ -102,11 +102,11 @@ def pools(monkeypatch):
 @pytest.fixture
 def steps(monkeypatch):
     """The rows, and the tokens per row, of every decode or verify step."""
-    seen, run_step = [], ModelRunner.run_step
+    seen, run_step = [], PagedRunner.run_step
 
     def recording_run_step(self, step, inputs, *args):
         seen.append(tuple(inputs.shape[:2]))
         return run_step(self, step, inputs, *args)
 
-    monkeypatch.setattr(ModelRunner, "run_step", recording_run_step)
+    monkeypatch.setattr(PagedRunner, "run_step", recording_run_step)
     return seen

@@ -10,7 +10,7 @@ import transformers
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
 import hfaccel
-from hfaccel.engine.paged_runner import ModelRunner
+from hfaccel.engine.paged_runner import PagedRunner
 from tests.helpers.models import ids_of
 from tests.helpers.pairs import DEVICE, TIMEOUT_S, add_lora, build_model
 
@@ -331,7 +331,7 @@ def test_a_failed_pass_is_fatal_as_on_stock(is_handed_over, pair, monkeypatch):
     manager = pair.fast.init_continuous_batching(**configs(EAGER))
     manager.add_requests(PROMPTS)
     with monkeypatch.context() as patches:
-        patches.setattr(ModelRunner, "run_step", fail)
+        patches.setattr(PagedRunner, "run_step", fail)
         with pair.fast.model.norm.register_forward_hook(fail) if is_handed_over else nullcontext():
             manager.start()
             assert [x.error for x in manager] == ["the card is gone"] * 3
@@ -351,7 +351,7 @@ def test_running_out_of_memory_fails_only_the_requests_of_that_time(pair, monkey
 
     with pair.fast.continuous_batching_context_manager(**configs()) as manager:
         with monkeypatch.context() as patches:
-            patches.setattr(ModelRunner, "run_step", fail)
+            patches.setattr(PagedRunner, "run_step", fail)
             manager.add_request(PROMPTS[0], "mine")
             assert finished(manager, 1)["mine"].error == "full"
         assert answer_to(manager, PROMPTS[0]) == greedy(pair.stock, PROMPTS[0])

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.engine import step_graph as cuda_graphs
+from hfaccel.engine import step_graph
 from hfaccel.executors.fused.decoder import StageDecoder
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import RETURNED, ids_of
@@ -197,7 +197,7 @@ def test_a_failed_forward_leaves_the_cache_usable(pair, monkeypatch):
     ids = torch.cat([firsts[0].sequences, ids_of(90)], 1)
     with monkeypatch.context() as broken, pytest.raises(ZeroDivisionError):
         broken.setattr(StageDecoder, "mlp", lambda *args: 1 / 0)
-        broken.setattr(cuda_graphs, "MAX_CAPTURED_PREFILL_TOKENS", 0)  # A graph would not call it.
+        broken.setattr(step_graph, "MAX_CAPTURED_PREFILL_TOKENS", 0)  # A graph would not call it.
         generate(pair.fast, input_ids=ids, past_key_values=firsts[1].past_key_values)
     expected, actual = (
         generate(model, input_ids=ids, past_key_values=first.past_key_values, **WITH_LOGITS)

@@ -9,7 +9,7 @@ import transformers
 from packaging.version import Version
 
 import hfaccel
-from hfaccel.engine import paged_blocks as scheduler
+from hfaccel.engine import scheduler
 from hfaccel.patches.cache import paged_cache
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import RETURNED, assert_on_graphs, ids_of

@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import hfaccel
 from hfaccel.engine import scheduler
-from hfaccel.engine.free_loop import ContinuousLoop
-from hfaccel.engine.paged_runner import ModelRunner
+from hfaccel.engine.free_loop import FreeLoop
+from hfaccel.engine.paged_runner import PagedRunner
 from tests.helpers.changes import calling, change_a_setting, unpatch
 from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (
@@ -79,13 +79,13 @@ def test_samples_of_one_prompt_compute_it_once():
 @pytest.fixture
 def plans(monkeypatch):
     """For each pass of the continuous loop, its decoding rows and its prompt tokens."""
-    counts, execute = [], ContinuousLoop._execute
+    counts, execute = [], FreeLoop._execute
 
     def counting(loop, plan, drafts):
         counts.append((len(plan.decoding), plan.chunks.query_lens.sum() if plan.chunks else 0))
         return execute(loop, plan, drafts)
 
-    monkeypatch.setattr(ContinuousLoop, "_execute", counting)
+    monkeypatch.setattr(FreeLoop, "_execute", counting)
     return counts
 
 
@@ -169,13 +169,13 @@ def test_a_hook_on_the_model_is_named_when_the_batch_does_not_fit():
 @pytest.fixture
 def prefilled(monkeypatch):
     """The number of prompt tokens in each pass that has some."""
-    counts, run_prefill = [], ModelRunner.run_prefill
+    counts, run_prefill = [], PagedRunner.run_prefill
 
     def counting(runner, batch, *args):
         counts.append(int(batch.query_lens.sum()))
         return run_prefill(runner, batch, *args)
 
-    monkeypatch.setattr(ModelRunner, "run_prefill", counting)
+    monkeypatch.setattr(PagedRunner, "run_prefill", counting)
     return counts
 
 

@@ -18,7 +18,6 @@ from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
-from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.runtime import launching_on
 
 
@@ -42,8 +41,7 @@ class FusedExecutor(Executor):
         # Without the weights, the key does not show all that a module's result depends on.
         self.identity = key if spec.kv_weights is not None else object()
         self.graph_key = None if spec.graph_obstacle else key
-        all_experts = (layer.moe.experts for layer in spec.layers if layer.moe)
-        self.graph_inputs = [x.addresses for x in all_experts if isinstance(x, Experts)]
+        self.graph_inputs = spec.own_tensors
         self.num_layers, self.has_experts = len(spec.layers), any(x.moe for x in spec.layers)
         self._embeddings = [
             spec.embedding,

@@ -16,6 +16,7 @@ from hfaccel.guards import Guard
 from hfaccel.kernels.attention.flash import VarlenFunction
 from hfaccel.kernels.backend import Backend
 from hfaccel.kernels.gemm.weights import OpaqueModule
+from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.operands import Linear, RMSNorm
 
 
@@ -73,6 +74,7 @@ class ModelSpec(NamedTuple):
     tokens_are_independent: bool
     batch_shape: BatchShape
     num_opaque_modules: int
+    depends_on_values: bool  # Other values in the same tensors could give another spec.
     notes: tuple[str, ...]  # What costs speed, for the report.
     guard: Guard  # Of the modules' code, which the decoder stands in for.
     tensors: tuple[Tensor, ...]  # All that the decoder and the head read.
@@ -81,6 +83,12 @@ class ModelSpec(NamedTuple):
     @property
     def layers(self) -> list[Layer]:
         return [layer for stage in self.stages for layer in stage.layers]
+
+    @property
+    def own_tensors(self) -> list[Tensor]:
+        """Those that extraction has made, and that no weight's values have gone into."""
+        all_experts = (layer.moe.experts for layer in self.layers if layer.moe)
+        return [x.addresses for x in all_experts if isinstance(x, Experts)]
 
     def shapes_agree(self) -> bool:
         size, weights = self.hidden_size, (self.embedding, self.head.weight if self.head else None)

@@ -18,6 +18,7 @@ from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 
 MIN_SPARE_COLUMNS, SPARE_TOKENS = 128, 1024
 SLIDING_SLACK = 256  # Columns that a window moves along its buffer before it is copied back.
+_KV_NAMES = ("keys", "values")
 _APPENDS, _SLIDES = (
     object() if is_foreign(cls.update) else cls.update
     for cls in (DynamicLayer, DynamicSlidingWindowLayer)
@@ -49,14 +50,29 @@ def has_plain_kv(layer: Any) -> bool:
     return update is _APPENDS
 
 
+def states_of(layer: Any) -> list[tuple[dict[Any, Any], Any]]:
+    attributes = vars(layer)
+    holders = (attributes, *(x for x in attributes.values() if type(x) is dict))
+    places = ((holder, key) for holder in holders for key in holder)
+    return [(x, key) for x, key in places if isinstance(x[key], Tensor) and key not in _KV_NAMES]
+
+
 def capacity_for(num_columns: int, num_rows: int, max_columns: int) -> int:
     """Choose a buffer's size. Each new one costs a capture, so a few rows get much room."""
     wanted = min(
         num_columns + max(num_columns // 4, SPARE_TOKENS // num_rows, MIN_SPARE_COLUMNS),
         max_columns,
     )
-    multiple = min(max(next_power_of_two(wanted) // 4, 8), 128)
-    return ceil_div(max(wanted, num_columns), multiple) * multiple
+    return ceil_div(max(wanted, num_columns), _multiple(wanted)) * _multiple(wanted)
+
+
+def capacity_within(num_columns: int) -> int:
+    """Return the largest size of a buffer that has no more columns than these."""
+    return num_columns // _multiple(num_columns) * _multiple(num_columns)
+
+
+def _multiple(num_columns: int) -> int:
+    return min(max(next_power_of_two(max(num_columns, 1)) // 4, 8), 128)
 
 
 def held_bytes(cache: Any) -> int:
@@ -162,12 +178,17 @@ class DenseKV:
         length = self.layer.cumulative_length if self.window else held
         return Counters(length, length - held, self.start, self.end)
 
+    def move_to(self, buffers: tuple[Tensor, ...]) -> None:
+        """Go on in other buffers, which hold what its own do."""
+        self.buffers = buffers
+        self._show(self.start, self.end)
+
     def compact(self) -> None:
         """Leave the layer tensors of its own, without the spare room."""
-        for name, buffer in zip(("keys", "values"), self.buffers, strict=False):
+        for name, buffer in zip(_KV_NAMES, self.buffers, strict=False):
             states = getattr(self.layer, name)
             if states is not None and states.untyped_storage() is buffer.untyped_storage():
-                setattr(self.layer, name, states.contiguous())
+                setattr(self.layer, name, states.clone(memory_format=torch.contiguous_format))
         self.buffers, self._shown, self._usable = (), (None, None), 0
 
     @contextmanager
@@ -257,12 +278,9 @@ class DenseCache:
         """List those that the model has written to. One that shares another's KV stays empty."""
         return [kv for kv in self.layers() if getattr(kv.layer.keys, "ndim", 0) == 4]
 
-    def recurrent_states(self) -> list[tuple[dict[Any, Any], Any]]:
-        """Find the convolution and recurrent states, each as a dict and its key."""
-        holders = (
-            x for layer in self.cache.layers for x in vars(layer).values() if type(x) is dict
-        )
-        return [(x, key) for x in holders for key, item in x.items() if isinstance(item, Tensor)]
+    def states(self) -> list[tuple[dict[Any, Any], Any]]:
+        """Find the layers' other tensors, such as recurrent states, each as a dict and its key."""
+        return [place for layer in self.cache.layers for place in states_of(layer)]
 
     @contextmanager
     def growing_in_place(self) -> Iterator[None]:
@@ -270,6 +288,15 @@ class DenseCache:
             for kv in self.layers():
                 stack.enter_context(_overriding(kv.layer, {"update": kv.update}))
             yield
+
+    def forget(self) -> None:
+        """Leave the buffers to the layers alone, so that each is freed with its layer."""
+        self._by_layer.clear()
+
+    def empty(self) -> None:
+        """Free the cache, which nobody will read again."""
+        self.forget()
+        self.cache.layers = []
 
     def compact(self) -> None:
         for kv in self._by_layer.values():

@@ -17,7 +17,6 @@ from hfaccel.errors import OFFLOADED, SEVERAL_DEVICES, Uncapturable
 from hfaccel.executors.generic.dense_cache import DenseCache
 from hfaccel.executors.generic.lengths import LengthWatch, telltale_length
 from hfaccel.executors.generic.observation import Observation
-from hfaccel.executors.generic.packed_linears import calling_kernels
 from hfaccel.executors.generic.plan import Trace
 from hfaccel.executors.generic.python_state import Snapshot
 from hfaccel.executors.generic.reach import CHECKPOINTS, TRUSTED
@@ -49,19 +48,21 @@ class OutputLayout(NamedTuple):
 
     cls: type
     spec: TreeSpec
-    leaves: list[Any]  # With `Tensor` itself in place of each tensor.
+    leaves: list[Any]  # With `Tensor` itself in place of each tensor, and `Cache` for the cache.
 
-    def fill(self, tensors: list[Tensor]) -> Any:
+    def fill(self, tensors: list[Tensor], cache: Cache) -> Any:
         remaining = iter(tensors)
-        leaves = [next(remaining) if leaf is Tensor else leaf for leaf in self.leaves]
+        leaves = [
+            next(remaining) if x is Tensor else cache if x is Cache else x for x in self.leaves
+        ]
         return self.cls(**tree_unflatten(leaves, self.spec))
 
 
-def split_output(output: Any) -> tuple[OutputLayout, list[Tensor]]:
+def split_output(output: Any, cache: Cache) -> tuple[OutputLayout, list[Tensor]]:
     if not isinstance(output, ModelOutput):
         raise Uncapturable("the model's output is not a ModelOutput")
     leaves, spec = tree_flatten(dict(output), is_leaf=lambda x: isinstance(x, Cache))
-    others = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+    others = [Tensor if isinstance(x, Tensor) else Cache if x is cache else x for x in leaves]
     return OutputLayout(type(output), spec, others), [x for x in leaves if isinstance(x, Tensor)]
 
 
@@ -70,7 +71,9 @@ class GenericExecutor:
 
     def __init__(self, model: Any, call: Callable[..., Any], cache: DenseCache) -> None:
         """`call` is the model's own call, beneath the patch."""
-        self.model, self.call, self.cache = model, calling_kernels(model, call), cache
+        self.model = model
+        self.call = call
+        self.cache = cache
         self.device: torch.device = model.device
         self.uses_triton = triton_runs_on(self.device)
         self.takes_mask = "attention_mask" in inspect.signature(type(model).forward).parameters
@@ -190,7 +193,7 @@ class GenericExecutor:
         self, inputs: StepInputs, observation: Observation | None, trial_length: int | None = None
     ) -> tuple[Recorder, OutputLayout, list[Tensor]]:
         kv_buffers = [buffer for kv in inputs.layers for buffer in kv.buffers]
-        recorder = Recorder(self.device, kv_buffers, inputs.recurrent_states())
+        recorder = Recorder(self.device, kv_buffers, inputs.states())
         recorder.view_of(inputs.counters)
         arguments = inputs.trial_arguments(trial_length) if trial_length else inputs.arguments
         snapshot = self.snapshot()
@@ -202,7 +205,7 @@ class GenericExecutor:
                     if observation and trial_length:
                         stack.enter_context(LengthWatch(observation, trial_length))
                     with recorder:
-                        layout, tensors = split_output(self.call(**arguments))
+                        layout, tensors = split_output(self.call(**arguments), self.cache.cache)
                 if recorder.refusal:
                     raise Uncapturable(recorder.refusal)
                 if snapshot.has_changed():

@@ -20,10 +20,12 @@ from hfaccel.quantization.stand_ins import StandIns, replace_item
 _PASS = threading.local()  # `model` is set while this thread's pass has the stand-ins.
 
 
+def has_packed_linears(model: nn.Module) -> bool:
+    return any(map(_read, model.modules()))
+
+
 def calling_kernels(model: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap the model's call, so that the packed linears that kernels can read go to those."""
-    if not any(map(_read, model.modules())):
-        return call
 
     def wrapped(**inputs: Any) -> Any:
         earlier = getattr(_PASS, "model", None)

@@ -1,5 +1,6 @@
 """A decode step's inputs in tensors of fixed shape and address, which a graph can read."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,20 @@ from hfaccel.errors import Uncapturable
 from hfaccel.executors.generic.dense_cache import Counters, DenseCache, capacity_for
 
 _PLAIN = (bool, int, float, str)
+_VARYING = ("layers", "keys", "values", "cumulative_length")  # Of a cache and its layers.
 
 
 class StepInputs:
     def __init__(
         self, cache: DenseCache, inputs: dict[str, Any], device: torch.device, takes_mask: bool
     ) -> None:
-        self._cache, self._first = cache, inputs
+        self._cache = cache
+        self._first = inputs
         self.layers = cache.filled_layers()
         for kv in self.layers:
             kv.reserve(1)
         self._buffers = [kv.buffers for kv in self.layers]
-        self._states = [(holder, key, holder[key]) for holder, key in cache.recurrent_states()]
+        self._states = [(holder, key, holder[key]) for holder, key in cache.states()]
         self._layer_classes = [type(layer) for layer in cache.cache.layers]
 
         # Layers with equal windows move together, and share their counters, so also their mask.
@@ -58,8 +61,56 @@ class StepInputs:
         mask[:, -1] = 0
         return self.arguments | {"attention_mask": mask}
 
-    def recurrent_states(self) -> list[Tensor]:
+    def states(self) -> list[Tensor]:
         return [state for _, _, state in self._states]
+
+    def tensors(self) -> list[Tensor]:
+        """List all that a graph reads or writes of the inputs and the cache."""
+        arguments = [x for x in self.arguments.values() if isinstance(x, Tensor)]
+        buffers = [buffer for buffers in self._buffers for buffer in buffers]
+        return [self.counters, *arguments, *buffers, *self.states()]
+
+    def signature(self) -> Hashable | None:
+        """Describe all that the model could tell apart, but for values. None if that is unknown."""
+        cache = self._cache.cache
+        try:
+            arguments = [_described(x) for x in self.arguments.items() if x[1] is not cache]
+            holders = [
+                (
+                    type(x),
+                    *(_described(item) for item in vars(x).items() if item[0] not in _VARYING),
+                )
+                for x in (cache, *cache.layers)
+            ]
+        except TypeError:
+            return None
+        layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype) for x in self.tensors()]
+        filled = {kv.layer for kv in self.layers}
+        return (*arguments, *holders, *layouts, *(x in filled for x in cache.layers))
+
+    def move_to(self, tensors: list[Tensor]) -> None:
+        """Go on in the `tensors` of earlier inputs that had the same signature."""
+        torch._foreach_copy_(tensors, self.tensors())
+        remaining = iter(tensors)
+        self.counters = next(remaining)
+        for name, value in self.arguments.items():
+            self.arguments[name] = next(remaining) if isinstance(value, Tensor) else value
+        if self._mask is not None:
+            self._mask = self.arguments["attention_mask"]
+        for kv in self.layers:
+            kv.move_to((next(remaining), next(remaining)))
+        self._buffers = [kv.buffers for kv in self.layers]
+        self._states = [(holder, key, next(remaining)) for holder, key, _ in self._states]
+        for holder, key, state in self._states:
+            holder[key] = state
+
+    def detach(self) -> None:
+        """Give the cache copies, so that other inputs may use these tensors."""
+        for kv in self.layers:
+            kv.compact()
+        for holder, key, state in self._states:
+            if holder[key] is state:
+                holder[key] = state.clone()
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether `tensor` lies in the mask or in the KV buffers."""
@@ -67,11 +118,8 @@ class StepInputs:
         return any(x is not None and x.untyped_storage() is tensor.untyped_storage() for x in own)
 
     def holds(self, tensor: Tensor) -> bool:
-        """Whether `tensor` lies in one of the cache's own attributes."""
-        layers = self._cache.cache.layers
-        held = [x for layer in layers for x in vars(layer).values() if isinstance(x, Tensor)]
-        held += self.recurrent_states()
-        return any(x.untyped_storage() is tensor.untyped_storage() for x in held)
+        """Whether `tensor` lies in the inputs or in the cache."""
+        return any(x.untyped_storage() is tensor.untyped_storage() for x in self.tensors())
 
     def load(self, inputs: dict[str, Any]) -> bool:
         """Copy a step's inputs in. False if they or the cache no longer fit."""
@@ -151,3 +199,16 @@ class StepInputs:
             return False
         own[:, :length] = 1 if mask is None else mask
         return True
+
+
+def _described(value: Any) -> Hashable:
+    """Raises TypeError for an object that may hide something."""
+    if isinstance(value, dict):
+        value = list(value.items())
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    if isinstance(value, Tensor):
+        return Tensor
+    if value is None or isinstance(value, (*_PLAIN, type, torch.dtype, torch.device)):
+        return value
+    raise TypeError(type(value))

@@ -12,6 +12,7 @@ from transformers.cache_utils import LinearAttentionLayer
 from hfaccel.cache.block_table import BlockTable, allocate_slots
 from hfaccel.cache.slab_pool import NO_BLOCK
 from hfaccel.cache.spec import specs_by_layer, state_specs_by_layer
+from hfaccel.engine.sequence import UNKNOWN_ID
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.runtime import upload
 from hfaccel.patches.cache.padded_batch import PaddedBatch
@@ -25,6 +26,7 @@ def copy_from_dense(dense: Cache, mask: np.ndarray, batch: PaddedBatch) -> None:
     num_columns, tokens = mask.shape[1], mask.cumsum(1) - 1
     ends = batch.tokens_before(num_columns).tolist()
     for sequence, end in zip(batch.sequences, ends, strict=True):
+        sequence.give(np.full(end, UNKNOWN_ID), np.arange(end))
         sequence.seq_len = end
 
     for group, pool in enumerate(batch.kv_cache.pools):

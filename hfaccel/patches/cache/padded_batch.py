@@ -8,7 +8,6 @@ import numpy as np
 from hfaccel.cache.kv_cache import KVCache
 from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.engine.sequence import Sequence
-from hfaccel.executors.base import Executor
 
 
 class PaddedBatch:
@@ -17,28 +16,26 @@ class PaddedBatch:
     def __init__(
         self, groups: tuple[CacheGroup, ...], state_groups: tuple[StateGroup, ...], num_rows: int
     ) -> None:
-        self.kv_cache = cache = KVCache(groups, state_groups)
-        self.sequences = [
-            Sequence(cache.new_block_tables(), cache.new_state_tables()) for _ in range(num_rows)
-        ]
+        self.kv_cache = KVCache(groups, state_groups)
+        self.adopt([Sequence() for _ in range(num_rows)])
         self.num_columns = 0
         self._mask = np.zeros((num_rows, 0), bool)  # Any later columns have no padding.
 
     def __len__(self) -> int:
         return len(self.sequences)
 
-    def suits(self, executor: Executor) -> bool:
-        """Whether its blocks are laid out as the executor's."""
-        cache = self.kv_cache
-        return (cache.groups, cache.state_groups) == (executor.cache_groups, executor.state_groups)
+    def adopt(self, sequences: list[Sequence]) -> None:
+        """Take sequences that have no KV in place of its own."""
+        for sequence in sequences:
+            sequence.block_tables = self.kv_cache.new_block_tables()
+            sequence.states = self.kv_cache.new_state_tables()
+        self.sequences = sequences
 
     @property
     def mask(self) -> np.ndarray:
         """[rows, columns] True where there is a token."""
-        mask, known = (
-            np.ones((len(self), self.num_columns), bool),
-            self._mask[:, : self.num_columns],
-        )
+        mask = np.ones((len(self), self.num_columns), bool)
+        known = self._mask[:, : self.num_columns]
         mask[:, : known.shape[1]] = known
         return mask
 
@@ -71,7 +68,7 @@ class PaddedBatch:
             chosen.append(unclaimed.pop(row, None) or self.sequences[row].fork())
         self.sequences, self._mask = chosen, self._mask[rows]
         for sequence in unclaimed.values():
-            sequence.truncate(0)
+            sequence.drop_kv()
 
     def mark_gaps(self, mask: np.ndarray) -> None:
         """Tell the sequences of holes in the whole `mask`, which stock's sliding window counts."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +15,6 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from hfaccel.executors.base import Executor
 from hfaccel.patches.cache.dense_copies import copy_from_dense, extend_dense
 from hfaccel.patches.cache.padded_batch import PaddedBatch
-
-if TYPE_CHECKING:
-    from hfaccel.patches.call.fused.padded_forward import PaddedForward
 
 
 class PagedCache(DynamicCache):
@@ -34,9 +31,7 @@ class PagedCache(DynamicCache):
         self.dense = dense
         self.layer_class_to_replicate = dense.layer_class_to_replicate
         self.batch: PaddedBatch | None = None
-        # Set during a generate() call. A patched model that is given this cache runs it instead.
-        self.forward: PaddedForward | None = None
-        # Set if the sequences lack tokens; see `deferred_kv`. It computes them, or raises.
+        # Set if the sequences lack tokens; see `completion`. It computes them, or raises.
         self.complete: Callable[[], None] | None = None
         self._dense_dtype = torch.float32
         self._dense_columns = 0  # How many `dense` holds.
@@ -46,7 +41,11 @@ class PagedCache(DynamicCache):
     def open(self, executor: Executor, mask: np.ndarray) -> PaddedBatch:
         """Return the batch of the cached columns that `mask` [rows, columns] keeps."""
         batch = self._whole_batch()
-        if batch is not None and batch.suits(executor) and np.array_equal(batch.mask, mask):
+        if (
+            batch is not None
+            and executor.suits(batch.kv_cache)
+            and np.array_equal(batch.mask, mask)
+        ):
             batch.roll_back()
         else:
             self.unpage()
@@ -56,7 +55,8 @@ class PagedCache(DynamicCache):
             except BaseException:
                 batch.kv_cache.close()
                 raise
-            self._dense_dtype, self._dense_columns = executor.dtype, mask.shape[1]
+            self._dense_dtype = executor.dtype
+            self._dense_columns = mask.shape[1]
             self._trimmed_at = 0
             self.batch = batch
         self._limit_eviction(batch)
@@ -74,10 +74,25 @@ class PagedCache(DynamicCache):
             self.batch.kv_cache.close()
         self.batch = self.complete = None
 
+    def leave(self, is_wanted: bool, is_filled: bool, has_failed: bool) -> None:
+        """End a call on it. If it `is_filled`, the caller wants `dense` and not the blocks."""
+        if is_wanted and not is_filled:
+            if self.batch is not None and not self.complete:
+                self.batch.roll_back()
+                if has_failed:
+                    self.batch.kv_cache.shrink()
+            return
+        try:
+            if is_wanted:
+                self.unpage()
+        finally:
+            self.drop_blocks()
+
     def empty_dense(self, config: Any) -> None:
         """Free what `dense`, a `DynamicCache` of this config, holds. Any blocks have it all."""
         if not self._is_recording:
-            self.dense.layers, self._dense_columns = DynamicCache(config=config).layers, 0
+            self.dense.layers = DynamicCache(config=config).layers
+            self._dense_columns = 0
 
     # transformers' interface
 

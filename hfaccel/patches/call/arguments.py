@@ -1,115 +1,125 @@
-"""Which loop drives an accelerated call: one of hfaccel's, or stock's on hfaccel's forward."""
+"""The arguments of one of stock's decoding methods, and what they mean for the call's plan."""
 
-import enum
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
-from hfaccel.guards import Guard
 from hfaccel.inspection import package_of
-from hfaccel.patches.call.stopping import UNREACHABLE_LENGTH, pads_finished_rows, whole_length
-from hfaccel.patches.compat.outer_call import OuterCall
-from hfaccel.patches.compat.stock_code import loop_guard, runs_user_code
-from hfaccel.patches.compat.versions import CACHE_KEYWORD
-from hfaccel.patches.modes.beam_search.loop import beam_loop
-from hfaccel.patches.modes.text import generate_text
+from hfaccel.patches.call.logits_processors import is_row_wise, split_processors
+from hfaccel.patches.call.plan import Arguments
+from hfaccel.patches.call.stopping import (
+    UNREACHABLE_LENGTH,
+    called_criteria,
+    pads_finished_rows,
+    whole_length,
+)
+from hfaccel.patches.compat.stock_code import runs_user_code
+
+_ROW_WISE_CRITERIA = (transformers.StopStringCriteria, transformers.EosTokenCriteria)
 
 
-class Call(NamedTuple):
-    """The positional arguments of stock's decoding methods."""
-
+@dataclass
+class Call:
+    stock_method: Callable[..., Any]  # `_sample`, `_beam_search` or `_assisted_decoding`.
     model: Any
     input_ids: Tensor
     processors: Any
     criteria: Any
     config: Any
+    kwargs: dict[str, Any]
+
+    @property
+    def mode(self) -> str:
+        return self.stock_method.__name__
+
+    @property
+    def streamer(self) -> Any:
+        return self.kwargs.get("streamer")
+
+    @property
+    def model_kwargs(self) -> dict[str, Any]:
+        return {
+            name: x for name, x in self.kwargs.items() if name not in ("streamer", "synced_gpus")
+        }
 
     @property
     def max_length(self) -> int:
         limits = (self.config.max_length, self.criteria.max_length)
         return max(whole_length(limit) for limit in limits if limit is not None)
 
-    @property
-    def lacks_pad_token(self) -> bool:
-        """Whether finished rows are to be padded, and there is not exactly one id to pad with."""
-        pad = self.config._pad_token_tensor
-        return pads_finished_rows(self.criteria) and (pad is None or pad.numel() != 1)
-
-    def has_user_callbacks(self, streamer: Any) -> bool:
-        return bool(self.user_callbacks(streamer))
-
-    def user_callbacks(self, streamer: Any) -> list[Any]:
-        callbacks = [*self.processors, *self.criteria, streamer]
+    @cached_property
+    def user_callbacks(self) -> list[Any]:
+        callbacks = [*self.processors, *self.criteria, self.streamer]
         return [x for x in callbacks if x is not None and runs_user_code(x, self.model)]
 
+    def is_users(self, callback: Any) -> bool:
+        return any(callback is x for x in self.user_callbacks)
 
-class Loop(enum.Enum):
-    DECODE = enum.auto()
-    BEAM = enum.auto()
-    STOCK = enum.auto()
+    def run_as_stock(self) -> Any:
+        given = (self.model, self.input_ids, self.processors, self.criteria, self.config)
+        return self.stock_method(*given, **self.kwargs)
+
+    def arguments(self, cache: Any) -> Arguments:
+        """Describe all that does not depend on the executor. `cache` is the one that was given."""
+        config = self.config
+        is_returned = bool(config.return_dict_in_generate)
+        is_supplied = getattr(cache, "_is_user_defined", False)
+        outputs = (x for x in ("output_scores", "output_logits") if getattr(config, x))
+        users = [x for x in self.processors if self.is_users(x)]
+        processors = [*users, *(x for x in self.processors if not is_row_wise(x))]
+        criteria = called_criteria(self.criteria)
+        pads = pads_finished_rows(self.criteria)
+        pad = config._pad_token_tensor
+        return Arguments(
+            mode=self.mode,
+            num_rows=len(self.input_ids),
+            do_sample=bool(config.do_sample),
+            is_assistant=bool(config.is_assistant),
+            has_synced_gpus=bool(self.kwargs.get("synced_gpus")),
+            shows_layers=bool(config.output_attentions or config.output_hidden_states),
+            cache_is_supplied=is_supplied,
+            cache_is_kept=cache is not None and (is_supplied or is_returned),
+            pads_finished_rows=pads,
+            pad_token_id=int(pad) if pads and pad is not None and pad.numel() == 1 else None,
+            per_step_output=next(outputs, None) if is_returned else None,
+            has_processors=bool(split_processors(list(self.processors), config.do_sample)[0]),
+            whole_processor=_first_name(processors),
+            has_criteria=bool(criteria),
+            whole_criterion=_first_name([x for x in criteria if type(x) not in _ROW_WISE_CRITERIA]),
+            has_streamer=self.streamer is not None,
+            has_user_streamer=self.is_users(self.streamer),
+            has_user_callbacks=bool(self.user_callbacks),
+        )
+
+    def is_plain_search(self) -> bool:
+        """Whether it is a beam search that hfaccel's own loop can reproduce."""
+        config = self.config
+        if self.mode != "_beam_search" or hasattr(self.model, "_reorder_cache"):
+            return False
+        # Stock's penalties have the default dtype.
+        if config.low_memory or torch.get_default_dtype() != torch.float32:
+            return False
+        # Users' callbacks are handed stock's own buffers, and may write to them.
+        if any(package_of(type(x)) != "transformers" for x in (*self.processors, *self.criteria)):
+            return False
+        # With other types, stock's buffers raise an error, or its arithmetic rounds differently.
+        sizes = (config.max_length, config.num_beams, config.num_return_sequences)
+        if not all(isinstance(size, Integral) for size in sizes):
+            return False
+        if not isinstance(config.length_penalty, int | float):
+            return False
+        limit = self.criteria.max_length  # Beyond the config's, stock overruns its buffers.
+        return limit is not None and whole_length(limit) <= config.max_length < UNREACHABLE_LENGTH
 
 
-def choose_loop(
-    mode: str, call: Call, kwargs: dict[str, Any], outer: OuterCall
-) -> tuple[Loop, Guard | None]:
-    """Choose the loop. Also returns the guard of stock's, or None if its code has been replaced."""
-    guard = loop_guard(call.model, mode == "_beam_search")
-    if not why_stocks_loop(call, kwargs, outer, guard):
-        if mode == "_sample":
-            return Loop.DECODE, guard
-        if mode == "_beam_search" and _is_plain_search(call):
-            return Loop.BEAM, guard
-    return Loop.STOCK, guard
-
-
-def why_stocks_loop(
-    call: Call, kwargs: dict[str, Any], outer: OuterCall, guard: Guard | None
-) -> str | None:
-    """Name what leaves a call of any mode to stock's loop, with its remedy."""
-    if guard is None:
-        return "transformers' sampling, stopping or beam code has been replaced"
-    if not outer.skipped:
-        return "a hook or a wrapper on the model is shown every row at every step; remove it"
-    if kwargs.get("synced_gpus"):
-        return "`synced_gpus` keeps the rows of every rank in step"
-    return "`pad_token_id` is not one id; set it" if call.lacks_pad_token else None
-
-
-def run_loop(
-    loop: Loop, stock_method: Callable[..., Any], call: Call, kwargs: dict, kept: bool
-) -> Any:
-    kwargs["use_cache"] = True
-    if loop is not Loop.STOCK:
-        kwargs.pop("synced_gpus", None)
-        if loop is Loop.DECODE:
-            return generate_text(*call, cache_is_kept=kept, **kwargs)
-        return beam_loop(*call, **kwargs)
-    forward = kwargs[CACHE_KEYWORD].forward
-    if stock_method.__name__ == "_beam_search" and forward.outer.skipped and not forward.watch:
-        # Stock's loop extends these at every step, and only the host reads them.
-        for name in ("attention_mask", "position_ids"):
-            kwargs[name] = None if kwargs.get(name) is None else kwargs[name].cpu()
-    return stock_method(*call, **kwargs)
-
-
-def _is_plain_search(call: Call) -> bool:
-    config = call.config
-    # Stock's penalties have the default dtype.
-    if config.low_memory or torch.get_default_dtype() != torch.float32:
-        return False
-    if hasattr(call.model, "_reorder_cache"):
-        return False
-    # Users' callbacks are handed stock's own buffers, and may write to them.
-    if any(package_of(type(x)) != "transformers" for x in (*call.processors, *call.criteria)):
-        return False
-    # With other types, stock's buffers raise an error, or its arithmetic rounds differently.
-    sizes = (config.max_length, config.num_beams, config.num_return_sequences)
-    if not all(isinstance(size, Integral) for size in sizes):
-        return False
-    if not isinstance(config.length_penalty, int | float):
-        return False
-    limit = call.criteria.max_length  # Beyond the config's, stock overruns its buffers.
-    return limit is not None and whole_length(limit) <= config.max_length < UNREACHABLE_LENGTH
+def _first_name(callbacks: list[Any]) -> str | None:
+    if not callbacks:
+        return None
+    name = getattr(callbacks[0], "__name__", type(callbacks[0]).__name__)
+    return f"`{name}`" if package_of(callbacks[0]) == "transformers" else f"your `{name}`"

@@ -1,4 +1,4 @@
-"""Greedy and sampled text calls: stock's `_sample`, as a request to the engine's decode loop."""
+"""A greedy or sampled call's processors, criteria and streamer, called as stock calls them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,56 +9,63 @@ import transformers
 from torch import Tensor
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
+from hfaccel.engine.in_step import Callbacks
 from hfaccel.engine.sampler import Sampler, Scores
 from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplingParams
+from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.logits_processors import fused_params, ignored_columns, split_processors
 from hfaccel.patches.call.stopping import Stopping
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 
 
-class TextRequest:
-    """Calls the user's processors, criteria and streamer with stock's arguments. See `Request`."""
-
-    emits_first = False
-
-    def __init__(
-        self,
-        input_ids: Tensor,
-        processors: list[Any],
-        criteria: list[Any],
-        config: Any,
-        streamer: Any,
-        fuses: bool = True,
-    ) -> None:
+class TextCallbacks(Callbacks):
+    def __init__(self, call: Call, fuses: bool = True) -> None:
         """Unless it `fuses`, it calls every processor and criterion, even transformers' own."""
-        self.config, self.streamer = config, streamer
+        self.config = config = call.config
+        self.streamer = call.streamer
+        self.input_ids = call.input_ids
         returned = config.return_dict_in_generate
         self.scores: tuple[Tensor, ...] | None = () if returned and config.output_scores else None
         self.logits: tuple[Tensor, ...] | None = () if returned and config.output_logits else None
-        self.stopping = Stopping(criteria, config, input_ids.device, fuses)
-        called, self._fused = list(processors), list[Any]()
+        self.stopping = Stopping(call.criteria, config, call.input_ids.device, fuses)
+        called = list(call.processors)
+        self._fused: list[Any] = []  # The sampler does their work.
         ignored = ignored_columns(called)
-        if fuses and self.scores is None and (ignored is None or len(ignored) == len(input_ids)):
+        if (
+            fuses
+            and self.scores is None
+            and (ignored is None or len(ignored) == len(self.input_ids))
+        ):
             called, self._fused = split_processors(called, config.do_sample)
         self.processors = transformers.LogitsProcessorList(called)
-        self.ignored_columns, penalised = ignored_columns(self._fused), input_ids
+        self.ignored_columns = ignored_columns(self._fused)
+        params = fused_params(self._fused) or SamplingParams()
+        self.sampler = Sampler(call.input_ids.device, params, bool(config.do_sample))
         if self.ignored_columns is not None:
-            columns = torch.arange(input_ids.shape[1], device=input_ids.device)
-            is_ignored = columns < self.ignored_columns.to(columns.device)[:, None]
-            penalised = input_ids.masked_fill(is_ignored, torch.iinfo(input_ids.dtype).max)
-        self.sampler = Sampler(config.do_sample, penalised, self.stopping.pad_token_id)
-        self.sampler.params = fused_params(self._fused) or SamplingParams()
-        self.sampler.eos_token_ids = self.stopping.eos_token_ids()
-        self.sampler.tracks_seen_tokens = any(hasattr(x, "penalty") for x in self._fused)
+            self.sampler.ignored_columns = self.ignored_columns.cpu().numpy()
 
-        self.input_ids, self._length = input_ids, input_ids.shape[1]
-        self.tokens_left: float = max(self.stopping.max_length - self._length, 1)
-        self.unfinished = np.ones(len(input_ids), np.int64)
+        self._length = call.input_ids.shape[1]
+        self.tokens_left = max(self.stopping.max_length - self._length, 1)
+        self.unfinished = np.ones(len(call.input_ids), np.int64)
         self.num_generated = 0
         # If no callback reads the ids, they are joined once, at the end.
         self._ids_are_read = bool(self.processors or self.stopping.called)
         self._new_tokens: list[np.ndarray] = []
+
+    @property
+    def has_ended(self) -> bool:
+        return self.tokens_left <= 0 or not self.unfinished.any()
+
+    def start_in_step(self) -> None:
+        """Let the sampler take the whole batch at every step, and find EOS on the device."""
+        sampler = self.sampler
+        has_penalty = any(hasattr(x, "penalty") for x in self._fused)
+        sampler.pad_token_id = self.stopping.pad_token_id
+        sampler.eos_token_ids = self.stopping.eos_token_ids()
+        sampler.start(
+            list(range(len(self.input_ids))), self.input_ids.clone() if has_penalty else None
+        )
 
     def process_logits(self, logits: Scores) -> Scores:
         if self.processors or self.scores is not None or self.logits is not None:
@@ -82,21 +89,10 @@ class TextRequest:
 
     def emit(self, tokens: np.ndarray, unfinished: np.ndarray) -> None:
         self._new_tokens.append(tokens)
-        self.unfinished, self.num_generated = unfinished, self.num_generated + 1
+        self.unfinished = unfinished
+        self.num_generated += 1
         if self.streamer is not None:
             self._call(self.streamer.put, self.streamer, torch.from_numpy(tokens.copy()))
-
-    def can_run_ahead(self) -> bool:
-        return True
-
-    def is_stale(self) -> bool:
-        return False
-
-    def embed(self, next_inputs: Tensor) -> Tensor | None:
-        return next_inputs
-
-    def on_advance(self) -> None:
-        pass
 
     def record(self, logits: Tensor, scores: Tensor) -> None:
         if self.scores is not None:
@@ -105,10 +101,15 @@ class TextRequest:
             self.logits += (logits,)
 
     def sequences(self) -> Tensor:
+        """Return the ids so far, of a call that runs in step."""
         if self._ids_are_read or not self._new_tokens:
             return self.input_ids
         new_tokens = upload(np.stack(self._new_tokens, 1), self.input_ids.device)
         return torch.cat([self.input_ids, new_tokens], dim=-1)
+
+    def after_loop(self) -> Tensor:
+        """Return all the ids, once the in-step loop has ended."""
+        return self.sequences()
 
     def finish(self, sequences: Tensor, cache: Any) -> Any:
         """End the stream, and return what stock's `_sample` returns."""

@@ -11,18 +11,10 @@ from torch import Tensor
 from hfaccel.guards import is_foreign
 from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplingParams
+from hfaccel.patches.compat.stock_code import FUSABLE_PROCESSORS
 
-# In the order that the sampler applies them. Each setting has the same name on both sides.
-_SETTINGS = {
-    transformers.RepetitionPenaltyLogitsProcessor: "penalty",
-    transformers.TemperatureLogitsWarper: "temperature",
-    transformers.TopKLogitsWarper: "top_k",
-    transformers.TopPLogitsWarper: "top_p",
-    transformers.MinPLogitsWarper: "min_p",
-}
-FUSABLE_CLASSES = tuple(_SETTINGS)
 _ROW_WISE = (
-    *FUSABLE_CLASSES,
+    *FUSABLE_PROCESSORS,
     transformers.EpsilonLogitsWarper,
     transformers.EtaLogitsWarper,
     transformers.ForcedBOSTokenLogitsProcessor,
@@ -48,7 +40,7 @@ def is_row_wise(processor: Any) -> bool:
 def split_processors(processors: list[Any], do_sample: bool) -> tuple[list[Any], list[Any]]:
     """Split the list in two: the processors to call, then those that the sampler can do itself."""
     count = len(processors)
-    for cls in reversed(FUSABLE_CLASSES if do_sample else FUSABLE_CLASSES[:1]):
+    for cls in reversed([*FUSABLE_PROCESSORS][: None if do_sample else 1]):
         if count and type(processors[count - 1]) is cls and fused_params([processors[count - 1]]):
             count -= 1
     return processors[:count], processors[count:]
@@ -58,7 +50,7 @@ def fused_params(processors: list[Any]) -> SamplingParams | None:
     """Read fusable processors' settings as they are now. None if the sampler lacks any of them."""
     settings: dict[str, Any] = {}
     for processor in processors:
-        name = _SETTINGS.get(type(processor))
+        name = FUSABLE_PROCESSORS.get(type(processor))
         if name is None or is_foreign(type(processor).__call__) or not _is_plain(processor, name):
             return None
         value = getattr(processor, name)

@@ -8,7 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-FUSABLE_CRITERIA = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
+from hfaccel.patches.compat.stock_code import FUSABLE_CRITERIA
+
 UNREACHABLE_LENGTH = 1 << 30  # It stands for any longer limit, so that sums of lengths fit numpy.
 
 
@@ -21,11 +22,12 @@ class Stopping:
     def __init__(
         self, criteria: list[Any], config: Any, device: torch.device, fuses: bool = True
     ) -> None:
-        fused = list(itertools.takewhile(lambda x: fuses and type(x) in FUSABLE_CRITERIA, criteria))
-        self._lengths, self._eos = (
-            [x for x in fused if type(x) is cls] for cls in FUSABLE_CRITERIA
+        self.called = transformers.StoppingCriteriaList(
+            called_criteria(criteria) if fuses else criteria
         )
-        self.called = transformers.StoppingCriteriaList(criteria[len(fused) :])
+        fused = criteria[: len(criteria) - len(self.called)]
+        self._lengths = [x for x in fused if type(x) is transformers.MaxLengthCriteria]
+        self._eos = [x for x in fused if type(x) is transformers.EosTokenCriteria]
         self.pad_token_id = int(config._pad_token_tensor) if pads_finished_rows(criteria) else None
         self._device = device
 
@@ -50,6 +52,10 @@ class Stopping:
         for limit in self._lengths:
             if (context := limit.max_position_embeddings) is not None and last > context:
                 limit(torch.empty(0, max(first, int(context) + 1), device="cpu"), None)
+
+
+def called_criteria(criteria: list[Any]) -> list[Any]:
+    return list(itertools.dropwhile(lambda x: type(x) in FUSABLE_CRITERIA, criteria))
 
 
 def whole_length(limit: Any) -> int:

@@ -14,8 +14,16 @@ from transformers.generation import utils as generation
 from hfaccel.errors import Unsupported
 from hfaccel.guards import Guard, guard_for, instance_override, is_foreign
 from hfaccel.inspection import MODULE_METHODS, package_of
-from hfaccel.patches.call.logits_processors import FUSABLE_CLASSES
-from hfaccel.patches.call.stopping import FUSABLE_CRITERIA
+
+# The processors that the sampler stands in for, in its order, each with the name of its setting.
+FUSABLE_PROCESSORS = {
+    transformers.RepetitionPenaltyLogitsProcessor: "penalty",
+    transformers.TemperatureLogitsWarper: "temperature",
+    transformers.TopKLogitsWarper: "top_k",
+    transformers.TopPLogitsWarper: "top_p",
+    transformers.MinPLogitsWarper: "min_p",
+}
+FUSABLE_CRITERIA = (transformers.MaxLengthCriteria, transformers.EosTokenCriteria)
 
 # These decide what each forward pass is given.
 _STEP_METHODS = (
@@ -71,13 +79,13 @@ BEAM_METHODS = (
     "_unflatten_beam_dim",
 )
 _LOOP_CLASSES = (
-    *(transformers.LogitsProcessorList, *FUSABLE_CLASSES),
+    *(transformers.LogitsProcessorList, *FUSABLE_PROCESSORS),
     *(transformers.StoppingCriteriaList, *FUSABLE_CRITERIA),
     *(generation.StopCheck, generation.DeferredStopCheck),
 )
 IMAGE_LOOP_METHODS = (
     *((cls, _CACHE_METHODS) for cls in _CACHE_CLASSES[:2]),
-    *((cls, ("__call__",)) for cls in FUSABLE_CLASSES),
+    *((cls, ("__call__",)) for cls in FUSABLE_PROCESSORS),
 )
 _CALLBACK_METHODS = ("__call__", "put", "end", "on_finalized_text", "_is_chinese_char")
 

@@ -13,11 +13,11 @@ from hfaccel.inspection import unpatched
 _CONTAINERS = (dict, OrderedDict, list, set)
 
 
-def snapshot(module: Any) -> Any:
+def copy_modules(module: Any) -> Any:
     """Copy the modules as they are now. Of later changes, only writes to weights reach the copy."""
     copy = _shallow_copy(module)
     for name, child in module._modules.items():
-        copy._modules[name] = None if child is None else snapshot(child)
+        copy._modules[name] = None if child is None else copy_modules(child)
     for tensors in (copy._parameters, copy._buffers):
         if type(tensors) in _CONTAINERS:
             tensors.update({name: _alias(tensor) for name, tensor in tensors.items()})

@@ -31,6 +31,7 @@ from torch import Tensor, nn
 
 from hfaccel.guards import home_of, is_foreign
 from hfaccel.inspection import package_of
+from hfaccel.patches.model.snapshot import Contents
 
 _PLAIN_DATA = frozenset({type(None), bool, int, float, str, bytes})
 # Changes to the call's cache are noticed.
@@ -59,9 +60,12 @@ class _Code(NamedTuple):
     escapes: list[str]
 
 
-def path_to_model(callbacks: list[Any], weights: list[Tensor]) -> str | None:
+def path_to_model(callbacks: list[Any], contents: Contents, weights: list[Tensor]) -> str | None:
     """Name the first thing through which the callbacks might reach the model. None if nothing."""
-    return _Search(weights).run(callbacks)
+    if not callbacks:
+        return None
+    parts = (x for x in (*contents.objects, *contents.containers) if not isinstance(x, tuple))
+    return _Search(weights, set(map(id, parts))).run(callbacks)
 
 
 def finds_other_modules(layers: Iterable[nn.Module], model: nn.Module) -> bool:
@@ -71,7 +75,7 @@ def finds_other_modules(layers: Iterable[nn.Module], model: nn.Module) -> bool:
     others = {id(x) for x in (*model.modules(), *model.parameters())} - inside
     roots = [x for cls in set(map(type, own)) for x in _foreign_members(cls)]
     roots += map(vars, own)
-    return _SearchFor(others).run(roots) is not None
+    return _SearchFor([], others).run(roots) is not None
 
 
 def _foreign_members(cls: type) -> list[Any]:
@@ -88,8 +92,9 @@ class _MayReach(Exception):
 class _Search:
     max_objects = 4096  # A callback that refers to more is not worth the search.
 
-    def __init__(self, weights: list[Tensor]) -> None:
+    def __init__(self, weights: list[Tensor], part_ids: set[int]) -> None:
         self._weights = weights
+        self._part_ids = part_ids  # Of the model's own objects.
         self._names: set[str] = set()  # All that the user's code uses.
         self._stored: set[str] = set()
         self._modules: list[ModuleType] = []
@@ -118,6 +123,8 @@ class _Search:
     def _references(self, thing: Any) -> list[Any]:
         """List what can be reached through `thing`. Raises if that is the model, or unknown."""
         cls = type(thing)
+        if id(thing) in self._part_ids:
+            raise _MayReach(f"a `{cls.__name__}`")
         if cls is FunctionType:
             return self._function_references(thing)
         if cls is BuiltinFunctionType:
@@ -185,12 +192,8 @@ class _SearchFor(_Search):
 
     max_objects = 1 << 15
 
-    def __init__(self, target_ids: set[int]) -> None:
-        super().__init__([])
-        self._target_ids = target_ids
-
     def _references(self, thing: Any) -> list[Any]:
-        if id(thing) in self._target_ids:
+        if id(thing) in self._part_ids:
             raise _MayReach(f"a `{type(thing).__name__}`")
         if type(thing) is weakref.ref:
             return [thing()]

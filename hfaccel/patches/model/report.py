@@ -1,8 +1,10 @@
 """The report on one generate() call."""
 
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from hfaccel.engine.runner import Runner
 from hfaccel.engine.usage import Usage
 
 
@@ -33,17 +35,16 @@ class Report:
         return "\n  ".join([f"hfaccel: accelerated, {path}, {graphs}, {tokens}", *self.notes])
 
 
-def report_of(
-    usage: Usage, backend: str, executor: str, notes: tuple[str, ...], graph_obstacle: str | None
-) -> Report:
-    """Describe a call that was accelerated. The obstacle counts only if the call decoded."""
-    graph_obstacle = graph_obstacle if usage.steps else None
+def report_of(runner: Runner, usage: Usage, own_notes: Iterable[str] = ()) -> Report:
+    """Describe a call that was accelerated. A lack of graphs counts only if the call decoded."""
+    graph_obstacle = runner.graph_obstacle if usage.steps else None
+    notes = (*own_notes, *runner.notes)
     return Report(
         accelerated=True,
-        backend=backend,
+        backend=runner.backend,
         cuda_graph=usage.has_replayed,
         prefill_tokens=usage.prefill_tokens,
-        executor=executor,
+        executor=runner.executor_name,
         notes=(*notes, _note_on(graph_obstacle)) if graph_obstacle else notes,
         steps=usage.steps,
         peak_rows=usage.peak_rows,

@@ -1,9 +1,8 @@
 """Notices what the user's code changes while a call is running, cheaply enough for every step."""
 
-import copy
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,11 +11,10 @@ from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from hfaccel.engine.in_step import start_reading
 from hfaccel.guards import Guard
-from hfaccel.inspection import modules_and_kernel_funcs
+from hfaccel.kernels.runtime import start_reading
+from hfaccel.patches.model.kept import Look
 
-_BUILT_IN_ATTRIBUTES = frozenset(vars(nn.Module()))
 # Besides those whose names end in one underscore.
 _WRITING_FUNCTIONS = {
     *("__setitem__", "__iadd__", "__isub__", "__imul__", "__idiv__", "__itruediv__", "__ipow__"),
@@ -25,50 +23,32 @@ _WRITING_FUNCTIONS = {
 }
 
 
-class Watched(Protocol):
-    """What stands in for the model's code: a traced graph, or an `Executor`, which see."""
-
-    device: torch.device
-    guards: list[Guard]
-    tensors: list[Tensor]
-    read_ahead: list[Tensor]
-    stateful_modules: list[nn.Module]
-
-
 class ModelWatch:
-    """A shallow snapshot of the model: attributes, hooks, configs, classes and weights' addresses.
+    """Compares the model with a snapshot, and its code with guards.
 
     The kernels read weights in place, so new values need no notice, except where something was
     computed from them ahead of time. `call` looks for those writes.
     """
 
-    def __init__(self, model: nn.Module, executor: Watched, guards: Sequence[Guard]) -> None:
-        self._guards, self._device = [*guards, *executor.guards], executor.device
-        self._modules = modules_and_kernel_funcs(model)
-        self._tensors = executor.tensors
-        containers: list[Any] = [
-            torch_module._global_forward_hooks,
-            torch_module._global_forward_pre_hooks,
-        ]
-        configs = {}
-        for module in self._modules:
-            attributes = vars(module)
-            containers += (module._forward_hooks, module._forward_pre_hooks)
-            if module in executor.stateful_modules:
-                continue
-            containers += (attributes, module._modules, module._parameters, module._buffers)
-            containers += _inner_containers(attributes, attributes.keys() - _BUILT_IN_ATTRIBUTES)
-            containers += (vars(x) for x in module._parameters.values() if _is_subclass(x))
-            if (config := attributes.get("config")) is not None:
-                configs[id(config)] = vars(config)
-        for attributes in configs.values():
-            containers += (attributes, *_inner_containers(attributes, attributes))
-
-        self._empty = [container for container in containers if not container]
-        self._filled = [container for container in containers if container]
-        self._copies = [container.copy() for container in self._filled]
-        self._facts, self._addresses = self._read_facts(), list(map(Tensor.data_ptr, self._tensors))
-        self._buffers = [(buffer, copy.deepcopy(buffer)) for buffer in executor.read_ahead]
+    def __init__(
+        self,
+        look: Look,
+        guards: Sequence[Guard],
+        device: torch.device,
+        tensors: Sequence[Tensor] = (),
+        read_ahead: Sequence[Tensor] = (),
+    ) -> None:
+        """Passes read `tensors` in place, and have the values of `read_ahead` built in."""
+        # Cleared if the user's code cannot reach the model. It may still change code or settings.
+        self.covers_model = True
+        self._look = look
+        self._contents = look.contents  # Held, so that no other object takes one's identity.
+        self._guards = guards
+        self._device = device
+        self._tensors = tensors
+        self._settings = self._read_settings()
+        self._addresses = list(map(Tensor.data_ptr, tensors))
+        self._buffers = [(buffer, buffer.detach().clone()) for buffer in read_ahead]
         self._read_buffers: Callable[[], np.ndarray] | None = None
         self._was_written = False
 
@@ -78,28 +58,28 @@ class ModelWatch:
             self._read_buffers = start_reading(_joined([buffer for buffer, _ in self._buffers]))
 
     def weights_have_moved(self) -> bool:
-        return list(map(Tensor.data_ptr, self._tensors)) != self._addresses
+        return self.covers_model and list(map(Tensor.data_ptr, self._tensors)) != self._addresses
 
     def has_changed(self, compare_buffers: bool = False) -> bool:
         """Compare with the snapshot.
 
         `compare_buffers` waits for the device. It is for code that `call` did not run.
         """
-        if self._was_written or self.weights_have_moved():
-            return True
-        if any(self._empty) or self._read_facts() != self._facts:
-            return True
-        try:
-            if self._filled != self._copies:  # Identical items are equal without being compared.
-                return True
-        except (RuntimeError, TypeError, ValueError):  # Two different tensors or arrays.
+        if self._was_written or self._read_settings() != self._settings:
             return True
         if not all(guard.is_current() for guard in self._guards):
+            return True
+        if not self.covers_model:
+            return False
+        if self.weights_have_moved() or self._look.snapshot.read(self._look.model) is None:
             return True
         return compare_buffers and not self._buffers_are_same()
 
     def call(self, callback: Callable[..., Any], *args: Any, also: Tensor | None = None) -> Any:
         """Call the user's code, and count it as a change if it writes to a weight or to `also`."""
+
+        if not self.covers_model:
+            return callback(*args)
 
         def on_write(tensor: Tensor) -> None:
             if _is_subclass(tensor) or tensor.layout != torch.strided:
@@ -127,9 +107,9 @@ class ModelWatch:
     def _storages(self) -> set[int]:
         return set(map(_storage_address, self._tensors))
 
-    def _read_facts(self) -> tuple[Any, ...]:
+    def _read_settings(self) -> tuple[Any, ...]:
         return (
-            list(map(type, self._modules)),
+            [*torch_module._global_forward_hooks, *torch_module._global_forward_pre_hooks],
             torch.is_autocast_enabled(self._device.type),
             torch.backends.cuda.matmul.fp32_precision,
         )
@@ -161,10 +141,6 @@ class _ReportWrites(TorchFunctionMode):
 
 def _joined(buffers: list[Tensor]) -> Tensor:
     return torch.cat([buffer.flatten() for buffer in buffers]).float()
-
-
-def _inner_containers(attributes: dict[str, Any], names: Any) -> list[Any]:
-    return [attributes[name] for name in names if type(attributes[name]) in (dict, list, set)]
 
 
 def _is_subclass(tensor: Tensor | None) -> bool:

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 import hfaccel
-from hfaccel.engine import paged_blocks as scheduler
+from hfaccel.engine import scheduler
 from hfaccel.kernels.attention import prefill_reference
 from hfaccel.kernels.operands import AttentionParams
 from tests.helpers.kernels import assert_as_accurate, random

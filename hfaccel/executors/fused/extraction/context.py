@@ -47,6 +47,7 @@ class Context:
         self.weights_are_known = self.tokens_are_independent = True
         self.graph_obstacle: str | None = None
         self.num_opaque_modules = 0
+        self.depends_on_values = False
         self.packed_modules: set[nn.Module] = set()  # Those whose packed weights are read.
         self.notes: tuple[str, ...] = ()
         self.cache_grouper, self.state_grouper = Grouper[CacheSpec](), Grouper[StateSpec]()

@@ -1,4 +1,4 @@
-"""Extracts a whole model, afresh for every call."""
+"""Extracts a whole model."""
 
 import itertools
 from collections.abc import Callable
@@ -116,6 +116,7 @@ def extract_model(
         graph_obstacle=_why_stages_have_no_graphs(stages, pipeline) or context.graph_obstacle,
         tokens_are_independent=context.tokens_are_independent,
         num_opaque_modules=context.num_opaque_modules,
+        depends_on_values=context.depends_on_values,
         notes=context.notes,
         kv_weights=kv_weights,
         batch_shape=context.batch_shape,

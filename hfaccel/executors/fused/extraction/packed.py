@@ -38,6 +38,7 @@ def extract_packed(context: Context, module: Any) -> Linear | None:
             " precision; if memory allows, load with CompressedTensorsConfig(dequantize=True)"
         )
     context.packed_modules.add(module)
+    context.depends_on_values |= hasattr(module, "g_idx")  # GPTQ's order of the inputs.
     context.graph_key += (weight.packing, weight.activations, weight.dtype, module.bias is None)
     for tensor in weight.all_tensors:
         context.record(tensor)

@@ -10,6 +10,7 @@ from transformers import DynamicCache, StaticCache
 from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
 from hfaccel.patches.cache.eligibility import check_cache
+from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.fused.multimodal import (
     media_arguments,
     rope_positions,
@@ -37,19 +38,13 @@ _UNDERSTOOD = {
 _ID_DTYPES = (torch.int32, torch.int64)
 
 
-def check_call(
-    model: Any,
-    executor: Executor,
-    input_ids: Tensor,
-    config: Any,
-    kwargs: dict,
-    assisted: bool,
-    max_length: int,
-) -> tuple[int, int]:
-    """Check the arguments of a decoding method.
-
-    Returns the prompt's columns, cached or not, and the most that there will be after it.
-    """
+def check_call(call: Call, executor: Executor) -> tuple[int, int]:
+    """Returns the prompt's columns, cached or not, and the most that there will be after it."""
+    model = call.model
+    input_ids = call.input_ids
+    config = call.config
+    kwargs = call.kwargs
+    assisted = call.mode == "_assisted_decoding"
     _check_names(model, kwargs)
     for name in ("output_attentions", "output_hidden_states", "use_mtp", "speculation_type"):
         if getattr(config, name, None):
@@ -68,7 +63,7 @@ def check_call(
         raise Unsupported("a supplied StaticCache is combined with assisted decoding")
     mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
     columns = getattr(config, "_mask_length", query_len) if mask is None else mask.shape[-1]
-    max_columns = max_length + columns - input_ids.shape[-1]  # The limit counts only the ids.
+    max_columns = call.max_length + columns - input_ids.shape[-1]  # The limit counts only the ids.
     past = 0 if cache is None else check_cache(cache, executor, rows, max_columns)
     # After a cache, the ids may be the whole conversation or only what is new.
     whole = columns == query_len > past and not (past and assisted)

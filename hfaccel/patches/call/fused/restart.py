@@ -6,6 +6,7 @@ from typing import Any
 
 from hfaccel.executors.fused.families import family_of_class
 from hfaccel.patches.cache.paged_cache import PagedCache
+from hfaccel.patches.call.serving import server_of
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.model.overrides import overridden, overrides
 
@@ -33,7 +34,11 @@ def restart_members(user_class: Any) -> dict[str, Callable[..., Any]]:
     def prepare_inputs_for_generation(self: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = overridden(user_class, "prepare_inputs_for_generation", self)(*args, **kwargs)
         cache = kwargs.get(CACHE_KEYWORD)
-        if isinstance(cache, PagedCache) and cache.forward and inputs.get(CACHE_KEYWORD) is None:
+        if (
+            isinstance(cache, PagedCache)
+            and server_of(kwargs)
+            and inputs.get(CACHE_KEYWORD) is None
+        ):
             cache.drop_blocks()
             cache.empty_dense(self.config)
             inputs[CACHE_KEYWORD] = cache

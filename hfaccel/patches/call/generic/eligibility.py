@@ -2,19 +2,21 @@
 
 from typing import Any
 
-from torch import nn
+import numpy as np
+from torch import Tensor
 from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel, StaticCache
 from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
-from hfaccel.distributed.ranks import ranks_of
 from hfaccel.engine import graph_capture
 from hfaccel.errors import Unsupported
 from hfaccel.executors.generic.dense_cache import has_plain_kv
-from hfaccel.executors.generic.executor import GenericExecutor
-from hfaccel.inspection import rope_depends_on_length
 from hfaccel.patches.cache.paged_cache import PagedCache
+from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.fused.eligibility import check_not_packed
-from hfaccel.patches.compat.wrappers import check_resident
+from hfaccel.patches.call.generic.batch import BY_COLUMN, ONLY_FOR_PROMPTS
+from hfaccel.patches.call.generic.examination import Facts
+from hfaccel.patches.call.prompts import host_mask
+from hfaccel.patches.compat.outer_call import autocast_on
 
 STATIC_LAYERS = (StaticLayer, StaticSlidingWindowLayer)
 _TEXT_INPUTS = {
@@ -43,17 +45,6 @@ def generating_models(model: Any) -> list[Any]:
             " (a model with a decoder and no encoder, which generates text)"
         )
     return found
-
-
-def check_model(model: Any) -> None:
-    check_resident(model)
-    if ranks_of(model).are_several:
-        raise Unsupported("only the fused executor runs a model that is split over ranks")
-    for module in model.modules():
-        if module._compiled_call_impl or hasattr(
-            vars(module).get("forward"), "_torchdynamo_orig_callable"
-        ):
-            raise Unsupported("a module is compiled; leave torch.compile out")
 
 
 def cache_to_run_on(model: Any, given: Any, is_returned: bool) -> Cache:
@@ -85,35 +76,62 @@ def cache_to_run_on(model: Any, given: Any, is_returned: bool) -> Cache:
     return cache
 
 
-def check_without_cache(
-    executor: GenericExecutor, kwargs: dict[str, Any], is_plain_call: bool
-) -> None:
+def check_without_cache(call: Call, facts: Facts, cache: Any, has_callbacks: bool) -> None:
     """Check use_cache=False. A cache gives the same only if no token depends on later ones."""
-    model, layers = executor.model, executor.cache.cache.layers
-    config = model.config.get_text_config(decoder=True)
-    is_plain = (
-        is_plain_call and {x for x, value in kwargs.items() if value is not None} <= _TEXT_INPUTS
+    config = call.config
+    text_config = call.model.config.get_text_config(decoder=True)
+    is_plain = call.mode != "_assisted_decoding" and not (
+        has_callbacks or config.prefill_chunk_size
     )
-    is_plain &= model._can_compile_fullgraph and getattr(config, "is_causal", True)
-    is_plain &= not getattr(config, "use_bidirectional_attention", False)
-    is_plain &= all(has_plain_kv(x) and "Dynamic" in type(x).__name__ for x in layers)
-    is_plain &= not any(map(_depends_on_length_or_chance, model.modules()))
-    if not is_plain or executor.graph_obstacle() or not executor.is_stock():
+    is_plain &= _has_only_text(call) and not (
+        config.output_attentions or config.output_hidden_states
+    )
+    is_plain &= call.model._can_compile_fullgraph and getattr(text_config, "is_causal", True)
+    is_plain &= not getattr(text_config, "use_bidirectional_attention", False)
+    is_plain &= all(has_plain_kv(x) and "Dynamic" in type(x).__name__ for x in cache.layers)
+    is_plain &= not (facts.traits.rope_depends_on_length or facts.draws_numbers)
+    if not (is_plain and facts.is_stock) or facts.graph_obstacle:
         raise Unsupported(
             "use_cache=False, and a cache could change this result; set use_cache=True"
         )
-    if (positions := kwargs.get("position_ids")) is not None:
-        check_not_packed(positions, kwargs.get("attention_mask"))
+    if (positions := call.kwargs.get("position_ids")) is not None:
+        check_not_packed(positions, call.kwargs.get("attention_mask"))
 
 
-def _depends_on_length_or_chance(module: nn.Module) -> bool:
-    attributes = vars(module)
-    if rope_depends_on_length(module):
-        return True
-    rates = [
-        x for name, x in attributes.items() if name == "p" or "drop" in name or "jitter" in name
-    ]
-    return module.training and any(isinstance(x, float) and x > 0 for x in rates)
+def whole_input(call: Call) -> str | None:
+    """Name an argument of the model that cannot be split by row."""
+    if call.input_ids.ndim != 2:
+        return "input_ids"
+    for name, value in call.model_kwargs.items():
+        is_known = name in ONLY_FOR_PROMPTS or (
+            name in BY_COLUMN and getattr(value, "ndim", 0) == 2
+        )
+        is_by_row = is_known and getattr(value, "shape", ())[:1] == call.input_ids.shape[:1]
+        if isinstance(value, Tensor | dict | list) and not is_by_row:
+            return name
+    return None
+
+
+def has_only_prompts(call: Call, sees_padding: bool) -> bool:
+    """Whether each row's own tokens and positions say all, so that it can be padded anew."""
+    mask = call.kwargs.get("attention_mask")
+    positions = call.kwargs.get("position_ids")
+    if not _has_only_text(call) or autocast_on(call.model.device) or call.config.prefill_chunk_size:
+        return False
+    if any(x is not None and x.shape != call.input_ids.shape for x in (mask, positions)):
+        return False
+    if positions is None or not call.input_ids.numel():
+        return False
+    real = host_mask(mask, *call.input_ids.shape)
+    if sees_padding and not real.all():
+        return False
+    steps = np.diff(positions.cpu().numpy())  # A jump could mark packed rows.
+    return bool(real[:, -1].all() and (real[:, :-1] <= (real[:, 1:] & (steps == 1))).all())
+
+
+def _has_only_text(call: Call) -> bool:
+    given = (name for name, x in call.kwargs.items() if x is not None and not isinstance(x, Cache))
+    return _TEXT_INPUTS.issuperset(given)
 
 
 def fill_static(static: StaticCache, dynamic: Cache) -> None:

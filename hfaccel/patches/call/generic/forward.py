@@ -1,122 +1,131 @@
-"""Stands in for the model's call during one generate() call on the generic executor."""
+"""Stands in for the model's call on the generic executor, and replays decode steps from a graph."""
 
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
-
-from hfaccel.cache.budget import Budget
-from hfaccel.engine.traced_graph import GenericRunner
-from hfaccel.engine.usage import Usage
-from hfaccel.errors import NO_REMEDY
-from hfaccel.executors.generic.dense_cache import DenseCache, held_bytes
+from hfaccel.engine import graph_capture
+from hfaccel.engine.traced_graph import TracedGraph
+from hfaccel.errors import NO_REMEDY, Uncapturable
+from hfaccel.executors.generic.dense_cache import DenseCache
 from hfaccel.executors.generic.executor import GenericExecutor
-from hfaccel.inspection import USER_CLASS
+from hfaccel.kernels.runtime import launching_on
+from hfaccel.patches.call.generic.examination import Facts
 from hfaccel.patches.model.in_flight import state_of
-from hfaccel.patches.model.overrides import overridden
-from hfaccel.patches.model.report import Report, report_of
 from hfaccel.patches.model.state import PatchState
 from hfaccel.patches.model.watch import ModelWatch
 
+MIN_GRAPH_STEPS = 4  # Tracing and capturing cost about as much as so many plain steps.
+MAX_SHORT_LIVED_GRAPHS = 3
+
 
 class GenericForward:
-    def __init__(
-        self,
-        model: Any,
-        state: PatchState,
-        cache: Any,
-        cache_keyword: str,
-        prompt_columns: int,
-        max_columns: int,
-        has_callbacks: bool,
-    ) -> None:
-        """With `has_callbacks`, the user's code runs between passes and may change anything."""
-        self.model, self.state, self.cache, self.cache_keyword = model, state, cache, cache_keyword
-        self.dense = DenseCache(cache, max_columns)
-        stock_call = overridden(getattr(type(model), USER_CLASS), "__call__", model)
-        executor = GenericExecutor(model, stock_call, self.dense)
-        self.runner = GenericRunner(executor, state.plans, has_callbacks)
-        self.notes: list[str] = []
-        self.usage, self.prompt_columns = Usage(), prompt_columns
-        self._num_columns = int(cache.get_seq_length()) if self.dense.filled_layers() else 0
-        self.has_callbacks = has_callbacks
-        self.may_draft = False
-        self._watch: ModelWatch | None = None
+    """See `Server`."""
+
+    def __init__(self, state: PatchState, model: Any, facts: Facts, dense: DenseCache) -> None:
+        self.executor = GenericExecutor(model, facts.call_of(model), dense)
+        self.graph: TracedGraph | None = None
+        self.steps_left: float = 0  # Whoever makes a pass sets it. A prompt has none.
+        self.has_callbacks = False  # The user's code runs between passes.
+        self.may_be_changed = False  # That code could reach the model.
+        self.wants_graphs = graph_capture.works_on(self.executor.device)
+        self.has_replayed = False
+        self.has_used_cache = False
+        self._obstacle = graph_capture.obstacle_on(self.executor.device)
         self._takes_other_steps = False  # Than those of one token id per row.
+        self._num_short_lived = 0
+        self._state = state
+        self._watch: ModelWatch | None = None
+        if facts.graph_obstacle:
+            self.give_up_graphs(facts.graph_obstacle)
 
-    def begin_wave(self, cache: Any) -> Any:
-        """Start again with other rows and this empty cache, which it returns."""
-        self._count_kv()
-        self.runner.drop_graph(is_planned=True)
-        self.cache, self.dense, self._num_columns = (
-            cache,
-            DenseCache(cache, self.dense.max_columns),
-            0,
+    @property
+    def obstacle(self) -> str | None:
+        """Why it has no graphs, with the remedy."""
+        if self.wants_graphs and self._takes_other_steps and not self.has_replayed:
+            return f"the model's code feeds it more than a token id per step; {NO_REMEDY}"
+        return self._obstacle
+
+    def give_up_graphs(self, obstacle: str) -> None:
+        """`obstacle` has its remedy after a semicolon, if there is one."""
+        if self.wants_graphs:
+            self.wants_graphs = False
+            self._obstacle = obstacle if ";" in obstacle else f"{obstacle}; {NO_REMEDY}"
+
+    def use(self, dense: DenseCache) -> None:
+        """Go on with another batch's cache."""
+        if dense is not self.executor.cache:
+            self.drop_graph()
+            self.executor.cache = dense
+
+    def drop_graph(self) -> None:
+        graph = self.graph
+        self.graph = self._watch = None
+        if graph:
+            graph.close()
+
+    def forward_pass(
+        self, module: Any, stock_call: Callable[..., Any], args: tuple, kwargs: dict[str, Any]
+    ) -> Any:
+        executor = self.executor
+        if module is not executor.model or args or state_of(module) is not self._state:
+            return stock_call(*args, **kwargs)
+        ids = kwargs.get("input_ids")
+        is_step = kwargs.get("inputs_embeds") is None and getattr(ids, "shape", ())[1:] == (1,)
+        self._takes_other_steps |= self.steps_left > 0 and not is_step
+        with launching_on(executor.device):
+            if is_step and self.steps_left and (graph := self._graph_for(kwargs)):
+                self.has_replayed = True
+                return graph.replay()
+            output = executor.run(kwargs)
+        self.has_used_cache = self.has_used_cache or executor.cache.was_used
+        return output
+
+    def _graph_for(self, inputs: dict[str, Any]) -> TracedGraph | None:
+        if (graph := self.graph) and (self._has_changed(graph) or not graph.load(inputs)):
+            self.drop_graph()
+            self._num_short_lived += graph.num_replays < MIN_GRAPH_STEPS
+            if self._num_short_lived == MAX_SHORT_LIVED_GRAPHS:
+                self.give_up_graphs("the model, its inputs or its cache change at every step")
+        if self.graph is None and self.wants_graphs and self.steps_left >= MIN_GRAPH_STEPS:
+            try:
+                with _collector_paused():
+                    self._make_graph(inputs)
+            except Uncapturable as obstacle:
+                self.give_up_graphs(str(obstacle))
+        return self.graph
+
+    def _has_changed(self, graph: TracedGraph) -> bool:
+        if self._watch is None:
+            return False
+        is_observed_change = graph.observation is not None and graph.observation.has_changed()
+        return is_observed_change or self._watch.has_changed(compare_buffers=True)
+
+    def _make_graph(self, inputs: dict[str, Any]) -> None:
+        executor = self.executor
+        look = self._state.keeper.look_at(
+            executor.model
+        )  # A pass or a callback may have changed it.
+        tensors = look.contents.tensors if look.kept else []
+        kept = look.kept.steps if look.kept else None
+        graphs = self._state.graphs
+        self.graph = graph = TracedGraph(
+            executor, inputs, graphs, kept, tensors, self.has_callbacks
         )
-        self.runner.executor.cache = self.dense
-        return cache
+        if self.has_callbacks:
+            guards = [graph.step.guard]
+            self._watch = ModelWatch(look, guards, executor.device, read_ahead=graph.host_scalars)
+            self._watch.covers_model = self.may_be_changed
 
-    def serves(self, model: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
-        """Whether this is one of the call's own passes, and not, say, that of its guidance."""
-        is_ours = model is self.model and any(x is self.cache for x in kwargs.values())
-        return is_ours and not args and state_of(model) is self.state
 
-    def __call__(self, inputs: dict[str, Any]) -> Any:
-        output = self._run(inputs)
-        if self.state.kv_memory:
-            Budget(self.state.kv_memory).check(self._count_kv())
-        return output
-
-    def count_column(self) -> None:
-        """Note a column that a draft's pass has computed."""
-        self._num_columns += 1
-
-    def _count_kv(self) -> int:
-        self.usage.count_kv(num_bytes := held_bytes(self.cache))
-        return num_bytes
-
-    def _run(self, inputs: dict[str, Any]) -> Any:
-        ids, embeds = inputs.get("input_ids"), inputs.get("inputs_embeds")
-        tokens = ids if embeds is None else embeds
-        num_rows, num_columns = tokens.shape[:2] if isinstance(tokens, Tensor) else (0, 0)
-        in_prompt = max(min(self.prompt_columns - self._num_columns, num_columns), 0)
-        self.usage.prefill_tokens += num_rows * in_prompt
-        if not in_prompt:
-            self.usage.count_step(num_rows, is_replay=False)
-        self._num_columns += num_columns
-        runner, graph = self.runner, self.runner.graph
-        if in_prompt or embeds is not None or getattr(ids, "shape", None) != (num_rows, 1):
-            self._takes_other_steps |= not in_prompt
-            return runner.executor.run(inputs)
-
-        if graph and self._watch:
-            has_changed = self._watch.has_changed(compare_buffers=True)
-            if has_changed or (graph.observation and graph.observation.has_changed()):
-                runner.drop_graph()
-        output = runner.run_step(inputs, self.dense.max_columns - self._num_columns)
-        if self.has_callbacks and runner.graph is not graph:
-            self._watch = ModelWatch(self.model, runner.graph, ()) if runner.graph else None
-        return output
-
-    def report(self) -> Report:
-        runner = self.runner
-        if not (runner.has_replayed or self.dense.was_used):
-            return Report(
-                False, "the model's keys and values are not in the cache that it was given"
-            )
-        notes = list(self.notes)
-        obstacle = runner.obstacle
-        if runner.wants_graphs and not runner.has_replayed:
-            if self._takes_other_steps:
-                obstacle = f"the model's code feeds it more than a token id per step; {NO_REMEDY}"
-            else:
-                notes.append("no CUDA graphs: the answer was too short for one to pay")
-        backend = "triton" if runner.has_replayed and runner.executor.uses_triton else "torch"
-        self._count_kv()
-        self.usage.has_replayed = runner.has_replayed
-        return report_of(self.usage, backend, "generic", tuple(notes), obstacle)
-
-    def close(self, cache_is_kept: bool) -> None:
-        self.runner.drop_graph()
-        self._watch = None
-        if cache_is_kept:
-            self.dense.compact()
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A trace's many small tuples would set off full collections, which take longer than it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -5,16 +5,17 @@ import itertools
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from transformers.generation.continuous_batching import continuous_api as stock
 
-from hfaccel.engine.request import Prompt, Row
+from hfaccel.engine.sequence import Request, Sequence
 from hfaccel.errors import warn
 from hfaccel.forks import free_in_child, repair_in_child
 from hfaccel.patches.model.state import PATCH_STATES, PatchState
-from hfaccel.patches.modes.batching.eligibility import examine_for_batching
+from hfaccel.patches.modes.batching.eligibility import batching_runner
 from hfaccel.patches.modes.batching.requests import (
     Answer,
     Options,
@@ -27,7 +28,6 @@ from hfaccel.patches.modes.batching.session import Session, leave_report
 from hfaccel.patches.modes.batching.settings import ManagerArguments, SamplingSettings
 
 _NO_IDS = np.zeros(0, np.int64)
-_NO_PROMPT = Prompt(_NO_IDS, _NO_IDS, _NO_IDS)
 _NO_OPTIONS = Options(None, False, False, None, {})
 
 
@@ -39,7 +39,7 @@ class BatchingManager(stock.ContinuousBatchingManager):
         self.model = given.model
         self.generation_config = given.config
         self.continuous_batching_config = given.batching
-        self._executor = examine_for_batching(state, self.model)
+        self._runner = batching_runner(state, self.model, given.batching)
         self._settings = SamplingSettings(self.model, given.config, given.batching)
         self.logit_processor = self._settings.stock
         self.is_tp_driver = True
@@ -54,7 +54,7 @@ class BatchingManager(stock.ContinuousBatchingManager):
         self._starts_on_demand = False
         self._session = self._new_session()
         repair_in_child(self, BatchingManager._leave_parent)
-        leave_report(state, self._executor)
+        leave_report(state, self._runner)
 
     @property
     def batch_processor(self) -> Any:
@@ -65,9 +65,11 @@ class BatchingManager(stock.ContinuousBatchingManager):
         if (state := PATCH_STATES.get(self.model)) is None:
             return
         self._state = state
-        if executor := state.attempt(lambda: examine_for_batching(state, self.model)):
-            self._executor = executor
-            leave_report(state, executor)
+        if runner := state.attempt(
+            lambda: batching_runner(state, self.model, self._given.batching)
+        ):
+            self._runner = runner
+            leave_report(state, runner)
 
     # Control
 
@@ -151,7 +153,7 @@ class BatchingManager(stock.ContinuousBatchingManager):
                     session.resume()
 
     def _new_session(self) -> Session:
-        return Session(self._state, self._executor, self._given, self.background_thread_status)
+        return Session(self._state, self._runner, self._given, self.background_thread_status)
 
     def _leave_parent(self) -> None:
         """In a forked child, forget the parent's requests. One of the child's starts it again."""
@@ -224,48 +226,51 @@ class BatchingManager(stock.ContinuousBatchingManager):
             if self.background_thread_status.can_accept_new_requests() or session.has_ended:
                 warn("hfaccel: the manager has been stopped, so it drops new requests")
                 return False
-            jobs: dict[Any, list[Row]] = {}
-            prompts: dict[bytes, Prompt] = {}
+            jobs: dict[Any, list[Sequence]] = {}
+            prompts: dict[bytes, np.ndarray] = {}
             for request_id, input_ids in requests.items():
                 if request_id in session.jobs:  # A failed result would seem to be the other's.
                     raise ValueError(f"the request id {request_id!r} is already in use")
-                jobs[request_id] = self._rows(request_id, input_ids, options, prompts)
+                jobs[request_id] = self._sequences(request_id, input_ids, options, prompts)
             session.add(jobs)
         return True
 
-    def _rows(
-        self, request_id: str, input_ids: Any, options: Options, prompts: dict[bytes, Prompt]
-    ) -> list[Row]:
-        """Make a row for each sample. Those of a malformed request have an `error`."""
+    def _sequences(
+        self, request_id: str, input_ids: Any, options: Options, prompts: dict[bytes, np.ndarray]
+    ) -> list[Sequence]:
+        """Make a sequence for each sample. Those of a malformed request have an `error`."""
         config = self.generation_config
         limit = config.max_new_tokens if options.max_new_tokens is None else options.max_new_tokens
         eos = config.eos_token_id if options.eos_token_id is None else options.eos_token_id
-        usage = self._session.usage
-        prompt = _NO_PROMPT
+        request = Request(self._session.usage)
+        ids = _NO_IDS
+        error = None
         try:
             ids = read_prompt(input_ids)
-            prompt = prompts.setdefault(ids.tobytes(), Prompt(ids, np.arange(ids.size), ids))
-            sampling = self._settings.for_request(options.sampling)
-            streams = bool(options.streaming) | bool(options.record_timestamps)
-            new_row = functools.partial(
-                Row, prompt, sampling, usage, read_limit(limit), read_eos(eos), streams=streams
-            )
-        except Exception as error:  # The caller's own objects may raise anything.
-            new_row = functools.partial(Row, prompt, None, usage, error=error)
+            request.sampler = self._settings.for_request(options.sampling)
+            request.streams = bool(options.streaming) | bool(options.record_timestamps)
+            request.max_new_tokens = read_limit(limit)
+            request.eos_token_ids = read_eos(eos)
+        except Exception as raised:  # noqa: BLE001 - the caller's own objects may raise anything
+            error = raised
             options = _NO_OPTIONS
-        rows: list[Row] = []
-        deliver = functools.partial(self._deliver, self._session, request_id, rows)
+        sequences: list[Sequence] = []
+        deliver = functools.partial(self._deliver, self._session, request_id, sequences)
+        shown = prompts.setdefault(ids.tobytes(), ids)
         children = (f"{request_id}__child#{x}" for x in range(self.num_return_sequences - 1))
         for name in (request_id, *children):
-            answer = Answer(name, prompt.tokens.tolist(), options, deliver)
-            rows.append(new_row(notify=answer))
-        return rows
+            own = replace(request, notify=Answer(name, ids.tolist(), options, deliver))
+            sequences.append(Sequence(request=own, shown_prompt=shown, error=error))
+            sequences[-1].give(ids, np.arange(len(ids)))
+        return sequences
 
-    def _deliver(self, session: Session, request_id: str, rows: list[Row], output: Any) -> None:
-        if session.jobs.get(request_id) is not rows:  # It was cancelled.
+    def _deliver(
+        self, session: Session, request_id: str, sequences: list[Sequence], output: Any
+    ) -> None:
+        if session.jobs.get(request_id) is not sequences:  # It was cancelled.
             return
         # Before the last result, since its reader may use the id again at once.
-        if output.is_finished() and all(answer_of(row).is_complete for row in rows):
+        if output.is_finished() and all(answer_of(sequence).is_complete for sequence in sequences):
             session.jobs.pop(request_id, None)
         with suppress(RuntimeError):  # The event loop of this request's handler has closed.
             self.output_router.deliver(output)

@@ -1,14 +1,15 @@
 """What `transformers serve` reads from a manager's `batch_processor`."""
 
-from hfaccel.engine.request import Row
-from hfaccel.engine.scheduler import ContinuousScheduler
+from hfaccel.engine.scheduler import Scheduler
+from hfaccel.engine.sequence import Sequence
 
 
 class Monitor:
     """Stands in for the batch processor, its cache and its scheduler."""
 
-    def __init__(self, scheduler: ContinuousScheduler) -> None:
-        self._scheduler, self._kv_cache = scheduler, scheduler.kv_cache
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self._memory = scheduler.memory
 
     @property
     def cache(self) -> "Monitor":
@@ -17,22 +18,19 @@ class Monitor:
     scheduler = cache
 
     @property
-    def active_requests(self) -> list[Row]:
+    def active_requests(self) -> list[Sequence]:
         return self._scheduler.running.copy()
 
     @property
-    def waiting_requests(self) -> list[Row]:
+    def waiting_requests(self) -> list[Sequence]:
         return list(self._scheduler.waiting.copy())
 
     @property
     def max_single_request_tokens(self) -> int:
-        groups = self._kv_cache.groups
-        unlimited = [x for x in groups if x.spec.sliding_window is None] or groups
-        return int(self._kv_cache.budget.limit // sum(x.token_bytes for x in unlimited))
+        return int(self._memory.budget.limit // self._memory.token_bytes)
 
     def can_hold_request(self, num_tokens: int) -> bool:
         return num_tokens <= self.max_single_request_tokens
 
     def compute_free_capacity(self) -> float:
-        used = sum(pool.num_used * pool.block_bytes for pool in self._kv_cache.all_pools)
-        return 1 - used / self._kv_cache.budget.limit
+        return 1 - self._memory.used_bytes / self._memory.budget.limit

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-from hfaccel.engine.request import Row
+from hfaccel.engine.sequence import Sequence
 
 
 class Options(NamedTuple):
@@ -57,7 +57,7 @@ def _plain(value: Any) -> Any:
 
 
 class Answer:
-    """Follows a row, on the worker's thread."""
+    """Follows a sequence, on the worker's thread."""
 
     def __init__(
         self,
@@ -75,26 +75,29 @@ class Answer:
         self.is_complete = False  # Its last result has been made.
         self._num_sent = 0
 
-    def __call__(self, row: Row) -> None:
-        now, count = time.perf_counter(), len(row.answer)
+    def __call__(self, sequence: Sequence) -> None:
+        now = time.perf_counter()
+        count = sequence.answer_len
         if self.timestamps is not None:
             self.timestamps += [now] * (count - len(self.timestamps))
         # A result for each token, as stock sends, though a draft brings several at once.
-        while self.options.streaming and self._num_sent < count - row.is_done:
+        while self.options.streaming and self._num_sent < count - sequence.is_done:
             self._num_sent += 1
-            self.deliver(self._output(row, self._num_sent, RequestStatus.DECODING, -1))
-        if row.is_done:
+            self.deliver(self._output(sequence, self._num_sent, RequestStatus.DECODING, -1))
+        if sequence.is_done:
             self.is_complete = True
-            status = RequestStatus.FAILED if row.error else RequestStatus.FINISHED
-            self.deliver(self._output(row, count, status, now))
+            status = RequestStatus.FAILED if sequence.error else RequestStatus.FINISHED
+            self.deliver(self._output(sequence, count, status, now))
 
-    def _output(self, row: Row, count: int, status: RequestStatus, end: float) -> GenerationOutput:
+    def _output(
+        self, sequence: Sequence, count: int, status: RequestStatus, end: float
+    ) -> GenerationOutput:
         return GenerationOutput(
             request_id=self.request_id,
             prompt_ids=self.prompt_ids,
-            generated_tokens=row.answer[:count].tolist(),
-            logprobs=row.logprobs[:count],
-            error=str(row.error) if status is RequestStatus.FAILED else None,
+            generated_tokens=sequence.answer[:count].tolist(),
+            logprobs=sequence.logprobs[:count],
+            error=str(sequence.error) if status is RequestStatus.FAILED else None,
             status=status,
             created_time=self.created_time,
             lifespan=(self.created_time, end),
@@ -102,6 +105,6 @@ class Answer:
         )
 
 
-def answer_of(row: Row) -> Answer:
-    assert isinstance(row.notify, Answer)
-    return row.notify
+def answer_of(sequence: Sequence) -> Answer:
+    assert isinstance(sequence.request.notify, Answer)
+    return sequence.request.notify

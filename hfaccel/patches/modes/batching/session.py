@@ -5,28 +5,27 @@ import threading
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
-from hfaccel.engine.request import Row
+from hfaccel.engine.engine import Engine
+from hfaccel.engine.runner import Runner
+from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.usage import Usage
 from hfaccel.engine.worker import Worker
 from hfaccel.errors import Unsupported
-from hfaccel.executors.base import Executor
-from hfaccel.patches.model.report import Report
+from hfaccel.patches.model.report import Report, report_of
 from hfaccel.patches.model.state import PATCH_STATES, PatchState
 from hfaccel.patches.model.watch import ModelWatch
-from hfaccel.patches.modes.batching.eligibility import examine_for_batching
+from hfaccel.patches.modes.batching.eligibility import batching_runner
 from hfaccel.patches.modes.batching.handover import Handover
 from hfaccel.patches.modes.batching.monitor import Monitor
-from hfaccel.patches.modes.batching.settings import ManagerArguments, kv_budget
-from hfaccel.patches.modes.independent_rows import waiting_loop
+from hfaccel.patches.modes.batching.settings import ManagerArguments
 
 
-def leave_report(state: PatchState, executor: Executor, usage: Usage | None = None) -> None:
+def leave_report(state: PatchState, runner: Runner, usage: Usage | None = None) -> None:
     """A server's manager never stops, so a lack of graphs counts before the first step."""
     usage = usage or Usage()
-    report = state.report_on(executor, replace(usage, steps=1))
+    report = report_of(runner, replace(usage, steps=1))
     state.latest.report = replace(report, steps=usage.steps)
     state.warn_if_slow()
 
@@ -35,19 +34,18 @@ class Session(Worker):
     """Its jobs are requests, by id."""
 
     def __init__(
-        self, state: PatchState, executor: Executor, given: ManagerArguments, status: Any
+        self, state: PatchState, runner: Runner, given: ManagerArguments, status: Any
     ) -> None:
         """`status` is the manager's `background_thread_status`."""
-        batching = given.batching
-        budget = kv_budget(state, executor, batching)
-        engine = state.new_engine(executor)
-        loop = waiting_loop(engine, given.model.device, budget, 1 << 30, state.speculate)
-        scheduler = loop.scheduler
-        scheduler.max_rows = batching.max_requests_per_batch or scheduler.max_rows
-        scheduler.max_tokens = batching.max_batch_tokens or scheduler.max_tokens
-        super().__init__(loop)
+        engine = Engine(runner, rows_may_wait=True, speculate=state.options.speculate)
+        scheduler = engine.scheduler
+        scheduler.max_rows = given.batching.max_requests_per_batch or scheduler.max_rows
+        scheduler.max_tokens = given.batching.max_batch_tokens or scheduler.max_tokens
+        super().__init__(engine)
         self.usage = Usage()
-        self.handover: Handover | None = None  # Once set, it has the rows until the session ends.
+        self.handover: Handover | None = (
+            None  # Once set, it has the sequences until the session ends.
+        )
         self._state = state
         self._given = given
         self._status = status
@@ -65,58 +63,58 @@ class Session(Worker):
         if self._reason:
             self._state.latest.report = Report(False, self._reason)
         else:
-            leave_report(self._state, self.loop.engine.executor, self.usage)
+            leave_report(self._state, self.loop.engine.runner, self.usage)
 
     def cancel(self, request_id: str) -> None:
-        if rows := self.jobs.pop(request_id, None):
-            self.post(lambda: self._drop(rows))
+        if sequences := self.jobs.pop(request_id, None):
+            self.post(lambda: self._drop(sequences))
 
     def pause(self) -> None:
         super().pause()
-        self.loop.engine.close()  # KV from now on may be of other weights.
+        self.loop.scheduler.memory.close_prefix_cache()  # KV from now on may be of other weights.
         self._watch = None
 
     def release_memory(self) -> int:
         """While paused, free all KV, which is computed again later. Returns its bytes."""
         scheduler = self.loop.scheduler
-        held = scheduler.kv_cache.budget.held
+        held = scheduler.memory.budget.held
         while scheduler.running:
             scheduler.preempt(scheduler.running[-1])
-        scheduler.kv_cache.shrink()
-        return held - scheduler.kv_cache.budget.held
+        scheduler.memory.shrink()
+        return held - scheduler.memory.budget.held
 
     # On the worker's thread
 
     def end_all(self, error: BaseException) -> None:
         super().end_all(error)
         if self.handover:
-            self._drop(self.handover.rows, error)
+            self._drop(self.handover.sequences, error)
 
-    def _drop(self, rows: list[Row], error: BaseException | None = None) -> None:
-        self.loop.end(rows, error)
+    def _drop(self, sequences: list[Sequence], error: BaseException | None = None) -> None:
+        self.loop.end(sequences, error)
         if self.handover:
             self.handover.drop_ended()
 
-    def _admit(self, rows: list[Row]) -> None:
+    def _admit(self, sequences: list[Sequence]) -> None:
         refusal = None
-        if not (self._has_rows() and self._watch) or self._watch.has_changed():
+        if not (self._has_sequences() and self._watch) or self._watch.has_changed():
             refusal = self._follow_model()
-        for row in rows:
-            error = row.error or refusal or self._bad_token_in(row)
-            if error or row.max_new_tokens <= 0:
-                self.loop.end([row], error)
-        rows = [row for row in rows if not row.is_done]
+        for sequence in sequences:
+            error = sequence.error or refusal or self._bad_token_in(sequence)
+            if error or sequence.tokens_left <= 0:
+                self.loop.end([sequence], error)
+        sequences = [sequence for sequence in sequences if not sequence.is_done]
         if self.handover:
-            self.handover.add(rows)
+            self.handover.add(sequences)
         else:
-            self.loop.scheduler.add(rows)
+            self.loop.scheduler.add(sequences)
 
-    def _bad_token_in(self, row: Row) -> IndexError | None:
+    def _bad_token_in(self, sequence: Sequence) -> IndexError | None:
+        ids = sequence.shown_ids()
         try:
-            self.loop.engine.check_ids(row.prompt.tokens)
+            self.loop.engine.runner.check_ids(ids)
         except IndexError as error:
             config = self._given.model.config.get_text_config()
-            ids = row.prompt.tokens
             # Stock's manager may have a model that has grown since the engine saw it.
             if not (self.handover and ids.min() >= 0 and ids.max() < config.vocab_size):
                 return error
@@ -124,11 +122,11 @@ class Session(Worker):
 
     def _wait(self, resumed: threading.Event) -> None:
         super()._wait(resumed)
-        if self._has_rows():
+        if self._has_sequences():
             self._follow_model()
 
     def _follow_model(self) -> Unsupported | None:
-        """Look at the model again. Under `strict`, it returns the error that ended the rows."""
+        """Look at the model again. Under `strict`, it returns the error that ended all."""
         if self.handover:
             return None
         model = self._given.model
@@ -138,49 +136,46 @@ class Session(Worker):
             self._hand_over()
             return None
         self._state = state
+        self.loop.drain()
+        look = state.keeper.look_at(model)
         try:
-            executor = state.attempt(self._examine)
+            runner = state.attempt(self._use_new_runner)
         except Unsupported as refusal:
             self.end_all(refusal)
             return refusal
-        if executor is None:
+        if runner is None:
             self._hand_over()
             return None
-        engine = state.new_engine(executor)
         if not self.loop.scheduler.running:
-            engine.update_prefix_cache(True, np.zeros(0), is_first=True)
-        self.loop.use_engine(engine)
-        self._watch = ModelWatch(model, executor, ())
+            runner.memory.open_prefix_cache()
+        self._watch = ModelWatch(look, runner.guards, runner.device)
         self.leave_report()
         return None
 
-    def _examine(self) -> Executor:
-        earlier = self.loop.engine.executor
+    def _use_new_runner(self) -> Runner:
         try:
-            executor = examine_for_batching(self._state, self._given.model)
-            groups = (executor.cache_groups, executor.state_groups)
-            if groups != (earlier.cache_groups, earlier.state_groups):
-                raise Unsupported("the dtype, device or layers have changed; restart the manager")
+            runner = batching_runner(self._state, self._given.model, self._given.batching)
+            self.loop.engine.use_runner(runner)
         except Unsupported as unsupported:
             self._reason = str(unsupported)
             raise
         self._reason = None
-        return executor
+        return runner
 
     def _hand_over(self) -> None:
         self.loop.drain()
-        self.loop.engine.close()
+        self.loop.scheduler.memory.close_prefix_cache()
         self.release_memory()
         self.handover = Handover(self, self._given)
         waiting = self.loop.scheduler.waiting
-        self.handover.add([row for row in waiting if not row.is_done])
+        self.handover.add([sequence for sequence in waiting if not sequence.is_done])
         waiting.clear()
 
-    def _has_rows(self) -> bool:
-        return self.handover.has_rows() if self.handover else super()._has_rows()
+    def _has_sequences(self) -> bool:
+        return self.handover.has_sequences() if self.handover else super()._has_sequences()
 
     def _survives(self, error: Exception) -> bool:
-        """On stock every error is fatal. But the memory of the rows that fail is free again."""
+        """On stock every error is fatal. But the memory of those that fail is free again."""
         return isinstance(error, torch.OutOfMemoryError) and not self.handover
 
     def _close(self) -> None:

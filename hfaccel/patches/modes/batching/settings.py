@@ -1,4 +1,4 @@
-"""Reads what a manager's two configs, and each request, ask of sampling and of memory."""
+"""Reads what a manager's two configs, and each request, ask of sampling."""
 
 from typing import Any, NamedTuple
 
@@ -9,14 +9,12 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
 )
 
 from hfaccel.engine.noise import FreshNoise
-from hfaccel.engine.request import Sampling
+from hfaccel.engine.sampler import Sampler
 from hfaccel.errors import Unsupported
-from hfaccel.executors.base import Executor
 from hfaccel.kernels.sampling.sampler import SamplingParams
 from hfaccel.patches.call.logits_processors import fused_params
-from hfaccel.patches.model.state import PatchState
 
-_MAX_KEPT_SAMPLINGS = 1024
+_MAX_KEPT_SAMPLERS = 1024
 
 
 class ManagerArguments(NamedTuple):
@@ -53,30 +51,18 @@ class SamplingSettings:
             seed = int(torch.randint(2**62, ())) if batching.seed is None else batching.seed
             self._noise = FreshNoise(model.device, seed)
         self._with_logprobs = batching.return_logprobs
-        self._samplings: dict[SamplingParams, Sampling] = {}
+        self._samplers: dict[SamplingParams, Sampler] = {}
 
-    def for_request(self, overrides: dict[str, Any]) -> Sampling:
+    def for_request(self, overrides: dict[str, Any]) -> Sampler:
         """Raises TypeError or ValueError for a bad setting."""
         self.stock.check_kwargs(overrides)
         known = {name: x for name, x in overrides.items() if name in self.stock.supported_keys}
         params = self._params._replace(**known)
         if not (params.temperature > 0 and params.top_k >= 0 and 0 <= params.top_p <= 1):
             raise ValueError(f"a sampling setting is out of range: {known}")
-        if len(self._samplings) >= _MAX_KEPT_SAMPLINGS:
-            self._samplings.clear()
-        sampling = Sampling(params, self._noise, None, self._with_logprobs)
-        return self._samplings.setdefault(params, sampling)
-
-
-def kv_budget(state: PatchState, executor: Executor, batching: Any) -> int:
-    """Return the least of `kv_memory` and the config's own limit."""
-    budget = state.kv_budget(executor)
-    if batching.num_blocks:
-        block_size = getattr(batching, "page_size", None) or batching.block_size
-        token_bytes = sum(group.token_bytes for group in executor.cache_groups)
-        state_bytes = sum(group.state_bytes for group in executor.state_groups)
-        block_bytes = max(block_size, 64) * token_bytes + 2 * state_bytes
-        return min(budget, batching.num_blocks * block_bytes)
-    if batching.max_memory_percent and not state.kv_memory:
-        return int(budget * batching.max_memory_percent)
-    return budget
+        if len(self._samplers) >= _MAX_KEPT_SAMPLERS:
+            self._samplers.clear()
+        sampler = Sampler(self.device, params, do_sample=self._noise is not None)
+        sampler.noise = self._noise
+        sampler.with_logprobs = self._with_logprobs
+        return self._samplers.setdefault(params, sampler)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from hfaccel.engine.graph_capture import Graph
-from hfaccel.engine.in_step import start_reading
+from hfaccel.engine.graphs import Graphs
 from hfaccel.engine.noise import DRAW_LOCK
-from hfaccel.engine.traced_graph import PlanCache
 from hfaccel.errors import Uncapturable
+from hfaccel.kernels.runtime import start_reading
 from hfaccel.patches.call.stopping import Stopping
 
 RULED_OUT = np.float32(-1e9)  # Added to a score. Stock may still return such a sequence.
@@ -34,8 +34,7 @@ class Choice(NamedTuple):
 
 
 class _Chosen(NamedTuple):
-    tokens: Tensor
-    parents: Tensor
+    rows: Tensor  # [2, rows] The tokens and the parents of `Choice`.
     scores: Tensor  # Of the running beams.
     candidates: Tensor  # The parts of `Candidates` side by side, so that one copy reads them.
 
@@ -67,31 +66,28 @@ class RunningBeams:
         self.num_columns += 1
         return self._choice(self._choose(scores, all_scores), scores.shape[1])
 
-    def replay(self, logits: Tensor, graphs: PlanCache) -> Choice | None:
+    def replay(self, logits: Tensor, graphs: Graphs) -> Choice | None:
         """Do as `extend` does with these logits' log-softmax, from a graph. None if it cannot."""
         is_plain = self._is_capturable and not (self._keeps_ids or self.config.do_sample)
         if not is_plain or not self._is_warm or self.stopping.reached(self.num_columns + 1):
             return None
         if self._graph is None:
-            self._logits = buffer = torch.empty_like(logits, dtype=torch.float32)
-
-            def choose(is_warm_up: bool) -> Any:
-                return None if is_warm_up else self._choose(buffer.log_softmax(-1), None)
-
+            self._logits = torch.empty_like(logits, dtype=torch.float32)
+        with graphs.turn(logits.device):
             try:
-                with graphs.lock:
-                    self._graph, self._chosen = graphs.capture(choose, logits.device)
+                if self._graph is None:
+                    self._graph, self._chosen = graphs.capture(self._choose_in_graph, logits.device)
             except Uncapturable:
                 self._is_capturable = False
                 return None
-        self._logits.copy_(logits)
-        self._graph.replay()
-        self.num_columns += 1
-        return self._choice(self._chosen, logits.shape[1])
+            self._logits.copy_(logits)
+            self._graph.replay()
+            self.num_columns += 1
+            chosen = self._chosen._replace(rows=self._chosen.rows.clone())
+            return self._choice(chosen, logits.shape[1])
 
-    def retire(self, graphs: PlanCache) -> None:
-        if self._graph is not None:
-            graphs.retire(self._graph, self._logits.device)
+    def _choose_in_graph(self, is_warm_up: bool) -> Any:
+        return None if is_warm_up else self._choose(self._logits.log_softmax(-1), None)
 
     def _choose(self, scores: Tensor, all_scores: Any) -> _Chosen:
         (num_prompts, num_beams), vocab_size = self._scores.shape, scores.shape[1]
@@ -115,7 +111,8 @@ class RunningBeams:
         chosen, bits = places.gather(1, kept).view(-1), best.float().view(torch.int32)
         self._is_warm = True
         joined = torch.cat([bits, places, stops, kept], 1)
-        return _Chosen(chosen % vocab_size, chosen // vocab_size, running_scores, joined)
+        rows = torch.stack([chosen % vocab_size, chosen // vocab_size])
+        return _Chosen(rows, running_scores, joined)
 
     def _choice(self, chosen: _Chosen, vocab_size: int) -> Choice:
         self._scores.copy_(chosen.scores)
@@ -128,7 +125,7 @@ class RunningBeams:
             best, rows = bits.astype(np.int32).view(np.float32), beams + self._first_rows
             return Candidates(best, tokens, rows, stops == 1, values[:, 3 * count :])
 
-        return Choice(chosen.tokens, chosen.parents, candidates)
+        return Choice(chosen.rows[0], chosen.rows[1], candidates)
 
     def _sample(self, totals: Tensor) -> tuple[Tensor, Tensor]:
         """Return what `topk` would, from stock's own step: releases differ in their order."""

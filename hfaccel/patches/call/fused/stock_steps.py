@@ -12,7 +12,8 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from hfaccel.kernels.runtime import upload
-from hfaccel.patches.call.callbacks import TextRequest
+from hfaccel.patches.call.arguments import Call
+from hfaccel.patches.call.callbacks import TextCallbacks
 from hfaccel.patches.compat.versions import CACHE_KEYWORD, next_kwargs
 
 
@@ -45,24 +46,24 @@ class StockSteps:
         return outputs.logits[:, -1].to(input_ids.device, torch.float32, copy=True)
 
 
-def finish_as_stock(
-    steps: StockSteps, request: TextRequest, input_ids: Tensor, processors: Any, criteria: Any
-) -> Tensor:
+def finish_as_stock(steps: StockSteps, callbacks: TextCallbacks, call: Call) -> Tensor:
     """Generate the remaining tokens with nothing fused and nothing run ahead."""
-    device, pad_token_id = input_ids.device, request.stopping.pad_token_id
-    unfinished = upload(request.unfinished, device)
+    input_ids = callbacks.sequences()
+    device = input_ids.device
+    pad_token_id = callbacks.stopping.pad_token_id
+    unfinished = upload(callbacks.unfinished, device)
     while steps.model._has_unfinished_sequences(not unfinished.any(), False, device=device):
         logits = steps.next_logits(input_ids)
-        scores = processors(input_ids, logits)
-        request.record(logits, scores)
-        if request.config.do_sample:
+        scores = call.processors(input_ids, logits)
+        callbacks.record(logits, scores)
+        if callbacks.config.do_sample:
             tokens = torch.multinomial(torch.nn.functional.softmax(scores, dim=-1), 1)[:, 0]
         else:
             tokens = torch.argmax(scores, dim=-1)
         if pad_token_id is not None:
             tokens = torch.where(unfinished == 1, tokens, pad_token_id)
         input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
-        unfinished = unfinished & ~criteria(input_ids, request.scores)
-        if request.streamer is not None:
-            request.streamer.put(tokens.cpu())
+        unfinished = unfinished & ~call.criteria(input_ids, callbacks.scores)
+        if callbacks.streamer is not None:
+            callbacks.streamer.put(tokens.cpu())
     return input_ids

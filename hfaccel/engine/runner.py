@@ -1,0 +1,180 @@
+"""What the engine needs of either executor: memory for sequences, and passes on them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hfaccel.cache.budget import Budget
+from hfaccel.engine.drafts import DraftCosts
+from hfaccel.engine.sequence import Sequence
+from hfaccel.guards import Guard
+
+
+class Batch(NamedTuple):
+    """Sequences that run together, in one pass or in several alike."""
+
+    sequences: list[Sequence]
+    query_lens: np.ndarray  # Each one's new tokens per pass.
+    num_steps: int = 1
+
+    def num_outputs(self) -> np.ndarray:
+        """Count, for each sequence, the chunk's last tokens whose hidden states are wanted."""
+        unwanted = [x.num_missing - x.num_outputs for x in self.sequences]
+        return (self.query_lens - unwanted).clip(0, self.query_lens)
+
+
+class Step(NamedTuple):
+    """One forward pass. Its memory is reserved."""
+
+    decodes: Batch | None  # Their newest tokens, with any drafts.
+    prompts: Batch | None = None  # A chunk of each.
+    # For a prompt that this pass completes, the sequences that repeat it.
+    copies: dict[Sequence, list[Sequence]] = {}  # noqa: RUF012 - never written to
+    number: int = 0  # Among the steps of `decodes`.
+
+
+class Memory(ABC):
+    """Where sequences keep their KV. This is all that the scheduler sees of an executor."""
+
+    budget: Budget
+    # Prompts cannot share a pass with decoding, and letting sequences join costs a copy of all KV.
+    joining_is_costly = False
+
+    @abstractmethod
+    def num_admissible(self, running: list[Sequence], waiting: list[Sequence]) -> int:
+        """Count the first of `waiting` that fit whole, and leave the others room to grow."""
+
+    def start(self, sequences: list[Sequence], has_room: bool) -> list[Sequence]:
+        """Take sequences that have no KV. Returns those that gain by waiting for the others."""
+        return []
+
+    @abstractmethod
+    def cut(self, prompts: Iterable[Sequence], max_tokens: int) -> list[int]:
+        """Fill one pass. Returns how many tokens it takes from each of the first prompts.
+
+        It reads `prompts` up to the first that it leaves out.
+        """
+
+    @abstractmethod
+    def max_steps(self, sequences: list[Sequence]) -> float:
+        """Return how many decode steps may be reserved at once."""
+
+    @abstractmethod
+    def make_room(self, step: Step) -> bool:
+        """Prepare for `reserve`. False if the budget does not allow it."""
+
+    def reserve(self, step: Step) -> None:
+        """Make the step's tokens writable."""
+
+    def evict(self, sequences: list[Sequence]) -> None:
+        """Free whatever no later token will read."""
+
+    def open_prefix_cache(self) -> None:
+        """Use any prefix cache from here on. Only KV that is made afterwards may be offered."""
+
+    def close_prefix_cache(self) -> None:
+        """Stop using it, since the weights may change or tokens' ids be unknown."""
+
+    def offer(self, sequence: Sequence) -> None:
+        """Let the prefix cache, if there is one, take the sequence's KV."""
+
+    def accept(self, sequence: Sequence) -> None:
+        """Count one more token of the latest draft as computed."""
+        sequence.seq_len += 1
+
+    @abstractmethod
+    def share(self, sequence: Sequence, source: Sequence) -> None:
+        """Give an empty sequence the KV of `source`."""
+
+    @abstractmethod
+    def free(self, sequence: Sequence) -> None:
+        """Let go of the sequence's KV."""
+
+    @abstractmethod
+    def shrink(self, is_idle: bool = False) -> None:
+        """Give unused memory back to torch. If it `is_idle`, no sequence is running."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give all memory back now, though a traceback may still refer to it."""
+
+    @property
+    @abstractmethod
+    def token_bytes(self) -> int:
+        """What each further token of a long sequence takes."""
+
+    @property
+    def used_bytes(self) -> int:
+        return self.budget.held
+
+
+class Runner(ABC):
+    """Runs the engine's steps on a model as it was when the runner was made."""
+
+    memory: Memory
+    device: torch.device  # Where inputs go.
+    vocab_size: int
+    guards: list[Guard]  # Of the code that it stands in for.
+    executor_name: str
+    notes: list[str]  # What costs speed, for the report.
+
+    @property
+    @abstractmethod
+    def backend(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def graph_obstacle(self) -> str | None:
+        """Why steps on a GPU run without a graph, with the remedy."""
+
+    @property
+    @abstractmethod
+    def is_replaying(self) -> bool:
+        """Whether the latest step came from a graph."""
+
+    @property
+    @abstractmethod
+    def runs_ahead(self) -> bool:
+        """Whether it pays, and is harmless, to queue a step that may never be committed."""
+
+    @abstractmethod
+    def run_step(self, step: Step, tokens: Tensor) -> Tensor:
+        """Run a step without prompts. Returns logits [sequences, query_len, vocab_size].
+
+        `tokens` are ids [sequences, query_len], or their embeddings. If the sequences' query
+        lengths differ, they are packed into one row, and so are the logits.
+        """
+
+    @abstractmethod
+    def run_prefill(self, step: Step, tokens: Tensor | None) -> Tensor:
+        """Run a step with prompts. Returns the outputs of `decodes`, then those that are wanted."""
+
+    def logits(self, outputs: Tensor) -> Tensor:
+        """Turn the result of `run_prefill` into logits [outputs, vocab_size]."""
+        return outputs
+
+    @abstractmethod
+    def draft_costs(self) -> DraftCosts | None:
+        """Estimate what verifying costs. None if it cannot verify."""
+
+    @abstractmethod
+    def max_draft(self, sequence: Sequence) -> float:
+        """Return the longest draft that may follow the sequence's newest token."""
+
+    def vet_draft(self, sequence: Sequence, token: int, draft: list[int]) -> list[int]:
+        """Return as much of a draft as the next step can verify after `token`."""
+        return draft
+
+    @abstractmethod
+    def take_over(self, earlier: "Runner") -> None:
+        """Go on with another runner's sequences. Raises Unsupported if their KV does not suit."""
+
+    def check_ids(self, ids: np.ndarray) -> None:
+        outside = ids[(ids < 0) | (ids >= self.vocab_size)]
+        if len(outside):
+            size = f"the vocabulary has {self.vocab_size} tokens"
+            raise IndexError(f"token id {outside[0]} is out of range: {size}")

@@ -1,0 +1,117 @@
+"""Looks at a model for the generic executor. What it finds is kept while the model is unchanged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from hfaccel.distributed.ranks import ranks_of
+from hfaccel.engine.drafts import read_microseconds
+from hfaccel.errors import OFFLOADED, Unsupported
+from hfaccel.executors.generic.dense_cache import DenseCache
+from hfaccel.executors.generic.executor import GenericExecutor
+from hfaccel.executors.generic.packed_linears import calling_kernels, has_packed_linears
+from hfaccel.guards import Guard
+from hfaccel.inspection import (
+    USER_CLASS,
+    has_global_hooks,
+    has_hooks,
+    package_of,
+    rope_depends_on_length,
+    unpatched,
+)
+from hfaccel.patches.call.generic.probe import Probed, probe
+from hfaccel.patches.compat.wrappers import check_resident
+from hfaccel.patches.model.kept import Look
+from hfaccel.patches.model.overrides import overridden
+from hfaccel.patches.model.traits import ModelTraits
+
+
+@dataclass
+class Facts:
+    traits: ModelTraits
+    guard: Guard
+    graph_obstacle: str | None
+    is_stock: bool
+    draws_numbers: bool  # In a pass, as dropout does.
+    has_packed_linears: bool
+    has_experts: bool
+    read_microseconds: float  # Of all weights.
+    probed: Probed | None = None
+
+    def call_of(self, model: Any) -> Callable[..., Any]:
+        """Return the model's own call, beneath the patch."""
+        call = overridden(getattr(type(model), USER_CLASS), "__call__", model)
+        return calling_kernels(model, call) if self.has_packed_linears else call
+
+    def probe(self, model: Any, cache_keyword: str) -> Probed:
+        """Learn what its rows may do. Nothing of the user's may be watching the model."""
+        if self.probed is None:
+            call = self.call_of(model)
+            is_known = self.traits.has_known_layers
+            self.probed = probed = probe(model, cache_keyword, lambda x: call(**x), is_known)
+            self.traits = self.traits._replace(
+                rows_can_leave=probed.rows_can_leave, rows_can_join=probed.rows_can_join
+            )
+        return self.probed
+
+
+def examine(look: Look, cache: Any) -> Facts:
+    """Raises Unsupported."""
+    model = look.model
+    check_resident(model)
+    if ranks_of(model).are_several:
+        raise Unsupported("only the fused executor runs a model that is split over ranks")
+    kept = look.kept.facts if look.kept else {}
+    key = (has_global_hooks(), type(cache), *map(type, cache.layers))
+    facts = kept.get(key)
+    if facts is None or not facts.guard.is_current():
+        facts = kept[key] = _find_facts(model, cache)
+    return facts
+
+
+def _find_facts(model: Any, cache: Any) -> Facts:
+    modules = list(model.modules())
+    for module in modules:
+        forward = vars(module).get("forward")
+        if module._compiled_call_impl or hasattr(forward, "_torchdynamo_orig_callable"):
+            raise Unsupported("a module is compiled; leave torch.compile out")
+    executor = GenericExecutor(model, model, DenseCache(cache, 0))
+    obstacle = executor.graph_obstacle()
+    is_stock = executor.is_stock()
+    is_hooked = has_global_hooks() or any(map(has_hooks, modules)) or obstacle == OFFLOADED
+    draws_numbers = any(map(_draws_numbers, modules))
+    has_other_state = any(cache.is_linear) or any(hasattr(x, "conv_states") for x in cache.layers)
+    traits = ModelTraits(
+        "generic",
+        getattr(model.config.get_text_config(decoder=True), "vocab_size", 0),
+        runs_user_code=draws_numbers or (not is_stock and executor.has_scripts()),
+        rope_depends_on_length=any(map(rope_depends_on_length, modules)),
+        has_recurrent_layers=has_other_state or getattr(model, "_is_stateful", False),
+        is_wrapped=is_hooked,
+        has_known_layers=is_stock and not obstacle and all(map(_treats_tokens_alone, modules)),
+        rows_can_leave=False,
+        rows_can_join=False,
+    )
+    return Facts(
+        traits,
+        executor.guard(),
+        obstacle,
+        is_stock,
+        draws_numbers,
+        has_packed_linears(model),
+        any(".experts." in name for name, _ in model.named_parameters()),
+        read_microseconds(model.parameters()),
+    )
+
+
+def _treats_tokens_alone(module: nn.Module) -> bool:
+    is_plain = all(type(x) is nn.Parameter for x in module.parameters(recurse=False))
+    return is_plain and package_of(unpatched(type(module))) in ("torch", "transformers", "peft")
+
+
+def _draws_numbers(module: nn.Module) -> bool:
+    attributes = vars(module).items()
+    rates = (x for name, x in attributes if name == "p" or "drop" in name or "jitter" in name)
+    return module.training and any(isinstance(x, float) and x > 0 for x in rates)

@@ -1,0 +1,101 @@
+"""Finds out, in a few tiny passes, how freely an unknown model's rows may be rearranged."""
+
+import inspect
+import sys
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import GenerationMixin
+
+from hfaccel.engine.traced_graph import is_close
+from hfaccel.executors.generic.dense_cache import held_bytes
+from hfaccel.executors.generic.python_state import Snapshot
+from hfaccel.executors.generic.references import SWITCH_LOCK
+from hfaccel.executors.generic.row_selection import can_select
+from hfaccel.patches.call.generic.batch import DenseBatch, Forward, batch_of, gather
+from hfaccel.patches.compat.outer_call import autocast_on
+
+_IDS = ((5, 6, 7, 8), (11, 9, 12, 10))
+_SHIFT = 5
+
+
+class Probed(NamedTuple):
+    fixed_bytes: int  # Of one row's cache.
+    column_bytes: int
+    rows_can_leave: bool = False
+    rows_can_join: bool = False
+
+    def row_bytes(self, num_columns: int) -> int:
+        return self.fixed_bytes + self.column_bytes * num_columns
+
+
+def probe(model: Any, keyword: str, forward: Forward, has_known_layers: bool) -> Probed:
+    """Unless it `has_known_layers`, only the cache is measured. The model is left as it was."""
+    snapshot = Snapshot()
+    ids = (
+        torch.tensor(_IDS, device=model.device)
+        % model.config.get_text_config(decoder=True).vocab_size
+    )
+    parameters = inspect.signature(type(model).forward).parameters
+    kwargs = {"attention_mask": torch.ones_like(ids[:, 1:])}
+    kwargs["position_ids"] = kwargs["attention_mask"].cumsum(1) - 1
+    kwargs = {name: x for name, x in kwargs.items() if name in parameters}
+    with SWITCH_LOCK, torch.no_grad():
+        snapshot.add_objects(model.modules())
+        try:
+            batch = batch_of(model, keyword, ids[:, :-1], kwargs, 0)
+            batch.prefill(forward)
+            before = held_bytes(batch.cache) // len(ids)
+            may_leave = has_known_layers and can_select(batch.cache)
+            may_join = may_leave and len(kwargs) == 2 and not _prepares_by_length(model)
+            alone = shifted = None
+            with suppress(RuntimeError, IndexError):  # A tensor does not have the rows first.
+                alone = gather({batch: [1]}, 3, 0, consumes=False) if may_leave else None
+                shifted = gather({batch: [1]}, 3 + _SHIFT, 0, consumes=False) if may_join else None
+            expected = batch.run(ids[:, -1:], forward)[1:]
+            column_bytes = max(held_bytes(batch.cache) // len(ids) - before, 0)
+            can_leave = (
+                _agrees(alone, ids[1:, -1:], forward, expected) and not snapshot.has_changed()
+            )
+            readers = _note_readers_of_length(shifted.cache) if shifted else []
+            can_join = (
+                can_leave and _agrees(shifted, ids[1:, -1:], forward, expected) and not readers
+            )
+        finally:
+            snapshot.restore()
+    return Probed(max(before - 3 * column_bytes, 0), column_bytes, can_leave, can_join)
+
+
+def _agrees(batch: DenseBatch | None, ids: Tensor, forward: Forward, expected: Tensor) -> bool:
+    if batch is None:
+        return False
+    try:
+        logits = batch.run(ids, forward)
+    except (RuntimeError, IndexError, ValueError):  # The model has kept something of the others.
+        return False
+    return is_close(logits, expected, {autocast_on(ids.device) or batch.model.dtype})
+
+
+def _prepares_by_length(model: Any) -> bool:
+    """Whether the model's own preparation of a step might look at the padded length."""
+    methods = (vars(cls).get("prepare_inputs_for_generation") for cls in type(model).__mro__)
+    stocks = vars(GenerationMixin)["prepare_inputs_for_generation"]
+    own = (inspect.unwrap(x) for x in methods if x not in (None, stocks))
+    return any({"shape", "size", "get_seq_length"} & {*x.__code__.co_names} for x in own)
+
+
+def _note_readers_of_length(cache: Any) -> list[str]:
+    """Collect the model's files that ask for the padded length, which may matter at any size."""
+    readers: list[str] = []
+    cls = type(cache)
+
+    def get_seq_length(*args: Any, **kwargs: Any) -> Any:
+        caller = sys._getframe(1).f_globals["__name__"]
+        if caller.startswith("transformers.models."):
+            readers.append(caller)
+        return cls.get_seq_length(cache, *args, **kwargs)
+
+    cache.get_seq_length = get_seq_length
+    return readers

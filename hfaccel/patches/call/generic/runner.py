@@ -1,0 +1,228 @@
+"""Runs the engine's steps on the generic executor. The model prepares each, as in stock's loop."""
+
+import copy
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from hfaccel.engine.drafts import DraftCosts, cpu_costs
+from hfaccel.engine.runner import Runner, Step
+from hfaccel.engine.sequence import Sequence
+from hfaccel.engine.traced_graph import is_close
+from hfaccel.errors import Unsupported
+from hfaccel.executors.generic.dense_cache import DenseCache, has_plain_kv
+from hfaccel.executors.generic.python_state import Snapshot
+from hfaccel.executors.generic.references import SWITCH_LOCK
+from hfaccel.kernels.runtime import upload
+from hfaccel.patches.call.generic.batch import DenseBatch, left_padded
+from hfaccel.patches.call.generic.examination import Facts
+from hfaccel.patches.call.generic.forward import GenericForward
+from hfaccel.patches.call.generic.memory import DenseMemory
+from hfaccel.patches.call.serving import serving
+from hfaccel.patches.compat.outer_call import autocast_on
+from hfaccel.patches.model.state import PatchState
+
+
+class DenseRunner(Runner):
+    """See `Runner`."""
+
+    executor_name = "generic"
+    memory: DenseMemory
+
+    def __init__(
+        self, state: PatchState, model: Any, facts: Facts, dense: DenseCache, cache_keyword: str
+    ) -> None:
+        self.model = model
+        self.facts = facts
+        self.forward = GenericForward(state, model, facts, dense)
+        self.memory = DenseMemory(self.forward, facts, math.inf)
+        self.device = self.forward.executor.device
+        self.vocab_size = facts.traits.vocab_size
+        self.guards = [facts.guard]
+        self.notes = []
+        self.pad_token_id = 0  # What idle rows are fed.
+        # Makes the batch that computes some prompts.
+        self.new_batch: Callable[[list[Sequence]], DenseBatch]
+        self.new_batch = lambda sequences: left_padded(model, cache_keyword, sequences)
+        self._config = model.config.get_text_config(decoder=True)
+        self._max_columns = getattr(self._config, "max_position_embeddings", None) or math.inf
+        self._may_draft = True
+        self._trusts_drafts = False
+        self._verified: Tensor | None = None  # The logits of the draft that was vetted last.
+
+    def share_out(self, budget: float) -> None:
+        """Prepare for sequences that join and leave. The model has to be known to allow that."""
+        self.memory.budget.limit = budget
+        self.memory.pads_anew = self.memory.rows_can_leave = True
+
+    @property
+    def backend(self) -> str:
+        return (
+            "triton" if self.forward.has_replayed and self.forward.executor.uses_triton else "torch"
+        )
+
+    @property
+    def graph_obstacle(self) -> str | None:
+        return self.forward.obstacle
+
+    @property
+    def is_replaying(self) -> bool:
+        return self.forward.has_replayed
+
+    @property
+    def runs_ahead(self) -> bool:
+        """A pass that nobody wants must not meet a position that the model lacks."""
+        graph = self.forward.graph
+        batch = self.memory.batch
+        if graph is None or batch is None:
+            return False
+        return graph.step.changes_only_the_cache and batch.num_columns < self._max_columns
+
+    def run_prefill(self, step: Step, tokens: Tensor | None) -> Tensor:
+        """Its outputs are logits."""
+        assert step.prompts is not None
+        batch = self.new_batch(step.prompts.sequences)
+        self.forward.steps_left = 0
+        logits = batch.prefill(self._forward_of(batch))
+        self.memory.place(step.prompts.sequences, batch)
+        self.memory.count()
+        return logits
+
+    def run_step(self, step: Step, tokens: Tensor) -> Tensor:
+        memory = self.memory
+        batch = memory.batch
+        assert batch is not None and step.decodes is not None
+        tokens = tokens.to(batch.input_ids.device)
+        if tokens.shape[1] > 1:
+            assert self._verified is not None
+            memory.draft = tokens
+            return self._verified
+        if step.number == 0:
+            self.forward.steps_left = max(x.tokens_left for x in step.decodes.sequences) + 1
+        self.forward.steps_left -= 1
+        if (rows := memory.rows) is not None:
+            tokens = tokens.new_full((len(batch), 1), self.pad_token_id).index_copy_(
+                0, rows, tokens
+            )
+        logits = batch.run(tokens, self._forward_of(batch))
+        if step.number == 0 or (memory.budget.limit < math.inf and not memory.pads_anew):
+            memory.count()
+        return logits if rows is None else logits.index_select(0, rows.to(logits.device))
+
+    def take_over(self, earlier: Runner) -> None:
+        is_alike = isinstance(earlier, DenseRunner) and earlier.facts.probed == self.facts.probed
+        if not (isinstance(earlier, DenseRunner) and is_alike and earlier.device == self.device):
+            raise Unsupported("the dtype, device or layers have changed; restart the manager")
+        earlier.forward.drop_graph()
+        self.memory.places = earlier.memory.places
+        self.memory.budget = earlier.memory.budget
+
+    def check_ids(self, ids: np.ndarray) -> None:
+        """In a batch of the caller's own, the model raises its own error."""
+        if self.memory.pads_anew:
+            super().check_ids(ids)
+
+    def _forward_of(self, batch: DenseBatch) -> Callable[[dict[str, Any]], Any]:
+        def forward(inputs: dict[str, Any]) -> Any:
+            self.forward.use(batch.dense)
+            with serving(batch.dense.cache, self.forward):
+                return self.model(**inputs)
+
+        return forward
+
+    # Drafts. They are verified in a plain pass of the model's own, outside graphs.
+
+    def draft_costs(self) -> DraftCosts | None:
+        traits = self.facts.traits
+        if traits.has_recurrent_layers or not 0 < self.vocab_size <= sys.maxunicode:
+            return None
+        return estimate_costs(self)._replace(max_rows=1)
+
+    def max_draft(self, sequence: Sequence) -> float:
+        batch = self.memory.places[sequence][0] if sequence in self.memory.places else None
+        if not self._may_draft or batch is None or len(batch) > 1 or not _has_only_kv(batch.cache):
+            return 0
+        layers = batch.dense.filled_layers()
+        if not all(kv.is_in_place for kv in layers):
+            return 0
+        # Whether the mask or only the cache makes a window is unknown, so no draft may cross one.
+        room = min((kv.room() for kv in layers), default=0)
+        return (
+            min(
+                room,
+                self._max_columns - batch.num_columns,
+                batch.dense.max_columns - batch.num_columns,
+            )
+            - 1
+        )
+
+    def vet_draft(self, sequence: Sequence, token: int, draft: list[int]) -> list[int]:
+        """Run the draft now, since only that shows whether an unknown model can take it."""
+        ids = [token, *draft]
+        # Some models number their positions by the tokens that are not padding.
+        pad_token_id = getattr(self._config, "pad_token_id", None)
+        ids = ids[: ids.index(pad_token_id)] if pad_token_id in ids else ids
+        if len(ids) < 2:
+            return []
+        batch = self.memory.places[sequence][0]
+        tokens = upload(np.array([ids]), batch.input_ids.device)
+        try:
+            singly = None if self._trusts_drafts else self._try(batch, tokens[:, :2].split(1, 1))
+            self._verified = self._try(batch, (tokens,))
+            dtype = autocast_on(self.device) or self.model.dtype
+            if singly is not None and not is_close(self._verified[:, :2], singly, {dtype}):
+                raise Unsupported("a pass of several tokens gave other logits than single steps")
+        except Exception as error:  # noqa: BLE001 - if no draft is to blame, a plain step raises too
+            raised = f"a pass of several tokens raised {type(error).__name__}"
+            cause = error if isinstance(error, Unsupported) else raised
+            self.notes.append(f"speculation stopped: {cause}; set speculate=False")
+            self._may_draft = False
+            return []
+        self._trusts_drafts = True
+        return ids[1:]
+
+    def _try(self, batch: DenseBatch, parts: tuple[Tensor, ...]) -> Tensor:
+        """Run passes, and hide their KV again. Returns their logits."""
+        self.forward.use(batch.dense)
+        layers = batch.dense.filled_layers()
+        ends = [kv.end for kv in layers]
+        trial = copy.copy(batch)
+        snapshot = Snapshot()
+        with SWITCH_LOCK:
+            snapshot.add_objects((*self.model.modules(), batch.cache))
+            try:
+                logits = torch.cat([trial.run(x, self.forward.executor.run) for x in parts], 1)
+                added = {kv.end - end for kv, end in zip(layers, ends, strict=True)}
+                count = trial.num_columns - batch.num_columns
+                if {logits.shape[1], *added} != {count} or snapshot.has_changed():
+                    raise Unsupported("the model does not take several new tokens as it takes one")
+            finally:
+                snapshot.restore()
+                for kv, end in zip(layers, ends, strict=True):
+                    kv.rewind(end)
+        return logits
+
+
+def estimate_costs(runner: DenseRunner) -> DraftCosts:
+    if runner.device.type == "cpu":
+        return cpu_costs(runner.facts.has_experts)
+    if not runner.forward.wants_graphs:
+        return DraftCosts(0.1, 0.03)
+    # Microseconds on an H100. The host takes about 1000 to launch a layer outside a graph.
+    num_layers = max(len(runner.forward.executor.cache.cache.layers), 1)
+    step_time = runner.facts.read_microseconds + 45 * num_layers
+    return DraftCosts(1000 * num_layers / step_time, 500 / step_time)
+
+
+def _has_only_kv(cache: Any) -> bool:
+    kinds = (DynamicLayer, DynamicSlidingWindowLayer)
+    return type(cache) is DynamicCache and all(
+        type(x) in kinds and has_plain_kv(x) for x in cache.layers
+    )
