@@ -5,13 +5,13 @@ read on import, such as HF_HOME and CUDA_VISIBLE_DEVICES.
 """
 
 import functools
-import sys
 import threading
 import weakref
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, PathFinder
 from multiprocessing.process import BaseProcess
 from typing import Any
+
+from wrapt import register_post_import_hook
 
 import hfaccel
 from hfaccel.cli import print_error
@@ -29,6 +29,7 @@ _ENTRY_POINTS = {
     "hfaccel.models.llamagen.modeling": ("LlamaGenForImageGeneration", ["generate"]),
 }
 _METHOD_NAMES = {name for _, names in _ENTRY_POINTS.values() for name in names}
+_AUTO_CONFIG_MODULE = "transformers.models.auto.configuration_auto"
 
 
 class AutoPatch:
@@ -44,14 +45,11 @@ class AutoPatch:
         return _install_in_worker, (self.options, self.tally)
 
     def install(self) -> None:
-        hooks: dict[str, Callable[[Any], None]] = {
-            **dict.fromkeys(_ENTRY_POINTS, self._wrap_entry_points),
-            "transformers.models.auto.configuration_auto": _register_models_on_demand,
-            "hfaccel.api": self._wrap_patch,
-        }
-        for name in hooks.keys() & sys.modules.keys():
-            hooks.pop(name)(sys.modules[name])
-        sys.meta_path.insert(0, _AfterImport(hooks))
+        # A hook runs once: right after its module is imported, or now if it has been.
+        for name in _ENTRY_POINTS:
+            register_post_import_hook(self._wrap_entry_points, name)
+        register_post_import_hook(_register_models_on_demand, _AUTO_CONFIG_MODULE)
+        register_post_import_hook(self._wrap_patch, "hfaccel.api")
         self.tally.follow_forks()
         start = BaseProcess.start
 
@@ -146,20 +144,6 @@ class AutoPatch:
 
 def _install_in_worker(options: dict[str, Any], tally: Tally) -> None:
     AutoPatch(options, tally).install()
-
-
-class _AfterImport:
-    """Calls each hook on its module, once that has been imported."""
-
-    def __init__(self, hooks: dict[str, Callable[[Any], None]]) -> None:
-        self.hooks = hooks
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name in self.hooks else None
-        if spec is not None:
-            execute = spec.loader.exec_module
-            spec.loader.exec_module = lambda module: (execute(module), self.hooks[name](module))
-        return spec
 
 
 def _register_models_on_demand(module: Any) -> None:

@@ -88,6 +88,16 @@ print("torch" in sys.modules)
 from transformers import AutoModelForCausalLM, AutoTokenizer
 print([name in sys.modules for name in ("torchao", "transformers.modeling_utils")])
 """,
+    "own-finder": """
+import importlib.util, sys
+NAME, asked = "transformers.models.auto.configuration_auto", set()
+class Finder:
+    def find_spec(name, path, target=None): asked.add(name)
+sys.meta_path.insert(1, Finder)
+print(importlib.util.find_spec(NAME).origin, NAME in sys.modules, NAME in asked)
+loader = importlib.import_module(NAME).__loader__
+print(type(loader), sorted(vars(loader)))
+""",
 }
 
 
