@@ -3,7 +3,7 @@
 import argparse
 import atexit
 import os
-import re
+import subprocess
 import sys
 from pathlib import Path
 from types import TracebackType
@@ -29,6 +29,16 @@ SERVING_HINT = (
     "hfaccel: `transformers serve` answers one request at a time, even with --batch-threads;"
     " add --continuous-batching after `serve` to batch them"
 )
+# Prints a size's bytes as `hfaccel.patch` counts them, or -1 if it is no size.
+_PARSE_SIZE = """
+import sys
+from accelerate.utils import convert_file_size_to_int
+size = sys.argv[1]
+try:
+    print(convert_file_size_to_int(int(size) if size.isdecimal() else size))
+except (ValueError, OverflowError):
+    print(-1)
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,12 +90,11 @@ def _serves_one_at_a_time(command: list[str]) -> bool:
 
 
 def _patch_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Collect the options that were given, and check what can be checked without torch."""
+    """Collect the options that were given, and check what can be checked without a model."""
     options = {name: value for name, value in vars(arguments).items() if name in PATCH_OPTIONS}
-    for name, value in options.items():
-        is_size = PATCH_OPTIONS[name].get("metavar") == "SIZE"
-        if is_size and not re.fullmatch(r"\d+|[\d.]+ ?[KMGT]i?B", value, re.IGNORECASE):
-            raise CommandError(f"{_flag(name)} is {value!r}, not a size such as 4GiB")
+    for name, least in {"prefix_cache": 0, "kv_memory": 1}.items():
+        if name in options and _byte_count(options[name]) < least:
+            raise CommandError(f"{_flag(name)} is {options[name]!r}, not a size such as 4GiB")
     if (scales := options.get("kv_scales")) is not None:
         if "kv_cache" not in options:
             raise CommandError("--kv-scales needs --kv-cache fp8")
@@ -94,6 +103,16 @@ def _patch_options(arguments: argparse.Namespace) -> dict[str, Any]:
         # The program may change its directory before it generates.
         options["kv_scales"] = str(Path(scales).expanduser().absolute())
     return options
+
+
+def _byte_count(size: str) -> int:
+    """Parse a size in a child process, because accelerate's parser imports torch."""
+    command = [sys.executable, "-P", "-c", _PARSE_SIZE, size]
+    child = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if child.returncode:
+        cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
+        raise CommandError(f"cannot check {size!r}: {cause}")
+    return int(child.stdout.split()[-1])
 
 
 def _report_from(frames: TracebackType | None) -> None:

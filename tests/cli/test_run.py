@@ -13,6 +13,7 @@ import hfaccel
 from hfaccel.cli import run
 from hfaccel.cli.tally import ACCELERATED, outcome_of, summary
 from hfaccel.patches.report import Report
+from tests.helpers.pairs import build_model
 from tests.helpers.processes import ROOT, cpu_only, launch
 
 NO_CALLS = summary(Counter()) + "\n"
@@ -174,6 +175,40 @@ def test_run_refuses_in_one_line(arguments, cause):
     result = hfaccel_run(*arguments.split(), cwd=ROOT)
     (line,) = result.stderr.splitlines()
     assert result.returncode == 1 and line.startswith(f"hfaccel: {cause}")
+
+
+@pytest.mark.parametrize(
+    "name, size",
+    [
+        ("kv_memory", "1e3MB"),
+        ("kv_memory", "0GiB"),
+        ("prefix_cache", "1TiB"),
+        *(
+            pytest.param(name, size, marks=pytest.mark.exhaustive)
+            for name in ("prefix_cache", "kv_memory")
+            for size in ("0", "4096", "1.5 gib", "1.2.3GB", "-1GiB", "infGB", "")
+        ),
+    ],
+)
+def test_run_takes_the_sizes_that_patch_takes(name, size, script):
+    try:
+        hfaccel.patch(build_model(), **{name: size})
+        expected = (0, "started False\n")
+    except ValueError:
+        expected = (1, "")
+    script.write_text("import sys; print('started', 'torch' in sys.modules)")
+    flag = f"--{name.replace('_', '-')}"
+    result = hfaccel_run(f"{flag}={size}", script)
+    assert (result.returncode, result.stdout) == expected
+    (line,) = result.stderr.splitlines()
+    assert line.startswith(f"hfaccel: {flag} is {size!r}") == bool(result.returncode)
+
+
+def test_run_does_not_blame_a_size_for_a_broken_installation(tmp_path, monkeypatch):
+    (tmp_path / "accelerate.py").write_text("raise ValueError('built for another numpy')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    result = hfaccel_run("--kv-memory", "1GiB", "x.py")
+    assert result.stderr == "hfaccel: cannot check '1GiB': ValueError: built for another numpy\n"
 
 
 def test_run_has_a_flag_for_each_of_patchs_options():
