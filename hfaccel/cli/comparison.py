@@ -12,7 +12,6 @@ import hfaccel
 from hfaccel.bench.accuracy import Logits, keeps_its_precision, logits_along
 from hfaccel.bench.floor import timed
 from hfaccel.cli import CommandError, printable
-from hfaccel.cli.diagnosis import weight_that_is_not_finite
 
 ERROR_RATIO = 1.5  # A few prompts give a noisy estimate of stock's own error.
 TIE_IN_ERRORS = 8  # Two logits this many mean errors apart may trade places.
@@ -111,8 +110,11 @@ def _check_finite(model: Any, *stock_logits: Tensor) -> None:
     if all(logits.amax(-1).isfinite().all() for logits in stock_logits):
         return
     cause = "its weights are finite, so check its config or try --dtype float32"
-    if weight := weight_that_is_not_finite(model):
-        cause = f"the weight {weight} is not finite"
+    for name, weight in model.named_parameters():
+        is_plain = type(weight.data) is Tensor and weight.itemsize > 1  # Not quantised.
+        if is_plain and not weight.is_meta and not weight.isfinite().all():
+            cause = f"the weight {name} is not finite"
+            break
     raise CommandError(f"the model gives NaN or infinite logits on stock transformers: {cause}")
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 
 from hfaccel.cli import CommandError
 from hfaccel.quantization.weight_files import check_downloaded, read_tensors, weight_files
@@ -32,8 +33,8 @@ def explained(
 ) -> Iterator[None]:
     """Raise any error as "`failure`: its cause".
 
-    If `name` is a folder, the cause is first sought in its `files` and, given the stem of their
-    names, its `weights`. The libraries raise errors of every type for those, and name no file.
+    If `name` is a folder, what the error leaves out is sought in its `files` and, given the stem
+    of their names, its `weights`.
     """
     try:
         yield
@@ -43,9 +44,8 @@ def explained(
         advice = "a smaller model" if weights else "fewer or shorter inputs, or fewer new tokens"
         raise CommandError(f"out of memory; use {advice}") from error
     except Exception as error:
-        cause = first_line(error)
-        if name and Path(name).is_dir():
-            cause = _cause_in_folder(Path(name), files, weights, cause)
+        is_folder = name and Path(name).is_dir()
+        cause = _cause_in(Path(name), files, weights, error) if is_folder else first_line(error)
         raise CommandError(f"{failure}: {cause}") from error
 
 
@@ -53,19 +53,17 @@ def explained(
 def explained_generation(
     failure: str, name: str, model: Any, inputs: dict[str, Any], new_tokens: int
 ) -> Iterator[None]:
-    """As `explained`, and it also looks for the cause in the model and its inputs."""
+    """As `explained`, and it says which of the model's tables an index was out of range for."""
     with explained(failure, name):
         try:
             yield
         except (IndexError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error):
                 raise  # The device may be of no further use.
-            config, length = model.config.get_text_config(), inputs["input_ids"].shape[1]
-            limit = getattr(config, "max_position_embeddings", None)
-            if weight := weight_that_is_not_finite(model):
-                raise ValueError(f"{weight} holds NaN or infinity") from error
             if inputs["input_ids"].max() >= model.get_input_embeddings().num_embeddings:
                 raise ValueError("the tokenizer has more tokens than the model") from error
+            length = inputs["input_ids"].shape[1]
+            limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
             if limit and length + new_tokens > limit:
                 raise ValueError(
                     f"{first_line(error)} ({length} prompt tokens and {new_tokens} new ones are"
@@ -74,48 +72,38 @@ def explained_generation(
             raise
 
 
-def weight_that_is_not_finite(model: Any) -> str | None:
-    for name, weight in model.named_parameters():
-        is_plain = type(weight.data) is torch.Tensor and weight.itemsize > 1  # Not quantised.
-        if is_plain and not weight.is_meta and not weight.isfinite().all():
-            return name
-    return None
-
-
-def _cause_in_folder(folder: Path, patterns: tuple[str, ...], weights: str, message: str) -> str:
-    suspects: list[str] = []
+def _cause_in(folder: Path, patterns: tuple[str, ...], weights: str, error: Exception) -> str:
+    """Name the file or the field at fault, where the error does not."""
+    matches = {file for pattern in patterns for file in folder.glob(pattern)}
+    files = sorted(file for file in matches if not file.is_dir() and not file.name.startswith("."))
     try:
-        for file in sorted({x for pattern in patterns for x in folder.glob(pattern)}):
-            if file.is_dir() or file.name.startswith("."):
-                continue
+        for file in files:  # No library recognises a Git LFS pointer.
             check_downloaded(file)
-            if file.suffix == ".json":
-                settings = _read_json(file)
-                fields = _odd_fields(settings, message) if "config" in file.name else ()
-                suspects += (f"{file.name} has {field}" for field in fields)
-        for file in weight_files(folder, weights) if weights else ():
+        for file in weight_files(folder, weights) if weights else ():  # Nor names a damaged shard.
             read_tensors(file, lambda name: False)
-    except (OSError, ValueError) as damage:
-        return str(damage)
-    return f"{message} ({'; '.join(suspects[:3])})" if suspects else message
+        if not isinstance(error, OSError | StrictDataclassError):  # These name the file or field.
+            for file in files:
+                if file.suffix == ".json":
+                    _check_json(file, error)
+    except (OSError, ValueError) as fault:
+        return str(fault)
+    return first_line(error)
 
 
-def _read_json(file: Path) -> dict[str, Any]:
+def _check_json(file: Path, error: Exception) -> None:
+    """Raise ValueError if the file is no JSON object, or has the value that caused `error`."""
     try:
         settings = json.loads(file.read_text("utf-8"))  # As strictly as transformers reads it.
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{file.name} is not valid JSON: {error}") from None
+    except (ValueError, RecursionError) as fault:
+        raise ValueError(f"{file.name} is not valid JSON: {fault}") from None
     if not isinstance(settings, dict):
         raise ValueError(f"{file.name} does not hold a JSON object")
-    return settings
-
-
-def _odd_fields(settings: dict[str, Any], message: str) -> Iterator[str]:
-    """List the fields that are numbers in quotes, or whose text the error's message quotes."""
-    for name, value in settings.items():
-        if isinstance(value, dict) and name != "id2label":
-            yield from _odd_fields(value, message)
-        elif isinstance(value, str) and not name.endswith("version"):
-            is_quoted = re.fullmatch(r"-?[\d.]+(e-?\d+)?|true|false|null", value, re.IGNORECASE)
-            if is_quoted or repr(value) in message:
-                yield f"{json.dumps(name)}: {json.dumps(value)}"
+    if "config" not in file.name:
+        return
+    message = first_line(error)
+    mistook_text = isinstance(error, TypeError) and re.search(r"\bstr\b", message)
+    for name, text in re.findall(r'"([a-z]\w*)(?<!version)": "([^"]+)"', json.dumps(settings)):
+        is_number = re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?", text)
+        is_unknown = isinstance(error, KeyError) and error.args == (text,)  # As an activation.
+        if is_unknown or (is_number and (mistook_text or f"`{name}`" in message)):
+            raise ValueError(f'{message} ({file.name} has "{name}": "{text}")')

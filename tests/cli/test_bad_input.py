@@ -73,10 +73,10 @@ FAULTS = WEIGHT_FAULTS | {
         with_fields("config.json", intermediate_size=96),
         r"down_proj.weight is \[64, 112\] in the checkpoint.* \[64, 96\]",
     ),
-    "quoted number": (with_fields("config.json", hidden_size="64"), "hidden_size"),
+    "quoted number": (with_fields("config.json", hidden_size="64"), r"hidden_size.*'64'\)$"),
     "null": (with_fields("config.json", num_hidden_layers=None), "num_hidden_layers"),
     "activation": (with_fields("config.json", hidden_act="sillu"), '"hidden_act": "sillu"'),
-    "dtype": (with_fields("config.json", dtype="float33"), '"dtype": "float33"'),
+    "dtype": (with_fields("config.json", dtype="float33"), "no attribute 'float33'$"),
     "model type": (with_fields("config.json", model_type="lama"), "lama"),
     "nested field": (
         with_fields("config.json", rope_parameters={"rope_type": "default", "rope_theta": "1e4"}),
@@ -86,8 +86,14 @@ FAULTS = WEIGHT_FAULTS | {
         with_fields("generation_config.json", do_sample=True, top_p="0.9"),
         'generation_config.json has "top_p": "0.9"',
     ),
-    "cut config": (changed("config.json", cut_short), "config.json is not valid JSON"),
+    "temperature": (  # transformers says that 0.9 is no positive float.
+        with_fields("generation_config.json", do_sample=True, temperature="0.9"),
+        'generation_config.json has "temperature": "0.9"',
+    ),
+    "cut config": (changed("config.json", cut_short), "config.json' is not a valid JSON"),
+    "config pointer": (changed("config.json", lambda _: LFS_POINTER), "config.json is a Git LFS"),
     "config list": (changed("config.json", lambda _: b"[]"), "config.json does not hold"),
+    "tokenizer list": (changed("tokenizer_config.json", lambda _: b"[]"), "json does not hold"),
     "cut tokenizer": (changed("tokenizer.json", cut_short), "tokenizer.json is not valid JSON"),
     "tokenizer pointer": (changed("tokenizer.json", lambda _: LFS_POINTER), "json is a Git LFS"),
     "raising template": (
@@ -113,6 +119,35 @@ def test_a_damaged_model(command, fault, folder, capsys, caplog, monkeypatch):
     monkeypatch.setattr(transformers.logging.get_logger(), "propagate", True)
     assert re.search(cause, error_line([*COMMANDS[command], folder], capsys))
     assert "LOAD REPORT" not in caplog.text
+
+
+def test_a_file_that_transformers_does_without_is_not_blamed(folder, capsys):
+    changed("generation_config.json", cut_short)(Path(folder))
+    Path(folder, "model.safetensors").unlink()
+    assert "no file named model.safetensors" in error_line(["check", folder], capsys)
+
+
+def test_a_number_in_quotes_is_not_blamed_for_another_error(folder, capsys):
+    with_fields("config.json", revision="2", hidden_act="sillu")(Path(folder))
+    line = error_line(["check", folder], capsys)
+    assert line.endswith("""KeyError 'sillu' (config.json has "hidden_act": "sillu")""")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a device-side assertion would follow")
+def test_more_tokens_than_positions(folder, capsys):
+    config = transformers.GPT2Config(vocab_size=101, n_positions=4, n_embd=8, n_layer=1, n_head=1)
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
+    line = error_line([*COMMANDS["generate"], folder], capsys)
+    assert "2 new ones are more than the model's 4 positions" in line
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a device-side assertion would follow")
+def test_sampling_from_weights_that_are_not_finite(folder, capsys):
+    model = build_model()
+    model.generation_config.do_sample = True
+    model.lm_head.weight.data[0, 0] = torch.nan
+    model.save_pretrained(folder)
+    assert "`nan`" in error_line([*COMMANDS["generate"], folder], capsys)
 
 
 @pytest.mark.parametrize("command", COMMANDS)
