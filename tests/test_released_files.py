@@ -3,6 +3,7 @@
 import json
 import pkgutil
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
@@ -63,6 +64,21 @@ def test_llamagen(patched):
 @pytest.mark.parametrize("name", (RELEASED / "pickled_names.txt").read_text().split())
 def test_a_pickled_models_class_is_found(name):
     assert isinstance(pkgutil.resolve_name(name), type)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    "module, name, class_name",
+    [
+        ("hfaccel.models.llamagen_vq", "Level", "Level"),
+        ("hfaccel.models.solar", "SolarModel", "SolarModel"),
+        ("hfaccel.quantization.deepspeed", "GroupedLinear", "DeepSpeedFPLinear"),
+    ],
+)
+def test_a_pickle_opens_in_a_process_that_has_imported_nothing(module, name, class_name):
+    stored = f"c{module}\n{name}\n.".encode()  # A pickle of the class alone.
+    command = [sys.executable, "-c", f"import pickle; print(pickle.loads({stored}).__name__)"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True).split()[-1] == class_name
 
 
 def test_benchmark_json(capsys):

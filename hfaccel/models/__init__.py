@@ -1,11 +1,9 @@
 """Families that transformers lacks, as ordinary transformers models that need no patch."""
 
-import sys
-
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
+from hfaccel import pickle_aliases
 from hfaccel.models.arctic.modeling import ArcticConfig, ArcticForCausalLM, ArcticModel
-from hfaccel.models.llamagen import conditioning, vq
 from hfaccel.models.llamagen.modeling import LlamaGenConfig, LlamaGenForImageGeneration
 from hfaccel.models.llamagen.vq import LlamaGenVQConfig, LlamaGenVQModel
 from hfaccel.models.solar.modeling import SolarConfig, SolarForCausalLM, SolarModel
@@ -23,9 +21,7 @@ __all__ = [
     "SolarForCausalLM",
 ]
 
-# Older pickles of whole models look for their classes under these names.
-sys.modules[f"{__name__}.llamagen_condition"] = conditioning
-sys.modules[f"{__name__}.llamagen_vq"] = vq
+pickle_aliases.add_to_models()
 
 
 def register_models() -> None:

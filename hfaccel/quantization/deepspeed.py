@@ -10,6 +10,7 @@ from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from hfaccel import pickle_aliases
 from hfaccel.kernels.gemm.deepspeed_fp import SCALE_BYTES, encode, group_size
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, dequantize_reference
 from hfaccel.kernels.moe.experts import mix_experts_reference
@@ -186,5 +187,4 @@ def register_quantizer() -> None:
         auto.register_quantizer(METHOD)(DeepSpeedFPQuantizer)
 
 
-# Older pickles of whole models look for these two under other names.
-GroupedLinear, GroupedExperts = DeepSpeedFPLinear, DeepSpeedFPExperts
+pickle_aliases.add_to_deepspeed()
