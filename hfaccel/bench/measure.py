@@ -14,7 +14,13 @@ from hfaccel.bench.floor import timed
 from hfaccel.bench.workloads import Workload
 
 DEFAULT_ENGINES = ("hfaccel", "stock", "compiled")
-ENGINES = (*DEFAULT_ENGINES, "generic", "speculating")
+ENGINES = {
+    "hfaccel": "hfaccel without speculation, which random weights would flatter by repeating",
+    "stock": "transformers without hfaccel",
+    "compiled": "Stock with a static cache, which transformers compiles on a GPU",
+    "generic": "As hfaccel, but on the generic executor, which runs the model's own layers",
+    "speculating": "hfaccel with speculation",
+}
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Published model shapes with random weights, which run as fast as trained ones."""
 
 import tempfile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -9,7 +9,13 @@ import transformers
 from hfaccel.models import register_models
 
 
-def _shape(hidden: int, inner: int, layers: int, heads: int, num_kv_heads: int, vocab: int) -> dict:
+class Shape(NamedTuple):
+    model_type: str
+    settings: dict[str, Any]  # Of its config.
+    description: str  # For `hfaccel bench --help`.
+
+
+def _sizes(hidden: int, inner: int, layers: int, heads: int, num_kv_heads: int, vocab: int) -> dict:
     return {
         "hidden_size": hidden,
         "intermediate_size": inner,
@@ -38,31 +44,70 @@ _MLA = {
     "moe_intermediate_size": 1408,
 }
 SHAPES = {
-    "1b": ("llama", _shape(2048, 8192, 16, 32, 8, 128_256) | {"tie_word_embeddings": True}),
-    "8b": ("llama", _shape(4096, 14336, 32, 32, 8, 128_256)),
-    "mistral-7b": ("mistral", _shape(4096, 14336, 32, 32, 8, 32_000)),
-    "qwen2.5-7b": ("qwen2", _shape(3584, 18944, 28, 28, 4, 152_064)),
-    "moe": ("mixtral", _shape(4096, 14336, 8, 32, 8, 32_000) | {"num_local_experts": 8}),
-    "arctic-2l": ("arctic", _shape(7168, 4864, 2, 56, 8, 32_000) | _ARCTIC_EXPERTS),
-    "solar-64l": ("solar", _shape(4096, 11008, 64, 32, 32, 32_000)),
-    "gemma": (
-        "gemma3_text",
-        _shape(2560, 10240, 34, 8, 4, 262_208) | _TIED_WIDE_HEADS | {"sliding_window": 1024},
+    "1b": Shape(
+        "llama",
+        _sizes(2048, 8192, 16, 32, 8, 128_256) | {"tie_word_embeddings": True},
+        "Llama 3.2 1B",
     ),
-    "hybrid": ("qwen3_5_text", _shape(2560, 9216, 32, 16, 4, 248_320) | _TIED_WIDE_HEADS),
-    "oss": ("gpt_oss", _shape(2880, 2880, 8, 64, 8, 201_088) | _OSS),
-    "mla": ("deepseek_v2", _shape(2048, 10944, 12, 16, 16, 102_400) | _MLA),
-    "olmo": ("olmo2", _shape(4096, 11008, 32, 32, 32, 100_352)),
-    "llamagen-xl": ("llamagen", {"dim": 1280, "n_layer": 36, "n_head": 20, "block_size": 576}),
-    "llamagen-3b": ("llamagen", {"dim": 3200, "n_layer": 24, "n_head": 32, "block_size": 576}),
+    "8b": Shape("llama", _sizes(4096, 14336, 32, 32, 8, 128_256), "Llama 3.1 8B"),
+    "mistral-7b": Shape(
+        "mistral", _sizes(4096, 14336, 32, 32, 8, 32_000), "Mistral 7B, with a sliding window"
+    ),
+    "qwen2.5-7b": Shape("qwen2", _sizes(3584, 18944, 28, 28, 4, 152_064), "Qwen2.5 7B"),
+    "moe": Shape(
+        "mixtral",
+        _sizes(4096, 14336, 8, 32, 8, 32_000) | {"num_local_experts": 8},
+        "Eight layers of Mixtral 8x7B, a mixture of experts",
+    ),
+    "arctic-2l": Shape(
+        "arctic",
+        _sizes(7168, 4864, 2, 56, 8, 32_000) | _ARCTIC_EXPERTS,
+        "Two layers of Snowflake Arctic, with very many experts",
+    ),
+    "solar-64l": Shape(
+        "solar",
+        _sizes(4096, 11008, 64, 32, 32, 32_000),
+        "A deep Solar model, whose later layers blend in earlier ones' results",
+    ),
+    "gemma": Shape(
+        "gemma3_text",
+        _sizes(2560, 10240, 34, 8, 4, 262_208) | _TIED_WIDE_HEADS | {"sliding_window": 1024},
+        "Gemma 3 4B, with a sliding window in most layers",
+    ),
+    "hybrid": Shape(
+        "qwen3_5_text",
+        _sizes(2560, 9216, 32, 16, 4, 248_320) | _TIED_WIDE_HEADS,
+        "Qwen3.5 4B, with recurrent state in place of attention in most layers",
+    ),
+    "oss": Shape(
+        "gpt_oss",
+        _sizes(2880, 2880, 8, 64, 8, 201_088) | _OSS,
+        "Eight layers of gpt-oss, a mixture of experts",
+    ),
+    "mla": Shape(
+        "deepseek_v2",
+        _sizes(2048, 10944, 12, 16, 16, 102_400) | _MLA,
+        "Twelve layers of DeepSeek-V2-Lite, with latent attention and experts",
+    ),
+    "olmo": Shape("olmo2", _sizes(4096, 11008, 32, 32, 32, 100_352), "OLMo 2 7B"),
+    "llamagen-xl": Shape(
+        "llamagen",
+        {"dim": 1280, "n_layer": 36, "n_head": 20, "block_size": 576},
+        "LlamaGen XL, which makes pictures",
+    ),
+    "llamagen-3b": Shape(
+        "llamagen",
+        {"dim": 3200, "n_layer": 24, "n_head": 32, "block_size": 576},
+        "LlamaGen 3B, which makes pictures",
+    ),
 }
 
 
 def random_model(name: str, device: torch.device, **overrides: Any) -> Any:
     register_models()
-    model_type, shape = SHAPES[name]
+    model_type, settings, _ = SHAPES[name]
     fixed = {"max_position_embeddings": 131_072, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(model_type, **shape | fixed | overrides)
+    config = transformers.AutoConfig.for_model(model_type, **settings | fixed | overrides)
     torch.manual_seed(0)
     auto = transformers.AutoModel if model_type == "llamagen" else transformers.AutoModelForCausalLM
     with device:

@@ -20,6 +20,13 @@ class Workload:
     eos_spacing: int = 0  # If set, so many token ids apart is an EOS id.
     caller: str = "generate"  # Or "generate_batch", or "threads" for a call per prompt.
     is_reloaded: bool = False  # It runs on a copy of the model that was saved and loaded.
+    purpose: str = ""  # For `hfaccel bench --help`, which adds the sizes.
+
+    def description(self) -> str:
+        count = len(self.prompt_lengths)
+        prompts = "1 prompt" if count == 1 else f"{count:,} prompts"
+        answer = f"up to {self.new_tokens:,}" if self.eos_spacing else _span(self.row_tokens)
+        return f"{self.purpose}: {prompts} of {_span(self.prompt_lengths)} tokens, {answer} new"
 
     @property
     def copies(self) -> int:
@@ -63,6 +70,9 @@ class Workload:
 class ImageWorkload(Workload):
     """LlamaGen, guided: each image is two rows, and each row's prompt is one class."""
 
+    def description(self) -> str:
+        return f"{self.purpose}: {len(self.prompt_lengths) // 2} of {self.new_tokens} codes each"
+
     @property
     def output_tokens(self) -> int:
         return super().output_tokens // 2
@@ -72,36 +82,57 @@ class ImageWorkload(Workload):
         return {"class_ids": class_ids} | self.options
 
 
+def _span(lengths: tuple[int, ...]) -> str:
+    return " to ".join(f"{length:,}" for length in sorted({min(lengths), max(lengths)}))
+
+
 def _evenly(rows: int) -> tuple[int, ...]:
     return tuple(64 + 960 * row // (rows - 1) for row in range(rows))
 
 
-def _bulk(rows: int, caller: str = "generate") -> Workload:
+def _bulk(rows: int, purpose: str, caller: str = "generate") -> Workload:
     """Rows end at random, after 256 tokens on average."""
     lengths = tuple(random.Random(0).sample(_evenly(rows), rows))
-    return Workload(lengths, 1024, {"do_sample": True, "top_k": 0}, eos_spacing=256, caller=caller)
+    options = {"do_sample": True, "top_k": 0}
+    return Workload(lengths, 1024, options, eos_spacing=256, caller=caller, purpose=purpose)
 
 
 WORKLOADS = {
-    "chat": Workload((128,), 256),
-    "sampled": Workload((128,), 256, _SAMPLED),
-    "batch": Workload(_evenly(32), 256),
+    "chat": Workload((128,), 256, purpose="One greedy answer"),
+    "sampled": Workload((128,), 256, _SAMPLED, purpose="One answer, sampled with top-p"),
+    "batch": Workload(_evenly(32), 256, purpose="A padded batch"),
     "ragged": Workload(
-        _evenly(64), 512, stops=tuple(32 + 480 * (row * 37 % 64) // 63 for row in range(64))
+        _evenly(64),
+        512,
+        stops=tuple(32 + 480 * (row * 37 % 64) // 63 for row in range(64)),
+        purpose="A batch whose answers end at different times",
     ),
-    "long": Workload((16_384,), 128),
-    "rollouts": Workload((512,) * 8, 256, _SAMPLED | {"num_return_sequences": 8}),
-    "beam": Workload((512,), 128, {"num_beams": 4}),
+    "long": Workload((16_384,), 128, purpose="A long document"),
+    "rollouts": Workload(
+        (512,) * 8,
+        256,
+        _SAMPLED | {"num_return_sequences": 8},
+        purpose="Eight sampled answers to each prompt, as in reinforcement learning",
+    ),
+    "beam": Workload((512,), 128, {"num_beams": 4}, purpose="Beam search with four beams"),
 }
-IMAGE_WORKLOADS = {"image": ImageWorkload((1,) * 16, 576, {"cfg_scale": 4.0, "top_k": 2000})}
+IMAGE_WORKLOADS = {
+    "image": ImageWorkload(
+        (1,) * 16, 576, {"cfg_scale": 4.0, "top_k": 2000}, purpose="Pictures of ImageNet classes"
+    )
+}
 # Run only when asked for.
 LARGE_WORKLOADS = {
-    "loaded": Workload((128,), 128, is_reloaded=True),
-    "batch-320": Workload(_evenly(320), 256),
-    "long-120k": Workload((120_000,), 128),
-    "bulk": _bulk(1024),
-    "bulk-10k": _bulk(10_240),
-    "bulk-batching": _bulk(1024, "generate_batch"),
-    "threads": Workload((128,) * 16, 64, caller="threads"),
-    "threads-as-batch": Workload((128,) * 16, 64),
+    "loaded": Workload(
+        (128,), 128, is_reloaded=True, purpose="One answer from a model that was saved and loaded"
+    ),
+    "batch-320": Workload(_evenly(320), 256, purpose="A large padded batch"),
+    "long-120k": Workload((120_000,), 128, purpose="A very long document"),
+    "bulk": _bulk(1024, "A data set in one call, with sampled answers that end at random"),
+    "bulk-10k": _bulk(10_240, "As bulk, but larger"),
+    "bulk-batching": _bulk(1024, "As bulk, through generate_batch()", "generate_batch"),
+    "threads": Workload(
+        (128,) * 16, 64, caller="threads", purpose="A thread for each prompt, as in a server"
+    ),
+    "threads-as-batch": Workload((128,) * 16, 64, purpose="As threads, but in one call"),
 }

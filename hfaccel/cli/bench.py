@@ -3,7 +3,9 @@
 import argparse
 import json
 import sys
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,27 +17,29 @@ from transformers import GenerationConfig
 from hfaccel.bench.floor import Ceilings, floor_seconds, measure_ceilings
 from hfaccel.bench.measure import DEFAULT_ENGINES, ENGINES, environment, measure
 from hfaccel.bench.models import SHAPES, random_model, saved_and_loaded
-from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS
+from hfaccel.bench.workloads import IMAGE_WORKLOADS, LARGE_WORKLOADS, WORKLOADS, Workload
 from hfaccel.cli import CommandError
 from hfaccel.cli.common import best_device, check_writable, load_model, whole_number
+from hfaccel.cli.progress import Progress
 
 FORMAT_VERSION = 1
+_FLOOR = """
+The floor is the least time in which this device could do a workload, a token
+at a step, given its memory bandwidth and its speed at matrix products."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.epilog = _glossary()
+    several: dict[str, Any] = {"nargs": "+", "action": "extend", "metavar": "NAME"}
     parser.add_argument(
-        "--model",
-        **several,
-        help=f"random weights in a shape ({', '.join(SHAPES)}), a Hub name or a folder;"
-        " default: 1b",
+        "--model", **several, help="a model below, a Hub name or a folder; default: 1b"
     )
     parser.add_argument(
         "--workload",
         **several,
         choices=[*WORKLOADS, *LARGE_WORKLOADS],
-        help=f"default: {', '.join(WORKLOADS)}; on a CPU, chat;"
-        " LlamaGen shapes always run their own",
+        help="default: all the standard ones on a GPU, chat on a CPU",
     )
     parser.add_argument(
         "--engine", **several, choices=ENGINES, help=f"default: {', '.join(DEFAULT_ENGINES)}"
@@ -55,6 +59,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _glossary() -> str:
+    shapes = {name: shape.description for name, shape in SHAPES.items()}
+    sections = {"models (published shapes, with random weights)": shapes}
+    tables: dict[str, Mapping[str, Workload]] = {
+        "standard workloads (on random prompts)": WORKLOADS,
+        "workloads that run only when named": LARGE_WORKLOADS,
+        "the workload that LlamaGen always runs": IMAGE_WORKLOADS,
+    }
+    for title, workloads in tables.items():
+        sections[title] = {name: workload.description() for name, workload in workloads.items()}
+    sections["engines"] = ENGINES
+    lines = []
+    for title, entries in sections.items():
+        lines.append(f"{title}:")
+        for name, text in entries.items():
+            lines += textwrap.wrap(f"  {name:<21} {text}", 79, subsequent_indent=" " * 24)
+        lines.append("")
+    return "\n".join(lines) + _FLOOR
+
+
 def run(arguments: argparse.Namespace) -> None:
     target = Path(arguments.json) if arguments.json not in (None, "-") else None
     if target:
@@ -70,8 +94,10 @@ def run(arguments: argparse.Namespace) -> None:
         "results": [],
     }
     engines = arguments.engine or DEFAULT_ENGINES
-    for name in arguments.model or ["1b"]:
-        for result in _run_model(name, device, workloads, engines, arguments.repeats, ceilings):
+    plan = [(name, *_cases(name, workloads, engines)) for name in arguments.model or ["1b"]]
+    progress = Progress(sum(len(workloads) * len(engines) for _, workloads, engines in plan))
+    for cases in plan:
+        for result in _run_model(*cases, device, arguments.repeats, ceilings, progress):
             document["results"].append(result)
             if target:  # Each time, so that an interrupted run keeps what it has measured.
                 target.write_text(json.dumps(document, indent=1) + "\n")
@@ -80,32 +106,40 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(document, indent=1))
 
 
+def _cases(name: str, workloads: Any, engines: Any) -> tuple[Any, Any]:
+    """Return a model's workloads and engines. LlamaGen has one workload, and no static cache."""
+    if name in SHAPES and SHAPES[name].model_type == "llamagen":
+        return IMAGE_WORKLOADS, [engine for engine in engines if engine in ("hfaccel", "stock")]
+    return workloads, engines
+
+
 def _run_model(
-    name: str, device: torch.device, workloads: Any, engines: Any, repeats: int, ceilings: Ceilings
+    name: str,
+    workloads: Any,
+    engines: Any,
+    device: torch.device,
+    repeats: int,
+    ceilings: Ceilings,
+    progress: Progress,
 ) -> Iterator[dict[str, Any]]:
     model = random_model(name, device) if name in SHAPES else load_model(name, device)
     if model.config.is_encoder_decoder:
         raise CommandError(f"{name!r} is an encoder-decoder model, for which there is no workload")
     model.generation_config = GenerationConfig()  # No EOS or sampling of the model's own.
-    if model.config.model_type == "llamagen":  # It has one workload, and no static cache.
-        workloads, engines = (
-            IMAGE_WORKLOADS,
-            [name for name in engines if name in ("hfaccel", "stock")],
-        )
     for workload_name in workloads:
         workload = (WORKLOADS | LARGE_WORKLOADS | IMAGE_WORKLOADS)[workload_name]
         floor = floor_seconds(model, workload, ceilings)
         timed_model = saved_and_loaded(model) if workload.is_reloaded else model
         for engine in engines:
-            print(f"{name} {workload_name} {engine}: ", end="", file=sys.stderr, flush=True)
             result = {"model": name, "workload": workload_name, "engine": engine}
-            try:
-                timing = measure(timed_model, workload, engine, repeats)
-            except torch.OutOfMemoryError:
-                print("out of memory", file=sys.stderr)
+            with progress.step(f"{name} {workload_name} {engine}"):
+                timing = None
+                with suppress(torch.OutOfMemoryError):
+                    timing = measure(timed_model, workload, engine, repeats)
+                progress.outcome = f"{timing.seconds:.3f} s" if timing else "out of memory"
+            if not timing:
                 yield result | {"floor_seconds": floor, "error": "out of memory"}
                 continue
-            print(f"{timing.seconds:.3f} s", file=sys.stderr)
             floor = floor_seconds(model, timing.workload, ceilings)
             figures = {
                 "floor_seconds": floor,

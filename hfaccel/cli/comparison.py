@@ -12,6 +12,7 @@ import hfaccel
 from hfaccel.bench.accuracy import Logits, keeps_its_precision, logits_along
 from hfaccel.bench.floor import timed
 from hfaccel.cli import CommandError, printable
+from hfaccel.cli.progress import Progress
 
 ERROR_RATIO = 1.5  # A few prompts give a noisy estimate of stock's own error.
 TIE_IN_ERRORS = 8  # Two logits this many mean errors apart may trade places.
@@ -122,11 +123,15 @@ def _compare_costs(
     model: Any, call: dict[str, Any], lengths: list[int], repeats: int
 ) -> tuple[float, list[float]]:
     """Print speed and memory. The two sides take turns, so that other load falls on both."""
-    sides = list(zip((hfaccel.patch, hfaccel.unpatch), lengths, strict=True))
-    rounds = [
-        [_measure(switch(model), call, tokens) for switch, tokens in sides] for _ in range(repeats)
-    ]
-    own, stock = (statistics.median(x.rate for x in side) for side in zip(*rounds, strict=True))
+    sides = {"hfaccel": hfaccel.patch, "stock": hfaccel.unpatch}
+    runs: dict[str, list[Run]] = {side: [] for side in sides}
+    progress = Progress(repeats * len(sides))
+    for _ in range(repeats):
+        for side, tokens in zip(sides, lengths, strict=True):
+            with progress.step(f"{side} on a batch of {len(call['input_ids'])}"):
+                runs[side].append(_measure(sides[side](model), call, tokens))
+    rounds = list(zip(*runs.values(), strict=True))
+    own, stock = (statistics.median(run.rate for run in side) for side in runs.values())
     speed_ups = [patched.rate / unpatched.rate for patched, unpatched in rounds]
     print(
         f"  Speed        {own:.1f} tokens/s; stock {stock:.1f}: {own / stock:.2f}x"

@@ -2,7 +2,10 @@
 
 import json
 import re
+import sys
+import threading
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +13,10 @@ import torch
 import hfaccel
 from hfaccel.bench import workloads
 from hfaccel.bench.floor import Ceilings, floor_seconds
-from hfaccel.bench.measure import measure
-from hfaccel.bench.models import random_model
+from hfaccel.bench.measure import ENGINES, measure
+from hfaccel.bench.models import SHAPES, Shape, random_model
 from hfaccel.cli import main
+from hfaccel.cli.progress import Progress
 from tests.helpers.pairs import build_model, garbage_collector_off
 
 
@@ -31,6 +35,7 @@ def test_bench_prints_progress_a_table_and_json(folder, tmp_path, capsys, monkey
         "--json",
         str(target),
     ]
+    capsys.readouterr()
     assert main(["bench", "--model", folder, *options]) == 0
 
     fast, stock, compiled = json.loads(target.read_text())["results"]
@@ -40,7 +45,52 @@ def test_bench_prints_progress_a_table_and_json(folder, tmp_path, capsys, monkey
     assert fast["share_of_floor"] == fast["floor_seconds"] / fast["seconds"]
     printed = capsys.readouterr()
     assert re.search(f"{re.escape(folder)} +ragged +hfaccel +{fast['seconds']:.3f}", printed.out)
-    assert "ragged stock: " in printed.err
+    assert printed.err.splitlines() == [
+        f"[{number}/3] timing {folder} ragged {result['engine']}: {result['seconds']:.3f} s"
+        for number, result in enumerate([fast, stock, compiled], 1)
+    ]
+
+
+def test_progress_counts_over_all_models_and_past_a_lack_of_memory(folder, capsys, monkeypatch):
+    tiny = Shape("llamagen", {"dim": 16, "n_layer": 1, "n_head": 2, "block_size": 4}, "Tiny")
+    monkeypatch.setitem(SHAPES, "llamagen-xl", tiny)
+    monkeypatch.setattr("hfaccel.cli.bench.measure_ceilings", lambda device: Ceilings(1, 1))
+    monkeypatch.setattr("hfaccel.cli.bench.measure", mock.Mock(side_effect=torch.OutOfMemoryError))
+    capsys.readouterr()
+    assert main(["bench", "--model", folder, "llamagen-xl", "--workload", "chat", "--json"]) == 0
+    output, errors = capsys.readouterr()
+    assert [result["error"] for result in json.loads(output)["results"]] == ["out of memory"] * 5
+    assert errors.splitlines()[2:5] == [
+        f"[3/5] timing {folder} chat compiled: out of memory",
+        "[4/5] timing llamagen-xl image hfaccel: out of memory",
+        "[5/5] timing llamagen-xl image stock: out of memory",
+    ]
+
+
+def test_a_terminal_gets_a_bar_before_the_step_and_no_thread(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    progress = Progress(2)
+    threads = set(threading.enumerate())
+    with progress.step("[bold]model"):
+        assert re.search(r"\[1/2\] timing \[bold\]model .*\x1b", capsys.readouterr().err)
+        assert set(threading.enumerate()) <= threads
+        print("a result")
+        progress.outcome = "1 s"
+    output, errors = capsys.readouterr()
+    assert output == "a result\n" and errors.endswith("[1/2] timing [bold]model: 1 s\n")
+
+
+def test_help_explains_every_model_workload_and_engine(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", "--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    every = workloads.WORKLOADS | workloads.LARGE_WORKLOADS | workloads.IMAGE_WORKLOADS
+    meanings = ENGINES | {name: shape.description for name, shape in SHAPES.items()}
+    meanings |= {name: workload.purpose for name, workload in every.items()}
+    for name, meaning in meanings.items():
+        assert meaning and f" {name} {meaning}" in text
+    assert "different times: 64 prompts of 64 to 1,024 tokens, 32 to 512 new" in text
 
 
 @pytest.mark.large

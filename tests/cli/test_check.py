@@ -37,6 +37,17 @@ def test_check_prints_every_finding(folder, dtype, capsys):
     assert dtype != "float32" or "4 of 4 answers identical" in output
 
 
+def test_check_shows_each_timing_on_stderr(folder, capsys):
+    capsys.readouterr()
+    assert main(["check", folder, *SHORT]) == 0
+    output, errors = capsys.readouterr()
+    assert "] timing" not in output and errors.splitlines() == [
+        f"[{number}/2] timing {side} on a batch of {rows}"
+        for rows in (1, 4)
+        for number, side in enumerate(["hfaccel", "stock"], 1)
+    ]
+
+
 @pytest.mark.parametrize("fault", ["logits", "nan", "choice"])
 def test_check_fails_on_disagreement(folder, fault, capsys, monkeypatch):
     if fault == "choice":

@@ -291,7 +291,7 @@ def test_benchmark_workload(monkeypatch, capsys):
     floor = floor_seconds(model, workloads.IMAGE_WORKLOADS["image"], Ceilings(3.1e12, 730e12))
     assert floor == pytest.approx(0.44, abs=0.01)
     tiny = {"dim": 16, "n_layer": 1, "n_head": 2, "block_size": 4}
-    monkeypatch.setitem(models.SHAPES, "llamagen-xl", ("llamagen", tiny))
+    monkeypatch.setitem(models.SHAPES, "llamagen-xl", models.Shape("llamagen", tiny, "Tiny"))
     assert main(["bench", "--model", "llamagen-xl", "--json"]) == 0
     fast, stock = json.loads(capsys.readouterr().out)["results"]
     assert (fast["workload"], fast["report"]["accelerated"], stock["engine"]) == (
