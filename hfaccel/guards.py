@@ -30,6 +30,10 @@ _STOCK_PACKAGES |= sys.stdlib_module_names - {"unittest"}
 _TORCH_NAMESPACES = (torch, torch.nn, torch.nn.functional)
 # These bind other libraries' kernels to global names, as they are meant to.
 _NOT_FOLLOWED = ("lazy_import_flash_attention",)
+_HARMLESS = {
+    ("gptqmodel.utils.hf", "__getattr__"),  # GPTQModel fills in a list of tied weights with it.
+    ("accelerate.utils.memory", "clear_device_cache"),  # PEFT calls it after merging.
+}
 _MAX_GUARDS = 256
 
 
@@ -182,8 +186,7 @@ def _is_equivalent(value: Any, owner: Any, name: str) -> bool:
 
 
 def _is_harmless(function: Any) -> bool:
-    """Whether it is the `__getattr__` with which GPTQModel fills in a list of tied weights."""
-    return home_of(function) == "gptqmodel.utils.hf" and function.__name__ == "__getattr__"
+    return (home_of(function), getattr(function, "__name__", None)) in _HARMLESS
 
 
 def _is_misplaced(value: Any, owner: Any, name: str) -> bool:
@@ -199,6 +202,8 @@ def _is_misplaced(value: Any, owner: Any, name: str) -> bool:
     if not (inspect.isfunction(value) or inspect.isbuiltin(value)):
         return False
     home = value.__module__ or ""
+    if inspect.isbuiltin(value) and owner.get("__name__", "").startswith("transformers.models."):
+        return value.__name__ != name
     if home.startswith("transformers.models.") and owner.get("__name__", home) != home:
         return True  # Each model's file has its own copy of every helper.
     return value.__name__ != name and hasattr(sys.modules.get(home), name)

@@ -1,5 +1,7 @@
 """The documents agree with the stored results and the code."""
 
+import ast
+import graphlib
 import re
 import runpy
 import shlex
@@ -73,8 +75,10 @@ def test_commands_parse_and_the_files_that_are_named_exist(page, monkeypatch):
 
 
 LAYOUT = [
-    *("cli", "bench", "api", "patches", "engine", "executors", "distributed", "models"),
+    *("cli", "bench", "api", "patches", "patches.modes", "patches.call", "patches.cache"),
+    *("patches.model", "patches.compat", "engine", "executors", "distributed", "models"),
     *("quantization", "cache", "kernels", "inspection", "guards", "equivalents", "forks", "errors"),
+    "pickle_aliases",
 ]
 
 
@@ -94,11 +98,33 @@ def test_the_engine_and_the_kernels_know_no_family_and_no_padding():
             assert not re.search(words, path.read_text("utf-8")), path
 
 
+def imports_by_module():
+    """Map each module to the project's modules that it imports, wherever in its code."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (ROOT / "hfaccel").glob("**/*.py")
+    }
+    found = {}
+    for module, path in paths.items():
+        names = set()
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                members = (f"{node.module}.{alias.name}" for alias in node.names)
+                names |= {name if name in paths else node.module for name in members}
+        found[module] = names & paths.keys() - {"hfaccel"}
+    return found
+
+
 def test_imports_point_one_way():
     def place(module):
-        return max(i for i, name in enumerate(LAYOUT) if f"{module}.".startswith(f"{name}."))
+        return max(i for i, x in enumerate(LAYOUT) if f"{module}.".startswith(f"hfaccel.{x}."))
 
-    for path in (ROOT / "hfaccel").glob("*/**/*.py"):
-        own = ".".join(path.relative_to(ROOT / "hfaccel").with_suffix("").parts)
-        for imported in re.findall(r"(?:from|import) hfaccel\.([\w.]+)", path.read_text("utf-8")):
-            assert place(imported) >= place(own), (own, imported)
+    for module, imported in imports_by_module().items():
+        if module not in ("hfaccel", "hfaccel.__main__"):
+            assert all(place(other) >= place(module) for other in imported), module
+
+
+def test_no_files_import_one_another():
+    graphlib.TopologicalSorter(imports_by_module()).prepare()

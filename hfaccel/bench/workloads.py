@@ -126,6 +126,8 @@ LARGE_WORKLOADS = {
     "loaded": Workload(
         (128,), 128, is_reloaded=True, purpose="One answer from a model that was saved and loaded"
     ),
+    "short-1": Workload((128,), 1, purpose="A single token, as in classification"),
+    "short-5": Workload((128,), 5, purpose="A few tokens, as in a multiple-choice test"),
     "batch-320": Workload(_evenly(320), 256, purpose="A large padded batch"),
     "long-120k": Workload((120_000,), 128, purpose="A very long document"),
     "bulk": _bulk(1024, "A data set in one call, with sampled answers that end at random"),

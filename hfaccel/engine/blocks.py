@@ -97,16 +97,17 @@ class Blocks(Memory):
     def num_admissible(self, running: list[Sequence], waiting: list[Sequence]) -> int:
         needs = self._per_pool(0, states=0)
         count = 0
+        others = len(running)  # A copy's one block is its own room to grow.
         for sequence in waiting:
             is_copy = count and sequence.repeats(waiting[count - 1])
             num_blocks = 1 if is_copy else ceil_div(sequence.num_missing + 1, BLOCK_SIZE)
             whole = self._per_pool(num_blocks, states=1 if is_copy else 2)
-            others = len(running) + count
             headroom = self._per_pool(ceil_div(others, 2), states=others)  # Keeps preemption rare.
             if not self.kv_cache.has_room(needs + whole + headroom):
                 break
             needs += whole
             count += 1
+            others += not is_copy
         if self.prefix_cache:
             self.kv_cache.make_room(needs)
         return count

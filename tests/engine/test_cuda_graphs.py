@@ -166,13 +166,13 @@ def test_1b_is_as_accurate_as_stock(rows, length):
     assert (logits - exact).abs().mean() <= 1.25 * (rounded - exact).abs().mean()
 
 
-@pytest.mark.parametrize("kv_memory", [None, "1MiB"], ids=["in-step", "apart"])
+@pytest.mark.parametrize("kv_memory", [None, "1MiB"], ids=["all-at-once", "in-waves"])
 def test_few_steps_are_described_for_many_rows_that_keep_leaving(kv_memory, monkeypatch):
     described, prepare = [], PagedRunner._prepare
 
-    def counted(runner, batch, positions):
-        described.append((len(batch.rows), batch.num_steps))
-        return prepare(runner, batch, positions)
+    def counted(runner, batch):
+        described.append((len(batch.sequences), batch.num_steps))
+        return prepare(runner, batch)
 
     monkeypatch.setattr(scheduler, "FEW_TOKENS", 24)
     monkeypatch.setattr(PagedRunner, "_prepare", counted)

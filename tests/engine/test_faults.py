@@ -16,11 +16,12 @@ from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.prefix_tree import PrefixTree, RadixNode
 from hfaccel.engine import scheduler, step_graph
+from hfaccel.engine.blocks import Blocks
 from hfaccel.engine.graph_capture import Graph
 from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.engine.sampler import Sampler
 from hfaccel.engine.sequence import Sequence
-from hfaccel.engine.step_graph import GraphCache
+from hfaccel.engine.step_graph import StepGraph
 from hfaccel.executors.fused.decoder import StageDecoder
 from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.patches.cache.padded_batch import PaddedBatch
@@ -42,7 +43,7 @@ PLACES = [
     (BlockPool, "view"),
     (RadixNode, "__init__"),
     (Sampler, "sample"),
-    (GraphCache, "replay"),
+    (StepGraph, "replay"),
 ]
 
 
@@ -83,7 +84,7 @@ def test_200_mixed_calls_with_faults(pools):
         assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
         assert_on_graphs(pair.fast)
         pools.clear()
-        assert PATCH_STATES[pair.fast].prefix_tree.nbytes <= 150_000
+        assert PATCH_STATES[pair.fast].options.prefix_tree.nbytes <= 150_000
         if call % 100 == 99:
             hfaccel.release(pair.fast)
             del options
@@ -169,7 +170,7 @@ def test_a_continued_cache_survives_an_interrupt_at_any_line_of_its_books():
     pair, ids, books = (
         build_pair(),
         ids_of(190),
-        (BlockPool, BlockTable, Sequence, PaddedBatch, scheduler.Scheduler),
+        (BlockPool, BlockTable, Sequence, PaddedBatch, Blocks, scheduler.Scheduler),
     )
     one_token = {"max_new_tokens": 1, **RETURNED}
     expected = generate(pair.stock, input_ids=ids, **one_token).past_key_values

@@ -180,7 +180,10 @@ def tree_nodes(tree):
 def test_random_overlapping_prompts_under_a_small_budget(seed, monkeypatch):
     draw, budget = random.Random(seed), (90 + 110 * seed) * TOKEN_BYTES
     pair = cached_pair("mistral", budget, sliding_window=[None, 70][seed % 2])
-    tree, stems = PATCH_STATES[pair.fast].prefix_tree, [ids_of(200, seed) for seed in range(3)]
+    tree, stems = (
+        PATCH_STATES[pair.fast].options.prefix_tree,
+        [ids_of(200, seed) for seed in range(3)],
+    )
     made, init, saved = [], PaddedBatch.__init__, 0
     monkeypatch.setattr(
         PaddedBatch, "__init__", lambda self, *x: made.append(self) or init(self, *x)
@@ -212,7 +215,7 @@ def test_a_dropped_cache_is_freed_without_the_garbage_collector(ending):
     with garbage_collector_off():
         model = hfaccel.patch(build_model(), prefix_cache="1MiB")
         generate(model, **padded(ids_of(150), ids_of(70, seed=1)))
-        tree = PATCH_STATES[model].prefix_tree
+        tree = PATCH_STATES[model].options.prefix_tree
         tensors = [weakref.ref(x) for node in tree_nodes(tree) for x in node.kv]
         del tree
         if ending == "unpatch":
@@ -269,7 +272,7 @@ def test_threads():
 )
 def test_sizes(size, count):
     model = hfaccel.patch(build_model(), prefix_cache=size)
-    assert PATCH_STATES[model].prefix_tree.budget == count
+    assert PATCH_STATES[model].options.prefix_tree.budget == count
 
 
 @pytest.mark.parametrize("size", ["lots", "4 parsecs", "-1GiB", "infGiB", "", -5, True, 1.5])

@@ -6,15 +6,22 @@ import random
 import numpy as np
 import pytest
 import torch
-from hfaccel.engine.request import GREEDY, Prompt, Row
-from hfaccel.patches.modes.independent_rows import waiting_loop
+import transformers
 
 import hfaccel
 from hfaccel.distributed.ranks import Ranks
+from hfaccel.engine.engine import Engine
+from hfaccel.engine.free_loop import FreeLoop
 from hfaccel.engine.paged_runner import PagedRunner
+from hfaccel.engine.sampler import Sampler
+from hfaccel.engine.sequence import Request, Sequence
 from hfaccel.engine.usage import Usage
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
-from hfaccel.patches.model.state import PATCH_STATES
+from hfaccel.kernels.sampling.sampler import SamplingParams
+from hfaccel.patches.call.fused.examination import new_executor
+from hfaccel.patches.model.kept import Look
+from hfaccel.patches.model.state import PATCH_STATES, Options
+from hfaccel.patches.modes.batching.eligibility import batching_runner
 from tests.helpers.models import TINY, ids_of
 from tests.helpers.pairs import DEVICE, build_model, build_pair, generate, prompts, rng_state
 
@@ -45,20 +52,26 @@ def bytes_for(executor, num_blocks):
 
 
 def executor_of(model):
-    return PATCH_STATES[model].new_executor(model, Ranks(), None, with_head=True)
+    return new_executor(Look(model), Options(), Ranks(), None, with_head=True)
 
 
+@pytest.mark.parametrize("executor", ["fused", "generic"])
 @pytest.mark.parametrize("seed", seeds(120))
 @torch.no_grad()
-def test_rows_that_come_and_go_at_random(seed, request, free_drafts):
+def test_rows_that_come_and_go_at_random(seed, executor, request, free_drafts):
     draw, family = random.Random(seed), FAMILIES[seed % 4]
     if seed // 4 % 2:
         request.getfixturevalue("graphs")
     model = build_model(family, **TINY.get(family, {}))
-    hfaccel.patch(model, prefix_cache=draw.choice([None, "1MiB"]))
-    engine = PATCH_STATES[model].new_engine(executor_of(model))
-    budget = bytes_for(engine.executor, draw.choice([3, 4, 7, 40]))
-    loop = waiting_loop(engine, engine.executor.device, budget, 1 << 30, speculate=True)
+    budget = bytes_for(executor_of(model), draw.choice([3, 4, 7, 40]))
+    if executor == "generic":  # Its buffers hold what a window has left behind too.
+        budget *= 2
+    options = {"prefix_cache": draw.choice([None, "1MiB"]), "kv_memory": budget}
+    hfaccel.patch(model, executor=executor, **options)
+    runner = batching_runner(PATCH_STATES[model], model, transformers.ContinuousBatchingConfig())
+    runner.memory.open_prefix_cache()
+    loop = FreeLoop(Engine(runner, rows_may_wait=True, speculate=True))
+    greedy = Sampler(runner.device, SamplingParams(), do_sample=False)
     scheduler = loop.scheduler
     scheduler.max_rows, scheduler.max_tokens = draw.choice([2, 5, 99]), draw.choice([20, 100, 8192])
 
@@ -66,10 +79,12 @@ def test_rows_that_come_and_go_at_random(seed, request, free_drafts):
     while loop.step() or to_add:
         if to_add and draw.random() < 0.4:
             ids, answer = stock_answer(family, draw.choice(LENGTHS))
-            prompt, rows, to_add = Prompt(ids, np.arange(len(ids)), ids), [], to_add - 1
+            shown, rows, to_add = ids.copy(), [], to_add - 1
             for _ in range(draw.choice([1, 1, 3])):
                 limit, eos = draw.randint(1, MOST_NEW), draw.choice(answer + [-1] * 6)
-                rows.append(Row(prompt, GREEDY, Usage(), limit, {eos}, notify=notified.append))
+                asked = Request(Usage(), greedy, False, limit, {eos}, notify=notified.append)
+                rows.append(Sequence(request=asked, shown_prompt=shown))
+                rows[-1].give(ids, np.arange(len(ids)))
                 expected[rows[-1]] = answer[: min(limit, (answer + [eos]).index(eos) + 1)]
             scheduler.add(rows)
         if expected and draw.random() < 0.08:
@@ -83,8 +98,8 @@ def test_rows_that_come_and_go_at_random(seed, request, free_drafts):
     for row, answer in expected.items():
         assert row.error is None
         assert row.answer.tolist() == (answer[: len(row.answer)] if row in cancelled else answer)
-    assert scheduler.kv_cache.budget.peak <= budget
-    assert not any(pool.num_used for pool in scheduler.kv_cache.all_pools)
+    assert scheduler.memory.budget.peak <= budget
+    assert scheduler.memory.used_bytes == 0
 
 
 @pytest.mark.parametrize("seed", seeds(80))

@@ -51,6 +51,7 @@ def frozen(value):
 class RecordedGraph:
     def __init__(self):
         self.operations = []
+        self.overwritten = []  # While it was recorded, each with its earlier value.
 
     def add(self, function, args, kwargs, outputs=()):
         with _not_capturing():
@@ -72,6 +73,11 @@ class _RecordOperations(TorchDispatchMode):
             return NotImplemented  # A quantised tensor first turns it into plain operations.
         if graph and _waits_for_values(operation, args):
             raise HostSyncError(f"{operation} waits for the device during a capture")
+        for argument, value in zip(
+            operation._schema.arguments if graph else (), args, strict=False
+        ):
+            if argument.alias_info and argument.alias_info.is_write:
+                graph.overwritten += ((x, x.clone()) for x in frozen(tree_leaves(value)))
         result = operation(*args, **kwargs)
         only_allocates = "empty" in operation.__name__
         if graph and not (operation.is_view or only_allocates):
@@ -116,7 +122,10 @@ def capture(forward, sibling=None, streams=None, device=None):
     forward(True)
     graph = RecordedGraph()
     with _capturing_into(graph), _RefuseHostReads(), _RecordOperations():
-        return graph, forward(False)
+        output = forward(False)
+    while graph.overwritten:  # A real capture runs nothing.
+        torch.Tensor.copy_(*graph.overwritten.pop())
+    return graph, output
 
 
 def as_one_launch(function):

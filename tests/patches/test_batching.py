@@ -254,10 +254,11 @@ def test_a_kept_manager_gives_stocks_answers_after_a_change(change, pair):
     answers(pair.fast)
     for model in pair:
         change(model)
-    is_patched = change is not hfaccel.unpatch
-    with pytest.warns(UserWarning, match="leaving this to stock") if is_patched else nullcontext():
+    falls_back = change in (hook, train)
+    with pytest.warns(UserWarning, match="leaving this to stock") if falls_back else nullcontext():
         assert answers(pair.fast) == [greedy(pair.stock, prompt) for prompt in PROMPTS]
-    assert not hfaccel.report(pair.fast).accelerated
+    is_generic = pair.fast.dtype == torch.float64
+    assert hfaccel.report(pair.fast).executor == ("generic" if is_generic else None)
     assert pair.fast.training == pair.stock.training
     assert pair.fast.config._attn_implementation == "sdpa"
 

@@ -11,8 +11,8 @@ import transformers
 
 import hfaccel
 from hfaccel.engine.beam_steps import BeamSteps
-from hfaccel.patches.call import arguments as loops
 from hfaccel.patches.compat.stock_code import BEAM_METHODS
+from hfaccel.patches.modes import decoding
 from hfaccel.patches.modes.beam_search import beams
 from hfaccel.patches.modes.beam_search.beams import Ranking
 from hfaccel.patches.modes.beam_search.candidates import RunningBeams
@@ -36,7 +36,7 @@ EVERYTHING = RETURNED | {"output_scores": True, "output_logits": True}
 
 @pytest.fixture
 def own_loop(monkeypatch):
-    monkeypatch.setattr(loops, "beam_loop", spy := mock.Mock(wraps=loops.beam_loop))
+    monkeypatch.setattr(decoding, "beam_loop", spy := mock.Mock(wraps=decoding.beam_loop))
     return spy
 
 

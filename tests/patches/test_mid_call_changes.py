@@ -18,7 +18,7 @@ import transformers
 from torch.nn.modules.module import register_module_forward_hook
 
 import hfaccel
-from hfaccel.patches.model import examination
+from hfaccel.patches.call.fused import examination
 from hfaccel.patches.model import watch as model_watch
 from tests.helpers import changes
 from tests.helpers.changes import CALLBACKS, FOLLOWED, LEFT_TO_STOCK, calling

@@ -124,7 +124,12 @@ def test_a_child_waits_for_no_lock_of_its_parents(executor, pair):
 
     hfaccel.patch(pair.fast, executor=executor, prefix_cache="1MiB")
     state = hfaccel.api.PATCH_STATES[pair.fast]
-    locks = (state.graphs._lock, state.plans.lock, state.prefix_tree._lock, stand_ins._LOCK)
+    locks = (
+        state.graphs._lock,
+        state.keeper._lock,
+        state.options.prefix_tree._lock,
+        stand_ins._LOCK,
+    )
     with held_by_another_thread(*locks):
         assert in_child(scenario) == sampled(pair.stock)
 

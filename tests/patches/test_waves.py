@@ -78,14 +78,14 @@ def test_samples_of_one_prompt_compute_it_once():
 
 @pytest.fixture
 def plans(monkeypatch):
-    """For each pass of the continuous loop, its decoding rows and its prompt tokens."""
-    counts, execute = [], FreeLoop._execute
+    """For each pass of the free loop, its decoding rows and its prompt tokens."""
+    counts, launch = [], FreeLoop._launch
 
-    def counting(loop, plan, drafts):
-        counts.append((len(plan.decoding), plan.chunks.query_lens.sum() if plan.chunks else 0))
-        return execute(loop, plan, drafts)
+    def counting(loop, step):
+        counts.append([int(x.query_lens.sum()) if x else 0 for x in (step.decodes, step.prompts)])
+        return launch(loop, step)
 
-    monkeypatch.setattr(FreeLoop, "_execute", counting)
+    monkeypatch.setattr(FreeLoop, "_launch", counting)
     return counts
 
 
@@ -93,14 +93,14 @@ def plans(monkeypatch):
 def test_prompts_gather_while_many_rows_decode(max_tokens, plans, monkeypatch):
     monkeypatch.setattr(scheduler, "MAX_RUNNING_ROWS", 16)
     monkeypatch.setattr(scheduler, "ROWS_PER_GATHERING_PASS", 4)
-    monkeypatch.setattr(scheduler.passes, "MAX_PREFILL_TOKENS", max_tokens)
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", max_tokens)
     check_call(limited(99, speculate=False), **prompts(*[5] * 60), **STOPPING)
 
     with_prompts = [index for index, (_, num_tokens) in enumerate(plans) if num_tokens]
     gaps = []
     for earlier, later in itertools.pairwise(with_prompts):
         gaps.append(later - earlier - 1)
-        was_full = sum(plans[earlier]) == max_tokens
+        was_full = sum(plans[earlier]) + 5 > max_tokens  # No further prompt had room.
         assert was_full or gaps[-1] >= plans[later][0] // 4
     assert 2 <= max(gaps) <= 4
     assert max_tokens == 8192 or gaps[:2] == [0, 0]  # The first wave's prompts go in at once.
@@ -171,9 +171,9 @@ def prefilled(monkeypatch):
     """The number of prompt tokens in each pass that has some."""
     counts, run_prefill = [], PagedRunner.run_prefill
 
-    def counting(runner, batch, *args):
-        counts.append(int(batch.query_lens.sum()))
-        return run_prefill(runner, batch, *args)
+    def counting(runner, step, tokens):
+        counts.append(int(step.prompts.query_lens.sum()))
+        return run_prefill(runner, step, tokens)
 
     monkeypatch.setattr(PagedRunner, "run_prefill", counting)
     return counts

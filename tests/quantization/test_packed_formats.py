@@ -102,7 +102,7 @@ def test_compressed_tensors_stays_packed(name, executor, tmp_path, graphs):
     assert is_packed(pair.fast) and not is_packed(pair.stock)
     assert hfaccel.report(pair.fast).cuda_graph
     if executor == "generic":
-        for plan in PATCH_STATES[pair.fast].plans.plans.values():
+        for plan in PATCH_STATES[pair.fast].graphs.plans.values():
             functions = [operation.function for operation in plan.program.operations]
             assert functions.count(torch.ops.hfaccel.packed_linear.default) == 7
 

@@ -46,6 +46,7 @@ class StepInputs:
             self._mask = self.arguments["attention_mask"] = torch.zeros(
                 shape, dtype=dtype, device=device
             )
+        self.arguments = dict(sorted(self.arguments.items()))  # For the signature.
         if not self.load(inputs):
             raise Uncapturable("the attention mask and the cache's layers disagree in length")
 

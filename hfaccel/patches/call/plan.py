@@ -269,7 +269,7 @@ LIMITS = (
         "generic",
     ),
     Limit(
-        "Recurrent layers; on the generic executor, adapters, quantised weights or train mode",
+        "Recurrent layers; on the generic executor, any layers but transformers' own and LoRA",
         lambda model, call: model.has_recurrent_layers or not model.has_known_layers,
         Saving.DRAFT,
         "the layers cannot take back a draft",

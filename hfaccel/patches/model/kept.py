@@ -134,6 +134,8 @@ def _builder_of_spec(spec: ModelSpec, found: list[Any]) -> Builder | None:
         return None if spec.depends_on_values else builder(spec)
     except _CannotBeKept:
         return None
+    finally:
+        storages.clear()  # `builder` refers to itself, so it lives until garbage is collected.
 
 
 def _parts_builder(

@@ -64,7 +64,9 @@ def path_to_model(callbacks: list[Any], contents: Contents, weights: list[Tensor
     """Name the first thing through which the callbacks might reach the model. None if nothing."""
     if not callbacks:
         return None
-    parts = (x for x in (*contents.objects, *contents.containers) if not isinstance(x, tuple))
+    parts = (
+        x for x in (*contents.objects, *contents.containers) if not isinstance(x, tuple | frozenset)
+    )
     return _Search(weights, set(map(id, parts))).run(callbacks)
 
 

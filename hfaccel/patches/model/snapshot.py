@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Collection
 from itertools import chain, islice
 from numbers import Number
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -36,8 +36,11 @@ _LISTS = (list, tuple, set, frozenset, deque)
 # These libraries hang objects on modules and weights that say how to compute with them.
 _OPENED_PACKAGES = {"accelerate", "bitsandbytes", "compressed_tensors", "gptqmodel", "torchao"}
 _TENSOR_FACTS: tuple[Any, ...] = (
-    *(Tensor.data_ptr, Tensor.size, Tensor.stride, Tensor.storage_offset),
-    *(attrgetter("dtype"), Tensor.get_device),
+    Tensor.data_ptr,  # Which tells the device too.
+    Tensor.size,
+    Tensor.stride,
+    Tensor.storage_offset,
+    attrgetter("dtype"),
 )
 
 
@@ -55,6 +58,7 @@ class _Places(NamedTuple):
     values: list[int]
     others: list[int]  # Known by their identity.
     opened: list[int]  # Their attributes are items of the next level, as are containers' items.
+    empties: list[int]  # Most containers are empty, and are then quickest to check.
     dicts: list[int]
     lists: list[int]
     tensors: list[int]
@@ -63,9 +67,10 @@ class _Places(NamedTuple):
 class _Facts(NamedTuple):
     """What has to stay equal in one level."""
 
-    values: list[Any]
+    values: tuple[Any, ...]
     ids: list[int]
     types: list[type]
+    are_empty: bool
     sizes: list[int]  # Of the opened objects, the dicts and the lists.
     keys: list[Any]
     layouts: list[list[Any]]  # Of the tensors.
@@ -110,11 +115,13 @@ class Snapshot:
         return None if self._dead else contents
 
     def _sort(self, items: list[Any], is_read: list[bool], seen: set[int]) -> _Places:
-        places = _Places([], [], [], [], [], [])
+        places = _Places._make([] for _ in _Places._fields)
         for index, item in enumerate(items):
             if index >= len(is_read) or not is_read[index]:
                 continue
-            if isinstance(item, dict):
+            if isinstance(item, (dict, *_LISTS)) and not item:
+                places.empties.append(index)
+            elif isinstance(item, dict):
                 places.dicts.append(index)
             elif isinstance(item, _VALUES):
                 places.values.append(index)
@@ -149,18 +156,23 @@ class Snapshot:
 
 def _read(items: list[Any], places: _Places, contents: Contents) -> tuple[_Facts, list[Any]]:
     """Return the facts about one level, and the next level's items."""
-    values, others, opened, dicts, lists, tensors = ([*map(items.__getitem__, x)] for x in places)
-    types = [*map(type, chain(values, others, dicts, lists, tensors))]
-    dicts = [*map(vars, opened), *dicts]
+    values, others, opened, empties, dicts, lists, tensors = (_pick(items, x) for x in places)
+    types = [*map(type, chain(values, others, empties, dicts, lists, tensors))]
+    dicts = (*map(vars, opened), *dicts)
     containers = dicts + lists
     with torch._C.DisableTorchFunction():
         layouts = [[*map(fact, tensors)] for fact in _TENSOR_FACTS]
     keys = [*chain.from_iterable(dicts)]
-    facts = _Facts(values, [*map(id, others)], types, [*map(len, containers)], keys, layouts)
+    sizes = [*map(len, containers)]
+    facts = _Facts(values, [*map(id, others)], types, not any(empties), sizes, keys, layouts)
     contents.objects.extend(opened)
-    contents.containers.extend(containers)
+    contents.containers.extend(containers + empties)
     contents.tensors.extend(tensors)
     return facts, [*chain.from_iterable(map(dict.values, dicts)), *chain.from_iterable(lists)]
+
+
+def _pick(items: list[Any], indices: list[int]) -> tuple[Any, ...]:
+    return itemgetter(*indices)(items) if len(indices) > 1 else tuple(items[x] for x in indices)
 
 
 def _has_address(tensor: Tensor) -> bool:

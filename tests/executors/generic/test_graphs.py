@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.engine import traced_graph as generic_runner
+from hfaccel.engine import traced_graph
 from hfaccel.executors.generic import dense_cache
 from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.changes import calling
@@ -66,16 +66,14 @@ def test_buffers_that_grow_and_windows_that_move_back(kind, monkeypatch):
     pair = pair_of(kind)
     check(pair, **text_prompts(9, 4), max_new_tokens=45, **SAMPLED)
     assert_replayed(pair.fast)
-    assert len(PATCH_STATES[pair.fast].plans.plans) > 1
+    assert len(PATCH_STATES[pair.fast].graphs.plans) > 1
 
 
 def test_modules_are_called_for_the_prompt_and_one_trace(monkeypatch):
-    pair, calls, run = pair_of("gemma2"), [], generic_runner.GenericExecutor.run
+    pair, calls, run = pair_of("gemma2"), [], traced_graph.GenericExecutor.run
     check(pair, **text_prompts(9))
-    monkeypatch.setattr(generic_runner, "make_plan", None)
-    monkeypatch.setattr(
-        generic_runner.GenericExecutor, "run", lambda *x: calls.append(0) or run(*x)
-    )
+    monkeypatch.setattr(traced_graph, "make_plan", None)
+    monkeypatch.setattr(traced_graph.GenericExecutor, "run", lambda *x: calls.append(0) or run(*x))
     generate(pair.fast, **text_prompts(9, seed=1))
     assert len(calls) == 1
     assert_replayed(pair.fast)

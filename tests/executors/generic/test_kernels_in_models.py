@@ -21,7 +21,7 @@ def triton_anywhere(monkeypatch):
 
 
 def launches(model):
-    (plan,) = PATCH_STATES[model].plans.plans.values()
+    (plan,) = PATCH_STATES[model].graphs.plans.values()
     return [operation.function for operation in plan.program.operations]
 
 

@@ -108,7 +108,9 @@ def _find_facts(model: Any, cache: Any) -> Facts:
 
 def _treats_tokens_alone(module: nn.Module) -> bool:
     is_plain = all(type(x) is nn.Parameter for x in module.parameters(recurse=False))
-    return is_plain and package_of(unpatched(type(module))) in ("torch", "transformers", "peft")
+    cls = unpatched(type(module))
+    is_lora = (cls.__module__, cls.__name__) == ("peft.tuners.lora.layer", "Linear")
+    return is_plain and (is_lora or package_of(cls) in ("torch", "transformers"))
 
 
 def _draws_numbers(module: nn.Module) -> bool:

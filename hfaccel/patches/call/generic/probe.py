@@ -1,7 +1,9 @@
 """Finds out, in a few tiny passes, how freely an unknown model's rows may be rearranged."""
 
+import functools
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -89,13 +91,15 @@ def _prepares_by_length(model: Any) -> bool:
 def _note_readers_of_length(cache: Any) -> list[str]:
     """Collect the model's files that ask for the padded length, which may matter at any size."""
     readers: list[str] = []
-    cls = type(cache)
 
-    def get_seq_length(*args: Any, **kwargs: Any) -> Any:
+    def ask(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         caller = sys._getframe(1).f_globals["__name__"]
         if caller.startswith("transformers.models."):
             readers.append(caller)
-        return cls.get_seq_length(cache, *args, **kwargs)
+        return method(*args, **kwargs)
 
-    cache.get_seq_length = get_seq_length
+    for holder in (cache, *cache.layers):
+        for name in ("get_seq_length", "get_query_offset", "get_mask_sizes"):
+            if method := getattr(holder, name, None):
+                setattr(holder, name, functools.partial(ask, method))
     return readers
