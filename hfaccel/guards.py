@@ -30,10 +30,8 @@ _STOCK_PACKAGES |= sys.stdlib_module_names - {"unittest"}
 _TORCH_NAMESPACES = (torch, torch.nn, torch.nn.functional)
 # These bind other libraries' kernels to global names, as they are meant to.
 _NOT_FOLLOWED = ("lazy_import_flash_attention",)
-_HARMLESS = {
-    ("gptqmodel.utils.hf", "__getattr__"),  # GPTQModel fills in a list of tied weights with it.
-    ("accelerate.utils.memory", "clear_device_cache"),  # PEFT calls it after merging.
-}
+# PEFT's layers use these to free memory and to ask which devices exist.
+_HARMLESS_HOMES = ("accelerate.utils.memory", "accelerate.utils.imports")
 _MAX_GUARDS = 256
 
 
@@ -186,7 +184,10 @@ def _is_equivalent(value: Any, owner: Any, name: str) -> bool:
 
 
 def _is_harmless(function: Any) -> bool:
-    return (home_of(function), getattr(function, "__name__", None)) in _HARMLESS
+    home = home_of(function)
+    # GPTQModel fills in a list of tied weights with its `__getattr__`.
+    is_gptqs = home == "gptqmodel.utils.hf" and function.__name__ == "__getattr__"
+    return is_gptqs or home in _HARMLESS_HOMES
 
 
 def _is_misplaced(value: Any, owner: Any, name: str) -> bool:

@@ -103,14 +103,16 @@ class Drafter:
         self._search()
 
     def add(self, token: int) -> None:
-        character, source = chr(token), (self._sibling or self).text
+        character = chr(token)
+        source = (self._sibling or self).text
         is_right = False
         if self.match and self._next < len(source):
             is_right = source[self._next] == character
             self.acceptance.record(self.match, is_right)
         self.text += character
         if is_right:
-            self.match, self._next = self.match + 1, self._next + 1
+            self.match = self.match + 1
+            self._next = self._next + 1
         else:
             self._search()
 
@@ -121,33 +123,43 @@ class Drafter:
         return [ord(x) % vocab_size for x in guess]  # A prompt's image tokens may lie beyond.
 
     def _search(self) -> None:
-        text, self.match = self.text, 0
+        text = self.text
+        self.match = 0
         for sibling in (None, *self.siblings):
-            source, length = (sibling or self).text, max(self.match + 1, MIN_MATCH)
+            source = (sibling or self).text
+            length = max(self.match + 1, MIN_MATCH)
             while length <= min(MAX_MATCH, len(text)):
                 if (start := source.rfind(text[-length:], 0, len(source) - 1)) < 0:
                     break
-                self._sibling, self._next = sibling, start + length
+                self._sibling = sibling
+                self._next = start + length
                 most = min(MAX_MATCH, len(text), self._next)
                 while length < most and source[self._next - length - 1] == text[-length - 1]:
                     length += 1
-                self.match, length = length, length + 1
+                self.match = length
+                length = length + 1
 
 
 def draft_lengths(
     drafters: Sequence[Drafter], limits: Sequence[float], costs: DraftCosts
 ) -> list[int] | None:
     """Choose how many tokens to draft for each row of a step. None if a plain step is better."""
-    num_rows, gain, cost, lengths = len(drafters), 0.0, costs.step, []
+    num_rows = len(drafters)
+    gain = 0.0
+    cost = costs.step
+    lengths = []
     most = min(MAX_DRAFT, MAX_VERIFIED_TOKENS // num_rows - 1)
     for drafter, limit in zip(drafters, limits, strict=True):
         token_cost = costs.token + costs.context * min(len(drafter.text), costs.max_context)
-        chance, length = 1.0, 0
+        chance = 1.0
+        length = 0
         while drafter.match and length < min(most, limit):
             chance *= drafter.acceptance.rate(drafter.match + length)
             if chance < 1.5 * token_cost * num_rows:
                 break
-            gain, cost, length = gain + chance / num_rows, cost + token_cost, length + 1
+            gain = gain + chance / num_rows
+            cost = cost + token_cost
+            length = length + 1
         lengths.append(length)
     # A batch ends with its slowest row, so the rows' mean gain promises too much.
     return lengths if gain > cost * (1.2 + math.log2(num_rows) / 2) else None

@@ -82,7 +82,8 @@ class Graph:
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Record the current stream's work. Raises RuntimeError if CUDA has spoilt the capture."""
-        cuda, handle = _runtime(), self._stream.stream.cuda_stream
+        cuda = _runtime()
+        handle = self._stream.stream.cuda_stream
         with _allocating_in(self.pool, self._device):
             release = weakref.finalize(
                 self, torch._C._cuda_releasePool, self._device.index, self.pool
@@ -125,7 +126,8 @@ def capture(
     with torch.cuda.device(device):
         if device not in streams:
             streams[device] = CaptureStream(device)
-        own_stream, stream = torch.cuda.current_stream(device), streams[device]
+        own_stream = torch.cuda.current_stream(device)
+        stream = streams[device]
         stream.stream.wait_stream(own_stream)
         try:
             with torch.cuda.stream(stream.stream), GATE.standing():

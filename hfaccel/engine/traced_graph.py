@@ -96,12 +96,13 @@ class TracedGraph:
             kv.advance(1)
         return outputs
 
-    def close(self) -> None:
+    def close(self, cache_is_needed: bool) -> None:
         """Leave the graph to later calls, if it is small. A callback might hold its buffers."""
         kept = self._kept
         if kept is None or self._has_callbacks or self._captured.nbytes > MAX_IDLE_BYTES:
             return
-        self.inputs.detach()
+        if cache_is_needed:
+            self.inputs.detach()
         with self._graphs.turn(self.executor.device):
             if kept.steps.get(self._key) is self.step:
                 remember(kept.idle, self._key, self._captured, MAX_PLANS)

@@ -93,7 +93,7 @@ def test_check_compares_nothing_for_a_model_that_falls_back(tmp_path, tokenizer,
 def test_check_compares_nothing_for_a_batch_that_falls_back(folder, capsys, monkeypatch):
     def compare(model, inputs, *arguments):
         if len(inputs["input_ids"]) > 1:
-            monkeypatch.setattr("hfaccel.patches.subclasses.changed_internals", lambda: "changed")
+            monkeypatch.setattr("hfaccel.patches.members.changed_internals", lambda: "changed")
         return comparison.compare(model, inputs, *arguments)
 
     monkeypatch.setattr("hfaccel.cli.check.compare", compare)

@@ -106,12 +106,12 @@ class DenseKV:
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         """Do what the layer's own `update` does, without copying the past."""
-        layer, new = self.layer, (keys, values)
-        if not layer.is_initialized:
-            layer.lazy_initialization(keys, values)
-        if keys.ndim == values.ndim == 4 and layer.keys.ndim == 1 and keys.numel():
-            layer.keys, layer.values = map(_without_columns, (layer.keys, layer.values), new)
-        if not self._continues(new):
+        layer = self.layer
+        new = (keys, values)
+        # A prompt's states go into buffers only once another pass follows.
+        if not (layer.is_initialized and self._continues(new)):
+            is_empty = getattr(layer.keys, "ndim", 1) == 1
+            self.was_used |= is_empty and keys.ndim == values.ndim == 4
             return type(layer).update(layer, keys, values, *args, **kwargs)
         count = keys.shape[2]
         self.reserve(count)
@@ -314,11 +314,6 @@ def _overriding(layer: Any, members: dict[str, Any]) -> Iterator[None]:
         for name in members:
             attributes.pop(name, None)
         attributes.update(replaced)
-
-
-def _without_columns(placeholder: Tensor, new: Tensor) -> Tensor:
-    dtype = torch.promote_types(placeholder.dtype, new.dtype)  # As `torch.cat` would.
-    return new.new_empty(*new.shape[:2], 0, new.shape[3], dtype=dtype)
 
 
 def _fits(held: Tensor, new: Tensor) -> bool:

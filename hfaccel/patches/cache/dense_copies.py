@@ -23,7 +23,8 @@ def copy_from_dense(dense: Cache, mask: np.ndarray, batch: PaddedBatch) -> None:
     batch.append(mask)
     if not mask.any():
         return
-    num_columns, tokens = mask.shape[1], mask.cumsum(1) - 1
+    num_columns = mask.shape[1]
+    tokens = mask.cumsum(1) - 1
     ends = batch.tokens_before(num_columns).tolist()
     for sequence, end in zip(batch.sequences, ends, strict=True):
         sequence.give(np.full(end, UNKNOWN_ID), np.arange(end))
@@ -66,7 +67,8 @@ def extend_dense(dense: Cache, batch: PaddedBatch, first: int, dtype: torch.dtyp
         dense.update(keys, values, number)
 
     for group, pool in enumerate(batch.kv_cache.pools):
-        layout, tables = pool.layout, [x.block_tables[group] for x in batch.sequences]
+        layout = pool.layout
+        tables = [x.block_tables[group] for x in batch.sequences]
         stacked = _stacked(tables, int(tokens.max()) // BLOCK_SIZE + 1)
         blocks = np.where(mask, np.take_along_axis(stacked, tokens // BLOCK_SIZE, 1), NO_BLOCK)
         shape = (layout.num_sides, *mask.shape, layout.num_kv_heads, layout.head_dim)

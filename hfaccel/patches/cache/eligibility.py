@@ -17,17 +17,18 @@ _STATIC_LAYERS = (cache_utils.StaticLayer, cache_utils.StaticSlidingWindowLayer)
 
 def check_cache(cache: Any, executor: Executor, rows: int | None, max_columns: int) -> int:
     """Check that the cache suits the model and the call. Returns how many columns it holds."""
-    past, batch = int(cache.get_seq_length()), None
+    past = int(cache.get_seq_length())
+    batch = None
     if type(cache) is PagedCache:
-        cache, batch = cache.dense, cache.batch
+        batch = cache.batch
+        cache = cache.dense
     # A rank of a pipeline has only some of the layers.
-    specs, states = (
-        specs_by_layer(executor.cache_groups),
-        state_specs_by_layer(executor.state_groups),
-    )
+    specs = specs_by_layer(executor.cache_groups)
+    states = state_specs_by_layer(executor.state_groups)
     _check_classes(cache, specs, states)
 
-    count, end = sum(not is_dummy(layer) for layer in cache.layers), max([*specs, *states]) + 1
+    count = sum(not is_dummy(layer) for layer in cache.layers)
+    end = max([*specs, *states]) + 1
     fits = count == end or (count > end and executor.ranks.pipeline is not None)
     fits |= not (count or states or (past and batch is None))
     if batch is not None:
@@ -96,11 +97,13 @@ def _kv_fits(layer: Any, spec: CacheSpec, executor: Executor, rows: int | None, 
 def _state_fits(layer: Any, spec: StateSpec, rows: int | None, past: int) -> bool:
     if layer.number_of_states != 1 or layer.has_previous_state[0] != bool(past):
         return False
-    conv, recurrent = layer.conv_states[0], layer.recurrent_states[0]
+    conv = layer.conv_states[0]
+    recurrent = layer.recurrent_states[0]
     if conv is None or recurrent is None:
         return not past
     num_heads, num_value_heads, key_dim, value_dim, conv_size = spec[:5]
-    channels, rows = 2 * num_heads * key_dim + num_value_heads * value_dim, rows or len(conv)
+    channels = 2 * num_heads * key_dim + num_value_heads * value_dim
+    rows = rows or len(conv)
     return (
         conv.shape == (rows, channels, conv_size)
         and recurrent.shape == (rows, num_value_heads, key_dim, value_dim)

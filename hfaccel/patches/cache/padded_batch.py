@@ -63,10 +63,12 @@ class PaddedBatch:
 
     def select(self, rows: np.ndarray) -> None:
         """Become these rows. One that is named twice is forked, and the copies share its blocks."""
-        unclaimed, chosen = dict(enumerate(self.sequences)), []
+        unclaimed = dict(enumerate(self.sequences))
+        chosen = []
         for row in rows.tolist():
             chosen.append(unclaimed.pop(row, None) or self.sequences[row].fork())
-        self.sequences, self._mask = chosen, self._mask[rows]
+        self.sequences = chosen
+        self._mask = self._mask[rows]
         for sequence in unclaimed.values():
             sequence.drop_kv()
 

@@ -134,7 +134,8 @@ class PagedCache(DynamicCache):
         self.reorder_cache(torch.arange(len(self.batch)).repeat_interleave(repeats))
 
     def crop(self, tokens_to_remove: int) -> None:
-        change, batch = int(tokens_to_remove), self._whole_batch()
+        change = int(tokens_to_remove)
+        batch = self._whole_batch()
         if batch is None or not self._can_crop_blocks(batch.num_columns, change):
             return self.unpage().crop(change)  # Stock's own result, or its error.
         batch.truncate(batch.num_columns + change)
@@ -170,14 +171,16 @@ class PagedCache(DynamicCache):
 
     def _limit_eviction(self, batch: PaddedBatch) -> None:
         """Let the engine evict only what `dense` would drop too."""
-        layers, windows = self.dense.layers, {}
+        layers = self.dense.layers
+        windows = {}
         for index, group in enumerate(batch.kv_cache.groups):
             window = group.spec.sliding_window
             if window is not None and layers and all(layers[x].is_sliding for x in group.layers):
                 windows[index] = window
         batch.kv_cache.eviction_windows = windows
         if windows:
-            lengths, is_recording = batch.tokens_before(self._trimmed_at), self._is_recording
+            lengths = batch.tokens_before(self._trimmed_at)
+            is_recording = self._is_recording
             for sequence, length in zip(batch.sequences, lengths.tolist(), strict=True):
                 sequence.rollback_len = length if is_recording else None
 

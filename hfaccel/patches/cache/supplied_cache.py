@@ -10,7 +10,8 @@ from hfaccel.patches.cache.paged_cache import PagedCache
 @contextmanager
 def filled_on_demand(paged: PagedCache) -> Iterator[None]:
     """Make the user's cache, `paged.dense`, catch up whenever a callback uses it."""
-    supplied, cls = paged.dense, type(paged.dense)
+    supplied = paged.dense
+    cls = type(paged.dense)
     # A second view of the same attributes, through which hfaccel fills it.
     paged.dense = object.__new__(cls)
     paged.dense.__dict__ = vars(supplied)
@@ -26,4 +27,5 @@ def filled_on_demand(paged: PagedCache) -> Iterator[None]:
         supplied.__class__ = type(cls.__name__, (cls,), members)
         yield
     finally:
-        supplied.__class__, paged.dense = cls, supplied
+        supplied.__class__ = cls
+        paged.dense = supplied

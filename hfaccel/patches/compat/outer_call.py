@@ -64,7 +64,8 @@ def _read_outer_call(model: Any) -> OuterCall:
     if has_hooks(model):
         return OuterCall(skipped=False)
 
-    dtype, link = None, instance_forward(model) or stock.forward
+    dtype = None
+    link = instance_forward(model) or stock.forward
     while (link := getattr(link, "__func__", link)) is not stock.forward:
         if is_liger_forward(stock, link):
             break

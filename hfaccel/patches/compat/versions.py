@@ -14,7 +14,8 @@ from transformers.utils import deprecation
 from hfaccel.errors import warn
 from hfaccel.guards import is_foreign
 
-OLDEST, NEWEST = (5, 17), (5, 27)
+OLDEST = (5, 17)
+NEWEST = (5, 27)
 
 _PREPARE = inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation)
 

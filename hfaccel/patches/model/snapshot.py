@@ -8,10 +8,10 @@ import enum
 import gc
 import weakref
 from collections import deque
-from collections.abc import Collection
-from itertools import chain, islice
+from collections.abc import Callable, Collection
+from itertools import chain, compress
 from numbers import Number
-from operator import attrgetter, itemgetter
+from operator import attrgetter, call, itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -20,17 +20,13 @@ from transformers import PreTrainedConfig
 
 from hfaccel.inspection import package_of
 
+Picker = Callable[[Any], tuple[Any, ...]]
+
 MAX_LEVELS = 64
 MAX_ITEMS = 1 << 21  # In one level.
-_HOOKS = {"_forward_hooks", "_forward_pre_hooks"}
-# torch's own bookkeeping, which no forward pass reads.
-_UNREAD = frozenset(vars(nn.Module())) - {
-    "training",
-    "_parameters",
-    "_buffers",
-    "_modules",
-    *_HOOKS,
-}
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_READ = {"training", "_parameters", "_buffers", "_modules", *_HOOKS}
+_UNREAD = vars(nn.Module()).keys() - _READ  # torch's bookkeeping, which no forward pass reads.
 _VALUES = (type(None), Number, str, bytes, type, enum.Enum, range, torch.dtype, torch.device)
 _LISTS = (list, tuple, set, frozenset, deque)
 # These libraries hang objects on modules and weights that say how to compute with them.
@@ -64,41 +60,34 @@ class _Places(NamedTuple):
     tensors: list[int]
 
 
-class _Facts(NamedTuple):
-    """What has to stay equal in one level."""
-
-    values: tuple[Any, ...]
-    ids: list[int]
-    types: list[type]
-    are_empty: bool
-    sizes: list[int]  # Of the opened objects, the dicts and the lists.
-    keys: list[Any]
-    layouts: list[list[Any]]  # Of the tensors.
+class _Level(NamedTuple):
+    pickers: list[Picker]  # Of each kind in `_Places`.
+    attributes: list[Picker]  # Of each opened object.
+    is_closed: list[bool]  # Whether a new attribute of that object counts as a change.
 
 
 class Snapshot:
     def __init__(self, model: nn.Module, stateful: Collection[nn.Module] = ()) -> None:
         """Of the `stateful` modules, which change themselves, it covers only the hooks."""
         self.may_be_kept = True  # It has seen everything, and keeps nothing of the model's alive.
-        self._levels: list[tuple[_Places, _Facts]] = []
+        self._levels: list[tuple[_Level, tuple[Any, ...]]] = []  # Each with what has to stay equal.
         self._references: list[Any] = []
         self._dead: list[Any] = []  # Another object may have taken a dead one's identity.
         seen: set[int] = set()
         items: list[Any] = [model]
-        is_read = [True]
         while items and len(self._levels) < MAX_LEVELS and len(items) <= MAX_ITEMS:
-            places = self._sort(items, is_read, seen)
+            places = self._sort(items, seen)
             owners = [items[index] for index in places.opened]
-            facts, items = _read(items, places, Contents([], [], []))
-            names = iter(facts.keys)
-            is_read = []
-            for owner, size in zip(owners, facts.sizes, strict=False):
-                is_stateful = any(owner is module for module in stateful)
-                own = islice(names, size)
-                is_read += (x in _HOOKS if is_stateful else x not in _UNREAD for x in own)
-            self.may_be_kept &= all(isinstance(key, _VALUES) for key in names)
-            is_read += [True] * (len(items) - len(is_read))
-            self._levels.append((places, facts))
+            attributes = [vars(owner).copy() for owner in owners]  # Other threads may change them.
+            is_closed = [all(owner is not module for module in stateful) for owner in owners]
+            pairs = zip(attributes, is_closed, strict=True)
+            names = (
+                [x for x in own if x not in _UNREAD] if closed else _HOOKS for own, closed in pairs
+            )
+            level = _Level([*map(_picker, places)], [*map(_picker, names)], is_closed)
+            facts, items = _read(items, level, Contents([], [], []), attributes)
+            self.may_be_kept &= all(isinstance(key, _VALUES) for key in facts[0])
+            self._levels.append((level, facts))
         self.may_be_kept &= not items
 
     def read(self, model: nn.Module) -> Contents | None:
@@ -106,29 +95,24 @@ class Snapshot:
         contents = Contents([], [], [])
         items = [model]
         try:
-            for places, earlier in self._levels:
-                facts, items = _read(items, places, contents)
+            for level, earlier in self._levels:
+                facts, items = _read(items, level, contents)
                 if facts != earlier:
                     return None
-        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):  # Another kind.
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # Another kind.
             return None
         return None if self._dead else contents
 
-    def _sort(self, items: list[Any], is_read: list[bool], seen: set[int]) -> _Places:
+    def _sort(self, items: list[Any], seen: set[int]) -> _Places:
         places = _Places._make([] for _ in _Places._fields)
         for index, item in enumerate(items):
-            if index >= len(is_read) or not is_read[index]:
-                continue
-            if isinstance(item, (dict, *_LISTS)) and not item:
-                places.empties.append(index)
-            elif isinstance(item, dict):
-                places.dicts.append(index)
-            elif isinstance(item, _VALUES):
-                places.values.append(index)
-            elif isinstance(item, _LISTS):
-                places.lists.append(index)
+            if isinstance(item, (dict, *_LISTS)):
+                kind = places.dicts if isinstance(item, dict) else places.lists
+                (kind if item else places.empties).append(index)
             elif type(item) in (Tensor, nn.Parameter) and item.layout == torch.strided:
                 places.tensors.append(index)
+            elif isinstance(item, _VALUES):
+                places.values.append(index)
             else:
                 self._add_object(item, index, places, seen)
         return places
@@ -154,25 +138,33 @@ class Snapshot:
             self.may_be_kept &= not gc.is_tracked(item)
 
 
-def _read(items: list[Any], places: _Places, contents: Contents) -> tuple[_Facts, list[Any]]:
-    """Return the facts about one level, and the next level's items."""
-    values, others, opened, empties, dicts, lists, tensors = (_pick(items, x) for x in places)
-    types = [*map(type, chain(values, others, empties, dicts, lists, tensors))]
-    dicts = (*map(vars, opened), *dicts)
-    containers = dicts + lists
+def _read(
+    items: list[Any], level: _Level, contents: Contents, attributes: list[Any] | None = None
+) -> tuple[tuple[Any, ...], list[Any]]:
+    """Return the facts about one level, its dicts' keys first, and the next level's items."""
+    values, others, opened, empties, dicts, lists, tensors = (x(items) for x in level.pickers)
+    attributes = attributes or [*map(vars, opened)]
     with torch._C.DisableTorchFunction():
         layouts = [[*map(fact, tensors)] for fact in _TENSOR_FACTS]
-    keys = [*chain.from_iterable(dicts)]
-    sizes = [*map(len, containers)]
-    facts = _Facts(values, [*map(id, others)], types, not any(empties), sizes, keys, layouts)
+    facts = (
+        [*chain.from_iterable(dicts)],
+        values,
+        [*map(id, others)],
+        [*map(type, chain(values, others, empties, dicts, lists, tensors))],
+        [*map(len, chain(compress(attributes, level.is_closed), dicts, lists))],
+        any(empties),
+        layouts,
+    )
     contents.objects.extend(opened)
-    contents.containers.extend(containers + empties)
+    contents.containers.extend(chain(attributes, empties, dicts, lists))
     contents.tensors.extend(tensors)
-    return facts, [*chain.from_iterable(map(dict.values, dicts)), *chain.from_iterable(lists)]
+    parts = chain(map(call, level.attributes, attributes), map(dict.values, dicts), lists)
+    return facts, [*chain.from_iterable(parts)]
 
 
-def _pick(items: list[Any], indices: list[int]) -> tuple[Any, ...]:
-    return itemgetter(*indices)(items) if len(indices) > 1 else tuple(items[x] for x in indices)
+def _picker(keys: Any) -> Picker:
+    """As `itemgetter`, but it always returns a tuple."""
+    return itemgetter(*keys) if len(keys) > 1 else lambda holder: tuple(holder[x] for x in keys)
 
 
 def _has_address(tensor: Tensor) -> bool:

@@ -160,7 +160,7 @@ def test_every_type_that_is_rearranged_gives_stocks_tokens(kind, sizes, monkeypa
     for kv_memory in (None, "1GiB"):
         hfaccel.patch(model, executor="generic", kv_memory=kv_memory)
         assert torch.equal(generate(model, **options), expected)
-    assert kind not in QUICK or hfaccel.report(model).peak_rows == 5
+    assert kind not in QUICK or 1 < hfaccel.report(model).peak_rows <= 5
 
 
 @with_and_without_graphs

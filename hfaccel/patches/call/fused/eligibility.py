@@ -52,7 +52,8 @@ def check_call(call: Call, executor: Executor) -> tuple[int, int]:
     if not isinstance(kwargs.get("logits_to_keep", 1), int):
         raise Unsupported("`logits_to_keep` is not a number")
 
-    embeds, cache = kwargs.get("inputs_embeds"), kwargs.get(CACHE_KEYWORD)
+    embeds = kwargs.get("inputs_embeds")
+    cache = kwargs.get(CACHE_KEYWORD)
     embeds = None if config.is_assistant else embeds
     inputs = _check_inputs(input_ids, embeds, executor)
     if not config.use_cache and (cache is not None or assisted or config.prefill_chunk_size):
@@ -61,7 +62,8 @@ def check_call(call: Call, executor: Executor) -> tuple[int, int]:
     rows, query_len = inputs.shape[:2]
     if assisted and type(cache) is StaticCache and getattr(cache, "_is_user_defined", False):
         raise Unsupported("a supplied StaticCache is combined with assisted decoding")
-    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    mask = kwargs.get("attention_mask")
+    positions = kwargs.get("position_ids")
     columns = getattr(config, "_mask_length", query_len) if mask is None else mask.shape[-1]
     max_columns = call.max_length + columns - input_ids.shape[-1]  # The limit counts only the ids.
     past = 0 if cache is None else check_cache(cache, executor, rows, max_columns)
@@ -106,8 +108,10 @@ def check_forward(
         raise Unsupported("a wrapper passes positional arguments to the model")
     _check_names(model, {name: value for name, value in kwargs.items() if name != "input_ids"})
     inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), executor)
-    (rows, query_len), cache = inputs.shape[:2], kwargs[CACHE_KEYWORD]
-    mask, positions = kwargs.get("attention_mask"), kwargs.get("position_ids")
+    rows, query_len = inputs.shape[:2]
+    cache = kwargs[CACHE_KEYWORD]
+    mask = kwargs.get("attention_mask")
+    positions = kwargs.get("position_ids")
     if (mask is not None and mask.shape != (rows, cache.get_seq_length() + query_len)) or (
         cache.batch is not None and len(cache.batch) != rows
     ):
@@ -176,7 +180,8 @@ def check_mask(mask: Tensor | None, executor: Executor, config: Any, past: int =
     """Check a mask whose first `past` columns are in the cache."""
     if mask is None:
         return
-    mask, attention = mask.cpu().bool(), config._attn_implementation or ""
+    mask = mask.cpu().bool()
+    attention = config._attn_implementation or ""
     if not ends_in_tokens(mask):
         raise Unsupported("the batch is padded on the right; set padding_side='left'")
     if not (executor.tokens_are_independent or mask.all()):

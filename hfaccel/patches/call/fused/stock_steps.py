@@ -20,7 +20,8 @@ from hfaccel.patches.compat.versions import CACHE_KEYWORD, next_kwargs
 class StockSteps:
     def __init__(self, model: Any, model_kwargs: dict[str, Any]) -> None:
         """Make this before any callback runs. `model_kwargs` are those of the prompt."""
-        self.model, self.model_kwargs = model, model_kwargs
+        self.model = model
+        self.model_kwargs = model_kwargs
         self._extend_kwargs = model._update_model_kwargs_for_generation
         # Set if the next pass has begun already. It stands in for the model's call, once.
         self.finish_pass: Callable[..., Any] | None = None
@@ -35,7 +36,8 @@ class StockSteps:
 
     def next_logits(self, input_ids: Tensor) -> Tensor:
         """Run the last column of `input_ids`. Returns fp32 logits, [rows, vocab_size]."""
-        model, kwargs = self.model, self.model_kwargs
+        model = self.model
+        kwargs = self.model_kwargs
         length = 1 if kwargs["use_cache"] else None
         inputs = model.prepare_inputs_for_generation(
             input_ids, next_sequence_length=length, **kwargs

@@ -112,7 +112,7 @@ class GenericCall(CallContext):
         return report_of(self.runner, self.usage, notes)
 
     def close(self, has_failed: bool) -> None:
-        self.runner.memory.close()
+        self.runner.memory.close(self.arguments.cache_is_kept)
         if self.arguments.cache_is_supplied or (self.arguments.cache_is_kept and not has_failed):
             self._dense.compact()
 

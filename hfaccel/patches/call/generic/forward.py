@@ -59,11 +59,11 @@ class GenericForward:
             self.drop_graph()
             self.executor.cache = dense
 
-    def drop_graph(self) -> None:
+    def drop_graph(self, cache_is_needed: bool = True) -> None:
         graph = self.graph
         self.graph = self._watch = None
         if graph:
-            graph.close()
+            graph.close(cache_is_needed)
 
     def forward_pass(
         self, module: Any, stock_call: Callable[..., Any], args: tuple, kwargs: dict[str, Any]

@@ -121,8 +121,8 @@ class DenseMemory(Memory):
     def shrink(self, is_idle: bool = False) -> None:
         """Batches are freed with their last rows."""
 
-    def close(self) -> None:
-        self.forward.drop_graph()
+    def close(self, cache_is_needed: bool = False) -> None:
+        self.forward.drop_graph(cache_is_needed)
         if self.pads_anew or self.wave_size:
             self.forward.executor.cache.empty()
         self.places.clear()

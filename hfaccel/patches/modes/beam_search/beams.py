@@ -19,8 +19,10 @@ class Ranking:
     """The indices that `torch.topk` would give on the device, mostly without asking it."""
 
     def __init__(self, count: int, device: torch.device) -> None:
-        self.count, self.device = count, device
-        self._asked, self._answer = b"", np.zeros(0, np.int64)
+        self.count = count
+        self.device = device
+        self._asked = b""
+        self._answer = np.zeros(0, np.int64)
 
     def __call__(self, scores: np.ndarray) -> np.ndarray:
         """Return the indices of each prompt's `count` best scores, the best first."""
@@ -31,7 +33,8 @@ class Ranking:
         # Only the device knows its order among ties. The same ones recur until a beam finishes.
         if (asked := scores.tobytes()) != self._asked:
             indices = upload(scores, self.device).topk(self.count).indices
-            self._asked, self._answer = asked, indices.cpu().numpy()
+            self._asked = asked
+            self._answer = indices.cpu().numpy()
         return self._answer
 
 
@@ -40,10 +43,12 @@ class Beams:
 
     def __init__(self, prompts: int, max_steps: int, config: Any, device: torch.device) -> None:
         shape = (prompts, config.num_beams)
-        self.config, self.max_steps = config, max_steps
+        self.config = config
+        self.max_steps = max_steps
         self.goes_on = True
         self._running = np.full(shape, NO_CANDIDATE)
-        self._finished, self._finished_scores = self._running.copy(), np.full(shape, RULED_OUT)
+        self._finished = self._running.copy()
+        self._finished_scores = np.full(shape, RULED_OUT)
         self._is_finished = np.zeros(shape, bool)
         self._may_improve = np.ones((prompts, 1), bool)
         self._prompt = np.arange(prompts)[:, None]
@@ -93,7 +98,8 @@ class Beams:
         self._is_finished = np.hstack([self._is_finished, finishes])[kept]
 
     def _can_improve(self, best_running: np.ndarray) -> bool:
-        early, penalty = self.config.early_stopping, self.config.length_penalty
+        early = self.config.early_stopping
+        penalty = self.config.length_penalty
         length = self.max_steps if early == "never" and penalty > 0 else len(self._steps)
         best = self._for_length(best_running, length)
         worst = np.where(self._is_finished, self._finished_scores.min(1, keepdims=True), RULED_OUT)

@@ -46,14 +46,18 @@ class RunningBeams:
         self, model: Any, input_ids: Tensor, criteria: Any, config: Any, keeps_ids: bool
     ) -> None:
         """With `keeps_ids`, `input_ids` follows the beams. Otherwise it remains the prompts."""
-        self.model, self.criteria, self.config = model, criteria, config
-        self.input_ids, self.num_columns = input_ids, input_ids.shape[1]
+        self.model = model
+        self.criteria = criteria
+        self.config = config
+        self.input_ids = input_ids
+        self.num_columns = input_ids.shape[1]
         self.stopping = Stopping(criteria, config, input_ids.device)
         self._keeps_ids = keeps_ids or bool(self.stopping.called)
         self._is_warm = False  # A step has run, outside a graph.
         self._graph: Graph | None = None
         self._is_capturable = True
-        shape, device = (len(input_ids) // config.num_beams, config.num_beams), input_ids.device
+        shape = (len(input_ids) // config.num_beams, config.num_beams)
+        device = input_ids.device
         self._scores = torch.full(shape, float(RULED_OUT), dtype=torch.float32, device=device)
         self._scores[:, 0] = 0  # All beams begin alike, so only one may be extended.
         self._first_rows = np.arange(0, len(input_ids), config.num_beams)[:, None]
@@ -90,7 +94,8 @@ class RunningBeams:
         return None if is_warm_up else self._choose(self._logits.log_softmax(-1), None)
 
     def _choose(self, scores: Tensor, all_scores: Any) -> _Chosen:
-        (num_prompts, num_beams), vocab_size = self._scores.shape, scores.shape[1]
+        num_prompts, num_beams = self._scores.shape
+        vocab_size = scores.shape[1]
         totals = (scores + self._scores.view(-1, 1)).reshape(num_prompts, -1)
         best, places = self._sample(totals) if self.config.do_sample else totals.topk(self._count)
         tokens = places % vocab_size
@@ -108,7 +113,8 @@ class RunningBeams:
         running_scores, kept = torch.add(best, stops, alpha=float(RULED_OUT)).topk(num_beams)
         if self._keeps_ids:
             self.input_ids = ids.take_along_dim(kept[..., None], 1).flatten(0, 1)
-        chosen, bits = places.gather(1, kept).view(-1), best.float().view(torch.int32)
+        chosen = places.gather(1, kept).view(-1)
+        bits = best.float().view(torch.int32)
         self._is_warm = True
         joined = torch.cat([bits, places, stops, kept], 1)
         rows = torch.stack([chosen % vocab_size, chosen // vocab_size])
@@ -116,13 +122,15 @@ class RunningBeams:
 
     def _choice(self, chosen: _Chosen, vocab_size: int) -> Choice:
         self._scores.copy_(chosen.scores)
-        read, count = start_reading(chosen.candidates), self._count
+        read = start_reading(chosen.candidates)
+        count = self._count
 
         def candidates() -> Candidates:
             values = read()
             bits, places, stops = values[:, : 3 * count].reshape(-1, 3, count).swapaxes(0, 1)
             beams, tokens = np.divmod(places, vocab_size)
-            best, rows = bits.astype(np.int32).view(np.float32), beams + self._first_rows
+            best = bits.astype(np.int32).view(np.float32)
+            rows = beams + self._first_rows
             return Candidates(best, tokens, rows, stops == 1, values[:, 3 * count :])
 
         return Choice(chosen.rows[0], chosen.rows[1], candidates)
