@@ -9,7 +9,8 @@ of it has been rebound.
 import functools
 import inspect
 import sys
-from collections.abc import ItemsView, Iterator, KeysView
+from collections.abc import Iterator, Mapping
+from operator import call, itemgetter
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -36,10 +37,9 @@ _MAX_GUARDS = 256
 
 
 class _Scope(NamedTuple):
-    """The guarded names of one namespace, beside live views of it."""
+    """The guarded names of one namespace, beside a live view of it."""
 
-    items: ItemsView[str, Any]
-    keys: KeysView[str]
+    namespace: Mapping[str, Any]
     bound: dict[str, Any]
     unbound: set[str]
 
@@ -55,13 +55,21 @@ class Guard:
         self._visited: dict[int, Any] = {}
         for cls, names in methods:
             self._add_methods(cls, names)
+        # Laid out so that `is_current`, which may run at every step, loops in C.
+        scopes = self._scopes.values()
+        self._namespaces = [x.namespace for x in scopes if x.bound]
+        self._getters = [itemgetter(*x.bound) for x in scopes if x.bound]
+        self._values = [itemgetter(*x.bound)(x.bound) for x in scopes if x.bound]
+        self._absence_checks = [x.namespace.keys().isdisjoint for x in scopes if x.unbound]
+        self._absent = [tuple(x.unbound) for x in scopes if x.unbound]
 
     def is_current(self) -> bool:
         """Whether every name is still bound as it was when the guard was made."""
-        for items, keys, bound, unbound in self._scopes.values():
-            if not (bound.items() <= items and keys.isdisjoint(unbound)):
-                return False
-        return True
+        try:
+            is_same = [*map(call, self._getters, self._namespaces)] == self._values
+        except (KeyError, RuntimeError, ValueError):  # It is gone, or is an array now.
+            return False
+        return is_same and all(map(call, self._absence_checks, self._absent))
 
     def _add_methods(self, cls: type, names: tuple[str, ...]) -> None:
         for base in cls.__mro__[:-1]:
@@ -71,9 +79,7 @@ class Guard:
     def _add_binding(self, owner: Any, name: str, label: str) -> None:
         """Guard one name of a class or of a dict."""
         namespace = vars(owner) if isinstance(owner, type) else owner
-        scope = self._scopes.setdefault(
-            id(owner), _Scope(namespace.items(), namespace.keys(), {}, set())
-        )
+        scope = self._scopes.setdefault(id(owner), _Scope(namespace, {}, set()))
         if name not in namespace:
             scope.unbound.add(name)
         elif name not in scope.bound:

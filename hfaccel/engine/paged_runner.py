@@ -54,8 +54,6 @@ class PagedRunner(Runner):
         self.notes = list(executor.notes)
         self.max_position = 0  # In the caller's whole batch, for RoPE that depends on it.
         self.uses_graphs = executor.graph_key is not None and graph_capture.works_on(self.device)
-        if self.uses_graphs and executor.prefill_is_capturable:
-            self.memory.max_replayed_prompt = step_graph.MAX_CAPTURED_PREFILL_TOKENS
         self._graphs = graphs
         self._step_graphs = graphs.of(step_graph.graph_key(executor)) if self.uses_graphs else {}
 
@@ -183,8 +181,10 @@ class PagedRunner(Runner):
         return inputs.flatten(0, 1)
 
     def _has_prefill_graph(self, batch: Batch, output_tokens: np.ndarray) -> bool:
+        if not (self.uses_graphs and self.executor.prefill_is_capturable):
+            return False
         count = int(batch.query_lens.sum())
-        is_short = len(batch.sequences) == 1 and count <= self.memory.max_replayed_prompt
+        is_short = len(batch.sequences) == 1 and count <= step_graph.MAX_CAPTURED_PREFILL_TOKENS
         return is_short and bool((output_tokens == count - 1).all())  # It returns only the last.
 
     def _replay_prefill(self, batch: Batch, inputs: Tensor, cos_sin: Tensor) -> Tensor:

@@ -43,7 +43,6 @@ class Memory(ABC):
     budget: Budget
     # Prompts cannot share a pass with decoding, and letting sequences join costs a copy of all KV.
     joining_is_costly = False
-    max_replayed_prompt = 0  # A prompt of up to so many tokens has a graph, in a pass of its own.
 
     @abstractmethod
     def num_admissible(self, running: list[Sequence], waiting: list[Sequence]) -> int:

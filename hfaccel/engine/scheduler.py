@@ -26,9 +26,6 @@ FEW_TOKENS = 1024  # Describing so many, as rows times steps, takes hardly longe
 # A pass with prompts has no graph. With many rows and few prompts, the GPU would then wait for the
 # host. So prompts gather in between, for one pass per so many decoding rows.
 ROWS_PER_GATHERING_PASS = 256
-# Beside so few rows, so few short prompts are quicker in a graph each than in one pass without.
-FEW_ROWS = 64
-FEW_PROMPTS = 4
 
 
 class Scheduler:
@@ -234,10 +231,6 @@ class Scheduler:
         if not prefilling:
             return decodes and Step(decodes)
         chunks, repeats = self._fill(prefilling, max_tokens - len(decoding))
-        are_few = 0 < len(decoding) <= FEW_ROWS and len(chunks) <= FEW_PROMPTS
-        if are_few and max(chunks.values()) <= self.memory.max_replayed_prompt:
-            decodes = None
-            chunks = dict(itertools.islice(chunks.items(), 1))
         copies = {x: repeats[x] for x, count in chunks.items() if count == x.num_missing}
         return Step(decodes, Batch(list(chunks), np.array([*chunks.values()])), copies)
 
