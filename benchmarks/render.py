@@ -7,11 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from hfaccel.bench.workloads import WORKLOADS
+from hfaccel.patches.call.plan import LIMITS, Saving
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 ALL_REDUCE_SECONDS = 15e-6  # Assumed, not measured.
 SCHEDULING_RUNS = ("bulk", "bulk_10k", "waves", "threads")
+SAVINGS = {
+    Saving.WAIT: "waves",
+    Saving.LEAVE: "leaving",
+    Saving.DRAFT: "drafts",
+    Saving.SHARE: "shared steps",
+    Saving.RUN_AHEAD: "running ahead",
+}
 
 
 def stored(name: str) -> Any:
@@ -77,10 +85,9 @@ def model_types() -> str:
 
 def machine() -> str:
     run = stored("workloads_h100")
-    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     bandwidth, rate = run["ceilings"].values()
     ceilings = f"{bandwidth / 1e12:.2f} TB/s and {rate / 1e12:.0f} TFLOP/s"
-    return f"{run['device']}; {versions}. Measured ceilings: {ceilings}."
+    return f"{setting_of(run)}. Measured ceilings: {ceilings}."
 
 
 def compiled() -> str:
@@ -228,9 +235,32 @@ def loaded() -> str:
         seconds, stock = x["seconds"], x["stock_seconds"]
         ratios = [f"{seconds / x['plain_seconds']:.3f}×", f"{stock:.2f}", f"{stock / seconds:.1f}×"]
         rows.append([x["kernels"], f"{seconds:.3f}", *ratios])
-    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     figures = table("Kernels|Seconds|Of the time without|Stock, s|Speed-up", rows)
-    return f"{figures}\n\n{run['device']}; {versions}."
+    return f"{figures}\n\n{setting_of(run)}."
+
+
+def short() -> str:
+    run, rows = stored("short_h100"), []
+    for x in run["results"]:
+        stock, *own = (x["seconds"][name] for name in ("stock", "hfaccel", "generic"))
+        cells = [cell for time in own for cell in (f"{time * 1000:.1f}", f"{stock / time:.2f}×")]
+        rows.append([f"`{x['model']}`", x["new_tokens"], f"{stock * 1000:.1f}", *cells])
+    figures = table("Model|New tokens|Stock, ms|Fused, ms|Speed-up|Generic, ms|Speed-up", rows)
+    return f"{figures}\n\n{setting_of(run)}."
+
+
+def limits() -> str:
+    rows = []
+    for limit in LIMITS:
+        lost = ", ".join(name for saving, name in SAVINGS.items() if saving in limit.forbids)
+        effect = "Stock's loop" if Saving.OWN_LOOP in limit.forbids else f"No {lost}"
+        rows.append([limit.case, limit.executor or "both", effect])
+    return table("Case|Executor|Effect", rows)
+
+
+def setting_of(run: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    return f"{run['device']}; {versions}"
 
 
 def rendered(page: Path) -> str:
@@ -243,6 +273,8 @@ def rendered(page: Path) -> str:
         "families": workloads("families_h100", "llamagen_h100"),
         "scheduling": workloads(*(f"{name}_h100" for name in SCHEDULING_RUNS)),
         "loaded": loaded(),
+        "short": short(),
+        "limits": limits(),
         "speculation": speculation(),
         "family_accuracy": family_accuracy(),
         "compiled": compiled(),

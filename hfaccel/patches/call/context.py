@@ -102,6 +102,8 @@ class CallContext(ABC):
         """Return, for each wish, whether every rank has it."""
         return list(wishes)
 
+    # Only for a kept cache whose rows leave, which no plan allows on the generic executor
+
     def fetch(self, worker: Worker, sequences: list[Sequence], may_exceed: bool) -> None:
         """Take the sequences' KV from the worker, if it fits `kv_memory` or `may_exceed` that."""
         raise NotImplementedError

@@ -7,6 +7,7 @@ import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from hfaccel.errors import END_DROPOUT
 from hfaccel.patches.model.traits import ModelTraits
 
 
@@ -103,6 +104,7 @@ LIMITS = (
         lambda model, call: call.may_restart,
         _ALL,
         "the model may drop its cache and begin again",
+        "fused",
     ),
     Limit(
         "Assisted decoding; beam search with callbacks of your own, or on the generic executor",
@@ -140,6 +142,13 @@ LIMITS = (
         lambda model, call: model.runs_user_code,
         _STOCKS_BATCH,
         f"a hook or a module of yours {_EVERY_ROW}; remove it",
+    ),
+    Limit(
+        "Active dropout",
+        lambda model, call: model.draws_numbers,
+        _STOCKS_BATCH,
+        f"dropout draws numbers for the whole batch; {END_DROPOUT}",
+        "generic",
     ),
     Limit(
         "Dynamic RoPE or longrope",

@@ -10,6 +10,7 @@ class ModelTraits(NamedTuple):
     vocab_size: int
     is_split: bool = False  # Over ranks.
     runs_user_code: bool = False  # In a pass: a hook, or a module that could do anything.
+    draws_numbers: bool = False  # In a pass, as dropout does.
     rope_depends_on_length: bool = False  # On the highest position in the batch.
     has_recurrent_layers: bool = False
     is_wrapped: bool = False  # The model's own call has to be made, for a hook or a wrapper.

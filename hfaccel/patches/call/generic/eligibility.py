@@ -89,7 +89,7 @@ def check_without_cache(call: Call, facts: Facts, cache: Any, has_callbacks: boo
     is_plain &= call.model._can_compile_fullgraph and getattr(text_config, "is_causal", True)
     is_plain &= not getattr(text_config, "use_bidirectional_attention", False)
     is_plain &= all(has_plain_kv(x) and "Dynamic" in type(x).__name__ for x in cache.layers)
-    is_plain &= not (facts.traits.rope_depends_on_length or facts.draws_numbers)
+    is_plain &= not (facts.traits.rope_depends_on_length or facts.traits.draws_numbers)
     if not (is_plain and facts.is_stock) or facts.graph_obstacle:
         raise Unsupported(
             "use_cache=False, and a cache could change this result; set use_cache=True"

@@ -34,7 +34,6 @@ class Facts:
     guard: Guard
     graph_obstacle: str | None
     is_stock: bool
-    draws_numbers: bool  # In a pass, as dropout does.
     has_packed_linears: bool
     has_experts: bool
     read_microseconds: float  # Of all weights.
@@ -81,12 +80,12 @@ def _find_facts(model: Any, cache: Any) -> Facts:
     obstacle = executor.graph_obstacle()
     is_stock = executor.is_stock()
     is_hooked = has_global_hooks() or any(map(has_hooks, modules)) or obstacle == OFFLOADED
-    draws_numbers = any(map(_draws_numbers, modules))
     has_other_state = any(cache.is_linear) or any(hasattr(x, "conv_states") for x in cache.layers)
     traits = ModelTraits(
         "generic",
         getattr(model.config.get_text_config(decoder=True), "vocab_size", 0),
-        runs_user_code=draws_numbers or (not is_stock and executor.has_scripts()),
+        runs_user_code=not is_stock and executor.has_scripts(),
+        draws_numbers=any(map(_draws_numbers, modules)),
         rope_depends_on_length=any(map(rope_depends_on_length, modules)),
         has_recurrent_layers=has_other_state or getattr(model, "_is_stateful", False),
         is_wrapped=is_hooked,
@@ -99,7 +98,6 @@ def _find_facts(model: Any, cache: Any) -> Facts:
         executor.guard(),
         obstacle,
         is_stock,
-        draws_numbers,
         has_packed_linears(model),
         any(".experts." in name for name, _ in model.named_parameters()),
         read_microseconds(model.parameters()),
