@@ -24,6 +24,7 @@ Methods = tuple[tuple[type, tuple[str, ...]], ...]  # Classes, each with some me
 _FOLLOWED_PACKAGES = (
     *("transformers", "peft", "hfaccel.models"),
     *(f"torch.nn.modules.{name}" for name in ("linear", "sparse", "activation", "dropout")),
+    *(f"torch.nn.modules.{name}" for name in ("normalization", "conv")),
 )
 _STOCK_PACKAGES = {"transformers", "peft", "hfaccel", "torch", "kernels", "numpy", "packaging"}
 _STOCK_PACKAGES |= {"huggingface_hub"}  # It wraps the methods of transformers' configs.

@@ -69,6 +69,7 @@ class TracedGraph:
         self.executor = executor
         self.inputs = StepInputs(executor.cache, inputs, executor.device, executor.takes_mask)
         self.num_replays = 0
+        self.was_traced = False  # Rather than taken from `kept`.
         # Set if the graph skips code that is neither stock's nor a known equivalent.
         self.observation: Observation | None = None
         self.host_scalars: list[Tensor] = []  # Their values are built in.
@@ -123,6 +124,7 @@ class TracedGraph:
         executor = self.executor
         if obstacle := executor.graph_obstacle():
             raise Uncapturable(obstacle)
+        self.was_traced = True
         references = References(executor.model)
         observation = None if executor.is_stock() else executor.observation(references)
         trace, recorder, layout = executor.trace(self.inputs, references, observation)

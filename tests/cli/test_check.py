@@ -53,7 +53,7 @@ def test_check_fails_on_disagreement(folder, fault, capsys, monkeypatch):
     if fault == "choice":
         sample = Sampler.sample
         monkeypatch.setattr(
-            Sampler, "sample", lambda self, x: sample(self, x._replace(values=-x.values))
+            Sampler, "sample", lambda self, x, *y: sample(self, x._replace(values=-x.values), *y)
         )
     else:
         factor = 1.01 if fault == "logits" else float("nan")

@@ -28,6 +28,7 @@ from tests.helpers.pairs import (
     generate,
     prompts,
 )
+from tests.helpers.tiny_models import text_model, text_prompts
 
 each_executor = pytest.mark.parametrize("executor", ["fused", "generic"])
 
@@ -145,6 +146,28 @@ def test_code_that_is_replaced_between_calls_takes_effect(executor, graphs):
     with mock.patch.object(transformers.models.llama.modeling_llama, "rotate_half", torch.neg):
         check(pair, **prompts(9), may_fall_back=True)
     check(pair, **prompts(9))
+
+
+@pytest.mark.parametrize(("kind", "name"), [("gpt_neox", "layer_norm"), ("gpt_neox", "linear")])
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_a_torch_function_that_is_replaced_between_calls_takes_effect(kind, name, graphs):
+    pair = Pair(text_model(kind), hfaccel.patch(text_model(kind)))
+    check(pair, **text_prompts(9))
+    original = getattr(torch.nn.functional, name)
+    with mock.patch.object(torch.nn.functional, name, lambda *x: 2 * original(*x)):
+        check(pair, **text_prompts(9))
+
+
+def test_a_spec_is_not_kept_if_extracting_it_changed_the_model():
+    """A disabled adapter that is merged unmerges itself in its next pass."""
+    pair = pair_on("fused")
+    adapted = [add_lora(model) for model in pair]
+    for _ in range(2):
+        for model in adapted:
+            model.base_model.enable_adapter_layers()
+            model.merge_adapter()
+            model.base_model.disable_adapter_layers()
+        check(pair, **prompts(9))
 
 
 @each_executor

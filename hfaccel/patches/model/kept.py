@@ -69,7 +69,13 @@ class Look:
         spec = extract_model(self.model, ranks, autocast, with_head)
         if build or key not in self.kept.specs:
             self.kept.specs[key] = _builder_of_spec(spec, found)
+            self.confirm()
         return spec
+
+    def confirm(self) -> None:
+        """Drop what is kept, if the model has changed while something was being built from it."""
+        if self.kept and self.kept.snapshot.read(self.model) is None:
+            self.kept.snapshot.expire()
 
 
 class Keeper:

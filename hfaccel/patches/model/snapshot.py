@@ -103,6 +103,10 @@ class Snapshot:
             return None
         return None if self._dead else contents
 
+    def expire(self) -> None:
+        """Match no model any more, even if the change is undone."""
+        self._dead.append(None)
+
     def _sort(self, items: list[Any], seen: set[int]) -> _Places:
         places = _Places._make([] for _ in _Places._fields)
         for index, item in enumerate(items):

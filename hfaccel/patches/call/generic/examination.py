@@ -67,6 +67,7 @@ def examine(look: Look, cache: Any) -> Facts:
     facts = kept.get(key)
     if facts is None or not facts.guard.is_current():
         facts = kept[key] = _find_facts(model, cache)
+        look.confirm()
     return facts
 
 
@@ -106,6 +107,7 @@ def _find_facts(model: Any, cache: Any) -> Facts:
 
 def _treats_tokens_alone(module: nn.Module) -> bool:
     is_plain = all(type(x) is nn.Parameter for x in module.parameters(recurse=False))
+    is_plain &= not (module.training and vars(module).get("gradient_checkpointing"))  # No cache.
     cls = unpatched(type(module))
     is_lora = (cls.__module__, cls.__name__) == ("peft.tuners.lora.layer", "Linear")
     return is_plain and (is_lora or package_of(cls) in ("torch", "transformers"))

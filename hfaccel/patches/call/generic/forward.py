@@ -113,6 +113,8 @@ class GenericForward:
         self.graph = graph = TracedGraph(
             executor, inputs, graphs, kept, tensors, self.has_callbacks
         )
+        if graph.was_traced:
+            look.confirm()
         if self.has_callbacks:
             guards = [graph.step.guard]
             self._watch = ModelWatch(look, guards, executor.device, read_ahead=graph.host_scalars)

@@ -50,7 +50,7 @@ def probe(model: Any, keyword: str, forward: Forward, has_known_layers: bool) ->
             batch = batch_of(model, keyword, ids[:, :-1], kwargs, 0)
             batch.prefill(forward)
             before = held_bytes(batch.cache) // len(ids)
-            may_leave = has_known_layers and can_select(batch.cache)
+            may_leave = has_known_layers and before > 0 and can_select(batch.cache)
             may_join = may_leave and len(kwargs) == 2 and not _prepares_by_length(model)
             alone = shifted = None
             with suppress(RuntimeError, IndexError):  # A tensor does not have the rows first.
