@@ -16,6 +16,7 @@ ON_GPU = os.environ.get("HFACCEL_TEST_DEVICE", "cpu").startswith("cuda")
 if not ON_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # Or commands and examples would choose a card.
+os.environ.pop("USE_HUB_KERNELS", None)  # Models get kernels from a stand-in for the Hub.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 
