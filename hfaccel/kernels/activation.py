@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
 import torch
@@ -12,15 +14,16 @@ from hfaccel.kernels import runtime
 from hfaccel.kernels.runtime import ceil_div, jit, next_power_of_two, pdl_wait, tl
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
 MAX_TILE = 2048
 
 
 def act_and_mul_reference(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
-    if activation == "sigmoid":
-        activated = torch.sigmoid(gate)
-    else:
-        activated = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")
-    return (activated * up).flatten(1)
+    return (ACTIVATIONS[activation](gate) * up).flatten(1)
 
 
 def act_and_mul(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
@@ -52,14 +55,9 @@ def act_and_mul(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
 
 
 @jit()
-def silu_and_mul(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
-    return gate / (1.0 + tl.exp(-gate)) * up
-
-
-@jit()
 def activate_and_mul(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
-        result = silu_and_mul(gate, up)
+        result = gate / (1.0 + tl.exp(-gate)) * up
     elif ACTIVATION == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2 x).
         doubled = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
         result = gate / (1.0 + tl.exp(-doubled)) * up

@@ -97,6 +97,7 @@ class LayerOps(NamedTuple):
         x: Tensor,
         experts: Experts | OpaqueModule,
         seq_lens: Tensor | None,
+        router_input: Tensor | None = None,
     ) -> None:
         """Add the experts' output for x to the residual. `seq_lens` is 0 for padding rows."""
         if isinstance(experts, OpaqueModule):
@@ -104,7 +105,8 @@ class LayerOps(NamedTuple):
         # A router that computes in fp32 may have fp32 weights, which a half product would round.
         router, is_wider = experts.router, experts.router.dtype != x.dtype
         needs_fp32 = is_wider and getattr(router.weight, "dtype", None) == torch.float32
-        router_args = (self.linear(x.float() if needs_fp32 else x, router), experts.rule)
+        routed = x if router_input is None else router_input
+        router_args = (self.linear(routed.float() if needs_fp32 else routed, router), experts.rule)
         if self.triton:
             routing = route(*router_args, seq_lens if self.skinny else None)
             addends = apply_experts(x, experts, routing, self.skinny)

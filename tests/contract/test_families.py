@@ -27,7 +27,8 @@ NOT_REPEATED = {
     "test_models_are_sensitive_enough_to_show_mistakes",
 }
 _RECURRENT = ["qwen3_next", "qwen3_5", "qwen3_5_moe"]
-ROPE_PER_LAYER_TYPE = ("gemma3", "gemma4", "olmo3")  # They ignore or refuse flat parameters.
+_GEMMA4 = ("gemma4", "gemma4_moe", "gemma4_unified")
+ROPE_PER_LAYER_TYPE = ("gemma3", *_GEMMA4, "olmo3")  # They ignore or refuse flat parameters.
 INAPPLICABLE = {
     # Stock fails these too: they assume Llama's modules, cache layers or config fields.
     "test_hook_on_an_inner_module_fires_and_takes_effect": ["arctic", "gpt_oss"],
@@ -69,12 +70,15 @@ def in_llamas_place(request, monkeypatch):
     def build_instead(_="llama", seed=0, **overrides):
         if family in ROPE_PER_LAYER_TYPE and (rope := overrides.get("rope_parameters")):
             overrides["rope_parameters"] = {"full_attention": rope, "sliding_attention": dict(rope)}
+        if family == "ministral3" and (rope := overrides.get("rope_parameters")):
+            growth = {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 8}
+            overrides["rope_parameters"] = growth | rope
         return build(family, seed, **TINY.get(family, {}) | overrides)
 
     for module in (test_dropin, pairs):
         monkeypatch.setattr(module, "build_model", build_instead)
     # torch's memory-efficient attention, and so stock, is wrong for 65 queries on one KV head.
-    with sdpa_kernel(SDPBackend.MATH) if family == "gemma4" else nullcontext():
+    with sdpa_kernel(SDPBackend.MATH) if family in _GEMMA4 else nullcontext():
         yield
 
 

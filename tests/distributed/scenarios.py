@@ -183,7 +183,7 @@ def tensor():
 def tensor_on_other_families():
     """Every family for which transformers has a plan."""
     for family in TINY:
-        stock = whole(family, **{"num_global_key_value_heads": 2} if family == "gemma4" else {})
+        stock = whole(family, **{"num_global_key_value_heads": 2} if "gemma4" in family else {})
         if family in FAMILIES or not stock.config.base_model_tp_plan:
             continue
         model = hfaccel.patch(load_split(stock, tp_plan="auto", tp_size=2), executor="fused")

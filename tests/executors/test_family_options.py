@@ -34,11 +34,13 @@ def test_phi3_passing_its_original_context_length(length):
     [
         ("gemma2", {"hidden_activation": "relu"}, "activation"),
         ("gemma3", {"use_bidirectional_attention": True}, "not causal"),
+        ("granite4", {"num_local_experts": 4}, "experts"),
+        ("granite4", {"position_embedding_type": "nope"}, "without RoPE"),
         (
-            "gemma4",
-            {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
-            | {"moe_intermediate_size": 16},
-            "enable_moe_block",
+            "granite4",
+            {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_head": 32}
+            | {"mamba_d_state": 8, "mamba_chunk_size": 8},
+            "Mamba layers",
         ),
     ],
 )

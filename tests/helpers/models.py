@@ -26,12 +26,7 @@ _HYBRID = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 8,
 }
-_DEEPSEEK = {
-    "num_key_value_heads": 4,
-    "kv_lora_rank": 32,
-    "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 16,
-    "v_head_dim": 24,
+_GROUPED_EXPERTS = {
     "first_k_dense_replace": 1,
     "n_routed_experts": 8,
     "num_experts_per_tok": 3,
@@ -39,6 +34,34 @@ _DEEPSEEK = {
     "n_group": 4,
     "topk_group": 2,
     "routed_scaling_factor": 1.5,
+}
+_DEEPSEEK = _GROUPED_EXPERTS | {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+}
+_GEMMA4 = _GEMMA | {
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 8.0,
+}
+_GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 0.8,
+}
+_GROWING_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 1e4,
+    "factor": 64.0,
+    "original_max_position_embeddings": 8,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
 }
 # Settings with which what is special about a family changes the answer.
 TINY = {
@@ -60,32 +83,42 @@ TINY = {
     "gemma2": _GEMMA
     | {"query_pre_attn_scalar": 20, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 8.0},
     "gemma3": _GEMMA | {"query_pre_attn_scalar": 20},
-    "gemma4": _GEMMA
+    "gemma4": _GEMMA4
     | {
         "num_hidden_layers": 4,
         "layer_types": 2 * _MIXED_WINDOWS["layer_types"],
         "num_kv_shared_layers": 2,
-        "global_head_dim": 32,
-        "num_global_key_value_heads": 1,
-        "attention_k_eq_v": True,
         "vocab_size_per_layer_input": 104,
         "hidden_size_per_layer_input": 8,
-        "final_logit_softcapping": 8.0,
     },
     "phi3": {"partial_rotary_factor": 0.75},
     "glm4": {"head_dim": 16},
     "olmo2": {},
     "olmo3": _MIXED_WINDOWS,
-    "granite": {
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.6,
-        "attention_multiplier": 0.2,
-        "logits_scaling": 0.8,
-    },
+    "granite": _GRANITE,
     "smollm3": {"no_rope_layers": [1, 0], "tie_word_embeddings": False},
     "gpt_oss": _EXPERTS | _MIXED_WINDOWS | {"head_dim": 16, "swiglu_limit": 2.0},
     "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None, "topk_method": "group_limited_greedy"},
     "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 24},
+    "ministral3": {"head_dim": 16, "rope_parameters": _GROWING_QUERIES},
+    "gemma4_moe": _GEMMA4
+    | {
+        "hidden_size_per_layer_input": 0,
+        "enable_moe_block": True,
+        "num_experts": 8,
+        "top_k_experts": 3,
+        "moe_intermediate_size": 32,
+    },
+    "gemma4_unified": _GEMMA4,
+    "glm4_moe": _GROUPED_EXPERTS | {"head_dim": 16, "use_qk_norm": True, "attention_bias": True},
+    "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 24, "n_group": 1, "topk_group": 1},
+    "granite4": _GRANITE
+    | {
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "shared_intermediate_size": 112,
+    },
 }
 ON_GPU = DEVICE.type == "cuda"
 RETURNED = {"return_dict_in_generate": True}

@@ -54,6 +54,12 @@ FAMILIES = {
     "gpt_oss": transformers.GptOssForCausalLM,
     "deepseek_v2": transformers.DeepseekV2ForCausalLM,
     "deepseek_v3": transformers.DeepseekV3ForCausalLM,
+    "ministral3": transformers.Ministral3ForCausalLM,
+    "gemma4_moe": transformers.Gemma4ForCausalLM,
+    "gemma4_unified": transformers.Gemma4UnifiedForCausalLM,
+    "glm4_moe": transformers.Glm4MoeForCausalLM,
+    "glm4_moe_lite": transformers.Glm4MoeLiteForCausalLM,
+    "granite4": transformers.GraniteMoeHybridForCausalLM,
 }
 
 # Newer transformers renamed `past_key_values` to `cache` and accepts both.
@@ -96,7 +102,7 @@ def build_model(family="llama", seed=0, **overrides):
         buffers = (x for x in model.named_buffers() if x[0].endswith(("bias", "layer_scalar")))
         for name, parameter in (*model.named_parameters(), *buffers):
             noise = torch.randn(parameter.shape, generator=generator)
-            if "norm" in name or "scalar" in name:
+            if "norm" in name or name.endswith(("scalar", "scale")):
                 parameter.copy_(parameter + 0.2 * noise)
             elif name.endswith("bias") or parameter.ndim == 1:
                 parameter.copy_(0.2 * noise)

@@ -94,20 +94,25 @@ class StageDecoder(NamedTuple):
 
     def layer(self, layer: Layer, residual: Residual, output_tokens: Tensor | None) -> Residual:
         mlp, moe, dtype = layer.mlp, layer.moe, self.spec.compute_dtype
-        # Beside a dense MLP, the experts read the residual from before attention.
-        moe_input = self.ops.norm(residual, moe.norm, dtype) if mlp and moe else None
+        moe_input = None
+        if mlp and moe and not layer.joint_norm:
+            moe_input = self.ops.norm(residual, moe.norm, dtype)
         self.mixer(layer.mixer, residual)
         residual.reduce(self.is_warm_up)
         if output_tokens is not None:
             output_tokens = output_tokens.to(residual.hidden_states.device)
             residual = residual.select(output_tokens)
             moe_input = None if moe_input is None else moe_input[output_tokens]
-        if mlp:
-            self.mlp(mlp, residual)
-        if moe:
+        if mlp and moe and layer.joint_norm:
+            self.mlp_beside_moe(mlp, moe, layer.joint_norm, residual)
+        elif moe:
+            if mlp:
+                self.mlp(mlp, residual)
             if moe_input is None:
                 moe_input = self.ops.norm(residual, moe.norm, dtype)
             self.moe(moe, moe_input, residual)
+        elif mlp:
+            self.mlp(mlp, residual)
         residual.reduce(self.is_warm_up)
         if layer.input_gate:
             self.add_layer_input(layer.input_gate, residual, output_tokens)
@@ -133,6 +138,8 @@ class StageDecoder(NamedTuple):
             metadata = info.attention[attention.cache_group]
             cos_sin = None if attention.rope is None else info.cos_sin[:, :, attention.rope]
             query, key, value, gate = attention.heads(projected)
+            if attention.query_grows:
+                query = query * info.cos_sin[:, :1, -1:].to(query.dtype)
             operands = (query, key, value, cos_sin, params, metadata)
             if info.phase is Phase.DECODE:
                 output = backend.decode_attention(*operands)
@@ -196,10 +203,28 @@ class StageDecoder(NamedTuple):
         intermediate = self.ops.norm_glu(residual, mlp.norm, mlp.gate_up, mlp.activation)
         self.ops.add_linear(residual, intermediate, mlp.down, mlp.post_norm)
 
-    def moe(self, moe: MoE, x: Tensor, residual: Residual) -> None:
+    def mlp_beside_moe(self, mlp: MLP, moe: MoE, joint_norm: RMSNorm, residual: Residual) -> None:
+        ops = self.ops
+        dtype = self.spec.compute_dtype
+        x = ops.norm(residual, moe.norm, dtype)
+        router_input = ops.norm(residual, moe.router_norm, dtype)
+        intermediate = ops.norm_glu(residual, mlp.norm, mlp.gate_up, mlp.activation)
+        # Each result is summed, over experts and ranks, and normalised before the two meet.
+        dense, sparse = map(Residual, residual.hidden_states.new_zeros(2, *x.shape))
+        ops.add_linear(dense, intermediate, mlp.down)
+        self.moe(moe, x, sparse, router_input)
+        for branch, post_norm in ((dense, mlp.post_norm), (sparse, moe.post_norm)):
+            branch.reduce(self.is_warm_up)
+            residual.add(ops.norm(branch, post_norm, self.spec.dtype)[None])
+        residual.post_norm = joint_norm
+
+    def moe(
+        self, moe: MoE, x: Tensor, residual: Residual, router_input: Tensor | None = None
+    ) -> None:
         ops, shared, seq_lens = self.ops, moe.shared, self.batch_info.attention[0].seq_lens
         # Only a graph has padding rows, and it is on one device.
-        ops.add_experts(residual, x, moe.experts, seq_lens if seq_lens.device == x.device else None)
+        live = seq_lens if seq_lens.device == x.device else None
+        ops.add_experts(residual, x, moe.experts, live, router_input)
         if shared is None:
             return
         intermediate = ops.norm_glu(Residual(x), None, shared.gate_up, shared.activation)

@@ -33,11 +33,22 @@ _GEMMA = dict(
     ),
     sliding_window=layer_window,
 )
+_GEMMA4 = _GEMMA | dict(layer_scalar=True, qk_norm="per head", value_norm=True, shared_kv=True)
+_GRANITE = dict(
+    input_scale=lambda base_model: base_model.embedding_multiplier,
+    logit_scale=lambda config: 1 / config.logits_scaling,
+    residual_scale=lambda layer: layer.residual_multiplier,
+)
 _OLMO = dict(
     norms=NormNames(None, "post_attention_layernorm", None, "post_feedforward_layernorm"),
     qk_norm="across heads",
 )
-_DEEPSEEK = dict(latent_attention=True, fp32_router=True, shared_expert="shared_experts")
+_DEEPSEEK_EXPERTS = dict(fp32_router=True, shared_expert="shared_experts")
+_DEEPSEEK_V3 = _DEEPSEEK_EXPERTS | dict(
+    latent_attention=True,
+    interleaved_rope=lambda attention: attention.config.rope_interleave,
+    routing=settings.deepseek_v3_routing,
+)
 _QWEN_SHARED_EXPERT = dict(shared_expert="shared_expert", shared_expert_gate="shared_expert_gate")
 _QWEN_HYBRID = dict(
     zero_centered_norms=True, partial_rope=True, qk_norm="per head", gated_attention=True
@@ -53,6 +64,12 @@ FAMILIES = (
     _LLAMA,
     _MISTRAL,
     _stock("Ministral", "ministral", sliding_window=layer_window),
+    _stock(
+        "Ministral3",
+        "ministral3",
+        sliding_window=config_window,
+        query_growth=settings.ministral3_growth,
+    ),
     _stock("Mixtral", "mixtral", sliding_window=config_window),
     _stock("Qwen2", "qwen2", sliding_window=layer_window),
     _stock(
@@ -130,13 +147,16 @@ FAMILIES = (
     _stock(
         "Gemma4Text",
         "gemma4",
-        **_GEMMA,
+        **_GEMMA4,
         classes={"ForCausalLM": "Gemma4ForCausalLM", "RMSNorm": "Gemma4RMSNorm"},
         layer_inputs=True,
-        uncovered=("enable_moe_block",),
-        qk_norm="per head",
-        value_norm=True,
-        shared_kv=True,
+        experts_beside_mlp=lambda layer: layer.enable_moe_block,
+    ),
+    _stock(
+        "Gemma4UnifiedText",
+        "gemma4_unified",
+        **_GEMMA4,
+        classes={"ForCausalLM": "Gemma4UnifiedForCausalLM", "RMSNorm": "Gemma4UnifiedRMSNorm"},
     ),
     _stock(
         "Phi3",
@@ -156,14 +176,34 @@ FAMILIES = (
         partial_rope=True,
         interleaved_rope=lambda attention: True,
     ),
+    _stock(
+        "Glm4Moe",
+        "glm4_moe",
+        **_DEEPSEEK_EXPERTS,
+        classes={"SparseMoeBlock": "Glm4MoeMoE", "TopKRouter": "Glm4MoeTopkRouter"},
+        partial_rope=True,
+        qk_norm="per head",
+        uses_qk_norm=lambda attention: attention.use_qk_norm,
+        routing=settings.deepseek_v3_routing,
+    ),
+    _stock(
+        "Glm4MoeLite",
+        "glm4_moe_lite",
+        **_DEEPSEEK_V3,
+        classes={"SparseMoeBlock": "Glm4MoeLiteMoE", "TopKRouter": "Glm4MoeLiteTopkRouter"},
+    ),
     _stock("Olmo2", "olmo2", **_OLMO),
     _stock("Olmo3", "olmo3", **_OLMO, sliding_window=layer_window),
+    _stock("Granite", "granite", **_GRANITE),
     _stock(
-        "Granite",
-        "granite",
-        input_scale=lambda base_model: base_model.embedding_multiplier,
-        logit_scale=lambda config: 1 / config.logits_scaling,
-        residual_scale=lambda layer: layer.residual_multiplier,
+        "GraniteMoeHybrid",
+        "granitemoehybrid",
+        **_GRANITE,
+        runs_every_layer=True,
+        uncovered=settings.granite_hybrid_parts,
+        feed_forward="shared_mlp",
+        mlp_linears=("input_linear", "output_linear"),
+        activation="activation",
     ),
     _stock(
         "SmolLM3",
@@ -186,8 +226,9 @@ FAMILIES = (
     _stock(
         "DeepseekV2",
         "deepseek_v2",
-        **_DEEPSEEK,
+        **_DEEPSEEK_EXPERTS,
         classes={"SparseMoeBlock": "DeepseekV2Moe", "TopKRouter": "DeepseekV2TopkRouter"},
+        latent_attention=True,
         rotary_form="complex",
         interleaved_rope=lambda attention: True,
         routing=settings.deepseek_v2_routing,
@@ -195,10 +236,8 @@ FAMILIES = (
     _stock(
         "DeepseekV3",
         "deepseek_v3",
-        **_DEEPSEEK,
+        **_DEEPSEEK_V3,
         classes={"SparseMoeBlock": "DeepseekV3MoE", "TopKRouter": "DeepseekV3TopkRouter"},
-        interleaved_rope=lambda attention: attention.config.rope_interleave,
-        routing=settings.deepseek_v3_routing,
     ),
     Family(
         "Arctic",
@@ -226,15 +265,17 @@ FAMILIES = (
         mlp_linears=("w1", "w3", "w2"),
     ),
 )
+_GEMMA4_WRAPPER: dict[str, Any] = dict(
+    applies_softcap=True, placeholders=settings.gemma4_placeholders
+)
 WRAPPERS = (
     Wrapper("Llava", _home("llava")),
     Wrapper("Mistral3", _home("mistral3")),
     Wrapper("Idefics3", _home("idefics3"), decoder="text_model"),
     Wrapper("SmolVLM", _home("smolvlm"), decoder="text_model"),
     Wrapper("Gemma3", _home("gemma3")),
-    Wrapper(
-        "Gemma4", _home("gemma4"), applies_softcap=True, placeholders=settings.gemma4_placeholders
-    ),
+    Wrapper("Gemma4", _home("gemma4"), **_GEMMA4_WRAPPER),
+    Wrapper("Gemma4Unified", _home("gemma4_unified"), **_GEMMA4_WRAPPER),
     Wrapper("Qwen2VL", _home("qwen2_vl")),
     Wrapper("Qwen2_5_VL", _home("qwen2_5_vl")),
     Wrapper("Qwen3VL", _home("qwen3_vl")),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
-from hfaccel.executors.fused.rotary import RotaryForm
+from hfaccel.executors.fused.rotary import QueryGrowth, RotaryForm
 from hfaccel.inspection import unpatched
 from hfaccel.kernels.moe.operands import RoutingRule
 from hfaccel.models.solar.modeling import Skips
@@ -30,20 +30,21 @@ class Family(NamedTuple):
     # The model
     scaled_embedding: bool = False  # Its class is the family's, and has an `embed_scale`.
     input_scale: Callable[[Any], float] = lambda base_model: 1.0
-    layer_inputs: bool = False  # Gemma 4's per-layer inputs, and its `layer_scalar`.
+    layer_inputs: bool = False  # Gemma 4's per-layer inputs.
     runs_every_layer: bool = False  # Not only the first `num_hidden_layers`.
     logit_scale: Callable[[Any], float] = lambda config: 1.0
     logit_softcap: Callable[[Any], float | None] = lambda config: None
     # On passing this many columns, generation drops its cache and computes every token again.
     restart_column: Callable[[Any], int | None] | None = None
+    uncovered: Callable[[Any], str | None] = lambda base_model: None  # What the decoder lacks.
 
     # A layer
     norms: NormNames = NormNames()
     zero_centered_norms: bool = False
     residual_scale: Callable[[Any], float] = lambda layer: 1.0
+    layer_scalar: bool = False  # A buffer of this name multiplies the layer's output.
     dropouts: tuple[str, ...] = ()
     skips: Callable[[Any], Skips | None] = lambda layer: None
-    uncovered: tuple[str, ...] = ()  # A layer's flags that the decoder has no part for.
 
     # RoPE
     rotary_form: RotaryForm = "halves"
@@ -56,6 +57,8 @@ class Family(NamedTuple):
     sliding_window: Callable[[Any], int | None] = lambda attention: None
     joined_qkv: bool = False
     qk_norm: Literal["per head", "across heads"] | None = None  # Before RoPE.
+    uses_qk_norm: Callable[[Any], bool] = lambda attention: True
+    query_growth: Callable[[Any], QueryGrowth | None] = lambda config: None
     value_norm: bool = False
     shared_kv: bool = False  # A layer may read another's KV, or use its keys as values.
     gated_attention: bool = False
@@ -74,6 +77,7 @@ class Family(NamedTuple):
     clamped_experts: bool = False  # gpt-oss's, which have biases, as does its router.
     shared_expert: str | None = None
     shared_expert_gate: str | None = None
+    experts_beside_mlp: Callable[[Any], bool] = lambda layer: False  # As Gemma 4 has them.
 
     def defines(self, cls: type, part: str) -> bool:
         """Whether `cls` is the family's own class for this part, such as "MLP"."""

@@ -38,6 +38,7 @@ class Attention(NamedTuple):
     cache_group: int
     rope: slice | None  # Its pairs in `BatchInfo.cos_sin`.
     is_gated: bool = False  # A query head is followed by a gate, whose sigmoid scales its output.
+    query_grows: bool = False  # By the factors at the end of `BatchInfo.cos_sin`.
 
     def heads(self, outputs: Sequence[Tensor]) -> Heads:
         """View the outputs of `inputs`."""
@@ -132,13 +133,16 @@ class MoE(NamedTuple):
     experts: Experts | OpaqueModule
     shared: MLP | None = None  # An expert that every token takes. It has no norm of its own.
     shared_gate: Linear | None = None  # The sigmoid of its one output weighs `shared`.
+    router_norm: RMSNorm | None = None  # If set, the router's input has this in place of `norm`.
+    post_norm: RMSNorm | None = None
 
     def fits(self, hidden_size: int) -> bool:
-        fits = norms_fit(hidden_size, self.norm)
+        fits = norms_fit(hidden_size, self.norm, self.router_norm, self.post_norm)
         if isinstance(self.experts, Experts):
             gate, up, down = (matrices[0].shape for matrices in self.experts.matrices)
             fits &= gate == up == down[::-1]
-            fits &= gate[1] == self.experts.router.weight.shape[1] == hidden_size
+            fits &= gate[1] == hidden_size
+            fits &= self.experts.router.weight.shape == (self.experts.addresses.shape[1], gate[1])
         fits &= self.shared is None or self.shared.fits(hidden_size)
         return fits and (not self.shared_gate or self.shared_gate.weight.shape == (1, hidden_size))
 
@@ -159,7 +163,11 @@ class LayerInputGate(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """One decoder layer. If it has both an MLP and experts, the experts read the layer's input."""
+    """One decoder layer.
+
+    If it has an MLP and experts, the experts read the layer's input, from before the mixer. With
+    a `joint_norm` they read what the MLP does, and the sum of both results takes that norm.
+    """
 
     mixer: Mixer
     mlp: MLP | None
@@ -167,10 +175,12 @@ class Layer(NamedTuple):
     input_gate: LayerInputGate | None = None
     multiplier: Tensor | None = None  # [1] Of the residual, at the layer's end.
     skips: Skips | None = None
+    joint_norm: RMSNorm | None = None
 
     def fits(self, hidden_size: int) -> bool:
         parts = (self.mixer, self.mlp, self.moe, self.input_gate)
-        return all(part.fits(hidden_size) for part in parts if part)
+        parts_fit = all(part.fits(hidden_size) for part in parts if part)
+        return parts_fit and norms_fit(hidden_size, self.joint_norm)
 
 
 def norms_fit(size: int, *norms: RMSNorm | None) -> bool:

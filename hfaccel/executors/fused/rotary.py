@@ -19,12 +19,23 @@ MAX_TOKENS_AHEAD = 8192
 RotaryForm = Literal["halves", "interleaved", "pairs", "complex"]
 
 
+class QueryGrowth(NamedTuple):
+    """Queries are multiplied by 1 + rate * log(1 + position // span)."""
+
+    rate: float
+    span: int
+
+    def factors(self, positions: Tensor) -> Tensor:
+        return (positions / self.span).floor().log1p() * self.rate + 1
+
+
 class RotarySpec(NamedTuple):
     module: Any
     form: RotaryForm
     # Those that it is asked for, or one None. Their pairs lie side by side in `cos_sin`.
     layer_types: tuple[str | None, ...]
     is_multimodal: bool  # It takes three positions per token, which are equal for text.
+    query_growth: QueryGrowth | None  # Its factors follow the last pair in `cos_sin`.
 
     def cos_sin(self, like: Tensor, position_ids: Tensor) -> Tensor:
         """Turn [tokens] into [tokens, 2, pairs]."""
@@ -38,6 +49,9 @@ class RotarySpec(NamedTuple):
             elif self.form == "interleaved":
                 cos, sin = cos[..., ::2], sin[..., ::2]
             parts.append(torch.stack([cos[0], sin[0]], 1))
+        if self.query_growth:
+            factors = self.query_growth.factors(position_ids).to(parts[0])
+            parts.append(factors.view(-1, 1, 1).expand(-1, 2, 1))
         return parts[0] if len(parts) == 1 else torch.cat(parts, 2)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from transformers.integrations import sdpa_attention
 
 from hfaccel.errors import Unsupported
+from hfaccel.executors.fused.rotary import QueryGrowth
 from hfaccel.kernels.moe.operands import RoutingRule
 
 
@@ -46,6 +47,22 @@ def attention_softcap(attention: Any) -> float | None:
 
 def final_softcap(config: Any) -> float | None:
     return config.final_logit_softcapping
+
+
+def ministral3_growth(config: Any) -> QueryGrowth:
+    names = ("llama_4_scaling_beta", "original_max_position_embeddings")
+    rate, span = map(config.rope_parameters.get, names)
+    if rate is None or span is None:
+        raise Unsupported(f"`rope_parameters` lacks {' or '.join(names)}")
+    return QueryGrowth(rate, span)
+
+
+def granite_hybrid_parts(base_model: Any) -> str | None:
+    if any(getattr(layer, "mamba", None) is not None for layer in base_model.layers):
+        return "Mamba layers"
+    if any(getattr(layer, "has_experts", False) for layer in base_model.layers):
+        return "Granite's experts"
+    return "a model without RoPE" if base_model.rotary_emb is None else None
 
 
 def qwen_routing(block: Any) -> RoutingRule:

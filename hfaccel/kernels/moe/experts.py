@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.activation import act_and_mul
+from hfaccel.kernels.activation import ACTIVATIONS, act_and_mul
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
 from hfaccel.kernels.gemm.packed.tiles import packed_expert_tile
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
@@ -30,7 +30,8 @@ MIN_ROWS_TO_UNPACK = 256  # Per expert. From there on, torch's GEMM repays a hos
 
 def apply_experts_reference(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
     if experts.clamped is None:
-        return mix_experts_reference(x, experts.matrices, routing)[None]
+        activation = ACTIVATIONS[experts.activation]
+        return mix_experts_reference(x, experts.matrices, routing, activation)[None]
     (gate, up, down), (alpha, limit) = experts.matrices, experts.clamped
     pairs = SortedPairs(routing, len(down))
     gates, ups = pairs.multiply_gate_up(pairs.gather(x), gate, up)
@@ -45,10 +46,7 @@ def apply_experts_reference(x: Tensor, experts: Experts, routing: Routing) -> Te
 
 
 def mix_experts_reference(
-    x: Tensor,
-    matrices: tuple[Any, ...],
-    routing: Routing,
-    activation: Callable[..., Tensor] = F.silu,
+    x: Tensor, matrices: tuple[Any, ...], routing: Routing, activation: Callable[..., Tensor]
 ) -> Tensor:
     """Return the weighted sum of each token's experts."""
     gate, up, down = matrices
@@ -109,7 +107,8 @@ def _apply_unpacked_experts(x: Tensor, experts: Experts, routing: Routing) -> Te
         if len(own):
             tokens, choices = own // top_k, own % top_k
             rows = x[tokens]
-            inner = act_and_mul(multiply(rows, gate[expert]), multiply(rows, up[expert]), "silu")
+            gates, ups = (multiply(rows, role[expert]) for role in (gate, up))
+            inner = act_and_mul(gates, ups, experts.activation)
             weights = routing.topk_weights[tokens, choices, None]
             result[choices, tokens] = multiply(inner, down[expert]).mul_(weights)
     return result

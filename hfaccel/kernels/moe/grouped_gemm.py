@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.activation import silu_and_mul
+from hfaccel.kernels.activation import activate_and_mul
 from hfaccel.kernels.gemm.tiles import GemmTile
 from hfaccel.kernels.gemm.weights import storage_of
 from hfaccel.kernels.moe.main_loop import columns_main_loop, rows_main_loop
@@ -58,6 +58,7 @@ def grouped_gemm(
         K=source.shape[-1],
         N=out_features,
         IS_GATE_UP=is_gate_up,
+        ACTIVATION=experts.activation,
         AS_COLUMNS=as_columns,
         TRANSPOSED=experts.clamped is not None,
         ALIGNMENT=16 if experts.aligned else sample_weight.itemsize,
@@ -96,6 +97,7 @@ def _grouped_gemm(
     K: tl.constexpr,
     N: tl.constexpr,
     IS_GATE_UP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     AS_COLUMNS: tl.constexpr,
     TRANSPOSED: tl.constexpr,
     ALIGNMENT: tl.constexpr,
@@ -192,7 +194,7 @@ def _grouped_gemm(
                     up_acc *= _scales_of(addresses + 4 * NUM_EXPERTS, n_offsets, n_mask)
 
             if IS_GATE_UP:
-                acc, target_row = gating(acc, up_acc, clamped), pair
+                acc, target_row = gating(acc, up_acc, clamped, ACTIVATION), pair
             else:
                 if not waits_late:
                     routing_weights = tl.load(topk_weights + pair, m_mask, 0.0)
@@ -222,9 +224,11 @@ def _scales_of(address: tl.tensor, n_offsets: tl.tensor, n_mask: tl.tensor) -> t
 
 
 @jit()
-def gating(gate: tl.tensor, up: tl.tensor, clamped: tl.tuple) -> tl.tensor:
+def gating(
+    gate: tl.tensor, up: tl.tensor, clamped: tl.tuple, ACTIVATION: tl.constexpr
+) -> tl.tensor:
     if clamped is None:
-        result = silu_and_mul(gate, up)
+        result = activate_and_mul(gate, up, ACTIVATION)
     else:
         alpha, limit = clamped
         gate = tl.where(gate > limit, limit, gate)  # Unlike `tl.minimum`, this keeps NaN.

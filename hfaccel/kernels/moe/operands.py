@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from hfaccel.kernels.activation import Activation
 from hfaccel.kernels.operands import AllReduce, Linear
 from hfaccel.kernels.runtime import upload
 
@@ -22,6 +23,7 @@ class RoutingRule(NamedTuple):
     # its best expert's, or with `sigmoid` the sum of its best two.
     num_groups: int = 1
     top_groups: int = 1
+    expert_scales: Tensor | None = None  # [experts] Each multiplies its expert's weights too.
 
 
 class ClampedGating(NamedTuple):
@@ -44,6 +46,7 @@ class Experts(NamedTuple):
     # These two are gpt-oss's, and imply its layout; see `clamped_experts`.
     clamped: ClampedGating | None = None
     biases: tuple[Tensor, Tensor] | None = None
+    activation: Activation = "silu"  # Unless they are `clamped`.
 
 
 def stack_addresses(stacks: Sequence[Tensor]) -> np.ndarray:

@@ -46,6 +46,7 @@ def packed_grouped_gemm(
         K=source.shape[-1],
         N=out_features,
         IS_GATE_UP=is_gate_up,
+        ACTIVATION=experts.activation,
         GROUP_M=group_m,
         LOAD=weight.format.load,
         UNPACK=weight.format.unpack,
@@ -76,6 +77,7 @@ def _packed_grouped_gemm(
     K: tl.constexpr,
     N: tl.constexpr,
     IS_GATE_UP: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     GROUP_M: tl.constexpr,
     LOAD: tl.constexpr,
     UNPACK: tl.constexpr,
@@ -131,7 +133,7 @@ def _packed_grouped_gemm(
         if biases is not None:
             acc += tl.load(biases + 2 * (expert * N + n)).to(tl.float32)
             up_acc += tl.load(biases + 2 * (expert * N + n) + 1).to(tl.float32)
-        acc, target_row = gating(acc, up_acc, clamped), pair
+        acc, target_row = gating(acc, up_acc, clamped, ACTIVATION), pair
     else:
         if biases is not None:
             acc += tl.load(biases + expert * N + n).to(tl.float32)

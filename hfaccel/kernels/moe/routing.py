@@ -33,6 +33,8 @@ def route_reference(logits: Tensor, rule: RoutingRule) -> Routing:
     if rule.renormalize:
         total = topk_weights.sum(-1, keepdim=True)
         topk_weights /= total + 1e-20 if rule.sigmoid else total
+    if rule.expert_scales is not None:
+        topk_weights = topk_weights * rule.expert_scales[topk_ids]
     return Routing(topk_ids.int(), topk_weights if rule.scale == 1 else topk_weights * rule.scale)
 
 
@@ -55,6 +57,7 @@ def route(logits: Tensor, rule: RoutingRule, seq_lens: Tensor | None = None) -> 
     _route[(num_tokens,)](
         logits,
         rule.choice_bias,
+        rule.expert_scales,
         seq_lens,
         *routing,
         float(rule.scale),
@@ -78,6 +81,7 @@ def route(logits: Tensor, rule: RoutingRule, seq_lens: Tensor | None = None) -> 
 def _route(
     logits: tl.tensor,
     choice_bias: tl.tensor,
+    expert_scales: tl.tensor,
     seq_lens: tl.tensor,
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
@@ -97,6 +101,8 @@ def _route(
     group, member = slot // GROUP_SIZE_PADDED, slot % GROUP_SIZE_PADDED
     expert, exists = group * GROUP_SIZE + member, (group < NUM_GROUPS) & (member < GROUP_SIZE)
     bias = 0.0 if choice_bias is None else tl.load(choice_bias + expert, exists, 0.0).to(tl.float32)
+    if expert_scales is not None:
+        scale *= tl.load(expert_scales + expert, exists, 0.0).to(tl.float32)
     pdl_wait(USE_PDL, EAGER=False)
 
     is_live = True if seq_lens is None else tl.load(seq_lens + token) > 0

@@ -45,7 +45,8 @@ def extract_attention(context: Context, module: Any, layer_idx: int) -> Attentio
         softcap=family.softcap(module),
     )
     context.graph_key.append((*params, num_heads, len(inputs), group))
-    params = _with_norms(context, parts, params, source is None)
+    if family.uses_qk_norm(module):
+        params = _with_norms(context, parts, params, source is None)
     sizes = (num_heads, num_kv_heads) if params.norms_span_heads else (1, 1)
     check_fit(norms_fit(sizes[0] * head_dim, params.query_norm))
     check_fit(norms_fit(sizes[1] * head_dim, params.key_norm, params.value_norm))
@@ -54,7 +55,10 @@ def extract_attention(context: Context, module: Any, layer_idx: int) -> Attentio
 
     rope = rope_pairs(context, layer_idx, head_dim) if family.uses_rope(module) else None
     context.graph_key.append(rope is None)
-    attention = Attention(inputs, num_heads, head_dim, params, group, rope, family.gated_attention)
+    grows = family.query_growth(context.config) is not None
+    attention = Attention(
+        inputs, num_heads, head_dim, params, group, rope, family.gated_attention, grows
+    )
     if family.shared_kv and module.store_full_length_kv:
         context.kv_sources[module.layer_type] = attention
     return attention

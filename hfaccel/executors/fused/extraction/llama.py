@@ -8,7 +8,7 @@ from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.delta_rule import extract_delta_rule
 from hfaccel.executors.fused.extraction.latent_attention import extract_latent_attention
 from hfaccel.executors.fused.extraction.linears import extract_linear
-from hfaccel.executors.fused.extraction.moe import extract_moe
+from hfaccel.executors.fused.extraction.moe import extract_gemma_moe, extract_moe
 from hfaccel.executors.fused.extraction.parts import (
     check_no_dropout,
     extract_activation,
@@ -45,9 +45,6 @@ def top_modules(context: Context, model: Any) -> TopModules:
 
 def extract_layer(context: Context, module: Any, layer_idx: int) -> Layer:
     parts, family = context.children(module, "DecoderLayer"), context.family
-    for name in family.uncovered:
-        if getattr(module, name):
-            raise Unsupported(f"`{name}` is set")
     for name in family.dropouts:
         check_no_dropout(context, parts[name])
     mlp, moe = _extract_feed_forward(context, parts)
@@ -57,13 +54,22 @@ def extract_layer(context: Context, module: Any, layer_idx: int) -> Layer:
     if mlp and scale != 1:
         mixer = mixer._replace(output=mixer.output._replace(scale=scale))
         mlp = mlp._replace(down=mlp.down._replace(scale=scale))
-    if not family.layer_inputs:
-        return Layer(mixer, mlp, moe, skips=skips)
-    multiplier = extract_small_tensor(context, module.layer_scalar)
-    check_fit(multiplier.numel() == 1)
-    return Layer(
-        mixer, mlp, moe, _extract_input_gate(context, module, parts, layer_idx), multiplier
-    )
+    layer = Layer(mixer, mlp, moe, skips=skips)
+    if mlp and family.experts_beside_mlp(module):
+        layer = layer._replace(
+            mlp=mlp._replace(
+                post_norm=extract_norm(context, parts["post_feedforward_layernorm_1"])
+            ),
+            moe=extract_gemma_moe(context, parts),
+            joint_norm=mlp.post_norm,
+        )
+    if family.layer_inputs:
+        layer = layer._replace(input_gate=_extract_input_gate(context, module, parts, layer_idx))
+    if family.layer_scalar:
+        multiplier = extract_small_tensor(context, module.layer_scalar)
+        check_fit(multiplier.numel() == 1)
+        layer = layer._replace(multiplier=multiplier)
+    return layer
 
 
 def _extract_mixer(context: Context, layer: Any, parts: dict[str, Any], layer_idx: int) -> Mixer:

@@ -49,6 +49,8 @@ def extract_model(
     """Describe the model for the decoder. Raises Unsupported for what that would not reproduce."""
     (family, _), wrapper, decoder = family_of(model), wrapper_of(model), decoder_of(model)
     context = Context(decoder, family, ranks, autocast)
+    if part := family.uncovered(decoder):
+        raise Unsupported(f"there is no fused decoder for {part}")
     _check_config(context)
     compressed = compressed_linears(model)
     if wrapper:
@@ -89,6 +91,8 @@ def extract_model(
         raise Unsupported("no layer has attention with RoPE")
     input_scale = family.input_scale(decoder)
     logit_scale, softcap = _logit_settings(context, model, wrapper)
+    growth = family.query_growth(config)
+    layer_types = tuple(context.rope_pairs)
     spec = ModelSpec(
         modules=modules,
         embedding=embedding,
@@ -96,7 +100,7 @@ def extract_model(
         input_scale=input_scale,
         layer_inputs=layer_inputs,
         rotary=RotarySpec(
-            modules.rotary, family.rotary_form, tuple(context.rope_pairs), family.multimodal_rope
+            modules.rotary, family.rotary_form, layer_types, family.multimodal_rope, growth
         ),
         stages=stages,
         norm=norm,
@@ -112,7 +116,7 @@ def extract_model(
         varlen_functions=tuple(_varlen_function(config, group) for group in groups),
         ranks=ranks,
         pipeline=pipeline,
-        graph_key=(*context.graph_key, placeholders, input_scale, logit_scale, softcap),
+        graph_key=(*context.graph_key, placeholders, input_scale, logit_scale, softcap, growth),
         graph_obstacle=_why_stages_have_no_graphs(stages, pipeline) or context.graph_obstacle,
         tokens_are_independent=context.tokens_are_independent,
         num_opaque_modules=context.num_opaque_modules,

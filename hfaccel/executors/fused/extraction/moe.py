@@ -11,7 +11,12 @@ from hfaccel.errors import Unsupported
 from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.linears import extract_all_reduce, extract_linear
 from hfaccel.executors.fused.extraction.opaque import check_callable, extract_opaque
-from hfaccel.executors.fused.extraction.parts import activation_in, extract_mlp, mlp_modules
+from hfaccel.executors.fused.extraction.parts import (
+    activation_in,
+    extract_mlp,
+    extract_norm,
+    mlp_modules,
+)
 from hfaccel.executors.fused.extraction.tensors import (
     extract_matrix,
     extract_small_tensor,
@@ -60,8 +65,6 @@ def extract_moe(context: Context, block: Any, norm: RMSNorm | None) -> MoE:
         experts = extract(context, parts["experts"], router, rule)
     if experts is None:
         return MoE(norm, extract_opaque(context, block, ()))
-    if experts.router.out_features != experts.addresses.shape[1]:
-        raise Unsupported("the router does not fit the experts")
 
     shared = shared_gate = None
     if family.shared_expert:
@@ -70,6 +73,28 @@ def extract_moe(context: Context, block: Any, norm: RMSNorm | None) -> MoE:
     if family.shared_expert_gate:
         shared_gate = extract_linear(context, parts[family.shared_expert_gate])
     return MoE(norm, experts, shared, shared_gate)
+
+
+def extract_gemma_moe(context: Context, layer_parts: dict[str, Any]) -> MoE:
+    """Extract Gemma 4's router, experts and their norms, which all belong to the layer itself."""
+    module = layer_parts["router"]
+    parts = context.children(module, "Router")
+    router_norm = extract_norm(context, parts["norm"])
+    check_fit(router_norm.weight is None)
+    router_norm = router_norm._replace(weight=extract_small_tensor(context, module.scale))
+    router = extract_linear(context, parts["proj"])._replace(scale=module.scalar_root_size)
+    context.graph_key.append(router.scale)
+    rule = RoutingRule(module.config.top_k_experts, True, expert_scales=module.per_expert_scale)
+    rule = _checked_rule(context, rule, router.out_features)
+    experts = _gated_experts(context, layer_parts["experts"], router, rule)
+    if experts is None:
+        raise Unsupported(f"no kernel reads a {type(layer_parts['experts']).__name__}")
+    return MoE(
+        extract_norm(context, layer_parts["pre_feedforward_layernorm_2"]),
+        experts,
+        router_norm=router_norm,
+        post_norm=extract_norm(context, layer_parts["post_feedforward_layernorm_2"]),
+    )
 
 
 def _extract_router(context: Context, module: Any, experts: Any) -> Linear | None:
@@ -95,28 +120,34 @@ def _checked_rule(context: Context, rule: RoutingRule, num_experts: int) -> Rout
     group_size = num_experts // rule.num_groups
     if not 0 < rule.top_k <= rule.top_groups * group_size or (rule.sigmoid and group_size < 2):
         raise Unsupported("num_experts_per_tok or the router does not fit the experts")
-    context.graph_key.append(rule._replace(choice_bias=None))
-    if rule.choice_bias is None:
-        return rule
-    check_fit(rule.choice_bias.shape == (num_experts,))
-    return rule._replace(choice_bias=extract_small_tensor(context, rule.choice_bias))
+    context.graph_key.append(rule._replace(choice_bias=None, expert_scales=None))
+
+    def per_expert(tensor: Tensor | None) -> Tensor | None:
+        check_fit(tensor is None or tensor.shape == (num_experts,))
+        return None if tensor is None else extract_small_tensor(context, tensor)
+
+    return rule._replace(
+        choice_bias=per_expert(rule.choice_bias), expert_scales=per_expert(rule.expert_scales)
+    )
 
 
 def _gated_experts(
     context: Context, module: Any, router: Linear, rule: RoutingRule
 ) -> Experts | None:
-    weights = None
     if isinstance(module, nn.ModuleList):
         modules, activations = zip(*(mlp_modules(context, x) for x in module), strict=True)
-        weights = _separate_experts(context, list(modules)) if {*activations} == {"silu"} else None
+        activation, *others = set(activations)
+        weights = None if others else _separate_experts(context, list(modules))
     elif isinstance(module, DeepSpeedFPExperts) or context.is_stock(module, "Experts"):
-        is_silu = activation_in(context, module, "act_fn") == "silu"
-        weights = _stacked_experts(context, module) if is_silu else None
+        activation = activation_in(context, module, "act_fn")
+        weights = _stacked_experts(context, module)
+    else:
+        return None
     if weights is None:
         return None
     matrices, addresses, all_reduce = weights
     aligned, table = not (addresses[:3] % 16).any(), upload(addresses, context.device)
-    return Experts(router, matrices, table, aligned, rule, all_reduce)
+    return Experts(router, matrices, table, aligned, rule, all_reduce, activation=activation)
 
 
 def _clamped_experts(
