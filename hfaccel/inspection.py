@@ -98,9 +98,11 @@ def is_distributing(forward: Any) -> bool:
     return home_of(forward).startswith("transformers.distributed.")
 
 
-def call_alteration(module: nn.Module, may_be_sharded: bool = False) -> str | None:
-    """Describe what has been added to the module's call, if anything."""
-    if has_hooks(module):
+def call_alteration(
+    module: nn.Module, may_be_sharded: bool = False, hooks_from: str | None = None
+) -> str | None:
+    """Describe what has been added to the module's call, if anything. See `has_hooks`."""
+    if has_hooks(module, hooks_from):
         return "a hook"
     own = instance_forward(module)
     if own is not None and not (may_be_sharded and is_distributing(own)):
@@ -117,11 +119,12 @@ def has_global_hooks() -> bool:
     return bool(torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
 
 
-def has_hooks(module: nn.Module) -> bool:
+def has_hooks(module: nn.Module, hooks_from: str | None = None) -> bool:
+    """Hooks that the Python module `hooks_from` defines do not count."""
     if not (module._forward_pre_hooks or module._forward_hooks):
         return False
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return not all(map(_is_inert, hooks))
+    return not all(_is_inert(hook) or home_of(hook) == hooks_from for hook in hooks)
 
 
 def is_unpacking_hook(hook: Any) -> bool:

@@ -15,6 +15,7 @@ import torch
 import transformers
 from transformers.utils import find_adapter_config_file, has_file
 
+import hfaccel
 from hfaccel.cli import CommandError
 from hfaccel.cli.diagnosis import CONFIG_FILES, TOKENIZER_FILES, explained
 
@@ -96,6 +97,8 @@ def load_model(
             f"--image needs a decoder-only vision-language model, and {name!r} is a"
             f" {config.model_type} model"
         )
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        hfaccel.register_mxfp4()
     is_on_gpu = device.type == "cuda"
     model = load_weights(
         _auto_class(config, adapter, for_images),

@@ -10,6 +10,7 @@ from torch import Tensor
 from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import Activation, act_and_mul, act_and_mul_reference
 from hfaccel.kernels.gemm import tiles
+from hfaccel.kernels.gemm.packed.activations import rounded_input
 from hfaccel.kernels.gemm.packed.linear import (
     Tile,
     choose_tile,
@@ -18,6 +19,7 @@ from hfaccel.kernels.gemm.packed.linear import (
     packed_linear,
     takes_norm,
 )
+from hfaccel.kernels.gemm.packed.reference import round_activations_reference
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
 from hfaccel.kernels.gemm.skinny import linear_reference, skinny_gemm
 from hfaccel.kernels.gemm.weights import OpaqueModule, dequantize, dequantize_reference, storage_of
@@ -113,6 +115,9 @@ class LayerOps(NamedTuple):
         else:
             addends = apply_experts_reference(x, experts, route_reference(*router_args))
         residual.add(addends, experts.all_reduce)
+
+    def rounded_input(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return (rounded_input if self.triton else round_activations_reference)(x, weight)
 
     def merged_weight(self, linear: Linear) -> Tensor:
         """Return the linear's weight as a plain tensor, with its adapters added."""

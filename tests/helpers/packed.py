@@ -7,11 +7,11 @@ from hfaccel.kernels.gemm.packed.scaled_bytes import scaled_bytes
 from hfaccel.kernels.gemm.packed.weight import ActivationScheme, PackedWeight, Packing
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, as_packed
 from hfaccel.kernels.moe.operands import ClampedGating, Experts, RoutingRule
-from hfaccel.quantization.formats import awq, bnb, compressed, gptq, mxfp4
+from hfaccel.quantization.formats import awq, bnb, compressed, gptq, mxfp4, nvfp4
 
 WEIGHT_ONLY = (
     *("w4", "w4-zeros", "w4-channel", "w8-zeros", "gptq", "gptq8", "gptq-ordered", "awq"),
-    *("nf4", "nf4-nested", "fp8-tensor", "fp8-block", "int8-channel"),
+    *("nf4", "nf4-nested", "fp8-tensor", "fp8-block", "int8-channel", "nvfp4"),
 )
 WITH_ACTIVATIONS = ("fp8-dynamic", "fp8-static", "fp8-fine", "int8-dynamic")
 
@@ -52,6 +52,11 @@ def _packed_weight(name, outputs, inputs, dtype, group):
             offset = scales(size=2, dtype=torch.float32)
             tensors = (codes, codes[:blocks].flip(0), tensors[2], torch.rand(256), outer, offset)
         return PackedWeight(bnb.FORMAT, Packing(4, 64), shape, tensors)
+    if family == "nvfp4":
+        codes = words(outputs, inputs // 8).view(torch.uint8)
+        own = (torch.rand(outputs, inputs // 16) * 448).to(torch.float8_e4m3fn)
+        rounding = (ActivationScheme("fp4", 16, True), torch.tensor([301.0])) if variant else ()
+        return nvfp4.weight_of(codes, own, torch.tensor([700 * inputs**0.5]), *rounding)
 
     codes = (torch.randn(shape) * 40).clamp(-128, 127)
     codes = codes.to(torch.float8_e4m3fn if family == "fp8" else torch.int8)

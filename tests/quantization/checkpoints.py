@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from tests.helpers.pairs import DEVICE, build_model
 
@@ -26,6 +26,11 @@ COMPRESSED = {
         _FP8 | {"strategy": "group", "group_size": 32, "dynamic": True},
     ),
 }
+_FP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
+_FP4 |= {"scale_dtype": torch.float8_e4m3fn, "zp_dtype": torch.float8_e4m3fn}
+# The library unpacks these to bf16, whatever the model's type.
+NVFP4 = {"nvfp4a16": (_FP4, None), "nvfp4": (_FP4, _FP4 | {"dynamic": "local"})}
+FP8_KV = _FP8 | {"strategy": "tensor"}
 WITHOUT_KERNEL = {"w2a16": (_INT4 | {"num_bits": 2}, None)}
 
 
@@ -47,22 +52,31 @@ def aligned(model):
     return model
 
 
-def write_compressed(folder, name, model, ignore=("lm_head",)):
+def write_compressed(folder, name, model, ignore=("lm_head",), kv_scheme=None):
     pytest.importorskip("compressed_tensors")
     from compressed_tensors import ModelCompressor, quantization
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    weights, inputs = (COMPRESSED | WITHOUT_KERNEL)[name]
+    weights, inputs = (COMPRESSED | NVFP4 | WITHOUT_KERNEL)[name]
     scheme = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
-    config = quantization.QuantizationConfig(config_groups={"all": scheme}, ignore=list(ignore))
+    config = quantization.QuantizationConfig(
+        config_groups={"all": scheme}, ignore=list(ignore), kv_cache_scheme=kv_scheme
+    )
     quantization.apply_quantization_config(model.cpu(), config)
     for module in model.modules():
+        if hasattr(module, "k_scale"):
+            for scale in (module.k_scale, module.v_scale):  # The largest values saturate.
+                scale.data = 0.005 + 0.005 * torch.rand_like(scale)
         if not hasattr(module, "weight_scale"):
             continue
         blocks, groups = torch.atleast_2d(module.weight_scale).shape
         parts = module.weight.data.unflatten(1, (groups, -1)).unflatten(0, (blocks, -1))
         args = module.quantization_scheme.weights
-        found = calculate_qparams(parts.amin((1, 3)), parts.amax((1, 3)), args)
+        if (divisor := getattr(module, "weight_global_scale", None)) is not None:
+            divisor.data.fill_(6 * 448 / parts.abs().max().item())
+        if hasattr(module, "input_global_scale"):
+            module.input_global_scale.data.uniform_(200, 400)
+        found = calculate_qparams(parts.amin((1, 3)), parts.amax((1, 3)), args, divisor)
         for target, value in zip(
             (module.weight_scale, module.weight_zero_point), found, strict=True
         ):
@@ -73,6 +87,23 @@ def write_compressed(folder, name, model, ignore=("lm_head",)):
     compressor.compress_model(model)
     model.save_pretrained(folder)
     compressor.update_config(folder)
+    return folder
+
+
+def pack_experts(folder, name):
+    """Pack each expert's matrices too, as in published checkpoints. They are not linear layers."""
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization import QuantizationScheme
+
+    scheme = QuantizationScheme(targets=["Linear"], weights=COMPRESSED[name][0])
+    compressor = BaseCompressor.get_value_from_registry("pack-quantized")
+    tensors = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
+    for key in [x for x in tensors if ".experts." in x]:
+        weight = tensors.pop(key)
+        scales = weight.unflatten(1, (-1, scheme.weights.group_size)).abs().amax(2) / 7.5
+        packed = compressor.compress({"weight": weight, "weight_scale": scales}, scheme)
+        tensors |= {key.removesuffix("weight") + own: x for own, x in packed.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 

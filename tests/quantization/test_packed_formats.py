@@ -250,5 +250,5 @@ def test_fine_grained_fp8_is_read_as_transformers_writes_and_reads_it():
     weight = read_packed(layer)
     expected = library.Fp8Dequantize(quantizer)._dequantize_one(codes, scales)
     assert torch.equal(weight.format.dequantize_reference(weight).to(expected.dtype), expected)
-    layer.activation_scale = torch.nn.Parameter(torch.tensor(1.0))
+    layer.activation_scale = torch.nn.Parameter(torch.tensor(1.0))  # With blocks, it has no kernel.
     assert read_packed(layer) is None

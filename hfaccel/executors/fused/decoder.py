@@ -21,6 +21,7 @@ from hfaccel.executors.fused.skips import NUM_SLOTS, apply_skips
 from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.kernels.attention.flash import flash_attention, flash_can_serve
 from hfaccel.kernels.backend import Backend
+from hfaccel.kernels.gemm.weights import rounds_input
 from hfaccel.kernels.layer_ops import LayerOps
 from hfaccel.kernels.operands import RMSNorm
 from hfaccel.kernels.residual import Residual
@@ -168,6 +169,13 @@ class StageDecoder(NamedTuple):
         if attention.query_expansion:
             query_norm, linear = attention.query_expansion
             (query,) = ops.norm_linears(Residual(query.contiguous()), query_norm, [linear])
+
+        if rounds_input(expansion := attention.kv_expansion.weight):
+            # The expansion is folded into the queries, so the cache holds what it would multiply.
+            latent, key_rope = compressed_kv.tensor_split([expansion.shape[1]], 1)
+            latent = ops.norm(Residual(latent.contiguous()), params.norm, latent.dtype)
+            compressed_kv = torch.cat([ops.rounded_input(latent, expansion), key_rope], 1)
+            params = params._replace(norm=None)
 
         def attend(info: BatchInfo, projected: Sequence[Tensor]) -> Tensor:
             cos_sin = info.cos_sin[:, :, attention.rope]

@@ -216,6 +216,8 @@ FAMILIES = (
         "gpt_oss",
         classes={"SparseMoeBlock": "GptOssMLP"},
         runs_every_layer=True,
+        uncovered=settings.gpt_oss_hub_layout,
+        fp32_norms=True,
         rotary_form="pairs",
         sliding_window=layer_window,
         sinks=True,

@@ -41,6 +41,7 @@ class Family(NamedTuple):
     # A layer
     norms: NormNames = NormNames()
     zero_centered_norms: bool = False
+    fp32_norms: bool = False  # Their weights may be fp32, and their results are cast back.
     residual_scale: Callable[[Any], float] = lambda layer: 1.0
     layer_scalar: bool = False  # A buffer of this name multiplies the layer's output.
     dropouts: tuple[str, ...] = ()

@@ -20,8 +20,8 @@ UNNORMED_RMS = 4.0  # Assumed of the residual, where attention has no norm befor
 
 
 def with_fp8_kv(spec: ModelSpec, given: KVScales | None) -> ModelSpec:
-    """Latent attention's cache stays as it is."""
-    if any(group.spec.latent_dim for group in spec.cache_groups):
+    """Latent attention's cache stays as it is, as does one with its checkpoint's own scales."""
+    if any(group.spec.latent_dim or group.scales for group in spec.cache_groups):
         return spec
     listed = given.for_rank(*spec.ranks.tensor_place) if given else None
     groups = []

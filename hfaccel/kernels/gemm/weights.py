@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -108,6 +108,10 @@ def as_packed(weight: Weight, dtype: torch.dtype) -> PackedWeight | None:
         )
         return packed if packed.fits_tiles else None
     return weight if isinstance(weight, PackedWeight) else None
+
+
+def rounds_input(weight: Weight) -> TypeGuard[PackedWeight]:
+    return isinstance(weight, PackedWeight) and weight.activations is not None
 
 
 def dequantize_reference(weight: Weight, dtype: torch.dtype) -> Tensor:

@@ -21,7 +21,7 @@ class LatentParams(NamedTuple):
 
     layer: int  # Its index in its cache group.
     scale: float
-    norm: RMSNorm  # Of the latent.
+    norm: RMSNorm | None  # Of the latent, unless that has had it.
     # [heads * (nope_dim + value_dim), latent_dim], contiguous. Under autocast it may be fp32.
     up_projection: Tensor
     nope_dim: int  # A query's or key's channels that RoPE leaves alone. They come first.

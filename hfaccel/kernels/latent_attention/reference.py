@@ -26,7 +26,8 @@ def latent_attention_reference(
     latent, key_rope = compressed_kv[:, None].tensor_split([dims.latent], 2)
     rotated = _rotate(torch.cat([query_rope, key_rope], 1), cos_sin, params)
     query_rope, key_rope = rotated.tensor_split([-1], 1)
-    latent = rms_norm_reference(latent, params.norm).to(dtype)
+    if params.norm:
+        latent = rms_norm_reference(latent, params.norm).to(dtype)
     kv.write_kv(params.layer, torch.cat([latent, key_rope], 2))
 
     params = params._replace(up_projection=params.up_projection.to(dtype))

@@ -30,8 +30,8 @@ def rope_arguments(
         "cos_sin": cos_sin,
         "cos_sin_stride": cos_sin.stride(0),
         "sin_offset": cos_sin.stride(1),
-        "norm_weight": params.norm.weight,
-        "eps": params.norm.eps,
+        "norm_weight": params.norm and params.norm.weight,
+        "eps": params.norm and params.norm.eps,
         "block_size": metadata.block_size,
         "block_table": metadata.block_table,
         "block_table_starts": metadata.block_table_starts,
@@ -111,7 +111,8 @@ def rope_and_write_entry(
     )
     slot += layer_offset(block_size, layer, ENTRY_DIM)
     channel = tl.arange(0, LATENT_DIM_PADDED)
-    weights = tl.load(norm_weight + channel, channel < LATENT_DIM, 0.0).to(tl.float32)
+    if norm_weight is not None:
+        weights = tl.load(norm_weight + channel, channel < LATENT_DIM, 0.0).to(tl.float32)
     pdl_wait(USE_PDL)
 
     # All loads come before the first store, so that they are in flight together.
@@ -134,8 +135,9 @@ def rope_and_write_entry(
     cos = tl.load(cos_sin, pair_mask).to(tl.float32)
     sin = tl.load(cos_sin + sin_offset, pair_mask).to(tl.float32)
 
-    normed = latent * tl.rsqrt(tl.sum(latent * latent) / LATENT_DIM + eps) * weights
-    tl.store(slot + channel, normed, latent_mask)
+    if norm_weight is not None:
+        latent = latent * tl.rsqrt(tl.sum(latent * latent) / LATENT_DIM + eps) * weights
+    tl.store(slot + channel, latent, latent_mask)
     first, second = _channels_of(pair, ROPE_DIM, STORES_INTERLEAVED)
     tl.store(slot + LATENT_DIM + first, key_first * cos - key_second * sin, pair_mask)
     tl.store(slot + LATENT_DIM + second, key_second * cos + key_first * sin, pair_mask)

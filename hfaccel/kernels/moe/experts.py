@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import ACTIVATIONS, act_and_mul
+from hfaccel.kernels.gemm.packed.activations import rounded_input
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
 from hfaccel.kernels.gemm.packed.tiles import packed_expert_tile
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
@@ -101,7 +102,7 @@ def _apply_unpacked_experts(x: Tensor, experts: Experts, routing: Routing) -> Te
     def multiply(rows: Tensor, matrix: Any) -> Tensor:
         packed = as_packed(matrix, x.dtype)
         assert packed is not None
-        return F.linear(rows, dequantize_packed(packed, x.dtype))
+        return F.linear(rounded_input(rows, packed), dequantize_packed(packed, x.dtype))
 
     for expert, own in enumerate(pairs.order.split(pairs.counts.tolist())):
         if len(own):
@@ -131,7 +132,9 @@ def _apply_packed_experts(
     if num_tokens > 1 or not skinny:
         row_tiles = group_by_expert(routing.topk_ids, num_experts, down_tile.m, skinny)
     inner, result = x.new_empty(num_tokens * top_k, gate.shape[0]), x.new_empty(top_k, *x.shape)
+    x = rounded_input(x, gate)
     packed_grouped_gemm(x, inner, experts, gate, routing, row_tiles, gate_up_tile, is_gate_up=True)
+    inner = rounded_input(inner, down)
     packed_grouped_gemm(
         inner, result, experts, down, routing, row_tiles, down_tile, is_gate_up=False
     )

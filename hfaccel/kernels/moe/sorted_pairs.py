@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hfaccel.kernels.gemm.weights import dequantize_reference
+from hfaccel.kernels.gemm.packed.reference import round_activations_reference
+from hfaccel.kernels.gemm.weights import dequantize_reference, rounds_input
 from hfaccel.kernels.moe.routing import Routing
 
 PYTHON_LOOP_COST = 6  # A turn of a loop over experts in Python costs about so many of torch's own.
@@ -29,6 +30,8 @@ class SortedPairs:
         if _suits_grouped_mm(rows, matrices):
             return F.grouped_mm(rows, matrices.mT, offs=self.counts.cumsum(0, dtype=torch.int32))
         counts = {expert: count for expert, count in enumerate(self.counts.tolist()) if count}
+        if rounds_input(first := matrices[0]):
+            rows = round_activations_reference(rows, first)
         parts = rows.split_with_sizes(list(counts.values()))
         chosen = (dequantize_reference(matrices[expert], rows.dtype) for expert in counts)
         return torch.cat(list(map(F.linear, parts, chosen)))

@@ -1,4 +1,4 @@
-"""compressed-tensors: 4-bit and 8-bit integers packed into words, and FP8 or int8 bytes.
+"""compressed-tensors: 4-bit and 8-bit integers packed into words, FP8 or int8 bytes, and NVFP4.
 
 A packed weight's tensors are [outputs, words] codes, [outputs, groups] scales and, if it is
 asymmetric, [words, groups] zero points. Codes and zero points are stored with half their range
@@ -13,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.guards import home_of
-from hfaccel.inspection import instance_forward
+from hfaccel.inspection import call_alteration, instance_forward
+from hfaccel.kernels.eight_bit import FP8
 from hfaccel.kernels.gemm.packed.codes import (
     group_of,
     integers,
@@ -34,11 +35,13 @@ from hfaccel.kernels.gemm.packed.weight import (
     unpack_reference,
 )
 from hfaccel.kernels.runtime import jit, tl
+from hfaccel.quantization.formats import nvfp4
 
 _KNOWN_TENSORS = {
     *("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point"),
-    *("bias", "input_scale"),
+    *("bias", "input_scale", "weight_global_scale", "input_global_scale"),
 }
+KV_CACHE_HOME = "compressed_tensors.modeling.kvcache"
 _FORWARD_HOMES = (
     "compressed_tensors.quantization.lifecycle.forward",
     "hfaccel.quantization.staying_packed",
@@ -64,16 +67,22 @@ def read(module: Any) -> PackedWeight | None:
     if not (is_compressed(module) and _has_known_tensors(module) and _is_enabled(module)):
         return None
     scheme = module.quantization_scheme
-    block, inputs = _block_of(scheme.weights), scheme.input_activations
-    if block is None or scheme.output_activations or "weight_scale" not in tensors:
+    rounding = _input_rounding(module)
+    if rounding is None or scheme.output_activations or "weight_scale" not in tensors:
+        return None
+    if _is_nvfp4(scheme.weights):
+        stored = [tensors.get(f"weight_{name}") for name in ("packed", "scale", "global_scale")]
+        takes_fp4 = rounding.activations is None or rounding.activations.kind == "fp4"
+        is_whole = all(x is not None for x in stored)
+        return nvfp4.weight_of(*stored, *rounding) if takes_fp4 and is_whole else None
+    if (block := _block_of(scheme.weights)) is None or "weight_global_scale" in tensors:
         return None
     if "weight_packed" in tensors:
-        return None if inputs else _read_words(module, scheme.weights, block)
+        return None if rounding.activations else _read_words(module, scheme.weights, block)
     codes, scales = (tensors.get(x) for x in ("weight", "weight_scale"))
     if "weight_zero_point" in tensors or scheme.weights.num_bits != 8 or codes.dtype == torch.uint8:
         return None
-    rounding = _input_rounding(module)
-    return None if rounding is None else scaled_bytes(codes, scales, block, *rounding)
+    return scaled_bytes(codes, scales, block, *rounding)
 
 
 def read_unpacked(module: Any) -> InputRounding | None:
@@ -88,6 +97,22 @@ def read_unpacked(module: Any) -> InputRounding | None:
     if scheme.output_activations or (scheme.input_activations and not _has_known_tensors(module)):
         return None
     return _input_rounding(module)
+
+
+def read_kv_scales(attention: Any) -> tuple[Tensor, Tensor] | None:
+    """Return the scales with which the library rounds this layer's keys and values to FP8."""
+    args = getattr(vars(attention).get("quantization_scheme"), "input_activations", None)
+    cache = attention._modules.get("kv_cache")
+    if args is None or cache is None or attention._modules.get("impl") is not None:
+        return None
+    if type(cache).__module__ != KV_CACHE_HOME or call_alteration(cache):
+        return None
+    is_fp8 = _activation_scheme(args) == ActivationScheme("fp8", 0, rounds=True)
+    if not (is_fp8 and args.dynamic is False and _is_enabled(attention)):
+        return None
+    tensors = attention._parameters
+    scales = (tensors.get("k_scale"), tensors.get("v_scale"))
+    return scales if all(x is not None and x.numel() == 1 for x in scales) else None
 
 
 def _is_enabled(module: nn.Module) -> bool:
@@ -105,9 +130,11 @@ def _input_rounding(module: Any) -> InputRounding | None:
     if inputs is None:
         return InputRounding(None, None)
     activations = _activation_scheme(inputs)
-    input_scale = module._parameters.get("input_scale")
-    if activations is None or (input_scale is None) != (inputs.dynamic is True):
+    scale_name = "input_global_scale" if _is_nvfp4(inputs) else "input_scale"
+    held = {"input_global_scale", "input_scale"} & module._parameters.keys()
+    if activations is None or held != (set() if inputs.dynamic is True else {scale_name}):
         return None
+    input_scale = module._parameters.get(scale_name)
     if module.in_features % (activations.group_size or 1):
         return None
     if input_scale is not None and input_scale.numel() != 1:
@@ -122,7 +149,14 @@ def _block_of(args: Any) -> tuple[int, int] | None:
     return {"tensor": (0, 0), "channel": (1, 0), "group": (1, args.group_size)}.get(args.strategy)
 
 
+def _is_nvfp4(args: Any) -> bool:
+    is_fp4 = (args.type, args.num_bits, args.symmetric) == ("float", 4, True)
+    return is_fp4 and (args.strategy, args.group_size) == ("tensor_group", nvfp4.GROUP_SIZE)
+
+
 def _activation_scheme(args: Any) -> ActivationScheme | None:
+    if _is_nvfp4(args) and (args.dynamic, args.scale_dtype) == ("local", FP8):
+        return ActivationScheme("fp4", nvfp4.GROUP_SIZE, rounds=True)
     strategies = ("token", "group") if args.dynamic is True else ("tensor",)
     if not args.symmetric or args.num_bits != 8 or args.strategy not in strategies:
         return None

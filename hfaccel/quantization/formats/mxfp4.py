@@ -9,19 +9,19 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from hfaccel.kernels.gemm.packed.codes import load_run, scaled
-from hfaccel.kernels.gemm.packed.ptx import mask_and_set, pair_of, permute
+from hfaccel.kernels.gemm.packed.codes import fp4_values, load_run, scaled
+from hfaccel.kernels.gemm.packed.ptx import pair_of
 from hfaccel.kernels.gemm.packed.weight import (
+    FP4_SIZES,
     PackedFormat,
     PackedStack,
     PackedWeight,
     Packing,
-    unpack_reference,
+    unpack_fp4_reference,
 )
 from hfaccel.kernels.runtime import jit, tl
 
 GROUP_SIZE = 32
-_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # A code's highest bit is its sign.
 _BIAS = 127
 
 
@@ -40,7 +40,7 @@ def encode(matrix: Tensor) -> tuple[Tensor, Tensor]:
     # The least power of two that takes the largest value to at most 6, which is 0.75 * 2^3.
     fraction, exponent = groups.abs().amax(2, keepdim=True).frexp()
     exponent = (exponent - 3 + (fraction > 0.75)).clamp(1 - _BIAS, _BIAS)
-    sizes = groups.new_tensor(_SIZES)
+    sizes = groups.new_tensor(FP4_SIZES)
     codes = torch.bucketize(
         groups.abs().ldexp(-exponent).contiguous(), (sizes[1:] + sizes[:-1]) / 2
     )
@@ -50,9 +50,7 @@ def encode(matrix: Tensor) -> tuple[Tensor, Tensor]:
 
 def _dequantize_reference(weight: PackedWeight) -> Tensor:
     blocks, exponents = weight.tensors
-    sizes = torch.tensor(_SIZES, device=blocks.device)
-    values = torch.cat([sizes, -sizes])[unpack_reference(blocks, 4).int()]
-    return values.ldexp(exponents[..., None].int() - _BIAS).flatten(1)
+    return unpack_fp4_reference(blocks).ldexp(exponents[..., None].int() - _BIAS).flatten(1)
 
 
 @jit()
@@ -84,17 +82,7 @@ def _unpack(
     PACKING: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
-    is_fp16: tl.constexpr = tl.float16 == DTYPE
-    word, pairs = loaded[ROW][0][PART], ()
-    low, high = word & 0x0F0F0F0F, word >> 4 & 0x0F0F0F0F
-    for index in tl.static_range(4):
-        codes = permute(low, high, 0x8480 + 0x0101 * index)  # A byte's sign gives the zeros.
-        # The sign goes to the top, and the other bits astride DTYPE's exponent and mantissa.
-        if is_fp16:
-            pairs += (mask_and_set(codes << 9, 0x0E000E00, codes << 12 & -0x7FFF8000),)
-        else:  # The copies at bits 6 and 12 do not overlap, so one product makes both.
-            pairs += (codes * 0x1040 & -0x7E3F7E40,)
-    values = scaled(pairs, 0x74007400 if is_fp16 else 0x7E807E80, DTYPE)  # 2^14 or 2^126
+    values = fp4_values(loaded[ROW][0][PART], DTYPE)
     scale = (loaded[ROW][1].to(tl.int32) << 23).to(tl.float32, bitcast=True)
     return scaled(values, pair_of(scale, DTYPE), DTYPE)
 

@@ -1,5 +1,6 @@
 """The kernels for packed weights against their references."""
 
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -10,7 +11,10 @@ from hfaccel.kernels.backend import TORCH, TRITON
 from hfaccel.kernels.gemm.packed import tiles
 from hfaccel.kernels.gemm.packed.activations import quantize_activations, round_activations
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
-from hfaccel.kernels.gemm.packed.reference import quantize_activations_reference
+from hfaccel.kernels.gemm.packed.reference import (
+    quantize_activations_reference,
+    round_activations_reference,
+)
 from hfaccel.kernels.gemm.packed.skinny import packed_skinny_gemm
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.routing import route_reference
@@ -71,8 +75,10 @@ def compare(launches):
 def test_unpacking(name, dtype):
     weight = packed_weight(name, 32, 576 if DEVICE.type == "cuda" else 64, dtype, DEVICE)
     expected = weight.format.dequantize_reference(weight)
-    # NF4's table and scale are each rounded, and then their product. Nothing else differs at all.
+    # NF4's table and scale are each rounded, and then their product. Most do not differ at all.
     rtol = 1.5 * torch.finfo(dtype).eps if name.startswith("nf4") else 0
+    if name == "nvfp4":  # Its reference is in fp32, and is rounded once.
+        rtol = 0.51 * torch.finfo(dtype).eps
     atol = torch.finfo(dtype).smallest_normal * rtol
     actual = dequantize_packed(weight, dtype).to(expected.dtype)
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=atol)
@@ -192,6 +198,42 @@ def test_products_with_quantised_activations(name, rows, skinny, dtype, launches
     )
     assert_as_accurate(actual, reference, torch.nn.functional.silu(gate) * up)
     assert len(launches) == (0 if name == "fp8-static" else 1)  # Static scales may differ.
+
+
+@half_dtypes
+def test_activations_get_the_references_fp4_values(dtype):
+    weight = packed_weight("nvfp4-inputs", 16, 480, dtype, DEVICE)
+    x = random(40, 480, dtype=dtype)
+    x[1] = 0
+    x[2, 7] = 500  # Its group's scale saturates.
+    assert torch.equal(round_activations(x, weight), round_activations_reference(x, weight))
+
+
+@half_dtypes
+@pytest.mark.parametrize(("rows", "skinny"), [(1, True), exhaustive(20, True), (9, False)])
+def test_products_with_fp4_activations(rows, skinny, dtype):
+    linear = packed_linear("nvfp4-inputs", 32, 160, dtype, bias=True)
+    x = random(rows, 160, dtype=dtype)
+    ops = TRITON.decode_ops if skinny else TRITON.prefill_ops
+    matrix = linear.weight.format.dequantize_reference(linear.weight)
+    exact = round_activations_reference(x, linear.weight).float() @ matrix.T + linear.bias
+    assert_as_accurate(ops.linear(x, linear), TORCH.decode_ops.linear(x, linear), exact)
+
+
+@half_dtypes
+@pytest.mark.parametrize(
+    ("tokens", "skinny"), [(1, True), exhaustive(9, True), exhaustive(9, False), (400, False)]
+)
+def test_experts_round_the_inputs_of_both_products(tokens, skinny, dtype):
+    experts = packed_experts("fp8-fine", 3, 2, 64, 32, dtype, DEVICE)
+    routing = route_reference(random(tokens, 3, dtype=torch.float32), experts.rule)
+    x = random(tokens, 64, dtype=dtype)
+    plain = tuple([replace(x, activations=None) for x in role] for role in experts.matrices)
+    unrounded = apply_experts_reference(x.float(), experts._replace(matrices=plain), routing)[0]
+    expected = apply_experts_reference(x.float(), experts, routing)[0]
+    actual = apply_experts(x, experts, routing, skinny).sum(0)
+    # Half precision moves a few of the second product's inputs to the next code.
+    assert (actual - expected).norm() < 0.7 * (unrounded - expected).norm()
 
 
 @pytest.mark.parametrize(

@@ -100,6 +100,22 @@ def test_experts(dtype, tokens, count, top_k, skinny, favourite, inner, width):
     )
 
 
+@each_dtype
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.pairwise(strength=1)
+def test_gemmas_activation_and_scales(dtype, tokens):
+    experts = random_experts(6, 32, 48, dtype)._replace(activation="gelu_tanh")
+    x = random(tokens, 48, dtype=dtype)
+    logits = random(tokens, 6, dtype=torch.float32)
+    rule = RoutingRule(2, True, expert_scales=random(6, dtype=dtype))
+    routes = route_reference(logits, rule)
+    assert_as_accurate(
+        apply_experts(x, experts, route(logits, rule), True).sum(0, keepdim=True),
+        apply_experts_reference(x, experts, routes),
+        apply_experts_reference(*in_fp32((x, experts, routes))),
+    )
+
+
 QUANTISED = {
     "fp8": lambda stack: scaled(stack, "fp8"),
     "int8": lambda stack: scaled(stack, "int8"),

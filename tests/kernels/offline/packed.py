@@ -24,8 +24,8 @@ KERNELS = {
 def linear(name, outputs, inputs, dtype, rank=0):
     weight = replace(packed_weight(name, 128, 128, dtype, "cpu", 128), shape=(outputs, inputs))
     if not weight.packing.group_size:  # The plain GEMV goes by the codes' own shape.
-        codes, scales = weight.tensors
-        weight = replace(weight, tensors=(codes.new_empty(weight.shape), scales))
+        codes, *scales = weight.tensors
+        weight = replace(weight, tensors=(codes.new_empty(weight.shape), *scales))
     adapters = (Lora(torch.empty(rank, inputs), torch.empty(outputs, rank), 2.0),) * bool(rank)
     return Linear(weight, None, dtype, adapters)
 
@@ -73,6 +73,8 @@ def launch_every_variant():
         for rows in (64, 300):
             launch_layer(name, rows, parts=["gate_up", "down"])
     launch_layer("fp8-dynamic", 1)
+    launch_layer("nvfp4-inputs", 1, parts=["down"])
+    launch_experts("fp8-fine", 8, True)
     launch_experts("mxfp4", 8, False)
     launch_experts("deepspeed6", 8, True)
     matrix = packed_experts("deepspeed6", 2, 2, 1024, 1024, torch.bfloat16, "cpu").matrices[0][0]

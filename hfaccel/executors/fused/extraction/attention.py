@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from hfaccel.cache.spec import CacheSpec
+import torch
+
+from hfaccel.cache.spec import CacheGroup, CacheSpec
 from hfaccel.errors import BadSplit, Unsupported
 from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.linears import extract_linear
@@ -11,6 +13,8 @@ from hfaccel.executors.fused.extraction.tensors import extract_small_tensor
 from hfaccel.executors.fused.layers import Attention, norms_fit
 from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.operands import AttentionParams, Linear
+from hfaccel.quantization.formats.compressed import KV_CACHE_HOME, read_kv_scales
+from hfaccel.quantization.kv_scales import LayerScales
 
 MAX_HEAD_DIM = 512
 # Other implementations refuse sinks, or ignore them.
@@ -18,7 +22,11 @@ _ATTENTIONS_WITH_SINKS = ("eager", "flex_attention", "kernels-community/vllm-fla
 
 
 def extract_attention(context: Context, module: Any, layer_idx: int) -> Attention:
-    parts, family = attention_parts(context, module, layer_idx), context.family
+    family = context.family
+    kv_scales = read_kv_scales(module)
+    parts = attention_parts(context, module, layer_idx, KV_CACHE_HOME if kv_scales else None)
+    if kv_scales:
+        context.kv_scales[layer_idx] = (context.record(kv_scales[0]), context.record(kv_scales[1]))
     head_dim, window = module.head_dim, family.sliding_window(module)
     if window is not None and window < 2:  # Stock's cache then keeps every token.
         raise Unsupported(f"the sliding window is {window}")
@@ -64,9 +72,11 @@ def extract_attention(context: Context, module: Any, layer_idx: int) -> Attentio
     return attention
 
 
-def attention_parts(context: Context, module: Any, layer_idx: int) -> dict[str, Any]:
+def attention_parts(
+    context: Context, module: Any, layer_idx: int, hooks_from: str | None = None
+) -> dict[str, Any]:
     """Check what any attention has to satisfy, and return its submodules."""
-    parts = context.children(module, "Attention")
+    parts = context.children(module, "Attention", hooks_from)
     if module.training and module.attention_dropout:
         raise Unsupported("`attention_dropout` is active; call model.eval() or set it to 0")
     if module.config is not context.config and vars(module.config) != vars(context.config):
@@ -76,6 +86,24 @@ def attention_parts(context: Context, module: Any, layer_idx: int) -> dict[str, 
     if module.layer_idx != layer_idx:
         raise Unsupported("the layers have been reordered")
     return parts
+
+
+def cache_groups(context: Context) -> tuple[CacheGroup, ...]:
+    """Group the layers' KV. Where the checkpoint has it rounded to FP8, it is stored so."""
+    groups = tuple(CacheGroup(*group) for group in context.cache_grouper.groups())
+    if not context.kv_scales:
+        return groups
+    context.depends_on_values = True
+    return tuple(group._replace(scales=_read_scales(context, group.layers)) for group in groups)
+
+
+def _read_scales(context: Context, layers: tuple[int, ...]) -> LayerScales:
+    if not all(layer in context.kv_scales for layer in layers):
+        raise Unsupported("only some layers round their keys and values")
+    scales = torch.cat([x.view(1) for layer in layers for x in context.kv_scales[layer]]).cpu()
+    if not (scales.isfinite() & (scales > 0)).all():
+        raise Unsupported("a `k_scale` or `v_scale` is not a positive number")
+    return tuple(map(tuple, scales.view(-1, 2).tolist()))
 
 
 def kv_spec(context: Context, num_kv_heads: int, head_dim: int, window: int | None) -> CacheSpec:

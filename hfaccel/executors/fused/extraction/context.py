@@ -55,6 +55,7 @@ class Context:
         self.rope_pairs: dict[str | None, slice] = {}  # By layer type; see `RotarySpec`.
         # By layer type, the attention whose KV later layers read.
         self.kv_sources: dict[str, Attention] = {}
+        self.kv_scales: dict[int, tuple[Tensor, Tensor]] = {}  # By layer, a checkpoint's own.
         self.batch_shape = BatchShape()
         # Those whose forwards the decoder stands in for, in the order that they were met.
         self.classes: dict[type, None] = {nn.Linear: None, nn.Embedding: None}
@@ -81,16 +82,16 @@ class Context:
         cls = type(module)
         return self.family.defines(cls, part) and not is_foreign(cls.forward)
 
-    def children(self, module: Any, part: str) -> dict[str, Any]:
+    def children(self, module: Any, part: str, hooks_from: str | None = None) -> dict[str, Any]:
         """Check that the decoder may stand in for `module`, and return its submodules."""
         if not self.is_stock(module, part):
             raise Unsupported(f"{self.family.class_name(part)} has been replaced")
-        self.stand_in_for(module)
+        self.stand_in_for(module, hooks_from)
         return _Children(module._modules)
 
-    def stand_in_for(self, module: nn.Module) -> None:
+    def stand_in_for(self, module: nn.Module, hooks_from: str | None = None) -> None:
         """Check that skipping the module's own call would skip nothing of the user's."""
-        if change := call_alteration(module):
+        if change := call_alteration(module, hooks_from=hooks_from):
             raise Unsupported(f"a {type(module).__name__} module has {change}")
         self.classes[type(module)] = None
 

@@ -10,8 +10,7 @@ from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.linears import extract_linear
 from hfaccel.executors.fused.extraction.parts import extract_norm
 from hfaccel.executors.fused.layers import LatentAttention, norms_fit
-from hfaccel.kernels.gemm.packed.weight import PackedWeight
-from hfaccel.kernels.gemm.weights import OpaqueModule
+from hfaccel.kernels.gemm.weights import OpaqueModule, rounds_input
 from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
 from hfaccel.kernels.latent_attention.tiles import LARGEST_DIMS, kernels_fit
 
@@ -34,10 +33,8 @@ def extract_latent_attention(context: Context, module: Any, layer_idx: int) -> L
     expansion = extract_linear(context, parts["kv_b_proj"])
     if isinstance(expansion.weight, OpaqueModule) or expansion.bias is not None:
         raise Unsupported("`kv_b_proj` has a bias, or no kernel reads its weight")
-    if isinstance(expansion.weight, PackedWeight) and expansion.weight.activations:
-        raise Unsupported(
-            "`kv_b_proj` quantises its input, so it cannot be folded into the queries"
-        )
+    if rounds_input(expansion.weight) and expansion.adapters:
+        raise Unsupported("`kv_b_proj` quantises its input, and has an adapter that does not")
     norm = extract_norm(context, parts["kv_a_layernorm"])
 
     num_heads, remainder = divmod(query.out_features, nope_dim + rope_dim)

@@ -15,6 +15,7 @@ from hfaccel.distributed.tensor_parallel import is_deepspeed
 from hfaccel.equivalents import is_flash_attention
 from hfaccel.errors import SEVERAL_DEVICES, BadSplit, Unsupported
 from hfaccel.executors.fused.extraction import llama, llamagen
+from hfaccel.executors.fused.extraction.attention import cache_groups
 from hfaccel.executors.fused.extraction.context import Context, check_fit
 from hfaccel.executors.fused.extraction.embedding import (
     count_tokens,
@@ -86,7 +87,7 @@ def extract_model(
 
     if not context.packed_modules.issuperset(compressed):
         raise Unsupported("a layer outside the decoder is compressed")
-    groups = tuple(CacheGroup(*group) for group in context.cache_grouper.groups())
+    groups = cache_groups(context)
     if not (groups and context.rope_pairs):
         raise Unsupported("no layer has attention with RoPE")
     input_scale = family.input_scale(decoder)
@@ -202,7 +203,7 @@ def _logit_settings(
 
 
 def _varlen_function(config: Any, group: CacheGroup) -> flash.VarlenFunction | None:
-    if group.spec.latent_dim:
+    if group.spec.latent_dim or group.scales:  # It would read keys from before their rounding.
         return None
     if config._attn_implementation in flash.PACKAGES:
         varlen = flash.package_varlen(config._attn_implementation)

@@ -25,7 +25,7 @@ from hfaccel.executors.fused.extraction.tensors import (
 from hfaccel.executors.fused.layers import MoE
 from hfaccel.inspection import instance_forward, liger_layer_of
 from hfaccel.kernels.backend import TRITON, backend_for
-from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
+from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedStack, PackedWeight
 from hfaccel.kernels.gemm.weights import (
     ChannelScaledWeight,
     DeepSpeedFPWeight,
@@ -43,6 +43,7 @@ from hfaccel.kernels.moe.operands import (
 from hfaccel.kernels.operands import AllReduce, Linear, RMSNorm
 from hfaccel.kernels.runtime import upload
 from hfaccel.quantization.deepspeed import DeepSpeedFPExperts, DeepSpeedFPLinear
+from hfaccel.quantization.formats.finegrained_fp8 import is_fp8_experts, read_experts
 from hfaccel.quantization.mxfp4_experts import Mxfp4Experts
 
 
@@ -138,6 +139,9 @@ def _gated_experts(
         modules, activations = zip(*(mlp_modules(context, x) for x in module), strict=True)
         activation, *others = set(activations)
         weights = None if others else _separate_experts(context, list(modules))
+    elif is_fp8_experts(module):
+        activation = activation_in(context, module, "act_fn")
+        weights = _fp8_experts(context, module)
     elif isinstance(module, DeepSpeedFPExperts) or context.is_stock(module, "Experts"):
         activation = activation_in(context, module, "act_fn")
         weights = _stacked_experts(context, module)
@@ -196,13 +200,13 @@ def _separate_experts(context: Context, modules: list[list[Any]]) -> _ExpertWeig
 
 
 def _packed_experts(context: Context, matrices: tuple[list[Any], ...]) -> _ExpertWeights | None:
-    """Extract separate experts in one packed format, which has groups and takes plain inputs."""
+    """Extract separate experts in one packed format, which has groups and no calibrated inputs."""
     first = matrices[0][0]
     for role in matrices:
         if not all(isinstance(x, PackedWeight) and x.kind == first.kind for x in role):
             return None
         check_fit(all(x.shape == role[0].shape for x in role))
-    if first.activations or not first.packing.group_size:
+    if first.input_scale is not None or not first.packing.group_size:
         return None
     if first.dtype not in (None, context.compute_dtype):
         return None
@@ -221,18 +225,39 @@ def _has_packed_kernels(context: Context) -> bool:
 def _mxfp4_experts(
     context: Context, module: Mxfp4Experts, router: Linear, rule: RoutingRule
 ) -> Experts | None:
-    context.stand_in_for(module)
-    held = list(module.parameters())
-    in_place = all(x.device == context.device and x.is_contiguous() for x in held)
-    if not (in_place and _has_packed_kernels(context)) or any(x.data_ptr() % 16 for x in held):
+    if not _reads_packed_stacks(context, module):
         return None
-    for tensor in held:
-        context.record(tensor)
     matrices = module.matrices()
-    tensors = [role.stacked.tensors[index] for index in range(2) for role in matrices]
-    table = upload(stack_addresses(tensors), context.device)
+    table = upload(_addresses_of(matrices), context.device)
     context.graph_key.append(gating := ClampedGating(module.alpha, module.limit))
     return Experts(router, matrices, table, True, rule, None, gating, module.biases())
+
+
+def _fp8_experts(context: Context, module: Any) -> _ExpertWeights | None:
+    if instance_forward(module) is not None or not _reads_packed_stacks(context, module):
+        return None
+    matrices = read_experts(module)
+    return None if matrices is None else _ExpertWeights(matrices, _addresses_of(matrices), None)
+
+
+def _reads_packed_stacks(context: Context, module: nn.Module) -> bool:
+    """Stand in for experts in a packed format, if the kernels can read their tensors in place."""
+    context.stand_in_for(module)
+    held = list(module.parameters())
+    if not all(type(x) is nn.Parameter and x.device == context.device for x in held):
+        return False
+    if not (_has_packed_kernels(context) and all(x.is_contiguous() for x in held)):
+        return False
+    if backend_for(context.device) is TRITON and any(x.data_ptr() % 16 for x in held):
+        return False
+    for tensor in held:
+        context.record(tensor)
+    return True
+
+
+def _addresses_of(matrices: tuple[PackedStack, ...]) -> np.ndarray:
+    by_kind = zip(*(role.stacked.tensors for role in matrices), strict=True)
+    return stack_addresses([tensor for roles in by_kind for tensor in roles])
 
 
 def _stacked_experts(context: Context, module: Any) -> _ExpertWeights | None:

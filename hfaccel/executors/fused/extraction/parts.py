@@ -33,7 +33,8 @@ def extract_norm(context: Context, module: Any) -> RMSNorm:
         has_weight = module.with_scale if "with_scale" in names else True
         zero_centered = context.family.zero_centered_norms
     context.graph_key += (eps, has_weight, zero_centered)
-    weight = extract_small_weight(context, module) if has_weight else None
+    any_dtype = context.family.fp32_norms
+    weight = extract_small_weight(context, module, any_dtype) if has_weight else None
     check_fit(weight is None or weight.ndim == 1)
     return RMSNorm(weight, eps, zero_centered)
 

@@ -10,6 +10,7 @@ from hfaccel.guards import home_of, is_foreign
 from hfaccel.inspection import package_of
 from hfaccel.quantization.deepspeed import DeepSpeedFPExperts, DeepSpeedFPLinear
 from hfaccel.quantization.dtensor import local
+from hfaccel.quantization.formats import finegrained_fp8
 from hfaccel.quantization.mxfp4_experts import Mxfp4Experts
 
 _PLAIN_CLASSES = (
@@ -49,6 +50,8 @@ def _is_token_wise(context: Context, module: Any) -> bool:
         if cls.__name__ == "Linear8bitLt":  # It chooses its outliers over the whole batch.
             return not module.state.threshold
         return cls.__name__ == "Linear4bit"
+    if cls.__module__ == finegrained_fp8.HOME:  # A scale is a token's own, or is calibrated.
+        return cls.__name__ in ("FP8Linear", "FP8Experts")
     if package == "peft":
         return is_known_peft_module(module)
     is_stock = any(context.family.defines(cls, part) for part in _FAMILY_PARTS)

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.eight_bit import dequantize_8bit, quantize_fp8
-from hfaccel.kernels.gemm.packed.weight import InputRounding, PackedWeight
+from hfaccel.kernels.gemm.packed.reference import round_activations_reference
+from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, InputRounding, PackedWeight
 from hfaccel.kernels.operands import RMSNorm
 from hfaccel.kernels.rms_norm import load_norm_weight, norm_arguments
 from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
@@ -32,6 +33,13 @@ def round_activations(
     result = torch.empty_like(x)
     _launch(x, weight, norm, result, None)
     return result
+
+
+def rounded_input(x: Tensor, weight: PackedWeight) -> Tensor:
+    """Return what a weight multiplies in place of `x`."""
+    if weight.activations is None:
+        return x
+    return (round_activations if x.dtype in HALF_DTYPES else round_activations_reference)(x, weight)
 
 
 def _launch(
@@ -87,8 +95,13 @@ def _quantize_activations(
     if norm[1] is not None:
         values *= tl.rsqrt(tl.sum(values * values) / K + norm[1]) * norm_weight
         values = values.to(DTYPE).to(tl.float32)
-    if input_scale is None:
-        largest = tl.max(tl.abs(values), 1, keep_dims=True)
+    largest = tl.max(tl.abs(values), 1, keep_dims=True)
+    if SCHEME.kind == "fp4":
+        divisor = tl.load(input_scale).to(tl.float32)
+        scale = tl.div_rn(largest, 6.0).to(ROUNDED).to(tl.float32) * divisor
+        scale = dequantize_8bit(quantize_fp8(scale), tl.float32)
+        scale = tl.div_rn(tl.where(scale == 0, 0.125, scale), divisor)  # FP8's epsilon.
+    elif input_scale is None:
         scale = tl.div_rn(largest, 448.0 if SCHEME.kind == "fp8" else 127.5)
         scale = scale.to(ROUNDED).to(tl.float32)
         scale = tl.where(scale == 0, EPS, scale)
@@ -99,14 +112,10 @@ def _quantize_activations(
     inverse = tl.div_rn(1.0, scale)
     quotient = values * inverse
     quotient = tl.fma(tl.fma(-quotient, scale, values), inverse, quotient)
-    quotient = quotient.to(ROUNDED).to(tl.float32)
-    if SCHEME.kind == "int8":  # Beside 1.5 * 2^23, fp32's spacing is 1.
-        biased = tl.minimum(tl.maximum(quotient, -128.0), 127.0) + 12582912.0
-        codes = biased.to(tl.int32, bitcast=True).to(tl.int8)
-    elif tl.target_info.cuda_capability_geq(8, 9):
-        codes = quotient.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    if SCHEME.kind == "fp4":
+        codes = _nearest_fp4(quotient)
     else:
-        codes = quantize_fp8(quotient)
+        codes = _nearest_byte(quotient.to(ROUNDED).to(tl.float32), SCHEME.kind)
 
     if scales is None:
         tl.store(result + token * K + k, dequantize_8bit(codes, tl.float32) * scale, k < K)
@@ -114,3 +123,23 @@ def _quantize_activations(
         num_groups: tl.constexpr = (K + GROUP_SIZE - 1) // GROUP_SIZE
         tl.store(result + token * K + k, codes, k < K)
         tl.store(scales + token * num_groups + group, scale, group < num_groups)
+
+
+@jit()
+def _nearest_byte(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == "int8":  # Beside 1.5 * 2^23, fp32's spacing is 1.
+        biased = tl.minimum(tl.maximum(x, -128.0), 127.0) + 12582912.0
+        codes = biased.to(tl.int32, bitcast=True).to(tl.int8)
+    elif tl.target_info.cuda_capability_geq(8, 9):
+        codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        codes = quantize_fp8(x)
+    return codes
+
+
+@jit()
+def _nearest_fp4(x: tl.tensor) -> tl.tensor:
+    """Return the value, not its code. Beside each bias, fp32's spacing is e2m1's."""
+    size = tl.minimum(tl.abs(x), 6.0)
+    bias = tl.where(size < 2, 6291456.0, tl.where(size < 4, 12582912.0, 25165824.0))
+    return tl.where(x < 0, -1.0, 1.0) * ((size + bias) - bias)

@@ -102,6 +102,23 @@ def fp8_bits(
 
 
 @jit()
+def fp4_values(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
+    """Convert a word's e2m1 codes exactly."""
+    is_fp16: tl.constexpr = tl.float16 == DTYPE
+    low = word & 0x0F0F0F0F
+    high = word >> 4 & 0x0F0F0F0F
+    pairs = ()
+    for index in tl.static_range(4):
+        codes = permute(low, high, 0x8480 + 0x0101 * index)  # A byte's sign gives the zeros.
+        # The sign goes to the top, and the other bits astride DTYPE's exponent and mantissa.
+        if is_fp16:
+            pairs += (mask_and_set(codes << 9, 0x0E000E00, codes << 12 & -0x7FFF8000),)
+        else:  # The copies at bits 6 and 12 do not overlap, so one product makes both.
+            pairs += (codes * 0x1040 & -0x7E3F7E40,)
+    return scaled(pairs, 0x74007400 if is_fp16 else 0x7E807E80, DTYPE)  # 2^14 or 2^126
+
+
+@jit()
 def scaled(pairs: tl.tuple, scale: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     products = ()
     for index in tl.static_range(len(pairs)):

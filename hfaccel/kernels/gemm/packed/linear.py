@@ -9,7 +9,11 @@ from torch import Tensor
 from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import Activation
 from hfaccel.kernels.gemm.packed import scaled_bytes, tiles
-from hfaccel.kernels.gemm.packed.activations import quantize_activations, round_activations
+from hfaccel.kernels.gemm.packed.activations import (
+    quantize_activations,
+    round_activations,
+    rounded_input,
+)
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
 from hfaccel.kernels.gemm.packed.eight_bit_gemm import eight_bit_gemm
 from hfaccel.kernels.gemm.packed.reference import packed_reference
@@ -42,7 +46,8 @@ def choose_tile(
         return None
     is_few, gpu = skinny and len(x) <= tiles.MAX_PACKED_ROWS, runtime.gpu_properties(x.device)
     sizes = tuple(linear.out_features for linear in linears)
-    if first.activations and not (is_few and len(x) == 1):
+    multiplies_bytes = first.activations is not None and first.activations.kind != "fp4"
+    if multiplies_bytes and not (is_few and len(x) == 1):
         if is_few or not any(linear.adapters for linear in linears):
             rows = len(x) if is_few else None
             return tiles.eight_bit_tile(rows, first, sizes, gated, allow_split_k, gpu)
@@ -76,7 +81,7 @@ def packed_gemm(
         return eight_bit_gemm(
             codes, scales, linears, tile, hidden, activation=activation, add_to=add_to
         )
-    if weight.activations:  # For one row, reading the weights is the whole cost.
+    if weight.activations:  # One row costs only the weights' read, and FP4 has no tensor cores.
         x, norm = round_activations(x, weight, norm), None
     elif x.data_ptr() % 16:
         x = x.clone()
@@ -115,6 +120,7 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None, skinny: 
     x, linears = x.contiguous(), [Linear(weight, bias, x.dtype)]
     if tile := choose_tile(x, linears, skinny, False, False):
         return packed_gemm(x, linears, tile)[0]
+    x = rounded_input(x, weight)
     return F.linear(
         x, dequantize_packed(weight, x.dtype), None if bias is None else bias.to(x.dtype)
     )

@@ -1,11 +1,13 @@
 """Products with packed weights in PyTorch, rounded where their own libraries round."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.eight_bit import FP8, FP8_MAX
-from hfaccel.kernels.gemm.packed.weight import InputRounding, PackedWeight
+from hfaccel.kernels.gemm.packed.weight import FP4_SIZES, InputRounding, PackedWeight
 
 INT8_HALF_RANGE = 127.5
 
@@ -18,8 +20,22 @@ def packed_reference(x: Tensor, weight: PackedWeight, bias: Tensor | None) -> Te
 
 
 def round_activations_reference(x: Tensor, weight: PackedWeight | InputRounding) -> Tensor:
+    assert weight.activations
+    if weight.activations.kind == "fp4":
+        return _round_to_nvfp4(x, weight.activations.group_size, weight.input_scale)
     codes, scales = quantize_activations_reference(x, weight)
     return (codes.to(scales.dtype) * scales).flatten(1).to(x.dtype)
+
+
+def _round_to_nvfp4(x: Tensor, group_size: int, divisor: Any) -> Tensor:
+    groups = x.unflatten(1, (-1, group_size))
+    scales = divisor.view(1) * (groups.abs().amax(2, keepdim=True) / x.new_full((), FP4_SIZES[-1]))
+    scales = scales.clamp(max=FP8_MAX).to(FP8).to(scales.dtype)
+    scales = scales.masked_fill(scales == 0, torch.finfo(FP8).eps) / divisor.view(1)
+    quotients = (groups / scales).clamp(-FP4_SIZES[-1], FP4_SIZES[-1])
+    sizes = quotients.abs()
+    spacings = torch.where(sizes < 2, 0.5, torch.where(sizes < 4, 1.0, 2.0)).to(scales.dtype)
+    return ((quotients / spacings).round() * spacings * scales).flatten(1).to(x.dtype)
 
 
 def quantize_activations_reference(

@@ -13,6 +13,7 @@ from hfaccel.kernels import runtime
 
 RUN = 32  # The inputs that a thread loads at once. They share their scale.
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # An e2m1 code's highest bit is its sign.
 
 
 class PackedFormat(NamedTuple):
@@ -41,9 +42,12 @@ class Packing(NamedTuple):
 
 
 class ActivationScheme(NamedTuple):
-    """How a layer quantises its input: symmetrically, to its weight's own 8-bit type."""
+    """How a layer quantises its input: symmetrically, to its weight's own type.
 
-    kind: Literal["fp8", "int8"]
+    NVFP4's "fp4" has an FP8 scale for each group, which is divided by the `input_scale`.
+    """
+
+    kind: Literal["fp8", "int8", "fp4"]
     group_size: int  # Inputs of one token that share a scale; 0 for all.
     rounds: bool  # The scale and the quotient are rounded to the input's type, not kept in fp32.
 
@@ -119,6 +123,11 @@ def unpack_reference(words: Tensor, bits: int) -> Tensor:
     """Split the last dimension's bytes into their codes, lowest bits first."""
     codes = words.contiguous().view(torch.uint8)
     return codes if bits == 8 else torch.stack([codes & 15, codes >> 4], -1).flatten(-2)
+
+
+def unpack_fp4_reference(words: Tensor) -> Tensor:
+    sizes = torch.tensor(FP4_SIZES, device=words.device)
+    return torch.cat([sizes, -sizes])[unpack_reference(words, 4).int()]
 
 
 def spread_reference(values: Tensor, weight: PackedWeight) -> Tensor:
