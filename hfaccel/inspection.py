@@ -93,6 +93,13 @@ def rope_depends_on_length(module: Any) -> bool:
     return any("dynamic" in kind or kind == "longrope" for kind in map(str, kinds))
 
 
+def declares_static_cache(model: Any) -> bool:
+    """Whether its class, or that of the decoder that it wraps, says that a static cache works."""
+    wraps_decoder = model.config.get_text_config(decoder=True) is not model.config
+    parts = (model, model.get_decoder()) if wraps_decoder else (model,)
+    return any(getattr(part, "_can_compile_fullgraph", False) for part in parts)
+
+
 def is_distributing(forward: Any) -> bool:
     """Whether transformers installed this forward, to compute on a shard."""
     return home_of(forward).startswith("transformers.distributed.")

@@ -199,7 +199,7 @@ class TracedGraph:
         with self._graphs.turn(self.executor.device):
             self._captured.graph.replay()
             outputs = [tensor.clone() for tensor in self._captured.outputs]
-        return self.step.layout.fill(outputs, self.executor.cache.cache)
+        return self.step.layout.fill(outputs, self.executor.cache.cache, self.inputs.given_mask)
 
     def _compare_with_model(
         self, inputs: dict[str, Any], trace: Trace, undo: Callable[[], None]
@@ -211,7 +211,7 @@ class TracedGraph:
             undo()
             with self.observation.trial() if self.observation else nullcontext():
                 output = self.executor.run(inputs)
-                expected = split_output(output, self.executor.cache.cache)[1]
+                expected = split_output(output, self.executor.cache.cache, inputs)[1]
             shapes_agree = [x.shape for x in self._captured.outputs] == [x.shape for x in expected]
             dtypes = {view.dtype for x in trace.operations for view in x.outputs if view}
             if not (shapes_agree and is_close(actual, output.logits, dtypes)):

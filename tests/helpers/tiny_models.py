@@ -1,6 +1,7 @@
 """Tiny random models of any architecture in the installed transformers, text or vision-language."""
 # ruff: noqa: E501
 
+import copy
 import inspect
 import os
 
@@ -117,6 +118,9 @@ VISION = {
     "idefics3": ("llama", {}, TOWER, {}, 4),
     "smolvlm": ("llama", {}, TOWER, {}, 4),
     "mistral3": ("mistral", {}, dict(TOWER, model_type="pixtral", head_dim=16), {}, 4),
+    "mistral3-ministral3": ("ministral3", {}, dict(TOWER, model_type="pixtral", head_dim=16), {}, 4),
+    "paligemma-2": ("gemma2", {}, dict(TOWER, model_type="siglip_vision_model"), dict(projection_dim=64, hidden_size=64), 16),
+    "gemma4_unified": ("gemma4_unified_text", {}, dict(patch_size=4, pooling_kernel_size=2, mm_embed_dim=32, mm_posemb_size=4, output_proj_dims=32), dict(video_token_id=121, audio_token_id=122), 4),
     "qwen2_vl": ("qwen2_vl_text", mrope(2, 3, 3), dict(depth=2, embed_dim=32, hidden_size=64, num_heads=2, patch_size=4), QWEN_TOKENS, 4),
     "qwen2_5_vl": ("qwen2_5_vl_text", mrope(2, 3, 3), dict(QWEN_TOWER, fullatt_block_indexes=[1], window_size=16), QWEN_TOKENS, 4),
     "qwen3_vl": ("qwen3_vl_text", mrope(4, 2, 2), dict(QWEN_TOWER, deepstack_visual_indexes=[0], num_position_embeddings=16), QWEN_TOKENS, 4),
@@ -126,7 +130,7 @@ VISION = {
 
 def vision_model(kind, seed=0):
     text, text_fields, tower, fields, _ = VISION[kind]
-    config = transformers.CONFIG_MAPPING[kind](
+    config = transformers.CONFIG_MAPPING[kind.partition("-")[0]](
         text_config=dict(settings_for(text, **text_fields), model_type=text),
         vision_config=dict(tower),
         **fields,
@@ -164,8 +168,49 @@ def image_prompts(kind, *lengths, seed=0):
         }
     elif kind in ("idefics3", "smolvlm"):
         pixels = pixels[:, None]
-    elif kind == "mistral3":
+    elif kind == "gemma4_unified":
+        pixels = pixels.view(rows, 4, -1)
+        places = torch.cartesian_prod(*[torch.arange(2)] * 2).expand(rows, -1, -1)
+        inputs |= {"image_position_ids": places, "mm_token_type_ids": is_image}
+    elif kind.startswith("paligemma"):
+        inputs["token_type_ids"] = torch.zeros_like(is_image)
+    elif kind.startswith("mistral3"):
         inputs["image_sizes"] = torch.tensor([[16, 16]] * rows)
     elif kind == "gemma3":
         inputs["token_type_ids"] = is_image
     return {name: value.to(DEVICE) for name, value in (inputs | {"pixel_values": pixels}).items()}
+
+
+AUDIO_TOKEN = 120
+# The class, its text decoder, other fields, tokens per sound, and the shape of a sound's features.
+AUDIO = {
+    "qwen2_audio": ("Qwen2AudioForConditionalGeneration", "qwen2", dict(
+        audio_config=dict(model_type="qwen2_audio_encoder", num_mel_bins=8, encoder_layers=1, encoder_attention_heads=2, encoder_ffn_dim=32, d_model=32, max_source_positions=16),
+    ), 8, (8, 32)),
+    "granite_speech": ("GraniteSpeechForConditionalGeneration", "granite", dict(
+        encoder_config=dict(input_dim=8, num_layers=2, hidden_dim=32, num_heads=2, dim_head=16, output_dim=8, context_size=10, max_pos_emb=16, conv_kernel_size=3),
+        projector_config=dict(model_type="blip_2_qformer", hidden_size=32, encoder_hidden_size=32, num_hidden_layers=1, num_attention_heads=2, intermediate_size=32, cross_attention_frequency=1),
+        has_lora_adapter=False,
+    ), 6, (30, 8)),
+}  # fmt: skip
+
+
+def audio_model(kind, seed=0):
+    name, text, fields, _, _ = AUDIO[kind]
+    text_config = dict(settings_for(text), model_type=text)
+    config = transformers.CONFIG_MAPPING[kind](
+        text_config=text_config, audio_token_index=AUDIO_TOKEN, **copy.deepcopy(fields)
+    )
+    torch.manual_seed(seed)
+    return randomise(getattr(transformers, name)(config), seed)
+
+
+def audio_prompts(kind, *lengths, seed=0):
+    """As `text_prompts`, with one sound before each row's last three tokens."""
+    *_, count, shape = AUDIO[kind]
+    inputs = text_prompts(*lengths, seed=seed)
+    inputs["input_ids"][:, -3 - count : -3] = AUDIO_TOKEN
+    features = torch.randn(len(lengths), *shape, generator=torch.Generator().manual_seed(seed))
+    if kind == "qwen2_audio":
+        inputs["feature_attention_mask"] = torch.ones_like(features[:, 0], device=DEVICE).long()
+    return inputs | {"input_features": features.to(DEVICE)}

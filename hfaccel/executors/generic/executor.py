@@ -27,6 +27,7 @@ from hfaccel.guards import Guard, guard_for, home_of, is_foreign
 from hfaccel.inspection import (
     MODULE_METHODS,
     accelerate_hooks,
+    declares_static_cache,
     forward_of,
     has_global_hooks,
     has_hooks,
@@ -43,27 +44,42 @@ _SET_UP_METHODS = ("__init__", "reset_parameters", "extra_repr", "_get_name")
 _JUDGED_APART = {"forward", "_old_forward", *_SET_UP_METHODS}
 
 
+class Mask:
+    """Stands for the attention mask in an output. A graph's own has another width."""
+
+
 class OutputLayout(NamedTuple):
     """A step's output, without its tensors."""
 
     cls: type
     spec: TreeSpec
-    leaves: list[Any]  # With `Tensor` itself in place of each tensor, and `Cache` for the cache.
+    leaves: list[Any]  # With `Tensor`, `Cache` or `Mask` itself in place of each such object.
 
-    def fill(self, tensors: list[Tensor], cache: Cache) -> Any:
+    def fill(self, tensors: list[Tensor], cache: Cache, mask: Tensor | None) -> Any:
         remaining = iter(tensors)
-        leaves = [
-            next(remaining) if x is Tensor else cache if x is Cache else x for x in self.leaves
-        ]
-        return self.cls(**tree_unflatten(leaves, self.spec))
+
+        def filled(leaf: Any) -> Any:
+            if leaf is Tensor:
+                return next(remaining)
+            return cache if leaf is Cache else mask if leaf is Mask else leaf
+
+        return self.cls(**tree_unflatten(list(map(filled, self.leaves)), self.spec))
 
 
-def split_output(output: Any, cache: Cache) -> tuple[OutputLayout, list[Tensor]]:
+def split_output(
+    output: Any, cache: Cache, inputs: dict[str, Any]
+) -> tuple[OutputLayout, list[Tensor]]:
     if not isinstance(output, ModelOutput):
         raise Uncapturable("the model's output is not a ModelOutput")
     leaves, spec = tree_flatten(dict(output), is_leaf=lambda x: isinstance(x, Cache))
-    others = [Tensor if isinstance(x, Tensor) else Cache if x is cache else x for x in leaves]
-    return OutputLayout(type(output), spec, others), [x for x in leaves if isinstance(x, Tensor)]
+
+    def kind_of(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return Mask if leaf is inputs.get("attention_mask") else Tensor
+        return Cache if leaf is cache else leaf
+
+    tensors = [x for x in leaves if kind_of(x) is Tensor]
+    return OutputLayout(type(output), spec, list(map(kind_of, leaves))), tensors
 
 
 class GenericExecutor:
@@ -169,7 +185,7 @@ class GenericExecutor:
             frozenset(~i for i, x in enumerate(recorder.externals) if x.device != self.device),
             self.device,
             self.uses_triton,
-            bool(self.model._can_compile_fullgraph),
+            declares_static_cache(self.model),
         )
         return trace, recorder, layout
 
@@ -205,7 +221,8 @@ class GenericExecutor:
                     if observation and trial_length:
                         stack.enter_context(LengthWatch(observation, trial_length))
                     with recorder:
-                        layout, tensors = split_output(self.call(**arguments), self.cache.cache)
+                        output = self.call(**arguments)
+                    layout, tensors = split_output(output, self.cache.cache, arguments)
                 if recorder.refusal:
                     raise Uncapturable(recorder.refusal)
                 if snapshot.has_changed():

@@ -60,6 +60,15 @@ def _traits(function: Any) -> _Traits:
     )
 
 
+def _fills_by_mask(target: Tensor, indices: list, value: Tensor, accumulate: bool = False) -> bool:
+    """Whether it is `target[mask] = number`, which need not count the mask's places."""
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or mask.dtype != torch.bool or mask.device != target.device:
+        return False
+    is_number = value.ndim == 0 and value.dtype == target.dtype
+    return is_number and not accumulate and mask.shape == target.shape[: mask.ndim]
+
+
 class Recorder(TorchDispatchMode):
     """Raises Uncapturable, before running it, at an operation that a graph could not replay."""
 
@@ -109,6 +118,11 @@ class Recorder(TorchDispatchMode):
         if traits.is_composite and torch.is_inference_mode_enabled():  # Only then is it whole.
             with self:
                 return function._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if function is aten.index_put_.default and _fills_by_mask(*args, **kwargs):
+            target, (mask,), value = args[:3]
+            with self:
+                mask = mask[(..., *[None] * (target.ndim - mask.ndim))]
+                return target.copy_(torch.where(mask, value, target))
         if function is aten.lift_fresh.default:  # A constant, which the step may go on to change.
             function = aten.clone.default
             self.constants.add(args[0].untyped_storage())

@@ -37,6 +37,7 @@ class StepInputs:
             name: torch.empty_like(x, device=device) if isinstance(x, Tensor) else x
             for name, x in inputs.items()
         }
+        self.given_mask: Tensor | None = None  # The latest step's.
         self._mask: Tensor | None = None
         self._width = self._choose_width()
         mask = inputs.get("attention_mask")
@@ -142,9 +143,8 @@ class StepInputs:
                 own.copy_(value)
             elif value is not own and not (type(value) in _PLAIN and value == own):
                 return False
-        return self._mask is None or self._load_mask(
-            self._mask, inputs.get("attention_mask"), length
-        )
+        self.given_mask = inputs.get("attention_mask")
+        return self._mask is None or self._load_mask(self._mask, self.given_mask, length)
 
     def _choose_width(self) -> int:
         """Return the mask's columns, which is how long the sequences may grow."""

@@ -97,6 +97,11 @@ class Call:
             has_user_callbacks=bool(self.user_callbacks),
         )
 
+    def ends_in_text(self) -> bool:
+        """Whether no row ends in an image, to which stock would count the new tokens too."""
+        types = (x for name, x in self.kwargs.items() if name.endswith("token_type_ids"))
+        return not any(x[:, -1].any() for x in types if isinstance(x, Tensor))
+
     def is_plain_search(self) -> bool:
         """Whether it is a beam search that hfaccel's own loop can reproduce."""
         config = self.config

@@ -71,10 +71,7 @@ def read(module: Any) -> PackedWeight | None:
     if rounding is None or scheme.output_activations or "weight_scale" not in tensors:
         return None
     if _is_nvfp4(scheme.weights):
-        stored = [tensors.get(f"weight_{name}") for name in ("packed", "scale", "global_scale")]
-        takes_fp4 = rounding.activations is None or rounding.activations.kind == "fp4"
-        is_whole = all(x is not None for x in stored)
-        return nvfp4.weight_of(*stored, *rounding) if takes_fp4 and is_whole else None
+        return _read_nvfp4(tensors, rounding)
     if (block := _block_of(scheme.weights)) is None or "weight_global_scale" in tensors:
         return None
     if "weight_packed" in tensors:
@@ -166,6 +163,15 @@ def _activation_scheme(args: Any) -> ActivationScheme | None:
     if group_size not in (0, 32, 64, 128):
         return None
     return ActivationScheme("fp8" if args.type == "float" else "int8", group_size, rounds=True)
+
+
+def _read_nvfp4(tensors: Any, rounding: InputRounding) -> PackedWeight | None:
+    codes = tensors.get("weight_packed")
+    divisor = tensors.get("weight_global_scale")
+    takes_fp4 = rounding.activations is None or rounding.activations.kind == "fp4"
+    if codes is None or divisor is None or not takes_fp4:
+        return None
+    return nvfp4.weight_of(codes, tensors["weight_scale"], divisor, *rounding)
 
 
 def _read_words(module: Any, args: Any, block: tuple[int, int]) -> PackedWeight | None:

@@ -18,7 +18,6 @@ from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.worker import Worker
-from hfaccel.errors import Unsupported
 from hfaccel.guards import Guard
 from hfaccel.inspection import has_hooks
 from hfaccel.patches.cache.paged_cache import PagedCache
@@ -28,7 +27,11 @@ from hfaccel.patches.call.callbacks import TextCallbacks
 from hfaccel.patches.call.context import CallContext
 from hfaccel.patches.call.fused.callbacks import WatchedCallbacks
 from hfaccel.patches.call.fused.completion import complete_cache
-from hfaccel.patches.call.fused.eligibility import check_call, check_without_cache
+from hfaccel.patches.call.fused.eligibility import (
+    check_call,
+    check_images_without_cache,
+    check_without_cache,
+)
 from hfaccel.patches.call.fused.examination import Examined, examine
 from hfaccel.patches.call.fused.guidance import page_guidance
 from hfaccel.patches.call.fused.multimodal import needs_own_prefill
@@ -214,8 +217,8 @@ class FusedCall(CallContext):
         if self.arguments.cache_is_kept or type(self._given) is DynamicCache:
             return PagedCache(self._given)
         # A config may name a window that the model ignores, and its cache would slide.
-        slides = examined.executor.has_sliding_window
-        return PagedCache(DynamicCache(config=self.model.config if slides else None))
+        has_other_layers = examined.executor.has_sliding_window or examined.executor.state_groups
+        return PagedCache(DynamicCache(config=self.model.config if has_other_layers else None))
 
     def _budget_if_exceeded(self, call: Call, tokens_left: float) -> int | None:
         """Return the budget, unless all rows are sure to fit in it at once."""
@@ -279,7 +282,7 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
     )
     plan = plan_call(traits, arguments)
     if has_images and not call.config.use_cache:
-        raise Unsupported("use_cache=False reads the images anew; set use_cache=True")
+        check_images_without_cache(call, may_be_changed=bool(path))
     if not call.config.use_cache:
         is_unwatched = plan.loop in (Loop.BEAM, Loop.STOCK)
         check_without_cache(executor, is_unwatched and (bool(call.user_callbacks) or guard is None))

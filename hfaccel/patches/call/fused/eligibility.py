@@ -9,6 +9,8 @@ from transformers import DynamicCache, StaticCache
 
 from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
+from hfaccel.executors.fused.families import decoder_of
+from hfaccel.inspection import call_alteration, package_of, unpatched
 from hfaccel.patches.cache.eligibility import check_cache
 from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.fused.multimodal import (
@@ -35,6 +37,7 @@ _UNDERSTOOD = {
     "tokenizer",
     "use_cache",
 }
+_TOWER_PACKAGES = ("transformers", "torch", "peft", "bitsandbytes", "gptqmodel")
 _ID_DTYPES = (torch.int32, torch.int64)
 
 
@@ -98,6 +101,16 @@ def check_without_cache(executor: Executor, has_unwatched_code: bool) -> None:
         raise Unsupported(
             "use_cache=False shows your own code every token anew; set use_cache=True"
         )
+
+
+def check_images_without_cache(call: Call, may_be_changed: bool) -> None:
+    """Check that the tower, which stock then runs at every step, would give the same each time."""
+    in_decoder = set(decoder_of(call.model).modules())
+    others = [x for x in call.model.modules() if x not in in_decoder]
+    is_stock = all(package_of(unpatched(type(x))) in _TOWER_PACKAGES for x in others)
+    is_plain = is_stock and not any(x.training or call_alteration(x) for x in others)
+    if may_be_changed or not (is_plain and call.ends_in_text()):
+        raise Unsupported("use_cache=False reads the images anew; set use_cache=True")
 
 
 def check_forward(

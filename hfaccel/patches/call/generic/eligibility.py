@@ -10,6 +10,7 @@ from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 from hfaccel.engine import graph_capture
 from hfaccel.errors import Unsupported
 from hfaccel.executors.generic.dense_cache import has_plain_kv
+from hfaccel.inspection import declares_static_cache
 from hfaccel.patches.cache.paged_cache import PagedCache
 from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.fused.eligibility import check_not_packed
@@ -28,6 +29,7 @@ _TEXT_INPUTS = {
     "streamer",
     "synced_gpus",
 }
+_IMAGE_INPUTS = ("pixel_", "image_", "video_", "mm_")  # How their names begin.
 
 
 def generating_models(model: Any) -> list[Any]:
@@ -83,10 +85,9 @@ def check_without_cache(call: Call, facts: Facts, cache: Any, has_callbacks: boo
     is_plain = call.mode != "_assisted_decoding" and not (
         has_callbacks or config.prefill_chunk_size
     )
-    is_plain &= _has_only_text(call) and not (
-        config.output_attentions or config.output_hidden_states
-    )
-    is_plain &= call.model._can_compile_fullgraph and getattr(text_config, "is_causal", True)
+    is_plain &= not (config.output_attentions or config.output_hidden_states)
+    is_plain &= _has_only_text(call) or _has_causal_images(call)
+    is_plain &= declares_static_cache(call.model) and getattr(text_config, "is_causal", True)
     is_plain &= not getattr(text_config, "use_bidirectional_attention", False)
     is_plain &= all(has_plain_kv(x) and "Dynamic" in type(x).__name__ for x in cache.layers)
     is_plain &= not (facts.traits.rope_depends_on_length or facts.traits.draws_numbers)
@@ -130,8 +131,20 @@ def has_only_prompts(call: Call, sees_padding: bool) -> bool:
 
 
 def _has_only_text(call: Call) -> bool:
-    given = (name for name, x in call.kwargs.items() if x is not None and not isinstance(x, Cache))
-    return _TEXT_INPUTS.issuperset(given)
+    return not _other_inputs(call)
+
+
+def _has_causal_images(call: Call) -> bool:
+    """Whether all else is images, which become tokens under the decoder's own mask."""
+    has_decoder = call.model.config.get_text_config(decoder=True) is not call.model.config
+    if not has_decoder or hasattr(call.model, "create_masks_for_generate"):
+        return False
+    return all(x.startswith(_IMAGE_INPUTS) for x in _other_inputs(call)) and call.ends_in_text()
+
+
+def _other_inputs(call: Call) -> set[str]:
+    given = {name for name, x in call.kwargs.items() if x is not None and not isinstance(x, Cache)}
+    return given - _TEXT_INPUTS
 
 
 def fill_static(static: StaticCache, dynamic: Cache) -> None:
