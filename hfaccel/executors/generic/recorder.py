@@ -121,6 +121,8 @@ class Recorder(TorchDispatchMode):
         if function is aten.index_put_.default and _fills_by_mask(*args, **kwargs):
             target, (mask,), value = args[:3]
             with self:
+                if value.device != target.device:  # A graph cannot copy it from the host.
+                    value = target.new_full((), value.item())
                 mask = mask[(..., *[None] * (target.ndim - mask.ndim))]
                 return target.copy_(torch.where(mask, value, target))
         if function is aten.lift_fresh.default:  # A constant, which the step may go on to change.

@@ -30,12 +30,12 @@ def launch_gpt_oss(tokens, skinny, dtype, weight_dtype):
     launch(experts, tokens, skinny, dtype, dtype)
 
 
-def launch_deepseek(tokens, skinny, count, rule):
+def launch_deepseek(tokens, skinny, count, rule, activation="silu"):
     gate, down = (
         stack(count, *shape, dtype=torch.bfloat16) for shape in ((1408, 2048), (2048, 1408))
     )
     experts = Experts(None, (gate, gate, down), torch.zeros(3, count, dtype=torch.long), True, rule)
-    launch(experts, tokens, skinny, torch.bfloat16, torch.float32)
+    launch(experts._replace(activation=activation), tokens, skinny, torch.bfloat16, torch.float32)
 
 
 def launch_each_kernel():
@@ -44,6 +44,7 @@ def launch_each_kernel():
 
 
 def launch_every_variant():
+    launch_deepseek(1, True, 128, RoutingRule(8, True, expert_scales=torch.empty(128)), "gelu_tanh")
     for tokens, skinny in PASSES:
         launch_gpt_oss(tokens, skinny, torch.bfloat16, torch.bfloat16)
         launch_deepseek(tokens, skinny, 160, RoutingRule(6, False, num_groups=8, top_groups=3))

@@ -26,11 +26,11 @@ KERNELS = {
 }
 
 
-def launch(attend, dims, dtype, num_tokens, weight_dtype=None):
+def launch(attend, dims, dtype, num_tokens, weight_dtype=None, has_norm=True):
     entry_dim, weight_dtype = dims.latent + dims.rope, weight_dtype or dtype
     spec = CacheSpec(1, entry_dim, dtype, torch.device("cpu"), latent_dim=dims.latent)
     metadata = metadata_for([BlockTable(BlockPool(CacheGroup(spec, (0,))))], [0], [num_tokens])
-    norm = RMSNorm(torch.empty(dims.latent, dtype=weight_dtype), 1e-6)
+    norm = RMSNorm(torch.empty(dims.latent, dtype=weight_dtype), 1e-6) if has_norm else None
     weight = torch.zeros(dims.num_heads * (dims.nope + dims.value), dims.latent, dtype=weight_dtype)
     attend(
         torch.empty(num_tokens, dims.num_heads * (dims.nope + dims.rope), dtype=dtype),
@@ -51,6 +51,7 @@ def launch_every_variant():
     for num_tokens in (1, 8, 256):
         launch(decode_latent_attention, LITE, torch.bfloat16, num_tokens)
     launch(decode_latent_attention, LITE, torch.bfloat16, 32, weight_dtype=torch.float32)
+    launch(decode_latent_attention, LITE, torch.bfloat16, 1, has_norm=False)
     for dims in (LARGEST_DIMS, LatentDims(3, 41, 6, 10, 12)):
         for dtype in (torch.float16, torch.float32):
             launch(decode_latent_attention, dims, dtype, 1)

@@ -115,7 +115,7 @@ def _quantize_activations(
     if SCHEME.kind == "fp4":
         codes = _nearest_fp4(quotient)
     else:
-        codes = _nearest_byte(quotient.to(ROUNDED).to(tl.float32), SCHEME.kind)
+        codes = _nearest_byte(quotient.to(ROUNDED).to(tl.float32), SCHEME)
 
     if scales is None:
         tl.store(result + token * K + k, dequantize_8bit(codes, tl.float32) * scale, k < K)
@@ -126,8 +126,8 @@ def _quantize_activations(
 
 
 @jit()
-def _nearest_byte(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    if KIND == "int8":  # Beside 1.5 * 2^23, fp32's spacing is 1.
+def _nearest_byte(x: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
+    if SCHEME.kind == "int8":  # Beside 1.5 * 2^23, fp32's spacing is 1.
         biased = tl.minimum(tl.maximum(x, -128.0), 127.0) + 12582912.0
         codes = biased.to(tl.int32, bitcast=True).to(tl.int8)
     elif tl.target_info.cuda_capability_geq(8, 9):
