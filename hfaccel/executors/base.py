@@ -56,6 +56,7 @@ class Executor(ABC):
     tokens_are_independent: bool
     rope_depends_on_length: bool  # On the highest position in the batch.
     supports_prefix_caching: bool
+    rounds_kv: bool  # The model's own code does, and the blocks can hold only rounded values.
     notes: tuple[str, ...]  # What costs speed, for the report.
     num_layers: int
     has_experts: bool

@@ -87,3 +87,12 @@ def test_fp8_kv_halves_the_blocks_and_stays_close(family):
     rounded = generate(pair.fast, **prompts(70), **options, max_new_tokens=1).logits[0]
     assert 0 < (rounded - exact).norm() < 0.3 * exact.norm()
     assert hfaccel.report(pair.fast).peak_kv_bytes < full_bytes / 2
+
+
+def test_gemmas_router_scales_its_input_and_not_its_bias():
+    pair = pair_of("gemma4_moe")
+    for model in pair:
+        router = model.model.layers[0].router.proj
+        router.bias = torch.nn.Parameter(torch.linspace(-2, 2, 8).to(router.weight))
+    check(pair, **prompts(9, 4))
+    assert hfaccel.report(pair.fast).executor == "fused"

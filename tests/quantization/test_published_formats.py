@@ -8,7 +8,17 @@ from hfaccel.kernels.gemm.packed.reference import packed_reference
 from hfaccel.quantization.formats.compressed import is_compressed
 from hfaccel.quantization.packed import read_packed
 from tests.helpers.models import ON_GPU, TINY
-from tests.helpers.pairs import DEVICE, WITH_LOGITS, Pair, build_model, check, generate, prompts
+from tests.helpers.pairs import (
+    DEVICE,
+    WITH_LOGITS,
+    Pair,
+    assert_same,
+    build_model,
+    check,
+    check_scenario,
+    generate,
+    prompts,
+)
 from tests.quantization import fp8_hub
 from tests.quantization.checkpoints import (
     FP8_KV,
@@ -126,8 +136,62 @@ def test_a_checkpoints_kv_scales_round_the_cache_as_on_stock(options, tmp_path, 
     check(pair, **prompts(9, 4), max_new_tokens=6)
     assert_fused(pair.fast, in_graphs=True)
     for model in pair:
-        model.model.layers[0].self_attn.v_scale.data *= 0.3
+        rescale(model)
     check(pair, **prompts(9, 4), max_new_tokens=6)
+
+
+def rescale(model):
+    model.model.layers[0].self_attn.v_scale.data *= 0.3
+
+
+def rescaled_by_a_callback(model):
+    def processor(ids, scores):
+        if ids.shape[1] == 11:
+            rescale(model)
+        return scores
+
+    return generate(model, **prompts(9), **WITH_LOGITS, logits_processor=[processor]).logits
+
+
+def rescaled_between_turns(model):
+    first = generate(model, **prompts(9), **WITH_LOGITS, max_new_tokens=3)
+    rescale(model)
+    cache = first.past_key_values
+    return generate(model, input_ids=first.sequences, past_key_values=cache, **WITH_LOGITS).logits
+
+
+def without_the_librarys_hook(model):
+    model.model.layers[0].self_attn._forward_pre_hooks.clear()
+    return generate(model, **prompts(9), **WITH_LOGITS).logits
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize(
+    "scenario", [rescaled_by_a_callback, rescaled_between_turns, without_the_librarys_hook]
+)
+def test_kv_scales_round_only_what_they_round_on_stock(scenario, tmp_path):
+    pair = loaded_pair(write_compressed(tmp_path, "w4a16", small_model(), kv_scheme=FP8_KV))
+    check_scenario(pair, scenario, may_fall_back=True)
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize(("name", "executor"), [("fp8-channel", "fused"), ("w8a8", "generic")])
+def test_rounded_latents_pass_between_stock_and_hfaccel(name, executor, tmp_path):
+    model = small_model(
+        "deepseek_v3", **TINY["deepseek_v3"] | {"q_lora_rank": 32, "v_head_dim": 16}
+    )
+    others = ["lm_head", "re:.*(mlp|q_a|q_b|kv_a|o_proj).*"]
+    pair = loaded_pair(write_compressed(tmp_path, name, model, ignore=others))
+
+    def two_turns(first_model, second_model):
+        first = generate(first_model, **prompts(25), **WITH_LOGITS, max_new_tokens=3)
+        turn = {"input_ids": first.sequences, "past_key_values": first.past_key_values}
+        return generate(second_model, **turn, **WITH_LOGITS).logits
+
+    expected = two_turns(pair.stock, pair.stock)
+    for models in (pair, pair[::-1], (pair.fast, pair.fast)):
+        assert_same(two_turns(*models), expected)
+    assert hfaccel.report(pair.fast).executor == executor
 
 
 def test_another_kv_scheme_runs_the_librarys_code(tmp_path):

@@ -215,7 +215,7 @@ class StageDecoder(NamedTuple):
         ops = self.ops
         dtype = self.spec.compute_dtype
         x = ops.norm(residual, moe.norm, dtype)
-        router_input = ops.norm(residual, moe.router_norm, dtype)
+        router_input = ops.norm(residual, moe.router_norm, dtype).mul_(moe.router_scale)
         intermediate = ops.norm_glu(residual, mlp.norm, mlp.gate_up, mlp.activation)
         # Each result is summed, over experts and ranks, and normalised before the two meet.
         dense, sparse = map(Residual, residual.hidden_states.new_zeros(2, *x.shape))

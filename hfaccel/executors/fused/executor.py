@@ -26,6 +26,7 @@ class FusedExecutor(Executor):
         """With `stops_before_head`, the caller runs the head, and gets hidden states as logits."""
         self.spec, self._stops_before_head = spec, stops_before_head
         self.notes = spec.notes
+        self.rounds_kv = spec.rounds_kv
         backends = [stage.backend for stage in spec.stages]
         self.backend = (TRITON if TRITON in backends else backends[0]).name
         self.device = spec.stages[0].device

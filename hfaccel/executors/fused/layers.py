@@ -134,6 +134,7 @@ class MoE(NamedTuple):
     shared: MLP | None = None  # An expert that every token takes. It has no norm of its own.
     shared_gate: Linear | None = None  # The sigmoid of its one output weighs `shared`.
     router_norm: RMSNorm | None = None  # If set, the router's input has this in place of `norm`.
+    router_scale: float = 1.0  # Of that input.
     post_norm: RMSNorm | None = None
 
     def fits(self, hidden_size: int) -> bool:

@@ -75,6 +75,7 @@ class ModelSpec(NamedTuple):
     batch_shape: BatchShape
     num_opaque_modules: int
     depends_on_values: bool  # Other values in the same tensors could give another spec.
+    rounds_kv: bool  # See `Executor`.
     notes: tuple[str, ...]  # What costs speed, for the report.
     guard: Guard  # Of the modules' code, which the decoder stands in for.
     tensors: tuple[Tensor, ...]  # All that the decoder and the head read.

@@ -22,6 +22,8 @@ def check_cache(cache: Any, executor: Executor, rows: int | None, max_columns: i
     if type(cache) is PagedCache:
         batch = cache.batch
         cache = cache.dense
+    if past and executor.rounds_kv and not (batch is not None and executor.suits(batch.kv_cache)):
+        raise Unsupported("the model rounds its cache to FP8, and this one was filled otherwise")
     # A rank of a pipeline has only some of the layers.
     specs = specs_by_layer(executor.cache_groups)
     states = state_specs_by_layer(executor.state_groups)

@@ -102,7 +102,8 @@ def read_kv_scales(attention: Any) -> tuple[Tensor, Tensor] | None:
     cache = attention._modules.get("kv_cache")
     if args is None or cache is None or attention._modules.get("impl") is not None:
         return None
-    if type(cache).__module__ != KV_CACHE_HOME or call_alteration(cache):
+    is_hooked = KV_CACHE_HOME in map(home_of, attention._forward_pre_hooks.values())
+    if not is_hooked or type(cache).__module__ != KV_CACHE_HOME or call_alteration(cache):
         return None
     is_fp8 = _activation_scheme(args) == ActivationScheme("fp8", 0, rounds=True)
     if not (is_fp8 and args.dynamic is False and _is_enabled(attention)):

@@ -94,6 +94,7 @@ def cache_groups(context: Context) -> tuple[CacheGroup, ...]:
     if not context.kv_scales:
         return groups
     context.depends_on_values = True
+    context.rounds_kv = True
     return tuple(group._replace(scales=_read_scales(context, group.layers)) for group in groups)
 
 

@@ -48,6 +48,7 @@ class Context:
         self.graph_obstacle: str | None = None
         self.num_opaque_modules = 0
         self.depends_on_values = False
+        self.rounds_kv = False
         self.packed_modules: set[nn.Module] = set()  # Those whose packed weights are read.
         self.notes: tuple[str, ...] = ()
         self.cache_grouper, self.state_grouper = Grouper[CacheSpec](), Grouper[StateSpec]()

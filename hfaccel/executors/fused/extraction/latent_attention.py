@@ -33,8 +33,14 @@ def extract_latent_attention(context: Context, module: Any, layer_idx: int) -> L
     expansion = extract_linear(context, parts["kv_b_proj"])
     if isinstance(expansion.weight, OpaqueModule) or expansion.bias is not None:
         raise Unsupported("`kv_b_proj` has a bias, or no kernel reads its weight")
-    if rounds_input(expansion.weight) and expansion.adapters:
-        raise Unsupported("`kv_b_proj` quantises its input, and has an adapter that does not")
+    if rounds_input(weight := expansion.weight):
+        # Stock rounds stored latents again, and only this scheme then leaves them as they are.
+        is_dynamic_fp8 = weight.packing.kind == "fp8" and weight.input_scale is None
+        if expansion.adapters or not is_dynamic_fp8:
+            raise Unsupported(
+                "`kv_b_proj` rounds its input, so it cannot be folded into the queries"
+            )
+        context.rounds_kv = True
     norm = extract_norm(context, parts["kv_a_layernorm"])
 
     num_heads, remainder = divmod(query.out_features, nope_dim + rope_dim)

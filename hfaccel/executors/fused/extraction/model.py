@@ -122,6 +122,7 @@ def extract_model(
         tokens_are_independent=context.tokens_are_independent,
         num_opaque_modules=context.num_opaque_modules,
         depends_on_values=context.depends_on_values,
+        rounds_kv=context.rounds_kv,
         notes=context.notes,
         kv_weights=kv_weights,
         batch_shape=context.batch_shape,

@@ -83,8 +83,8 @@ def extract_gemma_moe(context: Context, layer_parts: dict[str, Any]) -> MoE:
     router_norm = extract_norm(context, parts["norm"])
     check_fit(router_norm.weight is None)
     router_norm = router_norm._replace(weight=extract_small_tensor(context, module.scale))
-    router = extract_linear(context, parts["proj"])._replace(scale=module.scalar_root_size)
-    context.graph_key.append(router.scale)
+    router = extract_linear(context, parts["proj"])
+    context.graph_key.append(module.scalar_root_size)
     rule = RoutingRule(module.config.top_k_experts, True, expert_scales=module.per_expert_scale)
     rule = _checked_rule(context, rule, router.out_features)
     experts = _gated_experts(context, layer_parts["experts"], router, rule)
@@ -94,6 +94,7 @@ def extract_gemma_moe(context: Context, layer_parts: dict[str, Any]) -> MoE:
         extract_norm(context, layer_parts["pre_feedforward_layernorm_2"]),
         experts,
         router_norm=router_norm,
+        router_scale=module.scalar_root_size,
         post_norm=extract_norm(context, layer_parts["post_feedforward_layernorm_2"]),
     )
 
