@@ -1,5 +1,6 @@
 """What the engine needs of either executor: memory for sequences, and passes on them."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -118,6 +119,7 @@ class Runner(ABC):
     memory: Memory
     device: torch.device  # Where inputs go.
     vocab_size: int
+    max_positions: float = math.inf  # A pass that goes beyond them may fail, for all its rows.
     guards: list[Guard]  # Of the code that it stands in for.
     executor_name: str
     notes: list[str]  # What costs speed, for the report.

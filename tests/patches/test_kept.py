@@ -148,6 +148,16 @@ def test_code_that_is_replaced_between_calls_takes_effect(executor, graphs):
     check(pair, **prompts(9))
 
 
+@each_executor
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_a_property_that_is_added_to_a_class_takes_effect(executor, graphs, monkeypatch):
+    pair = pair_on(executor)
+    check(pair, **prompts(9))
+    attention = type(pair.fast.model.layers[0].self_attn)
+    monkeypatch.setattr(attention, "scaling", property(lambda self: 5.0), raising=False)
+    check(pair, **prompts(9))
+
+
 @pytest.mark.parametrize(("kind", "name"), [("gpt_neox", "layer_norm"), ("gpt_neox", "linear")])
 @pytest.mark.filterwarnings("ignore:hfaccel")
 def test_a_torch_function_that_is_replaced_between_calls_takes_effect(kind, name, graphs):

@@ -277,3 +277,13 @@ def test_inference_mode_then_not(pair):
         return ids, generate(model, input_ids=ids, past_key_values=first.past_key_values)
 
     assert_same(scenario(pair.fast), scenario(pair.stock))
+
+
+@pytest.mark.filterwarnings("ignore:Passing `repetition_penalty`")
+@pytest.mark.parametrize("executor", ["fused", "generic"])
+def test_a_repetition_penalty_after_padded_embeddings_alone(pair, executor):
+    inputs = prompts(9, 4, 14, 2)
+    embeds = pair.stock.get_input_embeddings()(inputs.pop("input_ids")).detach()
+    options = {"inputs_embeds": embeds, "repetition_penalty": 0.3, "max_new_tokens": 16}
+    hfaccel.patch(pair.fast, executor=executor)
+    check_scenario(pair, lambda model: generate(model, **inputs, **options))

@@ -79,6 +79,7 @@ class Call:
         return Arguments(
             mode=self.mode,
             num_rows=len(self.input_ids),
+            max_length=self.max_length,
             do_sample=bool(config.do_sample),
             is_assistant=bool(config.is_assistant),
             has_synced_gpus=bool(self.kwargs.get("synced_gpus")),

@@ -31,12 +31,7 @@ class TextCallbacks(Callbacks):
         self.stopping = Stopping(call.criteria, config, call.input_ids.device, fuses)
         called = list(call.processors)
         self._fused: list[Any] = []  # The sampler does their work.
-        ignored = ignored_columns(called)
-        if (
-            fuses
-            and self.scores is None
-            and (ignored is None or len(ignored) == len(self.input_ids))
-        ):
+        if fuses and self.scores is None and _ignores_only_prompts(called, self.input_ids):
             called, self._fused = split_processors(called, config.do_sample)
         self.processors = transformers.LogitsProcessorList(called)
         self.ignored_columns = ignored_columns(self._fused)
@@ -124,3 +119,11 @@ class TextCallbacks(Callbacks):
     def _call(self, callback: Callable[..., Any], owner: Any, *args: Any) -> Any:
         """Call a method of `owner`: the processors, the criteria or the streamer."""
         return callback(*args)
+
+
+def _ignores_only_prompts(processors: list[Any], input_ids: Tensor) -> bool:
+    """Whether a penalty counts every new token. With embeddings alone, stock skips the first."""
+    ignored = ignored_columns(processors)
+    if ignored is None:
+        return True
+    return len(ignored) == len(input_ids) and int(ignored.max()) <= input_ids.shape[1]

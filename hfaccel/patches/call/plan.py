@@ -33,6 +33,7 @@ class Arguments(NamedTuple):
 
     mode: str = "_sample"  # Stock's decoding method.
     num_rows: int = 1
+    max_length: int = 0
     do_sample: bool = False
     is_plain_search: bool = False
     is_assistant: bool = False
@@ -275,6 +276,13 @@ LIMITS = (
         lambda model, call: not (model.rows_can_join and call.has_only_prompts),
         Saving.SHARE,
         "the result may depend on the batch's padding or on this thread's settings",
+        "generic",
+    ),
+    Limit(
+        "A call that may pass `max_position_embeddings`, without RoPE",
+        lambda model, call: call.max_length > model.max_positions,
+        Saving.SHARE,
+        "the call may run out of positions, and fail the others too; lower `max_new_tokens`",
         "generic",
     ),
     Limit(

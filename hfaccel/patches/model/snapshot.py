@@ -1,7 +1,7 @@
 """A record of all that a model's modules hold, which tells quickly whether any of it has changed.
 
-It covers attributes, hooks, configs and where each tensor lies, but not tensors' values. It keeps
-none of them alive. To be quick it reads the model a level at a time, in loops that run in C.
+It covers attributes, classes' too, hooks, configs and where each tensor lies, but not tensors'
+values. It keeps none of them alive. To be quick it reads a level at a time, in loops that run in C.
 """
 
 import enum
@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection
 from itertools import chain, compress
 from numbers import Number
 from operator import attrgetter, call, itemgetter
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -74,10 +75,12 @@ class Snapshot:
         self._references: list[Any] = []
         self._dead: list[Any] = []  # Another object may have taken a dead one's identity.
         seen: set[int] = set()
+        classes: set[type] = set()
         items: list[Any] = [model]
         while items and len(self._levels) < MAX_LEVELS and len(items) <= MAX_ITEMS:
             places = self._sort(items, seen)
             owners = [items[index] for index in places.opened]
+            classes.update(map(type, owners))
             attributes = [vars(owner).copy() for owner in owners]  # Other threads may change them.
             is_closed = [all(owner is not module for module in stateful) for owner in owners]
             pairs = zip(attributes, is_closed, strict=True)
@@ -89,6 +92,8 @@ class Snapshot:
             self.may_be_kept &= all(isinstance(key, _VALUES) for key in facts[0])
             self._levels.append((level, facts))
         self.may_be_kept &= not items
+        self._classes = [*map(weakref.ref, {base for cls in classes for base in cls.__mro__})]
+        self._class_facts = self._read_classes()
 
     def read(self, model: nn.Module) -> Contents | None:
         """Return what the model holds. None if it has changed."""
@@ -99,6 +104,8 @@ class Snapshot:
                 facts, items = _read(items, level, contents)
                 if facts != earlier:
                     return None
+            if self._read_classes() != self._class_facts:
+                return None
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError):  # Another kind.
             return None
         return None if self._dead else contents
@@ -106,6 +113,11 @@ class Snapshot:
     def expire(self) -> None:
         """Match no model any more, even if the change is undone."""
         self._dead.append(None)
+
+    def _read_classes(self) -> list[int]:
+        """A class's property takes the place of its instances' attribute."""
+        namespaces = map(vars, map(call, self._classes))
+        return [*map(id, chain.from_iterable(map(MappingProxyType.values, namespaces)))]
 
     def _sort(self, items: list[Any], seen: set[int]) -> _Places:
         places = _Places._make([] for _ in _Places._fields)

@@ -1,5 +1,6 @@
 """Each fact about a model that decides how its calls can run, stated once."""
 
+import math
 from typing import NamedTuple
 
 from hfaccel.executors.base import Executor
@@ -12,6 +13,7 @@ class ModelTraits(NamedTuple):
     runs_user_code: bool = False  # In a pass: a hook, or a module that could do anything.
     draws_numbers: bool = False  # In a pass, as dropout does.
     rope_depends_on_length: bool = False  # On the highest position in the batch.
+    max_positions: float = math.inf  # Beyond these, a table of position embeddings may end.
     has_recurrent_layers: bool = False
     is_wrapped: bool = False  # The model's own call has to be made, for a hook or a wrapper.
     has_own_steps: bool = False  # The user's code prepares its inputs between passes.

@@ -1,6 +1,8 @@
 """On the generic executor rows leave and join, wherever the model's layers treat them alone."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 import torch
@@ -12,12 +14,14 @@ from hfaccel.patches.call.generic import memory
 from hfaccel.patches.call.generic.batch import DenseBatch
 from tests.helpers.changes import calling
 from tests.helpers.fixtures import with_and_without_graphs
+from tests.helpers.hub import without_kernels
 from tests.helpers.pairs import (
     DEVICE,
     TIMEOUT_S,
     Pair,
     add_lora,
     check_scenario,
+    garbage_collector_off,
     generate,
     in_thread,
     rng_state,
@@ -208,3 +212,44 @@ def test_threads_share_steps():
 def test_a_call_that_cannot_share_says_so():
     report = check_call(pair_of("bloom", batch_threads=True), **text_prompts(5, 3))
     assert any(note.startswith("batch_threads was not used") for note in report.notes)
+
+
+def test_a_call_that_may_run_out_of_positions_shares_no_steps():
+    pair = pair_of("gpt2", batch_threads=True)
+    assert not check_call(pair, **text_prompts(500), max_new_tokens=2).notes
+    report = check_call(pair, **text_prompts(500), max_new_tokens=20, eos_token_id=[*range(128)])
+    assert any("run out of positions" in note for note in report.notes)
+
+
+def test_a_request_that_runs_out_of_positions_leaves_the_others_alone():
+    pair = pair_of("gpt2")
+    inputs = [text_prompts(length)["input_ids"][0].tolist() for length in (4, 510, 513)]
+    config = transformers.GenerationConfig(do_sample=False, max_new_tokens=8, eos_token_id=-1)
+    short, long, too_long = pair.fast.generate_batch(inputs, config).values()
+    for result, prompt, count in ((short, inputs[0], 8), (long, inputs[1], 3)):
+        expected = pair.stock.generate(torch.tensor([prompt]).to(DEVICE), max_new_tokens=count)
+        assert result.generated_tokens == expected[0, -count:].tolist()
+    assert "512 positions" in too_long.error
+
+
+def test_text_alone_runs_in_waves_on_a_vision_model():
+    pair = pair_of("llava", vision_model, kv_memory=100_000)
+    assert check_call(pair, **text_prompts(*LENGTHS), **STOPPING).peak_rows < len(LENGTHS)
+
+
+@pytest.mark.skipif("qwen4_text" not in TEXT_TYPES, reason="needs a newer transformers")
+def test_waves_allow_for_a_layer_that_grows_only_now_and_then():
+    pair = pair_of("qwen4_text", kv_memory=154_000)
+    assert check_call(pair, **text_prompts(1, 22, 2, 9, 3, 18, 9), max_new_tokens=14).peak_rows < 7
+
+
+def test_a_model_is_freed_at_once_after_waves():
+    model = hfaccel.patch(without_kernels(text_model("bloom")), kv_memory=150_000)
+    weight = weakref.ref(next(model.parameters()))
+    generate(model, **text_prompts(9, 4))
+    gc.collect()
+    with garbage_collector_off():
+        generate(model, **text_prompts(9, 4, 12, 9, 2), max_new_tokens=24)
+        assert hfaccel.report(model).peak_rows < 5
+        del model
+        assert weight() is None

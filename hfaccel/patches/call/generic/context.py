@@ -159,6 +159,7 @@ class GenericCall(CallContext):
             return None
         self.runner.memory.wave_size = wave_size
         self.runner.new_batch = lambda sequences: self._rows_of(call, sequences)
+        self.borrowed.callback(delattr, self.runner, "new_batch")  # It makes a reference cycle.
         sequences = self._padded_rows()
         for sequence, shown in zip(sequences, call.input_ids.cpu().numpy(), strict=True):
             sequence.shown_prompt = shown

@@ -108,7 +108,7 @@ def whole_input(call: Call) -> str | None:
             name in BY_COLUMN and getattr(value, "ndim", 0) == 2
         )
         is_by_row = is_known and getattr(value, "shape", ())[:1] == call.input_ids.shape[:1]
-        if isinstance(value, Tensor | dict | list) and not is_by_row:
+        if isinstance(value, Tensor | dict | list) and _is_given(value) and not is_by_row:
             return name
     return None
 
@@ -143,8 +143,13 @@ def _has_causal_images(call: Call) -> bool:
 
 
 def _other_inputs(call: Call) -> set[str]:
-    given = {name for name, x in call.kwargs.items() if x is not None and not isinstance(x, Cache)}
+    given = {name for name, x in call.kwargs.items() if _is_given(x) and not isinstance(x, Cache)}
     return given - _TEXT_INPUTS
+
+
+def _is_given(value: Any) -> bool:
+    """generate() itself gives a model with a tower an empty dict of its outputs."""
+    return bool(value) if isinstance(value, dict) else value is not None
 
 
 def fill_static(static: StaticCache, dynamic: Cache) -> None:

@@ -1,5 +1,6 @@
 """Looks at a model for the generic executor. What it finds is kept while the model is unchanged."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -82,9 +83,13 @@ def _find_facts(model: Any, cache: Any) -> Facts:
     is_stock = executor.is_stock()
     is_hooked = has_global_hooks() or any(map(has_hooks, modules)) or obstacle == OFFLOADED
     has_other_state = any(cache.is_linear) or any(hasattr(x, "conv_states") for x in cache.layers)
+    config = model.config.get_text_config(decoder=True)
+    has_rope = bool(getattr(config, "rope_parameters", None))
+    max_positions = None if has_rope else getattr(config, "max_position_embeddings", None)
     traits = ModelTraits(
         "generic",
-        getattr(model.config.get_text_config(decoder=True), "vocab_size", 0),
+        getattr(config, "vocab_size", 0),
+        max_positions=max_positions or math.inf,
         runs_user_code=not is_stock and executor.has_scripts(),
         draws_numbers=any(map(_draws_numbers, modules)),
         rope_depends_on_length=any(map(rope_depends_on_length, modules)),

@@ -21,6 +21,7 @@ from hfaccel.patches.compat.outer_call import autocast_on
 
 _IDS = ((5, 6, 7, 8), (11, 9, 12, 10))
 _SHIFT = 5
+_SPAN = 32
 
 
 class Probed(NamedTuple):
@@ -58,6 +59,10 @@ def probe(model: Any, keyword: str, forward: Forward, has_known_layers: bool) ->
                 shifted = gather({batch: [1]}, 3 + _SHIFT, 0, consumes=False) if may_join else None
             expected = batch.run(ids[:, -1:], forward)[1:]
             column_bytes = max(held_bytes(batch.cache) // len(ids) - before, 0)
+            if not can_select(batch.cache):  # A layer of another kind may grow only now and then.
+                longer = batch_of(model, keyword, ids[:1, :1].repeat(1, 3 + _SPAN), {}, 0)
+                longer.prefill(forward)
+                column_bytes = max(column_bytes, (held_bytes(longer.cache) - before) // _SPAN)
             can_leave = (
                 _agrees(alone, ids[1:, -1:], forward, expected) and not snapshot.has_changed()
             )

@@ -45,6 +45,7 @@ class DenseRunner(Runner):
         self.memory = DenseMemory(self.forward, facts, math.inf)
         self.device = self.forward.executor.device
         self.vocab_size = facts.traits.vocab_size
+        self.max_positions = facts.traits.max_positions
         self.guards = [facts.guard]
         self.notes = []
         self.pad_token_id = 0  # What idle rows are fed.

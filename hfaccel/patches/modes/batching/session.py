@@ -101,6 +101,7 @@ class Session(Worker):
             refusal = self._follow_model()
         for sequence in sequences:
             error = sequence.error or refusal or self._bad_token_in(sequence)
+            error = error or self._limit_to_positions(sequence)
             if error or sequence.tokens_left <= 0:
                 self.loop.end([sequence], error)
         sequences = [sequence for sequence in sequences if not sequence.is_done]
@@ -118,6 +119,15 @@ class Session(Worker):
             # Stock's manager may have a model that has grown since the engine saw it.
             if not (self.handover and ids.min() >= 0 and ids.max() < config.vocab_size):
                 return error
+        return None
+
+    def _limit_to_positions(self, sequence: Sequence) -> IndexError | None:
+        """Let it end at the model's last position. Returns an error if its prompt is too long."""
+        limit = self.loop.engine.runner.max_positions
+        room = limit - sequence.prompt_len + 1
+        sequence.request.max_new_tokens = min(sequence.request.max_new_tokens, room)
+        if room < 1:
+            return IndexError(f"the prompt is longer than the model's {limit} positions")
         return None
 
     def _wait(self, resumed: threading.Event) -> None:
