@@ -11,8 +11,7 @@ from collections import deque
 from collections.abc import Callable, Collection
 from itertools import chain, compress
 from numbers import Number
-from operator import attrgetter, call, itemgetter
-from types import MappingProxyType
+from operator import attrgetter, call, itemgetter, methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -117,7 +116,7 @@ class Snapshot:
     def _read_classes(self) -> list[int]:
         """A class's property takes the place of its instances' attribute."""
         namespaces = map(vars, map(call, self._classes))
-        return [*map(id, chain.from_iterable(map(MappingProxyType.values, namespaces)))]
+        return [*map(id, chain.from_iterable(map(methodcaller("values"), namespaces)))]
 
     def _sort(self, items: list[Any], seen: set[int]) -> _Places:
         places = _Places._make([] for _ in _Places._fields)
