@@ -83,7 +83,8 @@ def is_equivalent_forward(module: Any, forward: Any) -> bool:
 def is_default_hub_kernel(module: Any, forward: Any) -> bool:
     """Whether `forward` is the kernel from the Hub that transformers chooses by itself."""
     repository = vars(module).get("_kernel_repo")
-    if repository is None or repository not in _default_repositories(module.kernel_layer_name):
+    layer_name = getattr(module, "kernel_layer_name", None)  # Its class may have been changed.
+    if repository is None or repository not in _default_repositories(layer_name):
         return False
     # `_kernel_repo` stays if somebody replaces the forward afterwards.
     layer = sys.modules["kernels._internals.layer.layer"]._CACHED_LAYER.get(repository)
@@ -159,7 +160,7 @@ def _cells(function: Any) -> dict[str, CellType]:
 
 
 @functools.cache
-def _default_repositories(layer_name: str) -> frozenset[Any]:
+def _default_repositories(layer_name: str | None) -> frozenset[Any]:
     mapping = sys.modules[HUB_KERNELS].get_kernel_mapping_transformers()
     by_device = mapping.get(layer_name, {})
     by_mode = (x if isinstance(x, dict) else {None: x} for x in by_device.values())

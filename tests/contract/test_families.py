@@ -31,7 +31,7 @@ _GEMMA4 = ("gemma4", "gemma4_moe", "gemma4_unified")
 ROPE_PER_LAYER_TYPE = ("gemma3", *_GEMMA4, "olmo3")  # They ignore or refuse flat parameters.
 INAPPLICABLE = {
     # Stock fails these too: they assume Llama's modules, cache layers or config fields.
-    "test_hook_on_an_inner_module_fires_and_takes_effect": ["arctic", "gpt_oss"],
+    "test_hook_on_an_inner_module_fires_and_takes_effect": ["arctic", "gpt_oss", "granite4"],
     "test_user_supplied_dynamic_cache_is_filled_in_place": _RECURRENT,
     "test_rope_variants": ["phi3"],
     "test_config_variants": ["deepseek_v3"],

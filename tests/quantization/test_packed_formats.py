@@ -147,9 +147,7 @@ def test_a_scheme_without_a_kernel_stays_packed(tmp_path):
 
 @exhaustive
 @pytest.mark.parametrize(("name", "executor"), [("w4a16", "fused"), ("fp8-channel", "generic")])
-def test_latent_attention_folds_only_a_weight_whose_input_is_not_quantised(
-    name, executor, tmp_path
-):
+def test_a_latent_cache_is_returned_fused_only_if_no_input_is_quantised(name, executor, tmp_path):
     sizes = {"v_head_dim": 16, "qk_rope_head_dim": 16, "q_lora_rank": 32, "intermediate_size": 32}
     model = small_model("deepseek_v3", **TINY["deepseek_v3"] | sizes)
     pair = loaded_pair(write_compressed(tmp_path, name, model))

@@ -46,11 +46,17 @@ on_kernels = () if ON_GPU else pytest.mark.exhaustive
 
 
 def logits_of(model, lengths):
+    """Those along fixed tokens, in a call that returns no cache."""
+    logits = []
+
     def follow(ids, scores):
+        logits.append(scores.clone())
         return torch.zeros_like(scores).index_fill_(1, ids[0, -1:] + 1, 1)
 
-    options = {"logits_processor": [follow], "max_new_tokens": 6 if ON_GPU else 2}
-    return torch.stack(generate(model, **prompts(*lengths), **WITH_LOGITS, **options).logits)
+    generate(
+        model, **prompts(*lengths), logits_processor=[follow], max_new_tokens=6 if ON_GPU else 2
+    )
+    return torch.stack(logits)
 
 
 def assert_fused(model, in_graphs=ON_GPU):
@@ -176,7 +182,7 @@ def test_kv_scales_round_only_what_they_round_on_stock(scenario, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:hfaccel")
 @pytest.mark.parametrize(("name", "executor"), [("fp8-channel", "fused"), ("w8a8", "generic")])
-def test_rounded_latents_pass_between_stock_and_hfaccel(name, executor, tmp_path):
+def test_latents_that_are_rounded_give_stocks_logits_and_caches(name, executor, tmp_path):
     model = small_model(
         "deepseek_v3", **TINY["deepseek_v3"] | {"q_lora_rank": 32, "v_head_dim": 16}
     )
@@ -191,6 +197,7 @@ def test_rounded_latents_pass_between_stock_and_hfaccel(name, executor, tmp_path
     expected = two_turns(pair.stock, pair.stock)
     for models in (pair, pair[::-1], (pair.fast, pair.fast)):
         assert_same(two_turns(*models), expected)
+    assert_same(*(logits_of(model, (9, 4)) for model in pair))
     assert hfaccel.report(pair.fast).executor == executor
 
 

@@ -18,6 +18,7 @@ from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.worker import Worker
+from hfaccel.errors import Unsupported
 from hfaccel.guards import Guard
 from hfaccel.inspection import has_hooks
 from hfaccel.patches.cache.paged_cache import PagedCache
@@ -281,6 +282,8 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
         path_to_model=path,
     )
     plan = plan_call(traits, arguments)
+    if arguments.cache_is_kept and executor.rounds_kv and executor.cache_groups[0].spec.latent_dim:
+        raise Unsupported("the cache is kept, and would hold latents that are rounded to FP8")
     if has_images and not call.config.use_cache:
         check_images_without_cache(call, may_be_changed=bool(path))
     if not call.config.use_cache:
