@@ -214,9 +214,10 @@ def test_a_call_that_cannot_share_says_so():
     assert any(note.startswith("batch_threads was not used") for note in report.notes)
 
 
+@with_and_without_graphs
 def test_a_call_that_may_run_out_of_positions_shares_no_steps():
     pair = pair_of("gpt2", batch_threads=True)
-    assert not check_call(pair, **text_prompts(500), max_new_tokens=2).notes
+    assert not check_call(pair, **text_prompts(500), max_new_tokens=12).notes
     report = check_call(pair, **text_prompts(500), max_new_tokens=20, eos_token_id=[*range(128)])
     assert any("run out of positions" in note for note in report.notes)
 
