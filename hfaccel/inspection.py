@@ -93,10 +93,14 @@ def rope_depends_on_length(module: Any) -> bool:
     return any("dynamic" in kind or kind == "longrope" for kind in map(str, kinds))
 
 
+def wraps_decoder(model: Any) -> bool:
+    """Whether its text decoder is a part with its own config, as in a vision model."""
+    return model.config.get_text_config(decoder=True) is not model.config
+
+
 def declares_static_cache(model: Any) -> bool:
     """Whether its class, or that of the decoder that it wraps, says that a static cache works."""
-    wraps_decoder = model.config.get_text_config(decoder=True) is not model.config
-    parts = (model, model.get_decoder()) if wraps_decoder else (model,)
+    parts = (model, model.get_decoder()) if wraps_decoder(model) else (model,)
     return any(getattr(part, "_can_compile_fullgraph", False) for part in parts)
 
 

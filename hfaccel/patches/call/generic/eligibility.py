@@ -10,7 +10,7 @@ from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 from hfaccel.engine import graph_capture
 from hfaccel.errors import Unsupported
 from hfaccel.executors.generic.dense_cache import has_plain_kv
-from hfaccel.inspection import declares_static_cache
+from hfaccel.inspection import declares_static_cache, wraps_decoder
 from hfaccel.patches.cache.paged_cache import PagedCache
 from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.fused.eligibility import check_not_packed
@@ -136,8 +136,7 @@ def _has_only_text(call: Call) -> bool:
 
 def _has_causal_images(call: Call) -> bool:
     """Whether all else is images, which become tokens under the decoder's own mask."""
-    has_decoder = call.model.config.get_text_config(decoder=True) is not call.model.config
-    if not has_decoder or hasattr(call.model, "create_masks_for_generate"):
+    if not wraps_decoder(call.model) or hasattr(call.model, "create_masks_for_generate"):
         return False
     return all(x.startswith(_IMAGE_INPUTS) for x in _other_inputs(call)) and call.ends_in_text()
 
