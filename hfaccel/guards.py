@@ -9,8 +9,10 @@ of it has been rebound.
 import functools
 import inspect
 import sys
+import weakref
 from collections.abc import Iterator, Mapping
-from operator import call, itemgetter
+from operator import attrgetter, call, is_, itemgetter
+from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -35,6 +37,8 @@ _NOT_FOLLOWED = ("lazy_import_flash_attention",)
 # PEFT's layers use these to free memory and to ask which devices exist.
 _HARMLESS_HOMES = ("accelerate.utils.memory", "accelerate.utils.imports")
 _MAX_GUARDS = 256
+_FIRST_BODIES = weakref.WeakKeyDictionary[FunctionType, CodeType]()  # Of guarded functions.
+_CODE_OF = attrgetter("__code__")
 
 
 class _Scope(NamedTuple):
@@ -54,6 +58,7 @@ class Guard:
         self._implementations = implementations
         self._scopes: dict[int, _Scope] = {}
         self._visited: dict[int, Any] = {}
+        self._bodies: dict[FunctionType, CodeType] = {}  # A reloader swaps these in place.
         for cls, names in methods:
             self._add_methods(cls, names)
         # Laid out so that `is_current`, which may run at every step, loops in C.
@@ -70,6 +75,7 @@ class Guard:
             is_same = [*map(call, self._getters, self._namespaces)] == self._values
         except (KeyError, RuntimeError, ValueError):  # It is gone, or is an array now.
             return False
+        is_same = is_same and all(map(is_, map(_CODE_OF, self._bodies), self._bodies.values()))
         return is_same and all(map(call, self._absence_checks, self._absent))
 
     def _add_methods(self, cls: type, names: tuple[str, ...]) -> None:
@@ -102,6 +108,8 @@ class Guard:
                 for key in self._implementations:
                     self._add_binding(mapping, key, f"the {key} implementation")
             return
+        if isinstance(value, FunctionType):
+            self._bodies[value] = value.__code__
         if callable(value) and is_foreign(value) and not _is_harmless(value):
             return self._note_replaced(value, label)
         if isinstance(value, FunctionType):
@@ -116,11 +124,13 @@ class Guard:
         self.homes.add(home_of(value))
 
     def _follow(self, function: FunctionType) -> None:
-        """Guard the global functions that this one names."""
-        codes, scope = list(_nested_code(function.__code__)), function.__globals__
+        """Guard this function's body, and the global functions that it names."""
+        codes = list(_nested_code(function.__code__))
+        scope = function.__globals__
         self.code.update(codes)
         if not home_of(function).startswith(_FOLLOWED_PACKAGES):
             return
+        _FIRST_BODIES.setdefault(function, function.__code__)
         names = sorted({name for code in codes for name in code.co_names})
         for name in names:
             value = scope.get(name)
@@ -180,8 +190,24 @@ def is_stock_module(name: str) -> bool:
 def home_of(function: Any) -> str:
     """Name the module that defines a function. Unlike `__module__`, wrappers do not copy it."""
     if hasattr(type(function), "__globals__") or inspect.ismethod(function):
-        return getattr(function, "__globals__", {}).get("__name__", "")
+        code = getattr(function, "__code__", None)
+        is_reloaded = type(function) is FunctionType and _FIRST_BODIES.get(function, code) != code
+        return "" if is_reloaded else home_of_code(code, getattr(function, "__globals__", {}))
     return (function if isinstance(function, type) else type(function)).__module__
+
+
+def home_of_code(code: CodeType | None, scope: dict[str, Any]) -> str:
+    """Name the module whose globals these are, unless the code was put in from another file."""
+    name = scope.get("__name__", "")
+    if code is None or not name.startswith(_FOLLOWED_PACKAGES):
+        return name
+    is_generated = code.co_qualname.startswith("__create_fn__")  # By dataclasses.
+    return name if is_generated or _stem(code.co_filename) == _stem(scope.get("__file__", "")) else ""
+
+
+@functools.cache
+def _stem(file: str) -> str:
+    return PurePath(file).stem
 
 
 def _is_equivalent(value: Any, owner: Any, name: str) -> bool:

@@ -166,6 +166,43 @@ def test_replacements_in_every_form_take_effect(owner, name, replacement, monkey
     check(pair, **inputs)
 
 
+def halves_negated(x):
+    return -x
+
+
+@pytest.mark.parametrize("is_reloaded", [False, True], ids=["swapped", "reloaded"])
+def test_a_functions_body_that_is_changed_in_place(is_reloaded, monkeypatch):
+    pair, inputs = build_pair("mistral", **WINDOW), prompts(9, 9)
+    before = check(pair, **inputs)
+    function, code = modeling_mistral.rotate_half, halves_negated.__code__
+    if is_reloaded:
+        code = code.replace(co_filename=function.__code__.co_filename)
+    with monkeypatch.context() as patcher:
+        patcher.setattr(function, "__code__", code)
+        assert not torch.equal(check(pair, **inputs, may_fall_back=True), before)
+        assert "rotate_half has been replaced" in hfaccel.report(pair.fast).reason
+    check(pair, **inputs)
+
+
+def counting_rotation(x, calls=None):
+    calls.append(None)
+    return x if len(calls) < 30 else -x
+
+
+def test_state_in_a_swapped_body_stays_out_of_a_generic_graph(graphs, monkeypatch):
+    pair = Pair(build_model(), hfaccel.patch(build_model(), executor="generic"))
+    generate(pair.fast, **prompts(9), max_new_tokens=20)
+    assert hfaccel.report(pair.fast).cuda_graph
+    monkeypatch.setattr(modeling_llama.rotate_half, "__code__", counting_rotation.__code__)
+
+    def scenario(model):
+        monkeypatch.setattr(modeling_llama.rotate_half, "__defaults__", ([],))
+        return generate(model, **prompts(9), max_new_tokens=20, **RETURNED, output_logits=True)
+
+    check_scenario(pair, scenario)
+    assert not hfaccel.report(pair.fast).cuda_graph
+
+
 def test_a_class_with_silus_name_is_not_taken_for_it(pair):
     for model in pair:
         model.model.layers[0].mlp.act_fn = type("SiLU", (GELUActivation,), {})()

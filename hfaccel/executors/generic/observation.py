@@ -10,6 +10,7 @@ from torch import nn
 
 from hfaccel.errors import Uncapturable
 from hfaccel.executors.generic.reach import CHECKPOINTS, STOCK_LIBRARIES, TRUSTED, OutOfSight, Reach
+from hfaccel.guards import home_of_code
 
 _LAUNCHERS = {"triton", "ctypes"}
 # Their frames count as their caller's.
@@ -121,5 +122,5 @@ def _caller_of(frame: FrameType, packages: set[str]) -> FrameType:
 
 
 def _package(frame: FrameType) -> str:
-    name = frame.f_globals.get("__name__", "")
+    name = home_of_code(frame.f_code, frame.f_globals)
     return "collections" if name.startswith("namedtuple_") else name.partition(".")[0]

@@ -31,6 +31,7 @@ _VALUES = (type(None), Number, str, bytes, type, enum.Enum, range, torch.dtype, 
 _LISTS = (list, tuple, set, frozenset, deque)
 # These libraries hang objects on modules and weights that say how to compute with them.
 _OPENED_PACKAGES = {"accelerate", "bitsandbytes", "compressed_tensors", "gptqmodel", "torchao"}
+_IDENTITY = object.__hash__  # As `id`, which runs any audit hooks, such as filelock's.
 _TENSOR_FACTS: tuple[Any, ...] = (
     Tensor.data_ptr,  # Which tells the device too.
     Tensor.size,
@@ -116,7 +117,7 @@ class Snapshot:
     def _read_classes(self) -> list[int]:
         """A class's property takes the place of its instances' attribute."""
         namespaces = map(vars, map(call, self._classes))
-        return [*map(id, chain.from_iterable(map(methodcaller("values"), namespaces)))]
+        return [*map(_IDENTITY, chain.from_iterable(map(methodcaller("values"), namespaces)))]
 
     def _sort(self, items: list[Any], seen: set[int]) -> _Places:
         places = _Places._make([] for _ in _Places._fields)
@@ -164,7 +165,7 @@ def _read(
     facts = (
         [*chain.from_iterable(dicts)],
         values,
-        [*map(id, others)],
+        [*map(_IDENTITY, others)],
         [*map(type, chain(values, others, empties, dicts, lists, tensors))],
         [*map(len, chain(compress(attributes, level.is_closed), dicts, lists))],
         any(empties),
