@@ -19,7 +19,7 @@ _LIBRARIES = (
 END_DROPOUT = "call model.eval(), or set disable_dropout=True in a TRL trainer's config"
 # Why there are no graphs, on either executor.
 OFFLOADED = "accelerate moves weights in every step; keep them on one GPU, quantised if need be"
-SEVERAL_DEVICES = "the layers are on several devices; use one GPU, or tensor parallelism"
+SEVERAL_DEVICES = "the generic executor's layers are on several devices; keep them on one GPU"
 NO_REMEDY = "only a change to that code helps, and `hfaccel check` shows what is gained as it is"
 
 

@@ -32,10 +32,23 @@ class BatchInfo(NamedTuple):
     # A decode step that shares a prefill's pass. Its tokens come before those described above.
     decodes: "BatchInfo | None" = None
 
+    def cu_seqlens_q(self, device: torch.device) -> Tensor:
+        """See `AttentionMetadata`. Every group has it, so a stage can read its own device's."""
+        return self._group_on(device).cu_seqlens_q
+
+    def liveness(self, device: torch.device) -> Tensor:
+        """Return [tokens] on the device: 0 for a graph's padding rows, and otherwise positive."""
+        group = self._group_on(device)
+        return group.seq_lens if isinstance(group, AttentionMetadata) else group.targets
+
     def to(self, device: torch.device) -> "BatchInfo":
         """Move what all layers read. A group's metadata is on its layers' device already."""
         decodes = self.decodes.to(device) if self.decodes else None
         return self._replace(cos_sin=self.cos_sin.to(device), decodes=decodes)
+
+    def _group_on(self, device: torch.device) -> AttentionMetadata | StateMetadata:
+        groups: list[AttentionMetadata | StateMetadata] = [*self.attention, *self.states]
+        return next(group for group in groups if group.layout.device == device)
 
 
 class MetadataParts(NamedTuple):

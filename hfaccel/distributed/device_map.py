@@ -15,12 +15,30 @@ def device_of(module: nn.Module) -> torch.device:
     weight = next(x for x in owner._parameters.values() if x is not None)
     if not weight.is_meta:
         return weight.device
-    return torch.empty(0, device=_offload_hook(owner).execution_device).device
+    return _execution_device(_offload_hook(owner))
+
+
+def resident_device(module: nn.Module, default: torch.device) -> torch.device:
+    """Return the device that holds the module's own weight, or `default` if none does."""
+    weight = module._parameters.get("weight")
+    return default if weight is None or weight.is_meta else weight.device
+
+
+def stays_on(module: nn.Module, device: torch.device) -> bool:
+    """Whether accelerate's hooks, if the module has any, move nothing from or to the device."""
+    return all(
+        only_moves_tensors(hook) and not hook.offload and _execution_device(hook) == device
+        for hook in accelerate_hooks(module)
+    )
 
 
 def stored_weight(module: Any) -> Tensor:
     weight = module.weight
     return _offload_hook(module).weights_map["weight"] if weight.is_meta else weight
+
+
+def _execution_device(hook: Any) -> torch.device:
+    return torch.empty(0, device=hook.execution_device).device
 
 
 def _offload_hook(module: nn.Module) -> Any:

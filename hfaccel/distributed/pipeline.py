@@ -11,7 +11,7 @@ def is_on_another_rank(module: Any) -> bool:
 
 
 class Pipeline(NamedTuple):
-    """Passes tensors from each rank to the next."""
+    """Passes tensors from each rank to the next. transformers makes the host wait for each."""
 
     stage: Any  # transformers' own record.
 
@@ -23,16 +23,15 @@ class Pipeline(NamedTuple):
     def is_last(self) -> bool:
         return self.stage.pp_is_last_stage
 
-    def receive(self, count: int, like: Tensor) -> Tensor:
-        """Receive a stack of `count` tensors, each with the shape, dtype and device of `like`."""
-        shape = (count, *like.shape)
+    def receive(self, size: int, like: Tensor) -> Tensor:
+        """Receive [tokens, size], with the tokens, dtype and device of `like`."""
+        shape = (len(like), size)
         return self.stage.communicate(
             "recv_forward", device=like.device, dtype=like.dtype, shape=shape
         )
 
-    def send(self, tensors: list[Tensor]) -> None:
-        stack = torch.stack(tensors)
-        self.stage.communicate("send_forward", device=stack.device, dtype=stack.dtype, tensor=stack)
+    def send(self, x: Tensor) -> None:
+        self.stage.communicate("send_forward", device=x.device, dtype=x.dtype, tensor=x)
 
     def broadcast_from_last(
         self, matrix: Tensor | None, dtype: torch.dtype, device: torch.device

@@ -48,8 +48,8 @@ class BeamSteps:
         """Queue the copies that make each row its parent, [rows], a beam of its own prompt."""
         kv_cache = self._runner.memory.kv_cache
         sequences = self._sequences
-        device = self._runner.device
         for group, pool in enumerate(kv_cache.pools):
+            device = pool.layout.device
             differing = np.minimum(self._differing, kv_cache.eviction_windows.get(group, 1 << 30))
             if not (most := int(differing.max())):
                 return
@@ -61,6 +61,7 @@ class BeamSteps:
                 own[: len(last_blocks)] = last_blocks
             ends = seq_lens - firsts * BLOCK_SIZE
             table = upload(np.column_stack([ends, differing, pool.addresses[blocks]]), device)
+            parents = parents.to(device)
             with launching_on(device):
                 backend_for(device).reorder_kv(
                     table, parents, self.num_beams, pool.layout, pool.block_size, pool.storage

@@ -109,7 +109,8 @@ class Graph:
 
     def replay(self) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
-        _checked(_runtime().cudaGraphLaunch(self._executable, stream))
+        with torch.cuda.device(self._device.index):  # The default stream is the current device's.
+            _checked(_runtime().cudaGraphLaunch(self._executable, stream))
 
 
 def capture(

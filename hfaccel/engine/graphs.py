@@ -26,17 +26,18 @@ class Graphs:
         self._capture_streams: CaptureStreams = {}
         # The next graph joins its scratch memory, which torch would otherwise never reuse.
         self._latest: dict[torch.device, Graph] = {}
-        self._last_stream: torch.Stream | None = None
+        self._last_streams: dict[torch.device, torch.Stream] = {}
 
     @contextmanager
-    def turn(self, device: torch.device) -> Iterator[None]:
+    def turn(self, *devices: torch.device) -> Iterator[None]:
         """Hold it to capture or replay, and until a graph's outputs have been copied."""
-        with self._lock, launching_on(device):
-            if device.type == "cuda":  # The last turn may have been on another stream.
-                stream = torch.accelerator.current_stream(device.index)
-                if self._last_stream is not None and self._last_stream != stream:
-                    stream.wait_stream(self._last_stream)
-                self._last_stream = stream
+        with self._lock, launching_on(devices[0]):
+            for device in devices:
+                if device.type == "cuda":  # Its last turn may have been on another stream.
+                    stream = torch.accelerator.current_stream(device.index)
+                    if (last := self._last_streams.get(device, stream)) != stream:
+                        stream.wait_stream(last)
+                    self._last_streams[device] = stream
             yield
 
     def capture(

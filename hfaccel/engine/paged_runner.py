@@ -73,7 +73,8 @@ class PagedRunner(Runner):
 
     @property
     def runs_ahead(self) -> bool:
-        return self.uses_graphs and self.executor.can_skip_work
+        # A pipeline waits at each handover anyway, and not all its ranks need have graphs.
+        return self.uses_graphs and self.executor.can_skip_work and not self.executor.ranks.pipeline
 
     def run_prefill(self, step: Step, tokens: Tensor | None) -> Tensor:
         """Its outputs are final hidden states."""
@@ -149,7 +150,7 @@ class PagedRunner(Runner):
     def _replay(self, inputs: GraphInputs) -> tuple[Tensor, bool]:
         """Run a pass, captured first if need be. Also says whether its output is logits."""
         executor = self.executor
-        with self._graphs.turn(self.device):
+        with self._graphs.turn(*executor.stage_devices):
             graph = self._step_graphs.get(inputs.shape)
             if graph is None or not graph.fits(inputs):
                 with torch.inference_mode(False), torch.no_grad():

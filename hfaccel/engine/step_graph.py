@@ -2,6 +2,9 @@
 
 A graph holds the weights' addresses and its own buffers. Lengths and block tables are data
 in those buffers, so it serves every cache and context length.
+
+Each stage has a graph on its own device. The copies between them are torch's, outside the graphs:
+they order the two devices' current streams with events, so the host does not wait.
 """
 
 import functools
@@ -49,15 +52,47 @@ class GraphInputs(NamedTuple):
     metadata: list[Tensor]  # Per cache group, then per state group. See `batch_info`.
 
 
+class _StageGraph:
+    """One stage of a step, with the buffers on its device."""
+
+    def __init__(self, executor: Executor, stage: int, step: BatchInfo, has_head: bool) -> None:
+        self._device = device = executor.stage_devices[stage]
+        shape = (len(step.cos_sin), executor.stage_input_sizes[stage])
+        self.input = torch.zeros(shape, dtype=executor.dtype, device=device)
+        self.cos_sin = torch.zeros_like(step.cos_sin, device=device)
+        self._stage = stage
+        self._is_last = stage == len(executor.stage_devices) - 1
+        self._has_head = has_head and self._is_last
+        self._batch_info = step._replace(cos_sin=self.cos_sin)
+        self._graph: Graph | None = None  # Without one, each kernel is launched as usual.
+
+    def capture(self, executor: Executor, graphs: Graphs) -> None:
+        forward = functools.partial(self._forward, executor)
+        self._graph, self._output = graphs.capture(forward, self._device)
+
+    def replay(self, executor: Executor) -> Tensor:
+        """Return the output, which the next graph on this device may overwrite."""
+        if self._graph is None:
+            return self._forward(executor, False)
+        self._graph.replay()
+        return self._output
+
+    def _forward(self, executor: Executor, is_warm_up: bool) -> Tensor:
+        batch_info = self._batch_info
+        wanted = None
+        if batch_info.phase is Phase.PREFILL and self._is_last:  # Only the last token's output.
+            wanted = (batch_info.cu_seqlens_q(self._device)[1:] - 1).clamp(min=0)
+        output = executor.run_stage(self._stage, self.input, batch_info, wanted, is_warm_up)
+        return executor.compute_logits(output[None])[0] if self._has_head else output
+
+
 class StepGraph:
     """A captured step, with the buffers that it reads and writes."""
 
     def __init__(self, executor: Executor, inputs: GraphInputs) -> None:
         phase, size, shares = inputs.shape
         num_seqs = 1 if phase is Phase.PREFILL else size
-        self.embeds = inputs.cos_sin.new_zeros(size, executor.embedding_size, dtype=executor.dtype)
-        self.cos_sin = inputs.cos_sin.new_zeros(size, *inputs.cos_sin.shape[1:])
-        # With room for the block tables to grow.
+        # With room for the block tables to grow. Each is on its own layers' device.
         self.metadata = [
             x.new_zeros(max(4 * len(x), 512 * num_seqs, 16384)) for x in inputs.metadata
         ]
@@ -69,14 +104,18 @@ class StepGraph:
         states = [view_states(buffer, group, num_seqs) for buffer, group in state_buffers]
         is_small = phase is not Phase.PREFILL and size <= MAX_CAPTURED_LOGIT_ROWS
         self.has_head = executor.head_is_capturable and is_small
-        self._batch_info = BatchInfo(phase, self.cos_sin, attention, states)
+        cos_sin = inputs.cos_sin.new_empty(size, *inputs.cos_sin.shape[1:])
+        step = BatchInfo(phase, cos_sin, attention, states)
+        self._stages = [
+            _StageGraph(executor, stage, step, self.has_head)
+            for stage in range(len(executor.stage_devices))
+        ]
         self._kept_alive = executor.graph_inputs
-        self.graph: Graph | None = None  # Without one, each kernel is launched as usual.
 
     def capture(self, executor: Executor, graphs: Graphs) -> None:
         """Raises Uncapturable. Every token is still a padding row, so nothing is stored."""
-        forward = functools.partial(self._forward, executor)
-        self.graph, self._output = graphs.capture(forward, executor.device)
+        for stage in self._stages:
+            stage.capture(executor, graphs)
 
     def fits(self, inputs: GraphInputs) -> bool:
         pairs = zip(inputs.metadata, self.metadata, strict=True)
@@ -84,24 +123,17 @@ class StepGraph:
 
     def replay(self, executor: Executor, inputs: GraphInputs) -> Tensor:
         count = inputs.tokens.shape[0]
+        first, *later = self._stages
         for given, buffer in zip(inputs.metadata, self.metadata, strict=True):
             buffer[: given.shape[0]] = given
-        self.cos_sin[:count] = inputs.cos_sin
+        for stage in self._stages:
+            stage.cos_sin[:count] = inputs.cos_sin
         if inputs.tokens.ndim == 1:
-            executor.look_up(inputs.tokens, out=self.embeds[:count])
+            executor.look_up(inputs.tokens, out=first.input[:count])
         else:
-            self.embeds[:count] = inputs.tokens
-        if self.graph is None:
-            return self._forward(executor, False)[:count]
-        self.graph.replay()
-        return self._output[:count].clone()
-
-    def _forward(self, executor: Executor, is_warm_up: bool) -> Tensor:
-        batch_info = self._batch_info
-        wanted = None
-        if batch_info.phase is Phase.PREFILL:  # It returns only the last token's hidden state.
-            wanted = (batch_info.attention[0].cu_seqlens_q[1:] - 1).clamp(min=0)
-        hidden_states = executor.forward(self.embeds, batch_info, wanted, is_warm_up)
-        if self.has_head:
-            return executor.compute_logits(hidden_states[None])[0]
-        return hidden_states
+            first.input[:count] = executor.enter(inputs.tokens)
+        output = first.replay(executor)
+        for stage in later:
+            stage.input.copy_(output)
+            output = stage.replay(executor)
+        return executor.leave(output[:count].clone(), None)

@@ -18,11 +18,13 @@ class Executor(ABC):
     """Runs a model as it was when the executor was made. It lasts for one `generate()` call.
 
     A module is *observed* if the user can see its calls, through a hook for instance. It then has
-    to be called just as stock would call it.
+    to be called just as stock would call it. A *stage* is a run of layers on one device.
     """
 
     backend: str  # For the report.
     device: torch.device  # Where inputs go.
+    stage_devices: tuple[torch.device, ...]
+    stage_input_sizes: tuple[int, ...]
     dtype: torch.dtype  # Of the embeddings.
     compute_dtype: torch.dtype  # Under autocast, it differs.
     vocab_size: int
@@ -32,7 +34,7 @@ class Executor(ABC):
     state_groups: tuple[StateGroup, ...]  # Recurrent layers. They cannot verify a draft.
     ranks: Ranks
 
-    # Every address and constant that a CUDA graph of `forward` would build in. None if it cannot
+    # Every address and constant that the stages' CUDA graphs would build in. None if they cannot
     # be captured.
     graph_key: Hashable | None
     graph_obstacle: str | None  # Why it cannot, with the remedy.
@@ -104,18 +106,40 @@ class Executor(ABC):
     def verify_cos_sin(self, positions: np.ndarray) -> Tensor:
         """Compute `BatchInfo.cos_sin` for a few tokens, in as few launches as may be."""
 
-    @abstractmethod
     def forward(
-        self,
-        embeds: Tensor,
-        batch_info: BatchInfo,
-        output_tokens: Tensor | None = None,
-        is_warm_up: bool = False,
+        self, embeds: Tensor, batch_info: BatchInfo, output_tokens: Tensor | None = None
     ) -> Tensor:
         """Write the tokens' KV, and return the final hidden states of `output_tokens` or of all.
 
-        It may overwrite `embeds`. A graph's warm-up must not communicate with other ranks.
+        It may overwrite `embeds`.
         """
+        x = self.enter(embeds)
+        for stage, device in enumerate(self.stage_devices):
+            wanted = None if output_tokens is None else output_tokens.to(device)
+            x = self.run_stage(stage, x.to(device), batch_info.to(device), wanted)
+        return self.leave(x, output_tokens)
+
+    @abstractmethod
+    def enter(self, embeds: Tensor) -> Tensor:
+        """Return the first stage's input. In a pipeline, it may come from the rank before."""
+
+    @abstractmethod
+    def run_stage(
+        self,
+        stage: int,
+        x: Tensor,
+        batch_info: BatchInfo,
+        output_tokens: Tensor | None,
+        is_warm_up: bool = False,
+    ) -> Tensor:
+        """Turn a stage's input, which it may overwrite, into the next one's.
+
+        It touches no other device. A graph's warm-up must not communicate with other ranks.
+        """
+
+    @abstractmethod
+    def leave(self, x: Tensor, output_tokens: Tensor | None) -> Tensor:
+        """Turn the last stage's output into the result. In a pipeline, the next rank gets it."""
 
     @abstractmethod
     def compute_logits(self, hidden_states: Tensor) -> Tensor:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from hfaccel.kernels.operands import AllReduce, RMSNorm
@@ -60,11 +59,6 @@ class Residual:
         if multiplier is not None:
             self.hidden_states *= multiplier
         return self.hidden_states
-
-    def to(self, device: torch.device) -> "Residual":
-        if device == self.hidden_states.device:
-            return self
-        return Residual(self.materialize().to(device))
 
     def select(self, tokens: Tensor) -> "Residual":
         pending = [addends[:, tokens] for addends in self.pending]

@@ -23,9 +23,10 @@ from transformers.distributed import DistributedConfig
 
 import hfaccel
 from hfaccel.distributed.tensor_parallel import GroupAllReduce
+from hfaccel.engine import graph_capture
 from hfaccel.errors import BadSplit
 from hfaccel.kernels import runtime
-from tests.helpers import pairs
+from tests.helpers import pairs, recorded_graphs
 from tests.helpers.changes import calling
 from tests.helpers.models import ON_GPU, RETURNED, TINY
 from tests.helpers.pairs import (
@@ -206,6 +207,22 @@ def pipeline():
         generate(
             hfaccel.patch(load_split(whole("llama", num_hidden_layers=1), pp_size=2)), **prompts(5)
         )
+
+
+def pipeline_in_graphs():
+    """Every rank replays its layers; then only the first does."""
+    with pytest.MonkeyPatch.context() as patcher:
+        if not ON_GPU:
+            recorded_graphs.install(patcher)
+        for family in ("llama", "solar"):
+            stock = whole(family, num_hidden_layers=4)
+            model = hfaccel.patch(load_split(stock, pp_size=2))
+            check_tokens(Pair(stock, model))
+            assert hfaccel.report(model).cuda_graph
+        if RANK:
+            patcher.setattr(graph_capture, "works_on", lambda device: False)
+        check_tokens(Pair(stock, model))
+        assert hfaccel.report(model).cuda_graph == (not RANK)
 
 
 def autotp():

@@ -1,13 +1,13 @@
 """accelerate's device maps, in one process."""
 
+from contextlib import nullcontext
+
 import accelerate
 import pytest
 import torch
 import transformers
 
 import hfaccel
-from hfaccel.executors.fused.extraction import model as extraction
-from hfaccel.executors.fused.extraction.model import extract_stages
 from tests.helpers.models import ON_GPU, RETURNED, TINY
 from tests.helpers.pairs import (
     DEVICE,
@@ -19,6 +19,7 @@ from tests.helpers.pairs import (
     generate,
     prompts,
 )
+from tests.helpers.stages import in_stages
 
 FAMILIES = [
     *("llama", "mistral", "qwen3", "mixtral", "arctic", "solar"),
@@ -62,26 +63,18 @@ def test_everything_offloaded_after_patching_with_lora():
     check_modes(Pair(add_lora(tiny("llama")), model))
 
 
-def in_three_stages(context, modules, extract_layer):
-    elsewhere = type("PipelineIdentityLayer", (), {})()
-    runs = (modules[:1], modules[1:3], modules[3:])
-    parts = ([x if x in run else elsewhere for x in modules] for run in runs)
-    return tuple(extract_stages(context, part, extract_layer)[0] for part in parts)
-
-
 @pytest.fixture
-def split(monkeypatch):
-    """A tiny model whose layers run in three stages, on two devices if there are two."""
+def split():
+    """A tiny model whose layers run in three stages, on two kinds of device if there are two."""
 
     def split(family):
-        model = tiny(family)
-        if ON_GPU:
-            places = device_map(0, 0, "cpu", "cpu", 0, "cpu")
-            return accelerate.dispatch_model(model, places, main_device="cpu")
-        monkeypatch.setattr(extraction, "extract_stages", in_three_stages)
-        return model
+        if not ON_GPU:
+            return tiny(family)
+        places = device_map(0, 0, "cpu", "cpu", 0, "cpu")
+        return accelerate.dispatch_model(tiny(family), places, main_device="cpu")
 
-    return split
+    with nullcontext() if ON_GPU else in_stages(1, 3):
+        yield split
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -89,7 +82,8 @@ def test_kv_lives_with_its_layer(family, split, pools):
     pair = Pair(tiny(family), hfaccel.patch(split(family), prefix_cache="1MiB"))
     check_modes(pair)
     held = {pool.group.layers: pool.layout.device.type for pool in pools}
-    assert held == ({(0, 3): "cuda", (1, 2): "cpu"} if ON_GPU else {(0, 1, 2, 3): "cpu"})
+    on_cpu = dict.fromkeys([(0,), (1, 2), (3,)], "cpu")
+    assert held == ({(0, 3): "cuda", (1, 2): "cpu"} if ON_GPU else on_cpu)
 
 
 def test_a_split_cache_is_filled_and_continued(split):

@@ -13,7 +13,7 @@ SCENARIOS = ROOT / "tests" / "distributed" / "scenarios.py"
 
 
 def test_torchs_modes_in_one_launch(tmp_path):
-    modes = ["tensor", "pipeline", "data"] + ["fsdp"] * (not ON_GPU)
+    modes = ["tensor", "pipeline", "pipeline_in_graphs", "data"] + ["fsdp"] * (not ON_GPU)
     assert launch(SCENARIOS, tmp_path, *modes).count("passed") == 2
 
 

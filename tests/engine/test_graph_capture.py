@@ -83,7 +83,7 @@ def test_a_card_without_kernels(hip, major, words, monkeypatch):
             return why_no_triton(torch.device("cuda"))
 
     monkeypatch.setattr(runtime, "why_no_triton", on_that_card)
-    monkeypatch.setattr("hfaccel.executors.fused.extraction.model.why_no_triton", on_that_card)
+    monkeypatch.setattr("hfaccel.executors.fused.executor.why_no_triton", on_that_card)
     monkeypatch.setattr(backend, "TORCH", backend.TORCH._replace(follows_addresses=False))
     assert_says_so_once(pair, words)
 

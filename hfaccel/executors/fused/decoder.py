@@ -17,63 +17,81 @@ from hfaccel.executors.fused.layers import (
     Mixer,
     MoE,
 )
-from hfaccel.executors.fused.skips import NUM_SLOTS, apply_skips
-from hfaccel.executors.fused.spec import ModelSpec
+from hfaccel.executors.fused.skips import apply_skips
+from hfaccel.executors.fused.spec import ModelSpec, Stage
 from hfaccel.kernels.attention.flash import flash_attention, flash_can_serve
 from hfaccel.kernels.backend import Backend
 from hfaccel.kernels.gemm.weights import rounds_input
 from hfaccel.kernels.layer_ops import LayerOps
 from hfaccel.kernels.operands import RMSNorm
 from hfaccel.kernels.residual import Residual
-from hfaccel.kernels.runtime import launching_on
 
 
-def forward(
+def run_stage(
     spec: ModelSpec,
-    embeds: Tensor,
+    index: int,
+    x: Tensor,
     batch_info: BatchInfo,
-    output_tokens: Tensor | None = None,
-    is_warm_up: bool = False,
+    output_tokens: Tensor | None,
+    is_warm_up: bool,
 ) -> Tensor:
-    """Run the layers and the final norm. See `Executor.forward`."""
-    pipeline, last_layer = spec.pipeline, spec.stages[-1].layers[-1]
+    """Run a stage's layers, and after the model's last the final norm. See `Executor.run_stage`."""
+    stage = spec.stages[index]
+    ops = _ops(stage.backend, batch_info.phase)
+    norm = spec.norm if index == len(spec.stages) - 1 else None
     # The last layer needs the other tokens only for their keys and values.
-    selects_early = spec.norm is not None and spec.tokens_are_independent
-    slots = range(NUM_SLOTS if last_layer.skips else 0)
-    embeds, layer_inputs = _inputs(spec, embeds, batch_info.phase)
-    residual, saved = Residual(embeds), dict[int, Tensor]()
-    if pipeline and not pipeline.is_first:
-        hidden_states, *earlier = pipeline.receive(1 + len(slots), embeds)
-        residual, saved = Residual(hidden_states), dict(enumerate(earlier))
+    selects_early = bool(norm and stage.layers and spec.tokens_are_independent)
+    if index == 0 and spec.has_first_layer:
+        hidden_states, saved, layer_inputs = _from_embeds(spec, ops, x)
+    else:
+        hidden_states, saved, layer_inputs = _from_handover(spec, x)
+    residual = Residual(hidden_states)
 
-    for stage in spec.stages:
-        residual, on_device = residual.to(stage.device), batch_info.to(stage.device)
-        decoder = StageDecoder(spec, stage.backend, on_device, layer_inputs, is_warm_up)
-        with launching_on(stage.device):
-            for layer in stage.layers:
-                if layer.skips:
-                    apply_skips(layer.skips, residual, saved)
-                wanted = output_tokens if selects_early and layer is last_layer else None
-                residual = decoder.layer(layer, residual, wanted)
+    decoder = StageDecoder(spec, stage, batch_info, layer_inputs, is_warm_up)
+    for layer in stage.layers:
+        if layer.skips:
+            apply_skips(layer.skips, residual, saved)
+        wanted = output_tokens if selects_early and layer is stage.layers[-1] else None
+        residual = decoder.layer(layer, residual, wanted)
 
-    if pipeline and not pipeline.is_last:
-        hidden_states = residual.materialize()
-        pipeline.send([hidden_states, *(saved.get(slot, hidden_states) for slot in slots)])
+    if norm is None:
+        return _handover(spec, _Carried(residual.materialize(), saved, layer_inputs))
     if output_tokens is not None and not selects_early:
         residual = residual.select(output_tokens)
-    if spec.norm is None:  # Only the shape matters: the logits come from the last rank.
-        return residual.hidden_states.to(spec.compute_dtype)
-    with launching_on(residual.hidden_states.device):
-        return decoder.ops.norm(residual, spec.norm, spec.compute_dtype)
+    return ops.norm(residual, norm, spec.compute_dtype)
 
 
-def _inputs(spec: ModelSpec, embeds: Tensor, phase: Phase) -> tuple[Tensor, Tensor | None]:
-    """Return the first residual, and the layers' own inputs if they have any."""
+class _Carried(NamedTuple):
+    """All that later layers need of earlier ones. Between stages it is one tensor, side by side."""
+
+    hidden_states: Tensor
+    saved: dict[int, Tensor]  # See `apply_skips`.
+    layer_inputs: Tensor | None
+
+
+def _from_embeds(spec: ModelSpec, ops: LayerOps, embeds: Tensor) -> _Carried:
     if spec.layer_inputs is None:
-        return embeds if spec.input_scale == 1 else embeds.mul_(spec.input_scale), None
-    first, second = embeds[:, : spec.hidden_size].contiguous(), embeds[:, spec.hidden_size :]
-    with launching_on(first.device):
-        return first, spec.layer_inputs.compute(_ops(spec.stages[0].backend, phase), first, second)
+        return _Carried(
+            embeds if spec.input_scale == 1 else embeds.mul_(spec.input_scale), {}, None
+        )
+    first = embeds[:, : spec.hidden_size].contiguous()
+    return _Carried(first, {}, spec.layer_inputs.compute(ops, first, embeds[:, spec.hidden_size :]))
+
+
+def _handover(spec: ModelSpec, carried: _Carried) -> Tensor:
+    """Return [tokens, spec.handover_size]."""
+    hidden_states, saved, layer_inputs = carried
+    others = [saved.get(slot, hidden_states) for slot in range(spec.num_skip_slots)]
+    if layer_inputs is not None:
+        others.append(layer_inputs)
+    return torch.cat([hidden_states, *others], 1) if others else hidden_states
+
+
+def _from_handover(spec: ModelSpec, handover: Tensor) -> _Carried:
+    end = (1 + spec.num_skip_slots) * spec.hidden_size
+    hidden_states, *saved = handover[:, :end].split(spec.hidden_size, 1)
+    layer_inputs = handover[:, end:].to(spec.compute_dtype) if spec.layer_inputs else None
+    return _Carried(hidden_states.contiguous(), dict(enumerate(saved)), layer_inputs)
 
 
 def _ops(backend: Backend, phase: Phase) -> LayerOps:
@@ -84,10 +102,14 @@ class StageDecoder(NamedTuple):
     """Runs the layers that are on one device."""
 
     spec: ModelSpec
-    backend: Backend
+    stage: Stage
     batch_info: BatchInfo
     layer_inputs: Tensor | None
     is_warm_up: bool
+
+    @property
+    def backend(self) -> Backend:
+        return self.stage.backend
 
     @property
     def ops(self) -> LayerOps:
@@ -101,7 +123,6 @@ class StageDecoder(NamedTuple):
         self.mixer(layer.mixer, residual)
         residual.reduce(self.is_warm_up)
         if output_tokens is not None:
-            output_tokens = output_tokens.to(residual.hidden_states.device)
             residual = residual.select(output_tokens)
             moe_input = None if moe_input is None else moe_input[output_tokens]
         if mlp and moe and layer.joint_norm:
@@ -229,10 +250,10 @@ class StageDecoder(NamedTuple):
     def moe(
         self, moe: MoE, x: Tensor, residual: Residual, router_input: Tensor | None = None
     ) -> None:
-        ops, shared, seq_lens = self.ops, moe.shared, self.batch_info.attention[0].seq_lens
-        # Only a graph has padding rows, and it is on one device.
-        live = seq_lens if seq_lens.device == x.device else None
-        ops.add_experts(residual, x, moe.experts, live, router_input)
+        ops = self.ops
+        shared = moe.shared
+        liveness = self.batch_info.liveness(self.stage.device)
+        ops.add_experts(residual, x, moe.experts, liveness, router_input)
         if shared is None:
             return
         intermediate = ops.norm_glu(Residual(x), None, shared.gate_up, shared.activation)
@@ -245,7 +266,7 @@ class StageDecoder(NamedTuple):
         self, part: LayerInputGate, residual: Residual, output_tokens: Tensor | None
     ) -> None:
         assert self.layer_inputs is not None
-        own = self.layer_inputs[:, part.channels].to(residual.hidden_states.device)
+        own = self.layer_inputs[:, part.channels]
         own = own if output_tokens is None else own[output_tokens]
         (gate,) = self.ops.norm_linears(residual, None, [part.gate])
         gated = self.ops.act_and_mul(gate, own, part.activation)

@@ -18,7 +18,7 @@ from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
-from hfaccel.kernels.runtime import launching_on
+from hfaccel.kernels.runtime import launching_on, why_no_triton
 
 
 class FusedExecutor(Executor):
@@ -30,18 +30,22 @@ class FusedExecutor(Executor):
         backends = [stage.backend for stage in spec.stages]
         self.backend = (TRITON if TRITON in backends else backends[0]).name
         self.device = spec.stages[0].device
+        self.stage_devices = tuple(stage.device for stage in spec.stages)
+        first_size = spec.embedding_size if spec.has_first_layer else spec.handover_size
+        self.stage_input_sizes = (first_size, *(spec.handover_size for _ in spec.stages[1:]))
         self.dtype, self.compute_dtype = spec.dtype, spec.compute_dtype
         self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
-        layer_inputs_size = spec.layer_inputs.total_size if spec.layer_inputs else 0
-        self.embedding_size, self.ranks = spec.hidden_size + layer_inputs_size, spec.ranks
+        self.embedding_size = spec.embedding_size
+        self.ranks = spec.ranks
         self.cache_groups, self.state_groups = spec.cache_groups, spec.state_groups
         self._rotary = Rotary(spec.rotary, spec.dtype, self.device)
 
-        self.graph_obstacle = spec.graph_obstacle
-        key = (spec.graph_key, spec.cache_groups, spec.state_groups)
+        self.graph_obstacle = _graph_obstacle(spec)
+        stages = tuple((len(stage.layers), stage.device) for stage in spec.stages)
+        key = (spec.graph_key, spec.cache_groups, spec.state_groups, stages)
         # Without the weights, the key does not show all that a module's result depends on.
         self.identity = key if spec.kv_weights is not None else object()
-        self.graph_key = None if spec.graph_obstacle else key
+        self.graph_key = None if self.graph_obstacle else key
         self.graph_inputs = spec.own_tensors
         self.num_layers, self.has_experts = len(spec.layers), any(x.moe for x in spec.layers)
         self._embeddings = [
@@ -50,11 +54,16 @@ class FusedExecutor(Executor):
         ]
         self.embedding_is_lookup = all(isinstance(x, Embedding) for x in self._embeddings)
         head = spec.head
-        self.head_is_capturable = head is not None and not isinstance(head.weight, OpaqueModule)
+        self.head_is_capturable = (
+            head is not None
+            and not isinstance(head.weight, OpaqueModule)
+            and spec.head_device == spec.stages[-1].device
+        )
         self.prefill_is_capturable = not (
             self.has_experts  # Padding rows would be routed too.
             or spec.num_opaque_modules
             or spec.ranks.are_several
+            or not spec.stages[-1].layers  # It has no metadata, to find the last token by.
             or any(group.spec.latent_dim for group in spec.cache_groups)
             or any(x not in (None, bundled_varlen) for x in spec.varlen_functions)
         )
@@ -101,16 +110,32 @@ class FusedExecutor(Executor):
     def verify_cos_sin(self, positions: np.ndarray) -> Tensor:
         return self._rotary.look_up(positions)
 
-    def forward(
+    def enter(self, embeds: Tensor) -> Tensor:
+        pipeline = self.spec.pipeline
+        if pipeline is None or pipeline.is_first:
+            return embeds
+        return pipeline.receive(self.spec.handover_size, embeds)
+
+    def run_stage(
         self,
-        embeds: Tensor,
+        stage: int,
+        x: Tensor,
         batch_info: BatchInfo,
-        output_tokens: Tensor | None = None,
+        output_tokens: Tensor | None,
         is_warm_up: bool = False,
     ) -> Tensor:
         self.spec.batch_shape.num_rows = batch_info.attention[0].cu_seqlens_q.shape[0] - 1
-        with self._without_autocast():
-            return decoder.forward(self.spec, embeds, batch_info, output_tokens, is_warm_up)
+        with self._without_autocast(), launching_on(x.device):
+            return decoder.run_stage(self.spec, stage, x, batch_info, output_tokens, is_warm_up)
+
+    def leave(self, x: Tensor, output_tokens: Tensor | None) -> Tensor:
+        pipeline = self.spec.pipeline
+        if pipeline is None or pipeline.is_last:
+            return x
+        pipeline.send(x)
+        # Only the shape matters: the logits come from the last rank.
+        count = len(x if output_tokens is None else output_tokens)
+        return x.new_zeros(count, self.hidden_size, dtype=self.compute_dtype)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
         spec = self.spec
@@ -120,9 +145,9 @@ class FusedExecutor(Executor):
             logits = self._call_as_stock(spec.modules.head, hidden_states)
         else:
             spec.batch_shape.num_rows = hidden_states.shape[0]
-            ops = spec.stages[-1].backend.decode_ops
-            with self._without_autocast(), launching_on(hidden_states.device):
-                logits = ops.linear(hidden_states.flatten(0, 1), spec.head)
+            ops = backend_for(spec.head_device).decode_ops
+            with self._without_autocast(), launching_on(spec.head_device):
+                logits = ops.linear(hidden_states.flatten(0, 1).to(spec.head_device), spec.head)
             logits = logits.unflatten(0, hidden_states.shape[:2])
         if spec.logit_softcap is not None:
             logits = (logits / spec.logit_softcap).tanh_().mul_(spec.logit_softcap)
@@ -171,3 +196,13 @@ class FusedExecutor(Executor):
         if torch.is_autocast_enabled(self.device.type):
             return torch.autocast(self.device.type, enabled=False)
         return nullcontext()
+
+
+def _graph_obstacle(spec: ModelSpec) -> str | None:
+    """Say why a decode step cannot be replayed from graphs, with the remedy."""
+    if len({stage.device.type for stage in spec.stages}) > 1:
+        return "the layers are on several devices, and not all are GPUs; quantise them if need be"
+    for stage in spec.stages:
+        if not stage.backend.follows_addresses:
+            return why_no_triton(stage.device)
+    return spec.graph_obstacle

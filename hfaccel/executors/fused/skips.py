@@ -13,5 +13,4 @@ def apply_skips(skips: Skips, residual: Residual, saved: dict[int, Tensor]) -> N
     if skips.saved:
         saved |= dict.fromkeys(skips.saved, residual.materialize().clone())
     for slot in skips.blended:
-        hidden_states = residual.materialize()
-        hidden_states.lerp_(saved[slot].to(hidden_states.device), skips.saved_weight)
+        residual.materialize().lerp_(saved[slot], skips.saved_weight)

@@ -12,6 +12,7 @@ from hfaccel.distributed.ranks import Ranks
 from hfaccel.executors.fused.embedding import Embedding, LayerInputs
 from hfaccel.executors.fused.layers import Layer, norms_fit
 from hfaccel.executors.fused.rotary import RotarySpec
+from hfaccel.executors.fused.skips import NUM_SLOTS
 from hfaccel.guards import Guard
 from hfaccel.kernels.attention.flash import VarlenFunction
 from hfaccel.kernels.backend import Backend
@@ -28,7 +29,10 @@ class BatchShape:
 
 
 class Stage(NamedTuple):
-    """Consecutive layers on one device. Most models are one stage."""
+    """Consecutive layers on one device. Most models are one stage.
+
+    The last has the final norm, and no layers if that has a device to itself.
+    """
 
     layers: tuple[Layer, ...]
     device: torch.device
@@ -58,6 +62,7 @@ class ModelSpec(NamedTuple):
     stages: tuple[Stage, ...]
     norm: RMSNorm | None  # None before a pipeline's last rank.
     head: Linear | None  # None if it is observed.
+    head_device: torch.device  # If it is tied to the embedding, that may be the first stage's.
     logit_scale: float
     logit_softcap: float | None
     vocab_size: int
@@ -84,6 +89,23 @@ class ModelSpec(NamedTuple):
     @property
     def layers(self) -> list[Layer]:
         return [layer for stage in self.stages for layer in stage.layers]
+
+    @property
+    def has_first_layer(self) -> bool:
+        return self.pipeline is None or self.pipeline.is_first
+
+    @property
+    def num_skip_slots(self) -> int:
+        return NUM_SLOTS if self.stages[0].layers[0].skips else 0
+
+    @property
+    def embedding_size(self) -> int:
+        return self.hidden_size + (self.layer_inputs.total_size if self.layer_inputs else 0)
+
+    @property
+    def handover_size(self) -> int:
+        """The width of what one stage gives the next."""
+        return self.embedding_size + self.num_skip_slots * self.hidden_size
 
     @property
     def own_tensors(self) -> list[Tensor]:

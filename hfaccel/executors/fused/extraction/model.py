@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.cache.spec import CacheGroup, StateGroup
-from hfaccel.distributed.device_map import device_of
+from hfaccel.distributed.device_map import device_of, resident_device
 from hfaccel.distributed.pipeline import Pipeline, is_on_another_rank
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.distributed.tensor_parallel import is_deepspeed
 from hfaccel.equivalents import is_flash_attention
-from hfaccel.errors import SEVERAL_DEVICES, BadSplit, Unsupported
+from hfaccel.errors import BadSplit, Unsupported
 from hfaccel.executors.fused.extraction import llama, llamagen
 from hfaccel.executors.fused.extraction.attention import cache_groups
 from hfaccel.executors.fused.extraction.context import Context, check_fit
@@ -38,7 +38,6 @@ from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.skinny import linear_reference
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear
-from hfaccel.kernels.runtime import why_no_triton
 from hfaccel.quantization.formats.compressed import is_compressed
 
 _ATTENTIONS = ("eager", "sdpa", "flex_attention", *flash.PACKAGES)
@@ -63,6 +62,9 @@ def extract_model(
     count = None if family.runs_every_layer else config.num_hidden_layers
     stages = extract_stages(context, list(modules.layers)[:count], naming.extract_layer)
     layers = [layer for stage in stages for layer in stage.layers]
+    context.device = resident_device(modules.norm, stages[-1].device)
+    if context.device != stages[-1].device:
+        stages += (Stage((), context.device, backend_for(context.device)),)
     norm = None if is_on_another_rank(modules.norm) else extract_norm(context, modules.norm)
     shape = (count_tokens(context, modules.embedding), layers[0].mixer.output.out_features)
 
@@ -75,7 +77,7 @@ def extract_model(
         # The head has no say in keys and values.
         knows_kv = context.weights_are_known and embedding is not None
         kv_weights = tuple(context.weights) if knows_kv else None
-        context.device = stages[-1].device
+        context.device = resident_device(modules.head, stages[-1].device)
         head = _extract_head(context, modules.head, shape) if with_head else None
     pipeline = Pipeline(model._pp_stage) if getattr(model, "_pp_stage", None) else None
     if pipeline:
@@ -106,6 +108,7 @@ def extract_model(
         stages=stages,
         norm=norm,
         head=head,
+        head_device=context.device,
         logit_scale=logit_scale,
         logit_softcap=softcap,
         vocab_size=shape[0],
@@ -118,7 +121,7 @@ def extract_model(
         ranks=ranks,
         pipeline=pipeline,
         graph_key=(*context.graph_key, placeholders, input_scale, logit_scale, softcap, growth),
-        graph_obstacle=_why_stages_have_no_graphs(stages, pipeline) or context.graph_obstacle,
+        graph_obstacle=context.graph_obstacle,
         tokens_are_independent=context.tokens_are_independent,
         num_opaque_modules=context.num_opaque_modules,
         depends_on_values=context.depends_on_values,
@@ -145,16 +148,6 @@ def extract_stages(
         layers = tuple(extract_layer(context, module, index) for index, module in run)
         stages.append(Stage(layers, device, backend_for(device)))
     return tuple(stages)
-
-
-def _why_stages_have_no_graphs(stages: tuple[Stage, ...], pipeline: Pipeline | None) -> str | None:
-    if pipeline:
-        return "the model is pipelined over ranks; use tensor parallelism"
-    if len(stages) > 1:
-        return SEVERAL_DEVICES
-    if not stages[0].backend.follows_addresses:
-        return why_no_triton(stages[0].device)
-    return None
 
 
 def _guard_skipped_code(context: Context) -> Guard:

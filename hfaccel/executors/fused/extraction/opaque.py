@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hfaccel.distributed.device_map import stays_on
 from hfaccel.errors import OFFLOADED, Unsupported
 from hfaccel.executors.fused.extraction.context import Context
 from hfaccel.executors.fused.extraction.token_wise import treats_tokens_independently
@@ -29,7 +30,7 @@ def extract_opaque(
     context.num_opaque_modules += 1
     is_independent, batch_shape = treats_tokens_independently(context, module), context.batch_shape
     context.tokens_are_independent &= is_independent
-    if not (state is not None and is_independent and can_be_captured(module)):
+    if not (state is not None and is_independent and can_be_captured(module, context.device)):
         context.prevent_graphs(_why_called(module))
     elif backend_for(context.device) is TRITON and not is_embedding:
         context.note(_why_called(module))
@@ -80,9 +81,9 @@ def check_callable(module: nn.Module) -> None:
     check_not_random(module)
 
 
-def can_be_captured(module: Any) -> bool:
+def can_be_captured(module: Any, device: torch.device) -> bool:
     """Whether the module is known to have no host sync, and to ignore a graph's padding rows."""
-    if instance_forward(module) is not None or "_hf_hook" in vars(module):
+    if instance_forward(module) is not None or not stays_on(module, device):
         return False
     if package_of(type(module)) == "gptqmodel":
         return type(module).__name__ in _CAPTURED_GPTQ_LAYERS and not module.adapter

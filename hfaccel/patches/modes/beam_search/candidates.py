@@ -75,12 +75,13 @@ class RunningBeams:
         is_plain = self._is_capturable and not (self._keeps_ids or self.config.do_sample)
         if not is_plain or not self._is_warm or self.stopping.reached(self.num_columns + 1):
             return None
+        device = self._scores.device  # The head may be on another.
         if self._graph is None:
-            self._logits = torch.empty_like(logits, dtype=torch.float32)
-        with graphs.turn(logits.device):
+            self._logits = torch.empty_like(logits, dtype=torch.float32, device=device)
+        with graphs.turn(device):
             try:
                 if self._graph is None:
-                    self._graph, self._chosen = graphs.capture(self._choose_in_graph, logits.device)
+                    self._graph, self._chosen = graphs.capture(self._choose_in_graph, device)
             except Uncapturable:
                 self._is_capturable = False
                 return None
