@@ -3,6 +3,7 @@
 import enum
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +46,14 @@ class BatchInfo(NamedTuple):
         """Move what all layers read. A group's metadata is on its layers' device already."""
         decodes = self.decodes.to(device) if self.decodes else None
         return self._replace(cos_sin=self.cos_sin.to(device), decodes=decodes)
+
+    def with_padded_keys(self, max_keys: int, groups: Sequence[CacheGroup]) -> "BatchInfo":
+        """Describe a graph's step for the references. The copy has none of what they derive."""
+        attention = [
+            replace(metadata, max_keys=min(max_keys, group.spec.sliding_window or max_keys))
+            for metadata, group in zip(self.attention, groups, strict=True)
+        ]
+        return self._replace(attention=attention, states=[replace(x) for x in self.states])
 
     def _group_on(self, device: torch.device) -> AttentionMetadata | StateMetadata:
         groups: list[AttentionMetadata | StateMetadata] = [*self.attention, *self.states]

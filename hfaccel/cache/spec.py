@@ -17,8 +17,8 @@ class CacheSpec(NamedTuple):
     dtype: torch.dtype
     device: torch.device
     sliding_window: int | None = None
-    # Kernels follow addresses, so their pool grows without copying. The references index one
-    # tensor, which has to be reallocated.
+    # Kernels follow addresses, so their pool grows without copying. Outside graphs the references
+    # index one tensor, which has to be reallocated.
     single_slab: bool = False
     latent_dim: int | None = None  # See `BlockLayout`.
 

@@ -1,20 +1,18 @@
 """Captures a function's GPU work in a CUDA graph, while other threads go on with theirs.
 
-It uses the CUDA runtime directly. During a capture by `torch.cuda.CUDAGraph`, no thread can draw
+It calls the GPU runtime directly. During a capture by `torch.cuda.CUDAGraph`, no thread can draw
 random numbers on the card, and after a failed one none can ever again.
 """
 
-import functools
-import importlib
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from typing import Any, TypeVar
 
 import torch
 
+from hfaccel.engine import graph_api
 from hfaccel.engine.capture_gate import GATE
 from hfaccel.errors import Uncapturable
 
@@ -25,16 +23,16 @@ MAX_ATTEMPTS = 3
 
 
 def works_on(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip and _has_bindings()
+    return device.type == "cuda" and graph_api.is_available()
 
 
 def obstacle_on(device: torch.device) -> str | None:
     """Say why a GPU has no graphs, with the remedy. A CPU needs none."""
     if device.type == "cpu" or works_on(device):
         return None
-    if device.type == "cuda" and not torch.version.hip:
-        return "hfaccel captures them with NVIDIA's bindings; install cuda-bindings"
-    return "hfaccel captures them only on NVIDIA cards; use one from Ampere on"
+    if device.type == "cuda":
+        return "this build of torch hides its GPU runtime; install an official one"
+    return f"hfaccel captures none on {device.type}; use an NVIDIA or an AMD card"
 
 
 def is_expected(device: torch.device) -> bool:
@@ -54,9 +52,7 @@ class CaptureStream:
         try:
             self.stream, self._workspaces = idle.pop()
         except IndexError:
-            cuda = _runtime()
-            handle = _checked(cuda.cudaStreamCreateWithFlags(cuda.cudaStreamNonBlocking))
-            self.stream = torch.cuda.ExternalStream(int(handle), device)
+            self.stream = torch.cuda.ExternalStream(graph_api.new_stream(), device)
             self._workspaces = torch.cuda.graph_pool_handle()
         weakref.finalize(self, idle.append, (self.stream, self._workspaces)).atexit = False
 
@@ -82,35 +78,25 @@ class Graph:
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Record the current stream's work. Raises RuntimeError if CUDA has spoilt the capture."""
-        cuda = _runtime()
         handle = self._stream.stream.cuda_stream
         with _allocating_in(self.pool, self._device):
             release = weakref.finalize(
                 self, torch._C._cuda_releasePool, self._device.index, self.pool
             )
             release.atexit = False
-            relaxed = cuda.cudaStreamCaptureMode.cudaStreamCaptureModeRelaxed
-            _checked(cuda.cudaStreamBeginCapture(handle, relaxed))
+            graph_api.begin_capture(handle)
             try:
                 yield
             except BaseException:
-                status, recorded = cuda.cudaStreamEndCapture(handle)
-                if not status:
-                    cuda.cudaGraphDestroy(recorded)
+                graph_api.abandon_capture(handle)
                 raise
-            recorded = _checked(cuda.cudaStreamEndCapture(handle))
-        try:
-            # With torch's cudaMallocAsync backend, the graph allocates for itself.
-            flag = cuda.cudaGraphInstantiateFlags.cudaGraphInstantiateFlagAutoFreeOnLaunch
-            self._executable = _checked(cuda.cudaGraphInstantiate(recorded, flag))
-        finally:
-            cuda.cudaGraphDestroy(recorded)
-        weakref.finalize(self, cuda.cudaGraphExecDestroy, self._executable).atexit = False
+            self._executable = graph_api.end_capture(handle)
+        weakref.finalize(self, graph_api.destroy, self._executable).atexit = False
 
     def replay(self) -> None:
         stream = torch._C._cuda_getCurrentRawStream(self._device.index)
         with torch.cuda.device(self._device.index):  # The default stream is the current device's.
-            _checked(_runtime().cudaGraphLaunch(self._executable, stream))
+            graph_api.launch(self._executable, stream)
 
 
 def capture(
@@ -173,20 +159,3 @@ def _clear_error(device: torch.device) -> None:
     """Let a launch report the spoilt capture's error, which torch would blame on the next one."""
     with suppress(RuntimeError):
         torch.zeros(1, device=device).add_(1)
-
-
-def _checked(result: tuple[Any, ...]) -> Any:
-    status, *values = result
-    if status:
-        raise RuntimeError(f"CUDA error: {status.name}")
-    return values[0] if values else None
-
-
-@functools.cache
-def _has_bindings() -> bool:
-    return bool(find_spec("cuda") and find_spec("cuda.bindings"))
-
-
-@functools.cache
-def _runtime() -> Any:
-    return importlib.import_module("cuda.bindings.runtime")

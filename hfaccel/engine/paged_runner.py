@@ -136,7 +136,7 @@ class PagedRunner(Runner):
         self.memory.take_over(earlier.memory)
 
     def _run(self, batch: Batch, inputs: GraphInputs) -> tuple[Tensor, bool]:
-        phase, num_tokens, shares = inputs.shape
+        phase, num_tokens, shares, _ = inputs.shape
         pools = self.memory.kv_cache.pools
         sizes = (num_tokens, len(batch.sequences))
         attention = [
@@ -227,7 +227,8 @@ class PagedRunner(Runner):
         for buffers, group in zip(packed, executor.cache_groups, strict=True):
             shares |= mark_shared_prefixes(buffers, group, num_tokens, num_padded)
         metadata = [*self._upload_metadata(packed), *_upload_states(batch, num_padded)]
-        return _PreparedSteps(GraphShape(phase, num_padded, shares), metadata, cos_sin)
+        shape = GraphShape(phase, num_padded, shares, step_graph.padded_keys(executor, seq_lens))
+        return _PreparedSteps(shape, metadata, cos_sin)
 
     def _pack_metadata(
         self, batch: Batch, seq_lens: np.ndarray, num_padded: int

@@ -1,7 +1,7 @@
 """CUDA graphs of a decode step, a verify step or a short prefill, one for each `GraphShape`.
 
 A graph holds the weights' addresses and its own buffers. Lengths and block tables are data
-in those buffers, so it serves every cache and context length.
+in those buffers, so it serves every cache, and with hfaccel's kernels every context length.
 
 Each stage has a graph on its own device. The copies between them are torch's, outside the graphs:
 they order the two devices' current streams with events, so the host does not wait.
@@ -11,6 +11,7 @@ import functools
 from collections.abc import Hashable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +25,7 @@ MAX_CAPTURED_LOGIT_ROWS = 64  # A graph keeps its output, so larger ones stop be
 # Below this, launching a prefill's kernels takes longer than running them.
 MAX_CAPTURED_PREFILL_TOKENS = 512
 PREFILL_MULTIPLE = 64
+KEYS_MULTIPLE = 256
 
 
 def graph_key(executor: Executor) -> Hashable:
@@ -39,10 +41,20 @@ def padded_size(num_tokens: int) -> int:
     return ceil_div(num_tokens, multiple) * multiple
 
 
+def padded_keys(executor: Executor, seq_lens: np.ndarray) -> int:
+    """Round the longest up to a length that has a graph: two for each doubling. 0 serves any."""
+    if not executor.pads_keys:
+        return 0
+    longest = int(seq_lens.max())
+    multiple = max(next_power_of_two(longest) // 4, KEYS_MULTIPLE)
+    return ceil_div(longest, multiple) * multiple
+
+
 class GraphShape(NamedTuple):
     phase: Phase
     num_padded: int  # Tokens, with the padding rows.
     shares_prefixes: bool = False  # See `shared_prefix`.
+    max_keys: int = 0  # See `padded_keys`.
 
 
 class GraphInputs(NamedTuple):
@@ -55,12 +67,15 @@ class GraphInputs(NamedTuple):
 class _StageGraph:
     """One stage of a step, with the buffers on its device."""
 
-    def __init__(self, executor: Executor, stage: int, step: BatchInfo, has_head: bool) -> None:
+    def __init__(
+        self, executor: Executor, stage: int, step: BatchInfo, max_keys: int, has_head: bool
+    ) -> None:
         self._device = device = executor.stage_devices[stage]
         shape = (len(step.cos_sin), executor.stage_input_sizes[stage])
         self.input = torch.zeros(shape, dtype=executor.dtype, device=device)
         self.cos_sin = torch.zeros_like(step.cos_sin, device=device)
         self._stage = stage
+        self._max_keys = max_keys
         self._is_last = stage == len(executor.stage_devices) - 1
         self._has_head = has_head and self._is_last
         self._batch_info = step._replace(cos_sin=self.cos_sin)
@@ -79,6 +94,8 @@ class _StageGraph:
 
     def _forward(self, executor: Executor, is_warm_up: bool) -> Tensor:
         batch_info = self._batch_info
+        if self._max_keys:
+            batch_info = batch_info.with_padded_keys(self._max_keys, executor.cache_groups)
         wanted = None
         if batch_info.phase is Phase.PREFILL and self._is_last:  # Only the last token's output.
             wanted = (batch_info.cu_seqlens_q(self._device)[1:] - 1).clamp(min=0)
@@ -90,7 +107,7 @@ class StepGraph:
     """A captured step, with the buffers that it reads and writes."""
 
     def __init__(self, executor: Executor, inputs: GraphInputs) -> None:
-        phase, size, shares = inputs.shape
+        phase, size, shares, max_keys = inputs.shape
         num_seqs = 1 if phase is Phase.PREFILL else size
         # With room for the block tables to grow. Each is on its own layers' device.
         self.metadata = [
@@ -107,7 +124,7 @@ class StepGraph:
         cos_sin = inputs.cos_sin.new_empty(size, *inputs.cos_sin.shape[1:])
         step = BatchInfo(phase, cos_sin, attention, states)
         self._stages = [
-            _StageGraph(executor, stage, step, self.has_head)
+            _StageGraph(executor, stage, step, max_keys, self.has_head)
             for stage in range(len(executor.stage_devices))
         ]
         self._kept_alive = executor.graph_inputs

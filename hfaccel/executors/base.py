@@ -42,6 +42,7 @@ class Executor(ABC):
     identity: Hashable
     graph_inputs: list[Tensor]  # Tensors that the executor made, and a graph has to keep alive.
     embedding_is_lookup: bool  # Embedding calls no module.
+    pads_keys: bool  # Its attention is torch's, so a graph has a number of keys built in.
     head_is_capturable: bool
     prefill_is_capturable: bool  # For one sequence, with padding rows after its tokens.
 

@@ -23,7 +23,7 @@ from hfaccel.kernels.sampling import sampler
 
 class Backend(NamedTuple):
     name: str
-    follows_addresses: bool  # Its attention reads block tables as pointers, as graphs need.
+    follows_addresses: bool  # Always. The references do so only in a graph, with padded keys.
     # Prefill keeps to torch's GEMM, so that no prompt length compiles a kernel.
     prefill_ops: LayerOps
     decode_ops: LayerOps
@@ -47,7 +47,7 @@ TORCH = Backend(
     LayerOps(triton=False, skinny=False),
     rope.rope_and_write_kv_reference,
     prefill_attention_reference,
-    prefill_attention_reference,
+    decode.verify_attention_reference,
     decode.decode_attention_reference,
     latent_attention_reference,
     latent_attention_reference,

@@ -26,6 +26,8 @@ from hfaccel.kernels.gemm.weights import OpaqueModule, dequantize, dequantize_re
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.moe.routing import route, route_reference
+from hfaccel.kernels.moe.sorted_pairs import SortedPairs
+from hfaccel.kernels.moe.unsorted_pairs import UnsortedPairs
 from hfaccel.kernels.operands import Linear, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.residual_norm import add_rms_norm, add_rms_norm_reference
@@ -36,6 +38,7 @@ class LayerOps(NamedTuple):
 
     triton: bool  # Norms, activations and experts are kernels.
     skinny: bool  # So are the GEMMs, where there are few enough rows.
+    captured: bool = False  # The references are in a graph, so the host reads nothing.
 
     def norm(self, residual: Residual, norm: RMSNorm | None, dtype: torch.dtype) -> Tensor:
         return (add_rms_norm if self.triton else add_rms_norm_reference)(residual, norm, dtype)
@@ -113,7 +116,8 @@ class LayerOps(NamedTuple):
             routing = route(*router_args, seq_lens if self.skinny else None)
             addends = apply_experts(x, experts, routing, self.skinny)
         else:
-            addends = apply_experts_reference(x, experts, route_reference(*router_args))
+            pairs_type = UnsortedPairs if self.captured else SortedPairs
+            addends = apply_experts_reference(x, experts, route_reference(*router_args), pairs_type)
         residual.add(addends, experts.all_reduce)
 
     def rounded_input(self, x: Tensor, weight: PackedWeight) -> Tensor:

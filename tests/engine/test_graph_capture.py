@@ -13,7 +13,6 @@ import torch
 import hfaccel
 from hfaccel.engine import capture_gate, graph_capture
 from hfaccel.errors import Uncapturable
-from hfaccel.kernels import backend, runtime
 from tests.helpers.pairs import (
     DEVICE,
     TIMEOUT_S,
@@ -68,24 +67,6 @@ def test_a_hook_is_warned_of_and_strict_allows_it():
     pair = pair_on(None, strict=True)
     pair.fast.model.layers[0].register_forward_hook(lambda *args: None)
     assert_says_so_once(pair, "a hook on model.layers.0")
-
-
-@pytest.mark.parametrize(
-    ("hip", "major", "words"), [("7.0", 9, "ROCm"), (None, 7, "the card is too old")]
-)
-def test_a_card_without_kernels(hip, major, words, monkeypatch):
-    pair, why_no_triton = pair_on(None), runtime.why_no_triton
-
-    def on_that_card(device):
-        with monkeypatch.context() as card:
-            card.setattr(torch.version, "hip", hip)
-            card.setattr(runtime, "gpu_properties", lambda _: runtime.GPUProperties(major, 40, 0))
-            return why_no_triton(torch.device("cuda"))
-
-    monkeypatch.setattr(runtime, "why_no_triton", on_that_card)
-    monkeypatch.setattr("hfaccel.executors.fused.executor.why_no_triton", on_that_card)
-    monkeypatch.setattr(backend, "TORCH", backend.TORCH._replace(follows_addresses=False))
-    assert_says_so_once(pair, words)
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ import hfaccel
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.engine import drafts
 from hfaccel.engine.paged_runner import PagedRunner
+from hfaccel.kernels import runtime
 from hfaccel.patches.call.generic import runner as dense_runner
 from tests.helpers import recorded_graphs
 from tests.helpers.pairs import DEVICE, VOCAB_SIZE, build_model, build_pair
@@ -60,6 +61,15 @@ def graphs(monkeypatch):
     """Decode steps are replayed from graphs and run ahead; on the CPU, by the stand-in."""
     if DEVICE.type == "cpu":
         recorded_graphs.install(monkeypatch)
+
+
+@pytest.fixture
+def graphs_without_kernels(monkeypatch):
+    """The same on the torch backend, as on ROCm."""
+    if DEVICE.type == "cpu":
+        recorded_graphs.install_capture(monkeypatch)
+    else:
+        monkeypatch.setattr(runtime, "missing_build_tools", lambda: "no kernels; this is a test")
 
 
 @pytest.fixture(params=["graphs"] if DEVICE.type == "cuda" else ["eager", "graphs"])

@@ -77,7 +77,8 @@ class _RecordOperations(TorchDispatchMode):
             operation._schema.arguments if graph else (), args, strict=False
         ):
             if argument.alias_info and argument.alias_info.is_write:
-                graph.overwritten += ((x, x.clone()) for x in frozen(tree_leaves(value)))
+                written = filter(_is_allocated, frozen(tree_leaves(value)))
+                graph.overwritten += ((x, x.clone()) for x in written)
         result = operation(*args, **kwargs)
         only_allocates = "empty" in operation.__name__
         if graph and not (operation.is_view or only_allocates):
@@ -90,6 +91,11 @@ class _RefuseHostReads(TorchFunctionMode):
         if function in _HOST_READS and _current_graph():
             raise HostSyncError(f"{function.__name__}() waits for the device during a capture")
         return function(*args, **kwargs or {})
+
+
+def _is_allocated(tensor):
+    """Whether it is no view of the address space. While captured, those write only to spares."""
+    return tensor.untyped_storage().nbytes() < 1 << 40
 
 
 def _waits_for_values(operation, args):
@@ -249,6 +255,12 @@ def _garbage_like_result(reference, inputs, params, metadata):
     return query.new_full((len(query), size), torch.nan)
 
 
+def install_capture(monkeypatch):
+    """Make hfaccel capture and replay graphs on the CPU, as on a GPU that has no kernels."""
+    monkeypatch.setattr(graph_capture, "works_on", lambda device: True)
+    monkeypatch.setattr(graph_capture, "capture", capture)
+
+
 def install(monkeypatch):
     """Make hfaccel capture and replay graphs on the CPU, and run ahead as it does on a GPU."""
     memory, init, references = AddressSpace(), SlabPool.__init__, backend.TORCH
@@ -274,8 +286,7 @@ def install(monkeypatch):
     monkeypatch.setattr(backend, "TORCH", kernels)
     experts = as_one_launch(layer_ops.apply_experts_reference)
     monkeypatch.setattr(layer_ops, "apply_experts_reference", experts)
-    monkeypatch.setattr(graph_capture, "works_on", lambda device: True)
-    monkeypatch.setattr(graph_capture, "capture", capture)
+    install_capture(monkeypatch)
     if runtime.triton is not None:
         _record_triton_launches(monkeypatch)
 

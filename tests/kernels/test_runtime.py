@@ -32,6 +32,7 @@ def test_triton_is_not_chosen_without_pythons_headers(no_headers, monkeypatch, t
 
 @pytest.mark.gpu
 def test_a_call_then_runs_on_torch_and_says_what_to_install(pair, no_headers):
-    with pytest.warns(UserWarning, match="install python3-dev"):
-        check(pair, **prompts(9, 4), do_sample=True)
-    assert hfaccel.report(pair.fast).backend == "torch"
+    check(pair, **prompts(9, 4), do_sample=True)
+    report = hfaccel.report(pair.fast)
+    assert (report.backend, report.cuda_graph) == ("torch", True)
+    assert "install python3-dev" in str(report)

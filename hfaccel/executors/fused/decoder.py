@@ -37,7 +37,7 @@ def run_stage(
 ) -> Tensor:
     """Run a stage's layers, and after the model's last the final norm. See `Executor.run_stage`."""
     stage = spec.stages[index]
-    ops = _ops(stage.backend, batch_info.phase)
+    ops = _ops(stage.backend, batch_info)
     norm = spec.norm if index == len(spec.stages) - 1 else None
     # The last layer needs the other tokens only for their keys and values.
     selects_early = bool(norm and stage.layers and spec.tokens_are_independent)
@@ -47,7 +47,7 @@ def run_stage(
         hidden_states, saved, layer_inputs = _from_handover(spec, x)
     residual = Residual(hidden_states)
 
-    decoder = StageDecoder(spec, stage, batch_info, layer_inputs, is_warm_up)
+    decoder = StageDecoder(spec, stage, ops, batch_info, layer_inputs, is_warm_up)
     for layer in stage.layers:
         if layer.skips:
             apply_skips(layer.skips, residual, saved)
@@ -94,8 +94,10 @@ def _from_handover(spec: ModelSpec, handover: Tensor) -> _Carried:
     return _Carried(hidden_states.contiguous(), dict(enumerate(saved)), layer_inputs)
 
 
-def _ops(backend: Backend, phase: Phase) -> LayerOps:
-    return backend.prefill_ops if phase is Phase.PREFILL else backend.decode_ops
+def _ops(backend: Backend, batch_info: BatchInfo) -> LayerOps:
+    if batch_info.phase is Phase.PREFILL:
+        return backend.prefill_ops
+    return backend.decode_ops._replace(captured=batch_info.attention[0].max_keys > 0)
 
 
 class StageDecoder(NamedTuple):
@@ -103,6 +105,7 @@ class StageDecoder(NamedTuple):
 
     spec: ModelSpec
     stage: Stage
+    ops: LayerOps
     batch_info: BatchInfo
     layer_inputs: Tensor | None
     is_warm_up: bool
@@ -110,10 +113,6 @@ class StageDecoder(NamedTuple):
     @property
     def backend(self) -> Backend:
         return self.stage.backend
-
-    @property
-    def ops(self) -> LayerOps:
-        return _ops(self.backend, self.batch_info.phase)
 
     def layer(self, layer: Layer, residual: Residual, output_tokens: Tensor | None) -> Residual:
         mlp, moe, dtype = layer.mlp, layer.moe, self.spec.compute_dtype

@@ -15,9 +15,11 @@ from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.embedding import Embedding
 from hfaccel.executors.fused.rotary import Rotary
 from hfaccel.executors.fused.spec import ModelSpec
+from hfaccel.kernels import addresses
 from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
+from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.runtime import launching_on, why_no_triton
 
 
@@ -25,7 +27,7 @@ class FusedExecutor(Executor):
     def __init__(self, spec: ModelSpec, stops_before_head: bool = False) -> None:
         """With `stops_before_head`, the caller runs the head, and gets hidden states as logits."""
         self.spec, self._stops_before_head = spec, stops_before_head
-        self.notes = spec.notes
+        self.notes = (*spec.notes, *_backend_notes(spec))
         self.rounds_kv = spec.rounds_kv
         backends = [stage.backend for stage in spec.stages]
         self.backend = (TRITON if TRITON in backends else backends[0]).name
@@ -40,6 +42,7 @@ class FusedExecutor(Executor):
         self.cache_groups, self.state_groups = spec.cache_groups, spec.state_groups
         self._rotary = Rotary(spec.rotary, spec.dtype, self.device)
 
+        self.pads_keys = not all(backend.follows_addresses for backend in backends)
         self.graph_obstacle = _graph_obstacle(spec)
         stages = tuple((len(stage.layers), stage.device) for stage in spec.stages)
         key = (spec.graph_key, spec.cache_groups, spec.state_groups, stages)
@@ -61,6 +64,7 @@ class FusedExecutor(Executor):
         )
         self.prefill_is_capturable = not (
             self.has_experts  # Padding rows would be routed too.
+            or self.pads_keys
             or spec.num_opaque_modules
             or spec.ranks.are_several
             or not spec.stages[-1].layers  # It has no metadata, to find the last token by.
@@ -202,7 +206,21 @@ def _graph_obstacle(spec: ModelSpec) -> str | None:
     """Say why a decode step cannot be replayed from graphs, with the remedy."""
     if len({stage.device.type for stage in spec.stages}) > 1:
         return "the layers are on several devices, and not all are GPUs; quantise them if need be"
-    for stage in spec.stages:
-        if not stage.backend.follows_addresses:
-            return why_no_triton(stage.device)
+    for stage in (stage for stage in spec.stages if not stage.backend.follows_addresses):
+        if not addresses.can_write_on(stage.device):
+            return (
+                "torch's deterministic algorithms are on, and a graph needs others; turn them off"
+            )
+        if not all(_are_plain(layer.moe.experts) for layer in stage.layers if layer.moe):
+            return f"the host picks separate or quantised experts, as {why_no_triton(stage.device)}"
     return spec.graph_obstacle
+
+
+def _are_plain(experts: Experts | OpaqueModule) -> bool:
+    """Whether `UnsortedPairs` can multiply by them. A module that is called has its own say."""
+    return isinstance(experts, OpaqueModule) or all(map(torch.is_tensor, experts.matrices))
+
+
+def _backend_notes(spec: ModelSpec) -> list[str]:
+    devices = (stage.device for stage in spec.stages if stage.device.type != "cpu")
+    return [*filter(None, dict.fromkeys(map(why_no_triton, devices)))]

@@ -20,11 +20,11 @@ from hfaccel.kernels.attention.online_softmax import (
 from hfaccel.kernels.attention.paged_kv import (
     BLOCK_SIZE,
     AttentionMetadata,
-    DecodeBatch,
     kv_offsets,
     slot_pointer,
     write_kv,
 )
+from hfaccel.kernels.attention.prefill_reference import prefill_attention_reference
 from hfaccel.kernels.attention.rope import head_arguments, load_heads, rope_and_write_kv_reference
 from hfaccel.kernels.attention.shared_prefix import attend_to_shared, max_shared_splits
 from hfaccel.kernels.attention.splits import merge_splits
@@ -41,21 +41,25 @@ def decode_attention_reference(
     metadata: AttentionMetadata,
 ) -> Tensor:
     query, _ = rope_and_write_kv_reference(query, key, value, cos_sin, params, metadata)
+    return _attend_by_token(query, params, metadata)
+
+
+def verify_attention_reference(
+    query: Tensor, params: AttentionParams, metadata: AttentionMetadata
+) -> Tensor:
+    attend = _attend_by_token if metadata.reference.is_decode else prefill_attention_reference
+    return attend(query, params, metadata)
+
+
+def _attend_by_token(query: Tensor, params: AttentionParams, metadata: AttentionMetadata) -> Tensor:
     # A KV head's query heads stand in for the query positions, so keys are not repeated.
     grouped = query.unflatten(1, (metadata.layout.num_kv_heads, -1))
     sinks = None if params.sinks is None else params.sinks.view(*grouped.shape[1:3], 1)
 
-    def attend(batch: DecodeBatch) -> Tensor:
-        keys, values = metadata.reference.read_kv(params.layer, batch)
-        queries = grouped[batch.tokens]
-        output = attend_reference(queries, keys, values, batch.mask, params, sinks)
-        # Masking does not stop NaN, and a masked key may be another row's.
-        if batch.mask is not None and output.isnan().any():
-            keys, values = (x.masked_fill(~batch.mask.mT, 0) for x in (keys, values))
-            output = attend_reference(queries, keys, values, batch.mask, params, sinks)
-        return output
+    def attend(tokens: Tensor | slice, states: Tensor, mask: Tensor | None) -> Tensor:
+        return attend_reference(grouped[tokens], states[0], states[1], mask, params, sinks)
 
-    return metadata.reference.attend_by_batch(attend).flatten(1)
+    return metadata.reference.attend_by_token(params.layer, attend).flatten(1)
 
 
 def verify_attention(query: Tensor, params: AttentionParams, metadata: AttentionMetadata) -> Tensor:

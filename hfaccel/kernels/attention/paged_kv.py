@@ -20,6 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hfaccel.kernels.addresses import Vectors
 from hfaccel.kernels.eight_bit import (
     dequantize_8bit,
     dequantize_8bit_reference,
@@ -31,6 +32,10 @@ from hfaccel.kernels.runtime import ceil_div, jit, tl
 BLOCK_SIZE = 64
 BLOCK_SIZE_MULTIPLE = 4  # Keeps every block aligned to 16 bytes.
 _FEW_BLOCKS = 64  # A reference may always gather so many, since more calls would cost time.
+MAX_GATHERED_BYTES = 128 << 20  # At once, in a graph, which keeps that memory.
+
+# Takes some tokens' places, their KV as `read_kv` gives it, and a mask [tokens, 1, 1, keys].
+Attend = Callable[[Tensor | slice, Tensor, Tensor | None], Tensor]
 
 
 class BlockLayout(NamedTuple):
@@ -95,6 +100,7 @@ class AttentionMetadata:
     varlen: VarlenMetadata | None = None  # Set where FlashAttention can serve.
     num_kv_tokens: int = 0  # The sum of the sequences' final lengths. Set for prefill.
     shared: SharedPrefixes | None = None  # Set if reading those only once saves time.
+    max_keys: int = 0  # For the references in a graph: no sequence is longer.
 
     @cached_property
     def split_counters(self) -> Tensor:
@@ -113,8 +119,8 @@ class AttentionMetadata:
         return F.pad(final_seq_lens.cumsum(0), (1, 0))
 
     @cached_property
-    def reference(self) -> ReferenceKV:
-        return ReferenceKV(self)
+    def reference(self) -> ReferenceKV | AddressedKV:
+        return AddressedKV(self) if self.max_keys else ReferenceKV(self)
 
 
 class SharedPrefixes(NamedTuple):
@@ -152,7 +158,7 @@ class DecodeBatch(NamedTuple):
 
 
 class ReferenceKV:
-    """Reads and writes blocks with PyTorch, which cannot follow an address and so indexes storage.
+    """Reads and writes blocks with PyTorch, in one tensor. The host reads the lengths.
 
     Attention needs a copy of the KV in which each sequence has padding, and its own copy of shared
     blocks. So a pass is divided into batches that each gather no more blocks than exist.
@@ -244,9 +250,18 @@ class ReferenceKV:
             )
         return batches
 
-    def attend_by_batch(self, attend: Callable[[DecodeBatch], Tensor]) -> Tensor:
+    def attend_by_token(self, layer: int, attend: Attend) -> Tensor:
         """Join the results, [sequences, ...], of each of the `decode_batches`."""
-        outputs = list(map(attend, self.decode_batches))
+
+        def attend_to(batch: DecodeBatch) -> Tensor:
+            states = self.read_kv(layer, batch)
+            output = attend(batch.tokens, states, batch.mask)
+            # Masking does not stop NaN, and a masked key may be another row's.
+            if batch.mask is not None and output.isnan().any():
+                return attend(batch.tokens, states.masked_fill(~batch.mask.mT, 0), batch.mask)
+            return output
+
+        outputs = list(map(attend_to, self.decode_batches))
         if len(outputs) == 1:
             return outputs[0]
         joined = outputs[0].new_empty(len(self._seq_lens), *outputs[0].shape[1:])
@@ -281,6 +296,59 @@ class ReferenceKV:
     def _from_layer(self, layer: int) -> Tensor:
         pages_per_layer = self.layout.num_sides * self.layout.num_kv_heads
         return self._vectors[layer * pages_per_layer * self._block_size :]
+
+
+class AddressedKV:
+    """Does as `ReferenceKV` does for a graph: by address, in fixed shapes, with no wait.
+
+    Each token has `max_keys` keys. The masked ones repeat its own, since other slots may hold NaN.
+    """
+
+    is_decode = True  # A draft's tokens attend one by one too.
+
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        self.layout = layout = metadata.layout
+        self._vectors = vectors = Vectors(layout.head_dim, layout.stored_dtype, layout.device)
+        seq_lens = metadata.seq_lens[:, None]
+        is_live = seq_lens > 0
+        newest = (seq_lens - 1).clamp(min=0)
+        kv_index = torch.arange(metadata.max_keys, device=layout.device)
+        if metadata.window_starts is not None:
+            kv_index = kv_index + metadata.window_starts[:, None]
+        self._mask = (kv_index <= newest)[:, None, None]
+
+        def slots_of(kv_index: Tensor) -> Tensor:
+            places = metadata.block_table_starts[:, None] + kv_index // BLOCK_SIZE
+            addresses = metadata.block_table[places] + kv_index % BLOCK_SIZE * vectors.num_bytes
+            return vectors.rows_of(addresses, is_live)
+
+        # These are indices into `vectors`, in the first layer.
+        self._slots = slots_of(torch.minimum(kv_index, newest))  # [tokens, keys]
+        self._new_slots = slots_of(newest)  # [tokens, 1]
+        page_step = vectors.steps_of(metadata.block_size * vectors.num_bytes, is_live)
+        num_pages = layout.num_sides * layout.num_kv_heads
+        self._pages = page_step * torch.arange(num_pages, device=layout.device)  # [tokens, pages]
+        self._layer_step = page_step * num_pages
+        self._tokens_at_once = max(
+            MAX_GATHERED_BYTES // (metadata.max_keys * num_pages * vectors.num_bytes), 1
+        )
+
+    def write_kv(self, layer: int, *sides: Tensor) -> None:
+        stored = [self.layout.quantize(x, layer, side) for side, x in enumerate(sides)]
+        self._vectors.write(self._pages_of(layer) + self._new_slots, torch.cat(stored, 1))
+
+    def attend_by_token(self, layer: int, attend: Attend) -> Tensor:
+        layout = self.layout
+        pages = self._pages_of(layer).unflatten(1, (layout.num_sides, -1)).transpose(0, 1)
+        outputs = []
+        for begin in range(0, len(self._slots), self._tokens_at_once):
+            tokens = slice(begin, begin + self._tokens_at_once)
+            stored = self._vectors.read(pages[:, tokens, :, None] + self._slots[tokens, None])
+            outputs.append(attend(tokens, layout.dequantize(stored, layer), self._mask[tokens]))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def _pages_of(self, layer: int) -> Tensor:
+        return torch.add(self._pages, self._layer_step, alpha=layer)
 
 
 @jit()

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.attention.online_softmax import aligned, attend_reference
-from hfaccel.kernels.attention.paged_kv import AttentionMetadata
+from hfaccel.kernels.attention.paged_kv import AttentionMetadata, ReferenceKV
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import ceil_div
 
@@ -18,6 +18,7 @@ def prefill_attention_reference(
 ) -> Tensor:
     """Take rotated queries, [tokens, heads, head_dim]; return [tokens, heads * head_dim]."""
     kv, output = metadata.reference, query.new_empty(query.shape)
+    assert isinstance(kv, ReferenceKV)
     for batch in kv.batches:
         keys, values = kv.read_kv(params.layer, batch)
         queries = query[batch.tokens].transpose(1, 2)

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hfaccel.kernels.addresses import Vectors
 from hfaccel.kernels.delta_rule.packing import Packing
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
@@ -82,8 +83,9 @@ class StateMetadata:
     storage: Tensor | None = None  # For the reference: one tensor with every block.
 
     @cached_property
-    def reference(self) -> ReferenceState:
-        return ReferenceState(self)
+    def reference(self) -> ReferenceState | AddressedState:
+        """A graph outlives the blocks, and so has no `storage`."""
+        return AddressedState(self) if self.storage is None else ReferenceState(self)
 
     @cached_property
     def packing(self) -> Packing:
@@ -91,7 +93,7 @@ class StateMetadata:
 
 
 class ReferenceState:
-    """Reads and writes blocks with PyTorch, which cannot follow an address and so indexes storage.
+    """Reads and writes blocks with PyTorch, in one tensor.
 
     Here a conv state is as stored, [sequences, conv_size, channels].
     """
@@ -125,6 +127,44 @@ class ReferenceState:
             conv, recurrent = conv[self._live], recurrent[self._live]
         self._conv[:, layer].index_copy_(0, self._targets, conv)
         self._recurrent[:, layer].index_copy_(0, self._targets, recurrent)
+
+
+class AddressedState:
+    """Does as `ReferenceState` does for a graph's decode step: by address, with no wait."""
+
+    def __init__(self, metadata: StateMetadata) -> None:
+        self._layout = layout = metadata.layout
+        self._conv = _Section(metadata, 0, layout.conv_size, layout.num_channels)
+        head_size = layout.key_dim * layout.value_dim
+        self._heads = _Section(metadata, layout.recurrent_offset, layout.num_value_heads, head_size)
+
+    def read(self, layer: int) -> tuple[Tensor, Tensor]:
+        recurrent = self._heads.read(layer).unflatten(2, (self._layout.key_dim, -1))
+        return self._conv.read(layer), recurrent
+
+    def write(self, layer: int, conv: Tensor, recurrent: Tensor) -> None:
+        self._conv.write(layer, conv)
+        self._heads.write(layer, recurrent.flatten(2))
+
+
+class _Section:
+    """`count` vectors of `size` floats, which lie `offset` floats into each layer of a block."""
+
+    def __init__(self, metadata: StateMetadata, offset: int, count: int, size: int) -> None:
+        layout = metadata.layout
+        self._vectors = vectors = Vectors(size, torch.float32, layout.device)
+        starts = (offset + size * torch.arange(count, device=layout.device)) * 4
+        blocks = torch.stack([metadata.sources, metadata.targets])[..., None]
+        self._has_source = blocks[0, ..., None] != 0
+        self._rows = vectors.rows_of(blocks + starts, blocks != 0)  # [2, sequences, count]
+        self._layer_steps = vectors.steps_of(layout.block_shape()[1] * 4, blocks != 0)
+
+    def read(self, layer: int) -> Tensor:
+        index = torch.add(self._rows[0], self._layer_steps[0], alpha=layer)
+        return torch.where(self._has_source, self._vectors.read(index), 0)
+
+    def write(self, layer: int, values: Tensor) -> None:
+        self._vectors.write(torch.add(self._rows[1], self._layer_steps[1], alpha=layer), values)
 
 
 @jit()

@@ -1,13 +1,11 @@
 """Latent attention in PyTorch, for any pass."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.attention.online_softmax import aligned
-from hfaccel.kernels.attention.paged_kv import AttentionMetadata, DecodeBatch
+from hfaccel.kernels.attention.paged_kv import AttentionMetadata, ReferenceKV
 from hfaccel.kernels.attention.prefill_reference import QUERY_TILE, attend_causally
 from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
 from hfaccel.kernels.operands import AttentionParams
@@ -32,14 +30,14 @@ def latent_attention_reference(
 
     params = params._replace(up_projection=params.up_projection.to(dtype))
 
-    def decode(batch: DecodeBatch) -> Tensor:
-        entries = kv.read_kv(params.layer, batch)[0]
-        queries = query_nope[batch.tokens], query_rope[batch.tokens]
-        return _attend_absorbed(*queries, entries, batch.mask, params, dims)
+    def decode(tokens: Tensor | slice, states: Tensor, mask: Tensor | None) -> Tensor:
+        queries = query_nope[tokens], query_rope[tokens]
+        return _attend_absorbed(*queries, states[0], mask, params, dims)
 
     if kv.is_decode:
-        return kv.attend_by_batch(decode)
+        return kv.attend_by_token(params.layer, decode)
 
+    assert isinstance(kv, ReferenceKV)
     output = query.new_empty(len(query), dims.num_heads * dims.value)
     for batch in kv.batches:
         tokens, query_len, seq_len = batch.tokens, batch.tokens.shape[1], len(batch.keys)
@@ -85,13 +83,8 @@ def _attend_absorbed(
     absorbed = torch.bmm(query_nope.transpose(0, 1), key_weights).transpose(0, 1)
     rows = torch.cat([absorbed, query_rope], 2).view(len(entries), 1, -1, entries.shape[-1])
     # Whole entries serve as values, because torch's fast attention needs equal sizes.
-    attend = partial(F.scaled_dot_product_attention, rows, attn_mask=mask, scale=params.scale)
     entries = aligned(entries)
-    output = attend(entries, entries)
-    # Masking does not stop NaN, and a masked entry may be another sequence's in a decode step.
-    if mask is not None and mask.ndim == 4 and output.isnan().any():
-        entries = entries.masked_fill(~mask.mT, 0)
-        output = attend(entries, entries)
+    output = F.scaled_dot_product_attention(rows, entries, entries, mask, scale=params.scale)
     latents = output[..., : dims.latent].reshape(-1, dims.num_heads, dims.latent)
     return torch.bmm(latents.transpose(0, 1), value_weights.mT).transpose(0, 1).flatten(1)
 

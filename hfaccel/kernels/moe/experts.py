@@ -29,12 +29,14 @@ from hfaccel.kernels.moe.sorted_pairs import SortedPairs
 MIN_ROWS_TO_UNPACK = 256  # Per expert. From there on, torch's GEMM repays a host sync and a copy.
 
 
-def apply_experts_reference(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
+def apply_experts_reference(
+    x: Tensor, experts: Experts, routing: Routing, pairs_type: type[SortedPairs] = SortedPairs
+) -> Tensor:
     if experts.clamped is None:
         activation = ACTIVATIONS[experts.activation]
-        return mix_experts_reference(x, experts.matrices, routing, activation)[None]
+        return mix_experts_reference(x, experts.matrices, routing, activation, pairs_type)[None]
     (gate, up, down), (alpha, limit) = experts.matrices, experts.clamped
-    pairs = SortedPairs(routing, len(down))
+    pairs = pairs_type(routing, len(down))
     gates, ups = pairs.multiply_gate_up(pairs.gather(x), gate, up)
     if experts.biases:
         bias = experts.biases[0].index_select(0, pairs.experts).to(x.dtype)
@@ -47,11 +49,15 @@ def apply_experts_reference(x: Tensor, experts: Experts, routing: Routing) -> Te
 
 
 def mix_experts_reference(
-    x: Tensor, matrices: tuple[Any, ...], routing: Routing, activation: Callable[..., Tensor]
+    x: Tensor,
+    matrices: tuple[Any, ...],
+    routing: Routing,
+    activation: Callable[..., Tensor],
+    pairs_type: type[SortedPairs] = SortedPairs,
 ) -> Tensor:
     """Return the weighted sum of each token's experts."""
     gate, up, down = matrices
-    pairs = SortedPairs(routing, len(down) if isinstance(down, list) else down.shape[0])
+    pairs = pairs_type(routing, len(down) if isinstance(down, list) else down.shape[0])
     gates, ups = pairs.multiply_gate_up(pairs.gather(x), gate, up)
     return pairs.weighted_sum(pairs.multiply(activation(gates) * ups, down)).to(x.dtype)
 

@@ -61,7 +61,7 @@ def next_tokens_reference(
     if state.seen_tokens is not None:
         state.seen_tokens.scatter_(1, tokens[:, None].clamp(0, scores.shape[1] - 1), True)
     if state.eos_token_ids is not None:
-        unfinished = unfinished * ~torch.isin(tokens, state.eos_token_ids)
+        unfinished = unfinished * (tokens[:, None] != state.eos_token_ids).all(1)
     return torch.stack([tokens, unfinished, is_invalid])
 
 

@@ -126,7 +126,8 @@ def unpack_reference(words: Tensor, bits: int) -> Tensor:
 
 
 def unpack_fp4_reference(words: Tensor) -> Tensor:
-    sizes = torch.tensor(FP4_SIZES, device=words.device)
+    # Filled on the device, since a graph cannot hold a copy from the host.
+    sizes = torch.stack([words.new_full((), size, dtype=torch.float32) for size in FP4_SIZES])
     return torch.cat([sizes, -sizes])[unpack_reference(words, 4).int()]
 
 
