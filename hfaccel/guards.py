@@ -202,9 +202,7 @@ def home_of_code(code: CodeType | None, scope: dict[str, Any]) -> str:
     if code is None or not name.startswith(_FOLLOWED_PACKAGES):
         return name
     is_generated = code.co_qualname.startswith("__create_fn__")  # By dataclasses.
-    return (
-        name if is_generated or _stem(code.co_filename) == _stem(scope.get("__file__", "")) else ""
-    )
+    return name if is_generated or _stem(code.co_filename) == _stem(scope.get("__file__", "")) else ""
 
 
 @functools.cache

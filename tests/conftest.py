@@ -1,4 +1,7 @@
-"""Tests run on the CPU, with Triton's interpreter, unless HFACCEL_TEST_DEVICE=cuda."""
+"""Tests run on the CPU, with Triton's interpreter, unless HFACCEL_TEST_DEVICE=cuda.
+
+With HFACCEL_TEST_CARD=75, 80, 86 or 89, they take that smaller card's path.
+"""
 
 import gc
 import importlib.util
@@ -62,6 +65,15 @@ def hub():
     from tests.helpers.hub import reach_the_hub  # After the environment has been set.
 
     reach_the_hub()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def smaller_card():
+    from tests.helpers.cards import as_card
+
+    capability = os.environ.get("HFACCEL_TEST_CARD")
+    with as_card(int(capability)) if capability else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -112,7 +112,7 @@ class LayerOps(NamedTuple):
         needs_fp32 = is_wider and getattr(router.weight, "dtype", None) == torch.float32
         routed = x if router_input is None else router_input
         router_args = (self.linear(routed.float() if needs_fp32 else routed, router), experts.rule)
-        if self.triton:
+        if self.triton and (self.skinny or _kernels_prefill_faster(experts, x.device)):
             routing = route(*router_args, seq_lens if self.skinny else None)
             addends = apply_experts(x, experts, routing, self.skinny)
         else:
@@ -191,6 +191,11 @@ class LayerOps(NamedTuple):
             len(linears) > 1 and not adapters,
         )
         return tiles.gemm_tile(len(x), problem, runtime.gpu_properties(x.device))
+
+
+def _kernels_prefill_faster(experts: Experts, device: torch.device) -> bool:
+    """On Turing only torch's GEMM has tensor cores, which repays a launch for each expert."""
+    return runtime.gpu_properties(device).has_fast_dot or not experts.are_plain
 
 
 def _gemm(x: Tensor, linears: Sequence[Linear], tile: Any, **fused: Any) -> Tensor:

@@ -31,6 +31,11 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     return triton.jit(do_not_specialize=varying)
 
 
+def at_compile_time(function: Callable[..., Any]) -> Any:
+    """Decorate plain Python that a kernel calls with constants."""
+    return function if triton is None else triton.constexpr_function(function)
+
+
 def triton_runs_on(device: torch.device) -> bool:
     return why_no_triton(device) is None
 
@@ -38,11 +43,11 @@ def triton_runs_on(device: torch.device) -> bool:
 def why_no_triton(device: torch.device) -> str | None:
     """Say why hfaccel's kernels cannot run on the device, with the remedy."""
     if device.type != "cuda":
-        return f"hfaccel has no kernels for {device.type}; use an NVIDIA card from Ampere on"
+        return f"hfaccel has no kernels for {device.type}; use an NVIDIA card from Turing on"
     if torch.version.hip:
-        return "hfaccel has no kernels for ROCm; use an NVIDIA card from Ampere on"
-    if gpu_properties(device).major < 8:
-        return "the card is too old for hfaccel's kernels; use one from Ampere on"
+        return "hfaccel has no kernels for ROCm; use an NVIDIA card from Turing on"
+    if gpu_properties(device).capability < 75:
+        return "the card is too old for hfaccel's kernels; use one from Turing on"
     if triton is None:
         return "hfaccel's kernels need Triton; install the release that your torch asks for"
     return missing_build_tools()
@@ -62,22 +67,41 @@ def missing_build_tools() -> str | None:
 
 
 class GPUProperties(NamedTuple):
-    major: int  # Major compute capability.
+    capability: int  # 75 for sm_75.
     num_sms: int
     shared_memory: int  # The most that one program may use.
 
     @property
     def supports_pdl(self) -> bool:
         """Whether it has programmatic dependent launch (PDL), which overlaps two kernels."""
-        return self.major >= 9
+        return self.capability >= 90
+
+    @property
+    def has_fast_dot(self) -> bool:
+        """Whether `tl.dot` uses tensor cores. On Turing it is multiply-add, and only torch does."""
+        return self.capability >= 80
+
+    def dot_itemsize(self, itemsize: int) -> int:
+        """Return the size of a `tl.dot` operand in shared memory. Multiply-add takes fp32."""
+        return itemsize if self.has_fast_dot else 4
+
+    def dot_depth(self, tile_k: int) -> int:
+        """Limit a `tl.dot`'s inputs. Multiply-add holds them all in registers."""
+        return tile_k if self.has_fast_dot else min(tile_k, 32)
+
+    @property
+    def min_dot_rows(self) -> int:
+        """Tensor cores take 16 rows anyway. Without them, each row of padding costs its time."""
+        return 16 if self.has_fast_dot else 2
 
 
 @functools.cache
 def gpu_properties(device: torch.device) -> GPUProperties:
     if device.type != "cuda":  # Triton's interpreter.
-        return GPUProperties(major=8, num_sms=8, shared_memory=99 * 1024)
+        return GPUProperties(capability=80, num_sms=8, shared_memory=99 * 1024)
     gpu: Any = torch.cuda.get_device_properties(device)
-    return GPUProperties(gpu.major, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+    capability = 10 * gpu.major + gpu.minor
+    return GPUProperties(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
 
 def launching_on(device: torch.device) -> AbstractContextManager[Any]:

@@ -138,3 +138,15 @@ def test_accelerates_hooks_and_a_layer_that_is_called(three_stages, bitsandbytes
     assert "_hf_hook" in vars(pair.fast.model.layers[1].self_attn.o_proj)
     check(pair, **prompts(9, 4), max_new_tokens=3)
     assert_on_graphs(pair.fast)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("elsewhere", ["lm_head", "model.embed_tokens"])
+def test_a_head_or_an_embedding_on_another_device_stays_outside(elsewhere, three_stages):
+    pair = new_pair()
+    parts = ["model.embed_tokens", "model.layers", "model.rotary_emb", "model.norm", "lm_head"]
+    places = dict.fromkeys(parts, 0) | {elsewhere: "cpu"}
+    accelerate.dispatch_model(pair.fast, places, main_device="cpu")
+    check(pair, **prompts(9, 4), do_sample=True)
+    check(pair, **prompts(9, 4), num_beams=2)
+    assert_on_graphs(pair.fast)

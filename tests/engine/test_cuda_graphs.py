@@ -15,6 +15,7 @@ from hfaccel.engine.step_graph import StepGraph
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import flash
 from hfaccel.kernels.attention.flash import bundled_varlen
+from tests.helpers.cards import CARDS, has_fast_dot
 from tests.helpers.models import ON_GPU, TINY, assert_on_graphs
 from tests.helpers.pairs import (
     TIMEOUT_S,
@@ -140,10 +141,10 @@ def test_memory_goes_back_and_does_not_creep():
 @pytest.mark.large
 @pytest.mark.parametrize("rows", [1, 8, 40])
 def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
-    """Its tiles, torch's FlashAttention and no overlapped launches, on whatever card this is."""
-    monkeypatch.setattr(
-        runtime, "gpu_properties", lambda device: runtime.GPUProperties(8, 82, 99 * 1024)
-    )
+    """Its tiles, torch's FlashAttention and no overlapped launches, on any later card."""
+    if not has_fast_dot():
+        pytest.skip("Turing has no room for Ampere's tiles")
+    monkeypatch.setattr(runtime, "gpu_properties", lambda device: CARDS[86])
     with mock.patch.object(flash, "bundled_varlen", wraps=bundled_varlen) as varlen:
         test_1b_is_as_accurate_as_stock(rows, 200 if rows > 1 else 600)
     assert varlen.called

@@ -6,6 +6,7 @@ import transformers
 
 import hfaccel
 from hfaccel.bench.accuracy import logits_along
+from tests.helpers.cards import has_fast_dot
 from tests.helpers.pairs import DEVICE, prompts
 
 _GEMMA_26B = {
@@ -42,7 +43,8 @@ def test_bf16_is_as_accurate_as_stock(model_type):
     for inputs in (prompts(200), prompts(150, 9, 70)):
         ids = hfaccel.patch(model).generate(**inputs, max_new_tokens=16)
         report = hfaccel.report(model)
-        assert (report.executor, report.cuda_graph, report.notes) == ("fused", True, ())
+        assert (report.executor, report.cuda_graph) == ("fused", True)
+        assert len(report.notes) == (not has_fast_dot())  # On Turing, one suggests fp16.
         logits = logits_along(model, inputs, ids)
         # The median token's, since rounding gives a few tokens other experts.
         own, stock = ((x - logits.exact).abs().mean(2).median() for x in logits[:2])

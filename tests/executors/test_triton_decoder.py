@@ -9,6 +9,7 @@ import hfaccel
 from hfaccel.cache import shared_prefix
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import decode, flash
+from tests.helpers.cards import has_fast_dot
 from tests.helpers.models import TINY, ids_of, needs_torchao
 from tests.helpers.pairs import (
     DEVICE,
@@ -54,7 +55,7 @@ def test_samples_read_their_prompt_together_beside_a_padding_row(monkeypatch):
     monkeypatch.setattr(decode, "attend_to_shared", spy := mock.Mock(wraps=decode.attend_to_shared))
     pair = build_pair(num_hidden_layers=1, intermediate_size=32)
     check_on_triton(pair, **prompts(66), do_sample=True, num_return_sequences=3)
-    assert spy.called
+    assert spy.called == has_fast_dot()
 
 
 @pytest.mark.parametrize("lengths", [(3,), (3, 2)], ids=["one-row", "two-rows"])

@@ -1,7 +1,4 @@
-"""Every kernel compiles for Ampere and Hopper, and fits their shared memory.
-
-Those for packed weights, which matter most on small cards, are also compiled for Ada and Blackwell.
-"""
+"""Every kernel compiles for each card from Turing to Blackwell, and fits its shared memory."""
 
 import importlib
 import json
@@ -11,22 +8,24 @@ import sys
 
 import pytest
 
+from tests.helpers.cards import CARDS
 from tests.helpers.processes import ROOT
 
 pytest.importorskip("triton")
 
 # By part, the cards that the quick run compiles for.
 QUICK = {
-    "common_kernels": (86, 90),
+    "common_kernels": (75, 86, 90),
     "delta_rule": (86,),
     "experts": (90,),
     "latent_attention": (86,),
     "packed": (86,),
 }
+NEED_TENSOR_CORES = {"_attend_to_shared", "_eight_bit_gemm"}
 CASES = [
     pytest.param(part, card, marks=() if card in cards else pytest.mark.exhaustive)
     for part, cards in QUICK.items()
-    for card in ((80, 86, 89, 90, 120) if part == "packed" else (80, 86, 90))
+    for card in CARDS
 ]
 
 
@@ -44,5 +43,6 @@ def test_kernels_compile_and_fit(part, capability, request):
     assert run.returncode == 0, run.stderr
     result = json.loads(run.stdout.splitlines()[-1])
     kernels = importlib.import_module(f"tests.kernels.offline.{part}").KERNELS
-    assert {name for name, _ in result["kernels"]} >= kernels
+    unused = NEED_TENSOR_CORES if capability == 75 else set()
+    assert kernels - {name for name, _ in result["kernels"]} == kernels & unused
     assert [kernel for kernel in result["kernels"] if kernel[1] > result["limit"]] == []

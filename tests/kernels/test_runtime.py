@@ -22,7 +22,7 @@ def no_headers(monkeypatch, tmp_path):
 
 
 def test_triton_is_not_chosen_without_pythons_headers(no_headers, monkeypatch, tmp_path):
-    monkeypatch.setattr(runtime, "gpu_properties", lambda device: runtime.GPUProperties(9, 132, 0))
+    monkeypatch.setattr(runtime, "gpu_properties", lambda device: runtime.GPUProperties(90, 132, 0))
     assert not runtime.triton_runs_on(torch.device("cuda"))
     assert "install python3-dev" in runtime.missing_build_tools()
     (tmp_path / "Python.h").touch()

@@ -15,19 +15,19 @@ from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.embedding import Embedding
 from hfaccel.executors.fused.rotary import Rotary
 from hfaccel.executors.fused.spec import ModelSpec
-from hfaccel.kernels import addresses
+from hfaccel.kernels import addresses, runtime
 from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.moe.operands import Experts
-from hfaccel.kernels.runtime import launching_on, why_no_triton
+from hfaccel.kernels.runtime import launching_on
 
 
 class FusedExecutor(Executor):
     def __init__(self, spec: ModelSpec, stops_before_head: bool = False) -> None:
         """With `stops_before_head`, the caller runs the head, and gets hidden states as logits."""
         self.spec, self._stops_before_head = spec, stops_before_head
-        self.notes = (*spec.notes, *_backend_notes(spec))
+        self.notes = (*spec.notes, *_card_notes(spec))
         self.rounds_kv = spec.rounds_kv
         backends = [stage.backend for stage in spec.stages]
         self.backend = (TRITON if TRITON in backends else backends[0]).name
@@ -212,15 +212,24 @@ def _graph_obstacle(spec: ModelSpec) -> str | None:
                 "torch's deterministic algorithms are on, and a graph needs others; turn them off"
             )
         if not all(_are_plain(layer.moe.experts) for layer in stage.layers if layer.moe):
-            return f"the host picks separate or quantised experts, as {why_no_triton(stage.device)}"
+            cause = runtime.why_no_triton(stage.device)
+            return f"the host picks separate or quantised experts, as {cause}"
     return spec.graph_obstacle
 
 
 def _are_plain(experts: Experts | OpaqueModule) -> bool:
     """Whether `UnsortedPairs` can multiply by them. A module that is called has its own say."""
-    return isinstance(experts, OpaqueModule) or all(map(torch.is_tensor, experts.matrices))
+    return isinstance(experts, OpaqueModule) or experts.are_plain
 
 
-def _backend_notes(spec: ModelSpec) -> list[str]:
-    devices = (stage.device for stage in spec.stages if stage.device.type != "cpu")
-    return [*filter(None, dict.fromkeys(map(why_no_triton, devices)))]
+def _card_notes(spec: ModelSpec) -> list[str]:
+    """Say what the cards cost in speed, with the remedy."""
+    notes = []
+    for device in (stage.device for stage in spec.stages if stage.device.type != "cpu"):
+        if reason := runtime.why_no_triton(device):
+            notes.append(reason)
+        elif (
+            spec.compute_dtype != torch.float16 and not runtime.gpu_properties(device).has_fast_dot
+        ):
+            notes.append('this card multiplies fast only in fp16; load with dtype="float16"')
+    return [*dict.fromkeys(notes)]

@@ -127,6 +127,7 @@ def decode_attention(
         kv_scales=metadata.layout.scales_of(params.layer),
         NUM_KV_HEADS=num_kv_heads,
         GROUP_SIZE_PADDED=group_size_padded,
+        ROWS=max(group_size_padded, gpu.min_dot_rows),
         HEAD_DIM_PADDED=head_dim_padded,
         TILE_KV=tile.kv,
         NUM_WARPS=tile.num_warps,
@@ -173,6 +174,7 @@ def _decode_attention(
     NUM_HEADS: tl.constexpr,
     NUM_KV_HEADS: tl.constexpr,
     GROUP_SIZE_PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HEAD_DIM_PADDED: tl.constexpr,
     NORMS_SPAN_HEADS: tl.constexpr,
@@ -203,7 +205,6 @@ def _decode_attention(
     if kv_scales[0] is not None:
         scale *= kv_scales[0]
     GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
-    ROWS: tl.constexpr = max(GROUP_SIZE_PADDED, 16)  # The least that a dot takes.
     group_head = tl.arange(0, ROWS)[:, None]
     dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
     head_mask, dim_mask = group_head < GROUP_SIZE, dim < HEAD_DIM

@@ -35,9 +35,15 @@ def casting_to(dtype: torch.dtype, varlen: VarlenFunction) -> VarlenFunction:
 
 
 def bundled_is_faster(layout: BlockLayout) -> bool:
-    """Whether torch's FlashAttention-2 beats our kernel. It has no Hopper instructions."""
-    suits = layout.dtype != torch.float32 and layout.head_dim % 8 == 0 and layout.head_dim <= 128
-    return suits and runtime.gpu_properties(layout.device).major == 8
+    """Whether torch's attention beats our kernel.
+
+    It has no Hopper instructions, but it does use Turing's tensor cores, which take only fp16.
+    """
+    gpu = runtime.gpu_properties(layout.device)
+    dtypes = (torch.float16, torch.bfloat16) if gpu.has_fast_dot else (torch.float16,)
+    max_head_dim = 128 if gpu.has_fast_dot else 256
+    suits = layout.dtype in dtypes and layout.head_dim % 8 == 0 and layout.head_dim <= max_head_dim
+    return suits and gpu.capability < 90
 
 
 def flash_can_serve(params: AttentionParams) -> bool:
@@ -58,7 +64,27 @@ def bundled_varlen(
     causal: bool,
     window_size: tuple[int, int] = (-1, -1),
 ) -> Any:
-    """Call torch's FlashAttention-2. Its public wrapper's arguments differ between releases."""
+    """Call torch's FlashAttention-2, or on Turing its memory-efficient attention.
+
+    The public wrapper's arguments differ between releases.
+    """
+    if not runtime.gpu_properties(query.device).has_fast_dot:
+        group_size = query.shape[1] // key.shape[1]
+        output, *_ = torch.ops.aten._efficient_attention_forward(
+            query[None],
+            key.repeat_interleave(group_size, 1)[None],
+            value.repeat_interleave(group_size, 1)[None],
+            None,
+            cu_seqlens_q,
+            cu_seqlens_k,
+            max_seqlen_q,
+            max_seqlen_k,
+            dropout_p=0.0,
+            custom_mask_type=int(causal),
+            scale=softmax_scale,
+            window_size=window_size[0] + 1,  # It counts the query's own token, and 0 is none.
+        )
+        return output[0]
     return torch.ops.aten._flash_attention_forward(
         query,
         key,

@@ -62,8 +62,15 @@ def masked_attention(
     key_dim_padded, tail_dim_padded, value_dim_padded = (
         max(next_power_of_two(x), 16) if x else 0 for x in (key_dim, tail_dim, value_dim)
     )
-    column_bytes = (key_dim_padded + tail_dim_padded + value_dim_padded) * key.itemsize
+    num_queries_padded = max(next_power_of_two(num_queries), gpu.min_dot_rows)
+    width = key_dim_padded + tail_dim_padded
+    column_bytes = (width + value_dim_padded) * gpu.dot_itemsize(key.itemsize)
     tile = 64 if column_bytes <= 512 else 32
+    if not gpu.has_fast_dot:
+        tile //= 2
+        if num_queries_padded * (width + tile) * 4 + tile * column_bytes > gpu.shared_memory:
+            operands = (query, key, value, mask, start, num_keys, scale, result_stride, key_tail)
+            return masked_attention_reference(*operands)
     num_programs, num_tiles = num_rows * num_kv_heads, ceil_div(num_keys, tile)
     tiles_per_split = ceil_div(num_tiles, min(ceil_div(2 * gpu.num_sms, num_programs), MAX_SPLITS))
     num_splits = ceil_div(num_tiles, tiles_per_split)
@@ -93,7 +100,7 @@ def masked_attention(
         NUM_KV_HEADS=num_kv_heads,
         QUERY_LEN=query_len,
         NUM_QUERIES=num_queries,
-        NUM_QUERIES_PADDED=max(next_power_of_two(num_queries), 16),
+        NUM_QUERIES_PADDED=num_queries_padded,
         KEY_DIM=key_dim,
         KEY_DIM_PADDED=key_dim_padded,
         TAIL_DIM=tail_dim,

@@ -34,6 +34,9 @@ def decode_tile(
     programs: int, group_size: int, head_dim: int, itemsize: int, fp8: bool, gpu: GPUProperties
 ) -> DecodeTile:
     """Choose a tile. `programs` is rows times KV heads; `head_dim` is padded."""
+    if not gpu.has_fast_dot:  # Longer tiles spill registers.
+        num_warps = 4 if head_dim <= 256 and group_size <= 16 else 8
+        return DecodeTile(32 if head_dim <= 128 else 16, num_warps, 1, _splits(4, programs, gpu))
     head_bytes = head_dim * itemsize
     if itemsize == 2 and group_size <= 16 and not fp8 and 4 * programs > gpu.num_sms:
         if tile := _batch_tile(programs, head_dim, gpu):
@@ -77,9 +80,12 @@ def _splits(per_sm: int, programs: int, gpu: GPUProperties) -> int:
 def shared_tile(
     group_size: int, head_dim: int, itemsize: int, gpu: GPUProperties
 ) -> SharedTile | None:
-    """Choose a tile for padded sizes. None if it has no room for two tokens' queries."""
+    """Choose a tile for padded sizes. None if it has no room for two tokens' queries.
+
+    Without tensor cores the arithmetic is the cost, and sharing saves none of that.
+    """
     rows = 16 if itemsize == 4 else 64 if head_dim <= 128 else 32
-    if head_dim > 256 or rows < 2 * group_size:
+    if head_dim > 256 or rows < 2 * group_size or not gpu.has_fast_dot:
         return None
     keys = min(64, 16384 // (head_dim * itemsize))
     num_stages = 3 if gpu.shared_memory >= LARGE_SMEM and itemsize == 2 else 2
@@ -87,6 +93,8 @@ def shared_tile(
 
 
 def prefill_tile(head_dim: int, itemsize: int, gpu: GPUProperties) -> PrefillTile:
+    if not gpu.has_fast_dot:
+        return PrefillTile(min(4096 // head_dim, 32), 16, 8 if head_dim > 64 else 4, 1)
     if head_dim > 256:
         return PrefillTile(16 if itemsize == 4 else 32, 16, 8, 1)
     if itemsize == 4:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from hfaccel.kernels import runtime
 from hfaccel.kernels.delta_rule import tiles
 from hfaccel.kernels.delta_rule.chunks import prepare_chunks
 from hfaccel.kernels.delta_rule.gated_norm import gated_rms_norm, gated_rms_norm_in_place
@@ -23,7 +24,8 @@ def prefill_delta_rule(
     """Run packed sequences of any lengths; return [tokens, value heads * value_dim]."""
     layout, num_tokens = metadata.layout, len(inputs.query)
     key_dim_padded, value_dim_padded = tiles.padded(layout.key_dim), tiles.padded(layout.value_dim)
-    tile = tiles.prefill_tile(key_dim_padded, value_dim_padded, inputs.query.itemsize)
+    itemsize = runtime.gpu_properties(layout.device).dot_itemsize(inputs.query.itemsize)
+    tile = tiles.prefill_tile(key_dim_padded, value_dim_padded, itemsize)
     chunks = prepare_chunks(inputs, params, metadata, tile)
     num_splits = ceil_div(layout.value_dim, tile.values)
     _scan_chunks[(len(metadata.sources) * layout.num_value_heads, num_splits)](

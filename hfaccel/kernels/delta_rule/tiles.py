@@ -34,7 +34,8 @@ def decode_tile(key_dim: int, value_dim: int) -> DecodeTile:
 def prefill_tile(key_dim: int, value_dim: int, itemsize: int) -> PrefillTile:
     """Choose a tile. The head sizes are padded."""
     if itemsize == 4:  # Exact products do not use tensor cores, and take many registers.
-        return PrefillTile(16, 4, 255, min(value_dim, 32), 4 if key_dim <= 128 else 8, 1)
+        values, scan_warps = (32, 4) if key_dim <= 128 else (16, 8)
+        return PrefillTile(16, 4, 255, min(value_dim, values), scan_warps, 1)
     if key_dim > 128 or value_dim > 128:
         return PrefillTile(32, 8, 255, min(value_dim, 64), 4, 1)
     # Scanning a head of 128 in halves gains more than the norm's own launch costs.

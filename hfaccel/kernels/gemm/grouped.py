@@ -32,7 +32,7 @@ def grouped_gemm(
     gpu = runtime.gpu_properties(x.device)
     result = x.new_empty_strided((num_rows, out_features), (row_stride, 1))
     tile_n = 64 if num_rows * out_features >= 128 * gpu.num_sms else 32
-    tile_k = max(min(256 // x.itemsize, next_power_of_two(in_features)), 16)
+    tile_k = max(min(gpu.dot_depth(256 // x.itemsize), next_power_of_two(in_features)), 16)
     _multiply_by_expert[(num_rows, ceil_div(out_features, tile_n))](
         x,
         x.stride(),

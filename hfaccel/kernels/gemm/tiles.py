@@ -39,8 +39,8 @@ def gemm_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile |
     """Choose the tile for so many rows, or None where torch's GEMM is faster."""
     out_features, in_features, weight_dtype, dtype, gated, *_ = problem
     max_rows = MAX_SKINNY_ROWS_8BIT if weight_dtype.itemsize == 1 else MAX_SKINNY_ROWS
-    if dtype == torch.float32:  # Exact fp32 has no tensor cores, so arithmetic becomes the cost.
-        max_rows = 16
+    if gpu.dot_itemsize(dtype.itemsize) == 4:  # Without tensor cores, arithmetic becomes the cost.
+        max_rows = 1 if weight_dtype == dtype == torch.float16 else 16  # torch's GEMM has them.
     if rows == 1:
         return gemv_tile(out_features, in_features, weight_dtype.itemsize, gated, gpu)
     return _skinny_tile(rows, problem, gpu) if rows <= max_rows else _tall_tile(rows, problem, gpu)
@@ -86,7 +86,7 @@ def _tall_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile 
 
 def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
     out_features, in_features, weight_dtype, dtype, gated, allow_split_k, _ = problem
-    itemsize = max(weight_dtype.itemsize, dtype.itemsize)
+    itemsize = gpu.dot_itemsize(max(weight_dtype.itemsize, dtype.itemsize))
     tile_n = 64 if allow_split_k or out_features >= 16 * gpu.num_sms else 32
     tile_k, num_stages = 256 // itemsize, 3 if gated or out_features > 128 * gpu.num_sms else 5
     programs = gpu.num_sms
@@ -94,7 +94,7 @@ def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTil
         tile_k, num_stages = 64, 6  # Most SMs have one program, which needs more in flight.
     if itemsize == 2 and in_features <= 2048 and not allow_split_k and out_features >= 512:
         tile_n, tile_k, num_stages = 64, 64, 6  # Short rows end before longer tiles are in flight.
-    if weight_dtype.itemsize == 1 and dtype != torch.float32:
+    if weight_dtype.itemsize == 1 and itemsize < 4:
         # Dequantizing stalls a program, so there have to be more of them.
         tile_n, tile_k, num_stages = (32, 128, 5) if gated else (64, 256, 3)
         programs = 2 * programs // ceil_div(rows, 128)
@@ -102,8 +102,8 @@ def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTil
             tile_k, num_stages = 128, 5
         if rows > MAX_SKINNY_ROWS:  # Each tile of rows dequantizes anew, so tiles are tall.
             tile_n, tile_k, num_stages = (64, 64, 4) if gated else (64, 128, 3)
-    rows = min(max(next_power_of_two(rows), 16), 128)
-    tile_k, split_k = min(tile_k, max(next_power_of_two(in_features), 16)), 1
+    rows = min(max(next_power_of_two(rows), gpu.min_dot_rows), 128)
+    tile_k, split_k = min(gpu.dot_depth(tile_k), max(next_power_of_two(in_features), 16)), 1
     if allow_split_k:
         wanted = programs // ceil_div(out_features, tile_n)
         split_k = max(min(wanted, in_features // min(4 * tile_k, 256), 4), 1)

@@ -34,9 +34,9 @@ def decode_latent_attention(
     """Attend with one or a few new tokens per sequence. Padding rows come out as zeros."""
     dims, gpu = params.dims(metadata.layout), runtime.gpu_properties(query.device)
     num_tokens, num_heads, use_pdl = len(query), dims.num_heads, gpu.supports_pdl
-    absorb = tiles.absorb_tile(num_tokens, dims, query.itemsize)
+    absorb = tiles.absorb_tile(num_tokens, dims, gpu.dot_itemsize(query.itemsize))
     attend = tiles.attend_tile(num_tokens, dims, query.itemsize, gpu)
-    project = tiles.project_tile(num_tokens, dims, query.itemsize)
+    project = tiles.project_tile(num_tokens, dims, query.itemsize, gpu)
     options = {"USE_PDL": use_pdl, "launch_pdl": use_pdl, "enable_fp_fusion": True}
 
     absorbed_query = query.new_empty(num_tokens, num_heads, dims.latent)

@@ -50,6 +50,8 @@ def attend_tile(num_tokens: int, dims: LatentDims, itemsize: int, gpu: GPUProper
         programs = num_tokens * ceil_div(dims.num_heads, heads)
         return min(max(programs_per_sm * gpu.num_sms // programs, 1), 128)
 
+    if not gpu.has_fast_dot:
+        return AttendTile(4, 16, 8, 1, num_splits(4, 2))
     if padded(dims.latent) * itemsize > 1024:
         return AttendTile(16, 16, 8, 1, num_splits(16, 2))
     # The accumulators of more than 64 heads do not fit in an SM's registers.
@@ -61,19 +63,21 @@ def attend_tile(num_tokens: int, dims: LatentDims, itemsize: int, gpu: GPUProper
     return AttendTile(16, 32, 4, 2 if num_tokens <= 8 else 3, num_splits(16, 2))
 
 
-def project_tile(num_tokens: int, dims: LatentDims, itemsize: int) -> ProjectTile:
+def project_tile(
+    num_tokens: int, dims: LatentDims, itemsize: int, gpu: GPUProperties
+) -> ProjectTile:
     """Choose a tile. The more tokens there are, the fewer splits each one has."""
     num_outputs = num_tokens * dims.num_heads
     rows, value = 32, 32 if num_outputs <= 32 else 64
-    if itemsize == 4:
-        rows = value = 16
+    if gpu.dot_itemsize(itemsize) == 4:
+        rows = value = 16 if gpu.has_fast_dot else 8
     tokens = min(next_power_of_two(ceil_div(num_outputs, 128)), rows)
     return ProjectTile(tokens, rows // tokens, min(value, padded(dims.value)))
 
 
 def prefill_tile(dims: LatentDims, itemsize: int, gpu: GPUProperties) -> PrefillTile:
     is_wide = max(dims.nope, dims.value) > 128
-    if itemsize == 4:
+    if gpu.dot_itemsize(itemsize) == 4:
         return PrefillTile(32, 16 if is_wide else 32, 4, 1)
     if is_wide:
         return PrefillTile(64, 32, 4, 2)

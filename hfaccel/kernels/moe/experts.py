@@ -15,7 +15,7 @@ from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import ACTIVATIONS, act_and_mul
 from hfaccel.kernels.gemm.packed.activations import rounded_input
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
-from hfaccel.kernels.gemm.packed.tiles import packed_expert_tile
+from hfaccel.kernels.gemm.packed.tiles import max_packed_rows, packed_expert_tile
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
 from hfaccel.kernels.gemm.weights import as_packed
 from hfaccel.kernels.moe import tiles
@@ -130,10 +130,9 @@ def _apply_packed_experts(
 ) -> Tensor:
     (num_tokens, top_k), num_experts = routing.topk_ids.shape, experts.addresses.shape[1]
     (gate, down), rows = weights, num_tokens * top_k / num_experts if skinny else None
-    gate_up_tile, down_tile = (
-        packed_expert_tile(rows, gate, True),
-        packed_expert_tile(rows, down, False),
-    )
+    max_rows = max_packed_rows(x.dtype, runtime.gpu_properties(x.device))
+    gate_up_tile = packed_expert_tile(rows, gate, True, max_rows)
+    down_tile = packed_expert_tile(rows, down, False, max_rows)
     row_tiles = None
     if num_tokens > 1 or not skinny:
         row_tiles = group_by_expert(routing.topk_ids, num_experts, down_tile.m, skinny)

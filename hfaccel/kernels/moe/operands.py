@@ -48,6 +48,11 @@ class Experts(NamedTuple):
     biases: tuple[Tensor, Tensor] | None = None
     activation: Activation = "silu"  # Unless they are `clamped`.
 
+    @property
+    def are_plain(self) -> bool:
+        """Whether gate, up and down are each one unquantised tensor."""
+        return all(isinstance(role, Tensor) for role in self.matrices)
+
 
 def stack_addresses(stacks: Sequence[Tensor]) -> np.ndarray:
     """Return [stacks, experts]: where each expert's part of each tensor lies."""

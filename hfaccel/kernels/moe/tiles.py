@@ -25,7 +25,7 @@ def one_token_tile(problem: ExpertProblem, gpu: GPUProperties) -> GemmTile:
     (out_features, in_features), itemsize = weight.shape, storage_of(weight).values.itemsize
     if transposed:  # Few programs, each reading 128 bytes of every row, so their loads are staged.
         tile_n, tile_k = (32, 128 // itemsize) if gated else (64, 256 // itemsize)
-        return _fitted(GemmTile(16, tile_n, tile_k, num_warps=4, num_stages=4), problem, gpu)
+        return _fitted(GemmTile(gpu.min_dot_rows, tile_n, tile_k, 4, num_stages=4), problem, gpu)
     if isinstance(weight, DeepSpeedFPWeight):  # These take many registers.
         tile = GemmTile(1, 1, 1024, num_warps=4, num_stages=1)
     elif itemsize == 1 or in_features > 2048:
@@ -40,11 +40,15 @@ def one_token_tile(problem: ExpertProblem, gpu: GPUProperties) -> GemmTile:
 
 def grouped_tile(rows: float | None, problem: ExpertProblem, gpu: GPUProperties) -> GemmTile:
     """Choose the tile for `rows` per expert on average; None stands for any prefill."""
-    weight, gated, itemsize = problem.weight, problem.gated, _staged_itemsize(problem)
+    weight, gated, itemsize = problem.weight, problem.gated, _staged_itemsize(problem, gpu)
     deepspeed_fp = isinstance(weight, DeepSpeedFPWeight)
-    if rows is None and itemsize == 2 and deepspeed_fp:
+    if rows is not None and not gpu.has_fast_dot:
+        tile = GemmTile(min(max(next_power_of_two(int(2 * rows)), 2), 16), 64, 64, 4, 1)
+    elif not gpu.has_fast_dot:
+        tile = GemmTile(32, 64, 16, num_warps=4, num_stages=1)
+    elif rows is None and itemsize == 2 and deepspeed_fp:
         tile = GemmTile(128, 64, 64, num_warps=4, num_stages=1)
-    elif rows is None and itemsize == 2 and gpu.major >= 9:
+    elif rows is None and itemsize == 2 and gpu.capability >= 90:
         tile = GemmTile(128, 128 if gated else 256, 64, num_warps=8, num_stages=4)
     elif rows is None or rows > 24:
         tile = GemmTile(64, 64, 128 // itemsize, num_warps=4, num_stages=4)
@@ -62,11 +66,11 @@ def grouped_tile(rows: float | None, problem: ExpertProblem, gpu: GPUProperties)
 
 def _fitted(tile: GemmTile, problem: ExpertProblem, gpu: GPUProperties) -> GemmTile:
     """Reduce a tile to the weight's size and to the card's shared memory."""
-    tile_k = min(tile.k, max(next_power_of_two(problem.weight.shape[1]), 16))
-    stage_bytes = (tile.n * (1 + problem.gated) + tile.m) * tile_k * _staged_itemsize(problem)
+    tile_k = min(gpu.dot_depth(tile.k), max(next_power_of_two(problem.weight.shape[1]), 16))
+    stage_bytes = (tile.n * (1 + problem.gated) + tile.m) * tile_k * _staged_itemsize(problem, gpu)
     num_stages = min(tile.num_stages, gpu.shared_memory // stage_bytes)
     return tile._replace(k=tile_k, num_stages=num_stages)
 
 
-def _staged_itemsize(problem: ExpertProblem) -> int:
-    return max(storage_of(problem.weight).values.itemsize, problem.dtype.itemsize)
+def _staged_itemsize(problem: ExpertProblem, gpu: GPUProperties) -> int:
+    return gpu.dot_itemsize(max(storage_of(problem.weight).values.itemsize, problem.dtype.itemsize))

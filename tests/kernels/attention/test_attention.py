@@ -17,6 +17,7 @@ from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.backend import TORCH, TRITON
 from hfaccel.kernels.operands import AttentionParams, RMSNorm
 from tests.helpers.attention import metadata_for
+from tests.helpers.cards import has_fast_dot
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random
 from tests.helpers.pairs import DEVICE
 
@@ -205,7 +206,7 @@ def test_shared_prefixes(dtype, shape, new, shared_launches):
         case.compare(1, lambda backend, *operands: backend.decode_attention(*operands))
     else:
         case.compare(new, rotated_attention("verify_attention"))
-    assert shared_launches.call_count == 1
+    assert shared_launches.call_count == has_fast_dot()
 
 
 @each_dtype
@@ -213,7 +214,7 @@ def test_a_long_draft_in_fp8_blocks(dtype, shared_launches):
     case = Case([330], dtype, Shape(8, 1, 32, rope_dim=0))
     case.group = case.group._replace(scales=((1.0, 1.0), (0.25, 2**-8)))
     case.compare(17, rotated_attention("verify_attention"))
-    assert shared_launches.call_count == 1
+    assert shared_launches.call_count == has_fast_dot()
 
 
 @pytest.mark.gpu
@@ -224,7 +225,7 @@ def test_shared_prefixes_at_real_sizes(new, shared_launches):
     shared = {row: 16 for row in range(len(lengths)) if row % 24}
     case = Case(lengths, torch.bfloat16, Shape(32, 8, 128), shared)
     case.compare(new, rotated_attention("verify_attention"))
-    assert shared_launches.call_count == 1
+    assert shared_launches.call_count == has_fast_dot()
 
 
 @each_dtype

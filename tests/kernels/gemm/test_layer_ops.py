@@ -9,6 +9,7 @@ from hfaccel.kernels.backend import TORCH, TRITON
 from hfaccel.kernels.operands import Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.residual_norm import add_rms_norm, add_rms_norm_reference
+from tests.helpers.cards import has_fast_dot
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random, scaled
 
 pytestmark = pytest.mark.pairwise
@@ -46,7 +47,10 @@ def compare(monkeypatch):
         actual = operation(kernels, x.clone(), *operands)
         reference = operation(references, x.clone(), *operands)
         assert_as_accurate(actual, reference, operation(references, *in_fp32((x, *operands))))
-        assert launches or (x.dtype == torch.float32 and len(x) > 16)
+        if has_fast_dot():
+            assert launches or (x.dtype == torch.float32 and len(x) > 16)
+        else:
+            assert launches or len(x) > (1 if x.dtype == torch.float16 else 16)
 
     return compare
 

@@ -19,6 +19,7 @@ from hfaccel.kernels.gemm.packed.skinny import packed_skinny_gemm
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.routing import route_reference
 from hfaccel.kernels.residual import Residual
+from tests.helpers.cards import has_fast_dot
 from tests.helpers.kernels import assert_as_accurate, in_fp32, random, scaled
 from tests.helpers.packed import WEIGHT_ONLY, WITH_ACTIVATIONS, packed_experts, packed_weight
 from tests.helpers.pairs import DEVICE
@@ -41,6 +42,10 @@ def in_both_dtypes(names):
 half_dtypes = pytest.mark.parametrize(
     "dtype", [FP16, pytest.param(BF16, marks=pytest.mark.gpu)], ids=str
 )
+
+
+def has_kernel(rows, dtype):
+    return has_fast_dot() or dtype == FP16 or rows <= 8
 
 
 def packed_linear(name, outputs, inputs, dtype, **extras):
@@ -117,7 +122,7 @@ def test_norm_and_three_projections(compare, name, rows, zero_centered, dtype):
     def project(ops, x, *rest):
         return torch.cat(list(ops.norm_linears(Residual(x), *rest)), 1)
 
-    assert compare(project, x, norm, linears) == 1
+    assert compare(project, x, norm, linears) == has_kernel(rows, dtype)
 
 
 @half_dtypes
@@ -138,7 +143,7 @@ def test_an_mlp(compare, name, rows, dtype):
         return residual.materialize()
 
     x, down = random(rows, 128, dtype=dtype), packed_linear(name, 128, 64, dtype, bias=True)
-    assert compare(mlp, x, gate_up, down) == 2
+    assert compare(mlp, x, gate_up, down) == 2 * has_kernel(rows, dtype)
 
 
 @half_dtypes
@@ -197,7 +202,8 @@ def test_products_with_quantised_activations(name, rows, skinny, dtype, launches
         own.norm_glu(Residual(x), None, linears, "silu") for own in (ops, TORCH.decode_ops)
     )
     assert_as_accurate(actual, reference, torch.nn.functional.silu(gate) * up)
-    assert len(launches) == (0 if name == "fp8-static" else 1)  # Static scales may differ.
+    is_unpacked = not (has_fast_dot() or (skinny and has_kernel(rows, dtype)))
+    assert len(launches) == (not is_unpacked and name != "fp8-static")  # Static scales may differ.
 
 
 @half_dtypes

@@ -15,14 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from hfaccel.kernels import runtime
-
-CARDS = {
-    80: runtime.GPUProperties(8, 108, 163 * 1024),
-    86: runtime.GPUProperties(8, 82, 99 * 1024),
-    89: runtime.GPUProperties(8, 128, 99 * 1024),
-    90: runtime.GPUProperties(9, 132, 227 * 1024),
-    120: runtime.GPUProperties(12, 170, 99 * 1024),
-}
+from tests.helpers.cards import CARDS
 
 
 def compile_instead_of_launching(capability, compiled):

@@ -130,7 +130,7 @@ def _nearest_byte(x: tl.tensor, SCHEME: tl.constexpr) -> tl.tensor:
     if SCHEME.kind == "int8":  # Beside 1.5 * 2^23, fp32's spacing is 1.
         biased = tl.minimum(tl.maximum(x, -128.0), 127.0) + 12582912.0
         codes = biased.to(tl.int32, bitcast=True).to(tl.int8)
-    elif tl.target_info.cuda_capability_geq(8, 9):
+    elif tl.target_info.cuda_capability_geq(9, 0):  # On Ada, Triton first cuts x to fp16.
         codes = x.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
     else:
         codes = quantize_fp8(x)

@@ -44,10 +44,11 @@ def choose_tile(
         return None
     if len(linears) > 1 and first.input_scale is not None:  # Each rounds its input in its own way.
         return None
-    is_few, gpu = skinny and len(x) <= tiles.MAX_PACKED_ROWS, runtime.gpu_properties(x.device)
+    gpu = runtime.gpu_properties(x.device)
+    is_few = skinny and len(x) <= tiles.max_packed_rows(dtype, gpu)
     sizes = tuple(linear.out_features for linear in linears)
     multiplies_bytes = first.activations is not None and first.activations.kind != "fp4"
-    if multiplies_bytes and not (is_few and len(x) == 1):
+    if multiplies_bytes and gpu.has_fast_dot and not (is_few and len(x) == 1):
         if is_few or not any(linear.adapters for linear in linears):
             rows = len(x) if is_few else None
             return tiles.eight_bit_tile(rows, first, sizes, gated, allow_split_k, gpu)

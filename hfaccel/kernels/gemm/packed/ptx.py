@@ -8,6 +8,7 @@ half-precision numbers, the first in its low bits.
 
 from __future__ import annotations
 
+from hfaccel.kernels.gemm.packed.turing import for_card
 from hfaccel.kernels.runtime import jit, tl
 
 
@@ -83,9 +84,8 @@ def multiply_add(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) 
             "fma.rn.f16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1
         )
     else:
-        result = tl.inline_asm_elementwise(
-            "fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], tl.int32, True, 1
-        )
+        code: tl.constexpr = for_card("fma.rn.bf16x2 $0, $1, $2, $3;")
+        result = tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], tl.int32, True, 1)
     return result
 
 
@@ -117,9 +117,11 @@ def mma(a: tl.tuple, b: tl.tuple, acc: tl.tuple, DTYPE: tl.constexpr) -> tl.tupl
     operands = [a[0], a[1], a[2], a[3], b[0], b[1], acc[0], acc[1], acc[2], acc[3]]
     kind: tl.constexpr = "f16.f16" if tl.float16 == DTYPE else "bf16.bf16"
     return tl.inline_asm_elementwise(
-        "mma.sync.aligned.m16n8k16.row.col.f32."
-        + kind
-        + ".f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};",
+        for_card(
+            "mma.sync.aligned.m16n8k16.row.col.f32."
+            + kind
+            + ".f32 {$0, $1, $2, $3}, {$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13};"
+        ),
         "=f,=f,=f,=f,r,r,r,r,r,r,f,f,f,f",
         operands,
         (tl.float32, tl.float32, tl.float32, tl.float32),

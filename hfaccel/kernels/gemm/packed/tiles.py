@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+import torch
+
 from hfaccel.kernels.gemm.packed.weight import PackedWeight
 from hfaccel.kernels.gemm.tiles import GemmTile
 from hfaccel.kernels.runtime import GPUProperties, ceil_div, next_power_of_two
@@ -28,6 +30,11 @@ class PackedTile(NamedTuple):
     @property
     def num_warps(self) -> int:
         return self.warps_n * self.warps_k
+
+
+def max_packed_rows(dtype: torch.dtype, gpu: GPUProperties) -> int:
+    """Turing multiplies bf16 without tensor cores; see `turing`."""
+    return MAX_PACKED_ROWS if gpu.has_fast_dot or dtype == torch.float16 else 8
 
 
 def packed_tile(
@@ -86,13 +93,15 @@ def eight_bit_tile(
         split_k = max(min(wanted, weight.shape[1] // (4 * tile_k), 4), 1)
     stage_bytes = (tile_n * (1 + gated) + tile.m) * tile_k
     # Cards without FP8 tensor cores also hold a stage of both operands in fp16.
-    num_stages = min(tile.num_stages, gpu.shared_memory // stage_bytes - (gpu.major < 9))
+    num_stages = min(tile.num_stages, gpu.shared_memory // stage_bytes - (gpu.capability < 90))
     return tile._replace(n=tile_n, k=tile_k, num_stages=num_stages, split_k=split_k)
 
 
-def packed_expert_tile(rows: float | None, weight: PackedWeight, gated: bool) -> PackedTile:
+def packed_expert_tile(
+    rows: float | None, weight: PackedWeight, gated: bool, max_rows: int
+) -> PackedTile:
     """Choose the tile for `rows` per expert on average; None stands for any prefill."""
-    m = 32 if rows is None or rows > 10 else 16 if rows > 4 else 8
+    m = min(32 if rows is None or rows > 10 else 16 if rows > 4 else 8, max_rows)
     own_rows = 2 if gated else 4
     if m == 32:
         tile = PackedTile(m, 2 * own_rows, 2, 1, 1)
