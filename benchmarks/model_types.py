@@ -1,8 +1,8 @@
-"""Runs every causal-LM type of transformers at a tiny size, patched and stock.
+"""Runs every causal-LM or encoder-decoder type of transformers at a tiny size, patched and stock.
 
-    python -m benchmarks.model_types [--new-tokens N] [--workers N] [--json FILE]
+    python -m benchmarks.model_types [--encoder-decoders] [--workers N] [--json FILE]
 
-HFACCEL_TEST_DEVICE=cuda chooses the GPU. docs/models.md's table is rendered from the result.
+HFACCEL_TEST_DEVICE=cuda chooses the GPU. docs/models.md's tables are rendered from the results.
 """
 
 import argparse
@@ -19,12 +19,13 @@ import transformers
 
 import hfaccel
 from hfaccel.errors import NO_REMEDY
+from tests.helpers.encoder_decoders import AUTO_CLASSES, encoder_decoder, sources
 from tests.helpers.tiny_models import DEVICE, TEXT_TYPES, text_model, text_prompts
 
 _has_run = False  # In this process.
 
 
-def survey(kind: str, new_tokens: int) -> dict[str, Any] | None:
+def survey(kind: str, new_tokens: int, has_encoder: bool) -> dict[str, Any] | None:
     """Compare one type's sampled tokens with stock's. None if stock cannot run it repeatably."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
@@ -32,10 +33,11 @@ def survey(kind: str, new_tokens: int) -> dict[str, Any] | None:
 
     def generate(count: int) -> torch.Tensor:
         torch.manual_seed(0)
-        return model.generate(**text_prompts(22, 6), max_new_tokens=count, do_sample=True, top_k=0)
+        inputs = sources(model, 22, 6) if has_encoder else text_prompts(22, 6)
+        return model.generate(**inputs, max_new_tokens=count, do_sample=True, top_k=0)
 
     try:
-        model = text_model(kind)
+        model = encoder_decoder(kind) if has_encoder else text_model(kind)
         first, expected = generate(4), generate(new_tokens)
     except Exception:  # noqa: BLE001 - stock itself cannot run this one
         return None
@@ -53,7 +55,7 @@ def survey(kind: str, new_tokens: int) -> dict[str, Any] | None:
     }
 
 
-def attempt(kind: str, new_tokens: int) -> tuple[str, bool, dict[str, Any] | None]:
+def attempt(kind: str, **options: Any) -> tuple[str, bool, dict[str, Any] | None]:
     """Survey a type, unless a device-side assertion on stock has cost this process its GPU."""
     global _has_run
     try:
@@ -64,11 +66,12 @@ def attempt(kind: str, new_tokens: int) -> tuple[str, bool, dict[str, Any] | Non
         time.sleep(5)  # So that the other workers get most of the types.
         return kind, False, None
     _has_run = True
-    return kind, True, survey(kind, new_tokens)
+    return kind, True, survey(kind, **options)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--encoder-decoders", action="store_true")
     parser.add_argument("--new-tokens", type=int, default=300)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--json", type=Path, default=Path("benchmarks/results/model_types.json"))
@@ -77,12 +80,11 @@ def main() -> None:
     versions = {"torch": torch.__version__, "transformers": transformers.__version__}
     record = {"device": device, "versions": versions, "new_tokens": arguments.new_tokens}
     results = []
-    kinds = list(TEXT_TYPES)
+    kinds = list(AUTO_CLASSES if arguments.encoder_decoders else TEXT_TYPES)
+    options = {"new_tokens": arguments.new_tokens, "has_encoder": arguments.encoder_decoders}
     while kinds:
         with multiprocessing.get_context("spawn").Pool(arguments.workers) as pool:
-            outcomes = pool.imap_unordered(
-                partial(attempt, new_tokens=arguments.new_tokens), kinds[:]
-            )
+            outcomes = pool.imap_unordered(partial(attempt, **options), kinds[:])
             for kind, has_run, result in outcomes:
                 if has_run:
                     kinds.remove(kind)

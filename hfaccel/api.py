@@ -17,6 +17,7 @@ from hfaccel.patches.model.in_flight import PATCHING_LOCK, stay_patched, unpatch
 from hfaccel.patches.model.report import Report
 from hfaccel.patches.model.state import PATCH_STATES, Options, PatchState
 from hfaccel.patches.model.subclasses import swap_class
+from hfaccel.patches.modes.windows import encoder_members, window_encoder
 from hfaccel.quantization.convert import quantize_model
 from hfaccel.quantization.kv_scales import KVScales, read_kv_scales
 
@@ -123,7 +124,9 @@ def _swaps(model: Any, executor: str | None) -> dict[Any, Any]:
         if is_image_model and executor != "generic":
             return {model: image_model_members}
     swaps = dict.fromkeys([model, *generating_models(model)], model_members)
-    return swaps | {x.model: base_model_members for x in swaps if family_of_class(type(x))}
+    bases = {x.model: base_model_members for x in swaps if family_of_class(type(x))}
+    encoders = (x for x in map(window_encoder, swaps) if x is not None)
+    return swaps | bases | dict.fromkeys(encoders, encoder_members)
 
 
 def _byte_count(name: str, size: int | str | None) -> int | None:

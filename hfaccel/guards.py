@@ -202,7 +202,8 @@ def home_of_code(code: CodeType | None, scope: dict[str, Any]) -> str:
     if code is None or not name.startswith(_FOLLOWED_PACKAGES):
         return name
     is_generated = code.co_qualname.startswith("__create_fn__")  # By dataclasses.
-    return name if is_generated or _stem(code.co_filename) == _stem(scope.get("__file__", "")) else ""
+    is_own = _stem(code.co_filename) == _stem(scope.get("__file__", ""))
+    return name if is_own or is_generated else ""
 
 
 @functools.cache

@@ -24,10 +24,9 @@ from tests.helpers.pairs import (
 )
 
 
-def t5():
-    sizes = {"num_layers": 1, "d_model": 8, "d_ff": 8, "d_kv": 4, "num_heads": 2, "vocab_size": 9}
-    config = transformers.T5Config(**sizes, decoder_start_token_id=0, eos_token_id=None)
-    return transformers.T5ForConditionalGeneration(config)
+def bert():
+    sizes = {"num_hidden_layers": 1, "hidden_size": 8, "num_attention_heads": 2, "vocab_size": 9}
+    return transformers.BertModel(transformers.BertConfig(**sizes))
 
 
 @pytest.mark.parametrize("function", [hfaccel.patch, hfaccel.unpatch, hfaccel.report])
@@ -40,12 +39,12 @@ def test_only_transformers_models_are_accepted(function, thing):
 
 
 def test_unsupported_architecture_warns_and_keeps_working():
-    with pytest.warns(UserWarning, match="T5ForConditionalGeneration.*no encoder"):
-        model = hfaccel.patch(t5())
-    assert model.generate(torch.tensor([[1]]), max_new_tokens=2).shape == (1, 3)
+    with pytest.warns(UserWarning, match="BertModel.*one with `generate`"):
+        model = hfaccel.patch(bert())
+    assert model(torch.tensor([[1]])).last_hidden_state.shape == (1, 1, 8)
     assert "not a supported architecture" in hfaccel.report(model).reason
-    with pytest.raises(NotImplementedError, match="no encoder"):
-        hfaccel.patch(t5(), strict=True)
+    with pytest.raises(NotImplementedError, match="not a supported architecture"):
+        hfaccel.patch(bert(), strict=True)
 
 
 def test_report_describes_this_threads_latest_call(pair):

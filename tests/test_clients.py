@@ -17,6 +17,7 @@ import transformers
 
 import hfaccel
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from tests.helpers.encoder_decoders import encoder_decoder
 from tests.helpers.pairs import DEVICE, TIMEOUT_S, build_model, generate, in_thread, prompts
 from tests.helpers.processes import ROOT
 
@@ -31,6 +32,18 @@ def test_a_seq2seq_trainer_predicts_with_generate(pair, tmp_path):
     trainers = [transformers.Seq2SeqTrainer(model, arguments) for model in pair]
     stock, own = (trainer.predict(rows).predictions for trainer in trainers)
     assert (stock == own).all() and hfaccel.report(pair.fast).executor == "fused"
+
+
+def test_a_seq2seq_trainer_evaluates_an_encoder_decoder(graphs, tmp_path):
+    arguments = transformers.Seq2SeqTrainingArguments(
+        tmp_path, predict_with_generate=True, generation_num_beams=2, **ON_CPU
+    )
+    models = [encoder_decoder("bart"), hfaccel.patch(encoder_decoder("bart"), strict=True)]
+    rows = [{"input_ids": x, "labels": x[::-1]} for x in prompts(9, 9)["input_ids"].tolist()]
+    stock, own = (transformers.Seq2SeqTrainer(x, arguments).predict(rows) for x in models)
+    assert (stock.predictions == own.predictions).all()
+    assert own.metrics["test_loss"] == stock.metrics["test_loss"]
+    assert hfaccel.report(models[1]).accelerated and hfaccel.report(models[1]).steps
 
 
 def grpo_rollouts(model, tokenizer, folder, lora_dropout=None, **options):

@@ -26,6 +26,7 @@ _ENTRY_POINTS = {
         "ContinuousMixin",
         ["generate_batch", "init_continuous_batching"],
     ),
+    "transformers.models.whisper.generation_whisper": ("WhisperGenerationMixin", ["generate"]),
     "hfaccel.models.llamagen.modeling": ("LlamaGenForImageGeneration", ["generate"]),
 }
 _METHOD_NAMES = {name for _, names in _ENTRY_POINTS.values() for name in names}

@@ -1,6 +1,7 @@
 """`hfaccel check`."""
 
 import argparse
+import functools
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,8 +19,8 @@ from hfaccel.cli.comparison import Comparison, check_stock, compare
 from hfaccel.cli.diagnosis import explained, explained_generation
 from hfaccel.cli.loading import load_model, load_processor
 from hfaccel.cli.prompts import add_image_argument, encode, read_images, read_prompts, tokenizer_of
+from hfaccel.cli.sources import made_up_inputs, reads_text
 from hfaccel.patches.compat.wrappers import unwrap_model
-from hfaccel.patches.model.report import Report
 
 PROMPTS = (
     "Explain why the sky is blue.",
@@ -68,15 +69,20 @@ def run(arguments: argparse.Namespace) -> None:
     facts = environment(device)
     versions = ", ".join(f"{name} {version}" for name, version in facts["versions"].items())
     print(f"{type(inner).__name__}, {model.dtype}, on {facts['device']}; {versions}")
-    if inner.config.is_encoder_decoder:
-        print(Report(False, f"{type(inner).__name__} is an encoder-decoder model"))
-        print(f"  Remedy: {REMEDIES['architecture']}")
-        return _print_verdict({})
-    processor = load_processor(name, model, bool(images))
-    pads_right = tokenizer_of(processor).padding_side == "right"
-    cases = {"One prompt": encode(processor, prompts[:1], model, images)}
-    if len(batch := prompts[:MAX_PROMPTS]) > 1:
-        cases[f"{len(batch)} prompts in a batch"] = encode(processor, batch, model, images)
+    batch = prompts[:MAX_PROMPTS]
+    pads_right = False
+    if reads_text(inner):
+        processor = load_processor(name, model, bool(images))
+        pads_right = tokenizer_of(processor).padding_side == "right"
+        inputs_for = functools.partial(encode, processor, model=model, images=images)
+        cases = {"One prompt": inputs_for(batch[:1])}
+        cases |= {f"{len(batch)} prompts in a batch": inputs_for(batch)} if batch[1:] else {}
+    else:
+        whole = made_up_inputs(name, inner, batch, images)
+        size = len(next(iter(whole.values())))
+        cases = {"One input": {key: x[:1] for key, x in whole.items()}}
+        cases |= {f"{size} inputs in a batch": whole} if size > 1 else {}
+    first = next(iter(cases.values()))
     count = arguments.max_new_tokens or (64 if device.type == "cuda" else 16)
     if len(prompts) > MAX_PROMPTS:
         print(f"Using the first {MAX_PROMPTS} of the {len(prompts)} prompts.")
@@ -84,25 +90,30 @@ def run(arguments: argparse.Namespace) -> None:
     torch.backends.cuda.enable_cudnn_sdp(False)  # Stock would plan anew at every length.
     own_settings = inner.generation_config
     greedy = inner.generation_config = transformers.GenerationConfig(pad_token_id=0)  # No EOS.
+    if inner.config.is_encoder_decoder:
+        start = own_settings.decoder_start_token_id
+        greedy.decoder_start_token_id = own_settings.bos_token_id if start is None else start
     stock_fails, stock_ids = "this model fails without hfaccel too", {}
     for title, inputs in cases.items():
         with explained_generation(stock_fails, name, model, inputs, count):
             stock_ids[title] = check_stock(model, inputs, count)
     inner.generation_config = own_settings
     with explained(stock_fails, name):
-        _generate_a_few(model, cases["One prompt"])
+        _generate_a_few(model, first)
 
     with warnings.catch_warnings(), explained("stock works, but the comparison with it failed"):
         warnings.filterwarnings("ignore", "hfaccel(:| is leaving| is slow)")
-        for line in _fallbacks(model, cases["One prompt"], pads_right):
+        for line in _fallbacks(model, first, pads_right):
             print(printable(line))
         comparisons = {}
         if hfaccel.report(model).accelerated:
             inner.generation_config = greedy
             for title, inputs in cases.items():
                 print(f"\n{title}, {count} new tokens: ", end="", flush=True)
-                eos = own_settings.eos_token_id
-                if comparison := compare(model, inputs, stock_ids[title], arguments.repeats, eos):
+                # A made-up sound may be answered with nothing, and an encoder-decoder never drafts.
+                eos = None if inner.config.is_encoder_decoder else own_settings.eos_token_id
+                answers = stock_ids[title][:, -count:]
+                if comparison := compare(model, inputs, answers, arguments.repeats, eos):
                     comparisons[title] = comparison
     _print_verdict(comparisons)
 

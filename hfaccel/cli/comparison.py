@@ -45,19 +45,23 @@ def check_stock(model: Any, inputs: dict[str, Tensor], count: int) -> Tensor:
 
 
 def compare(
-    model: Any, inputs: dict[str, Tensor], stock_ids: Tensor, repeats: int, eos: Any
+    model: Any, inputs: dict[str, Tensor], stock_answers: Tensor, repeats: int, eos: Any
 ) -> Comparison | None:
     """Print the findings. Returns None if the call falls back, and both sides would be stock.
 
     The tokens that are compared go on past `eos`, and those that are timed do not.
     """
-    count = stock_ids.shape[1] - inputs["input_ids"].shape[1]
-    ids = hfaccel.patch(model).generate(**inputs, max_new_tokens=count)  # It also compiles.
+    count = stock_answers.shape[1]
+    hfaccel.patch(model)
+    if model.config.is_encoder_decoder:  # Whisper's plain result lacks the decoder's prompt.
+        ids = model.generate(**inputs, max_new_tokens=count, return_dict_in_generate=True).sequences
+    else:
+        ids = model.generate(**inputs, max_new_tokens=count)  # It also compiles.
     report = hfaccel.report(model)
     if report.reason:
         print(printable(f"not compared, because it falls back: {report.reason}"))
         return None
-    logits = _logits(model, inputs, ids)
+    logits = _logits(model, inputs, ids, count)
     _check_finite(model, logits.stock, logits.exact)
     # Some models rule tokens out with a logit of -inf, which has no error.
     is_possible = (logits.exact > -1e30).flatten(0, 1).all(0)
@@ -72,7 +76,7 @@ def compare(
     agrees = errors["hfaccel"] <= allowed and bool(shortfalls.max() <= TIE_IN_ERRORS * allowed)
     del logits, possible  # Or they would count towards the peaks.
 
-    same, tokens = int((ids == stock_ids).all(1).sum()), shortfalls.numel()
+    same, tokens = int((ids[:, -count:] == stock_answers).all(1).sum()), shortfalls.numel()
     print("agree" if agrees else "DISAGREE")
     print(
         f"  Agreement    {same} of {len(ids)} answers identical;"
@@ -83,7 +87,7 @@ def compare(
         print(printable(f"  Slow         no CUDA graphs: {report.graph_obstacle}"))
     # Text that is forced past its end soon repeats itself, which would flatter speculation.
     call = {**inputs, "max_new_tokens": count, "eos_token_id": eos}
-    lengths = [_answered(x[:, -count:], eos) for x in (ids, stock_ids)]
+    lengths = [_answered(x[:, -count:], eos) for x in (ids, stock_answers)]
     return Comparison(agrees, *_compare_costs(model, call, lengths, repeats))
 
 
@@ -128,7 +132,7 @@ def _compare_costs(
     progress = Progress(repeats * len(sides))
     for _ in range(repeats):
         for side, tokens in zip(sides, lengths, strict=True):
-            with progress.step(f"{side} on a batch of {len(call['input_ids'])}"):
+            with progress.step(f"{side} on a batch of {len(next(iter(call.values())))}"):
                 runs[side].append(_measure(sides[side](model), call, tokens))
     rounds = list(zip(*runs.values(), strict=True))
     own, stock = (statistics.median(run.rate for run in side) for side in runs.values())
@@ -156,12 +160,13 @@ def _measure(model: Any, call: dict[str, Any], tokens: int) -> Run:
     return Run(tokens / seconds, sum(map(torch.cuda.max_memory_allocated, cards)))
 
 
-def _logits(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> Logits:
-    """Compute the logits along `ids`, which continue `inputs`. Leaves the model unpatched."""
+def _logits(model: Any, inputs: dict[str, Tensor], ids: Tensor, count: int) -> Logits:
+    """Compute the logits of the last `count` of `ids`. Leaves the model unpatched."""
     stays_as_it_is = model.dtype == torch.float32 or keeps_its_precision(model)
-    if stays_as_it_is and inputs.keys() == {"input_ids", "attention_mask"}:
+    is_text = inputs.keys() == {"input_ids", "attention_mask"}
+    if stays_as_it_is and is_text and not model.config.is_encoder_decoder:
         return logits_along(model, inputs, ids)
-    rows, count = ids.tolist(), ids.shape[1] - inputs["input_ids"].shape[1]
+    rows = ids.tolist()
     forcing = {"prefix_allowed_tokens_fn": lambda row, so_far: [rows[row][len(so_far)]]}
 
     def forced(model: Any) -> Tensor:

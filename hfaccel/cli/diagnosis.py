@@ -60,6 +60,8 @@ def explained_generation(
         except (IndexError, RuntimeError) as error:
             if isinstance(error, torch.OutOfMemoryError) or "CUDA" in str(error):
                 raise  # The device may be of no further use.
+            if "input_ids" not in inputs:
+                raise
             if inputs["input_ids"].max() >= model.get_input_embeddings().num_embeddings:
                 raise ValueError("the tokenizer has more tokens than the model") from error
             length = inputs["input_ids"].shape[1]

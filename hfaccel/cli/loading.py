@@ -92,10 +92,9 @@ def load_model(
             raise
         raise CommandError(f"{name!r} is an adapter, and needs its base model: {error}") from error
     adapter = {} if base == name else _adapter_weights(name)
-    if for_images and not _is_vision(config):
+    if for_images and not (_is_vision(config) or _encodes_images(config)):
         raise CommandError(
-            f"--image needs a decoder-only vision-language model, and {name!r} is a"
-            f" {config.model_type} model"
+            f"--image needs a model that reads pictures, and {name!r} is a {config.model_type} one"
         )
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
         hfaccel.register_mxfp4()
@@ -182,6 +181,10 @@ def _check_whole(name: str, model: Any, missing: Collection[str], unused: Collec
 def _is_vision(config: Any) -> bool:
     reads_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return reads_images and not config.is_encoder_decoder
+
+
+def _encodes_images(config: Any) -> bool:
+    return config.model_type in ("vision-encoder-decoder", "pix2struct")
 
 
 def _is_only_vision(config: Any) -> bool:

@@ -56,7 +56,7 @@ def tokenizer_of(processor: Any) -> Any:
 def encode(
     processor: Any, prompts: list[str], model: Any, images: Sequence[Image.Image] = ()
 ) -> dict[str, Tensor]:
-    """Tokenize prompts, through the chat template if there is one, and pad them on the left.
+    """Tokenize prompts, through the chat template if there is one, and pad them for the model.
 
     Each prompt follows all of the `images`.
     """
@@ -86,8 +86,9 @@ def encode(
     if not all(encoded):
         raise CommandError("the prompt has no tokens")
     rows = [torch.tensor(row, device=model.device) for row in encoded]
+    side = "right" if model.config.is_encoder_decoder else "left"
     return {
-        name: pad_sequence(own, batch_first=True, padding_side="left")
+        name: pad_sequence(own, batch_first=True, padding_side=side)
         for name, own in (("input_ids", rows), ("attention_mask", [*map(torch.ones_like, rows)]))
     }
 

@@ -1,16 +1,12 @@
-"""Decode steps of a beam search that run ahead of the host.
-
-Forking block tables would need each beam's parent on the host. So here a row keeps its blocks, and
-the device copies into them the last few tokens in which the row differs from its parent.
-"""
+"""Decode steps of a beam search, which may run ahead of the host."""
 
 import numpy as np
 from torch import Tensor
 
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.paged_runner import PagedRunner
-from hfaccel.engine.runner import Step
-from hfaccel.engine.sequence import UNKNOWN_ID, Sequence
+from hfaccel.engine.runner import Runner, Step
+from hfaccel.engine.sequence import UNKNOWN_ID, Request, Sequence
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.attention.reorder import MAX_BEAMS
 from hfaccel.kernels.backend import backend_for
@@ -34,13 +30,40 @@ def can_reorder_in_place(runner: PagedRunner, num_beams: int, num_new_tokens: in
 class BeamSteps:
     _step: Step  # The latest that was launched.
 
-    def __init__(self, runner: PagedRunner, sequences: list[Sequence], num_beams: int) -> None:
-        """A prompt's sequences are neighbours, and hold the same tokens. All have one request."""
-        self.num_beams = num_beams
-        self._runner = runner
+    def __init__(self, runner: Runner, sequences: list[Sequence], request: Request) -> None:
+        """A prompt's sequences are neighbours, and hold the same tokens."""
+        for sequence in sequences:
+            sequence.request = request
         self._sequences = sequences
         self._engine = Engine(runner)
         self._engine.scheduler.add(sequences)
+
+    def launch(self, tokens: Tensor) -> Tensor:
+        """Queue the pass that follows these tokens, [rows]. Returns logits [rows, vocab_size]."""
+        for sequence in self._sequences:
+            sequence.ids.append(UNKNOWN_ID)
+        step = self._engine.scheduler.schedule()
+        assert step is not None
+        self._step = step
+        return self._engine.launch(step, tokens[:, None])[:, 0]
+
+    def commit(self) -> None:
+        """Let the latest pass count."""
+        self._engine.commit(self._step)
+
+
+class PagedBeamSteps(BeamSteps):
+    """Forking block tables would need each beam's parent on the host. So a row keeps its blocks.
+
+    The device copies into them the last few tokens in which the row differs from its parent.
+    """
+
+    def __init__(
+        self, runner: PagedRunner, sequences: list[Sequence], request: Request, num_beams: int
+    ) -> None:
+        super().__init__(runner, sequences, request)
+        self.num_beams = num_beams
+        self._runner = runner
         # [rows, beams] How many last tokens of a row differ from those of each beam of its prompt.
         self._differing = np.zeros((len(sequences), num_beams), np.int64)
 
@@ -67,18 +90,8 @@ class BeamSteps:
                     table, parents, self.num_beams, pool.layout, pool.block_size, pool.storage
                 )
 
-    def launch(self, tokens: Tensor) -> Tensor:
-        """Queue the pass that follows these tokens, [rows]. Returns logits [rows, vocab_size]."""
-        for sequence in self._sequences:
-            sequence.ids.append(UNKNOWN_ID)
-        step = self._engine.scheduler.schedule()
-        assert step is not None
-        self._step = step
-        return self._engine.launch(step, tokens[:, None])[:, 0]
-
-    def commit(self, parents: np.ndarray) -> None:
-        """Let the latest pass count. `parents` are the rows that it was reordered by."""
-        self._engine.commit(self._step)
+    def note_parents(self, parents: np.ndarray) -> None:
+        """Take the rows that the latest pass was reordered by."""
         columns = (parents % self.num_beams).reshape(-1, self.num_beams).repeat(self.num_beams, 0)
         self._differing = self._differing[parents[:, None], columns] + 1
         rows = np.arange(len(parents))

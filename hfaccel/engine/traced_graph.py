@@ -1,7 +1,7 @@
 """The generic executor's decode step: traced from the model, captured, and kept for later calls."""
 
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,13 @@ from hfaccel.executors.generic.observation import Observation
 from hfaccel.executors.generic.plan import Plan, Trace, make_plan
 from hfaccel.executors.generic.recorder import Recorder
 from hfaccel.executors.generic.references import SWITCH_LOCK, References
-from hfaccel.executors.generic.step_inputs import StepInputs
 from hfaccel.guards import Guard
 from hfaccel.inspection import has_global_hooks
 
 MAX_PLANS = 32
 MAX_IDLE_BYTES = 128 << 20  # Of the buffers and outputs of the graphs that wait for another call.
+MAX_IDLE_SOURCE_BYTES = 1 << 30  # The same with an encoder. One window of Whisper large has 245 MB.
+_TELLTALE = 3e4  # In spare columns, it shows any attention that reads them. fp16 can hold it.
 # How far a graph's logits may lie from the model's own, as a share of their norm.
 _TOLERANCES = {torch.bfloat16: 0.25, torch.float16: 0.05}
 _FP32_TOLERANCE = 1e-3
@@ -64,10 +65,11 @@ class TracedGraph:
         kept: KeptSteps | None,
         model_tensors: list[Tensor],
         has_callbacks: bool,
+        pads_source: bool,
     ) -> None:
         """Raises Uncapturable. `model_tensors` have the same order whenever `kept` is given."""
         self.executor = executor
-        self.inputs = StepInputs(executor.cache, inputs, executor.device, executor.takes_mask)
+        self.inputs = executor.step_inputs(inputs, pads_source)
         self.num_replays = 0
         self.was_traced = False  # Rather than taken from `kept`.
         # Set if the graph skips code that is neither stock's nor a known equivalent.
@@ -88,7 +90,7 @@ class TracedGraph:
 
     def load(self, inputs: dict[str, Any]) -> bool:
         """Take a step's inputs. False if the model would now do something else than was traced."""
-        return self.inputs.load(inputs) and self._conditions_hold()
+        return self.inputs.load(inputs, self._has_callbacks) and self._conditions_hold()
 
     def replay(self) -> Any:
         outputs = self._replay()
@@ -100,14 +102,15 @@ class TracedGraph:
     def close(self, cache_is_needed: bool) -> None:
         """Leave the graph to later calls, if it is small. A callback might hold its buffers."""
         kept = self._kept
-        if kept is None or self._has_callbacks or self._captured.nbytes > MAX_IDLE_BYTES:
+        limit = MAX_IDLE_SOURCE_BYTES if self.inputs.source else MAX_IDLE_BYTES
+        if kept is None or self._has_callbacks or self._captured.nbytes > limit:
             return
         if cache_is_needed:
             self.inputs.detach()
         with self._graphs.turn(self.executor.device):
             if kept.steps.get(self._key) is self.step:
                 remember(kept.idle, self._key, self._captured, MAX_PLANS)
-            while sum(x.nbytes for x in kept.idle.values()) > MAX_IDLE_BYTES:
+            while sum(x.nbytes for x in kept.idle.values()) > limit:
                 del kept.idle[next(iter(kept.idle))]
 
     def _reuse(self, step: TracedStep) -> None:
@@ -177,10 +180,15 @@ class TracedGraph:
         ]
 
     def _conditions_hold(self) -> bool:
-        for program, value, runs_on_host in self.step.plan.conditions:
+        source = self.inputs.source
+        for program, value, runs_on_host, is_constant in self.step.plan.conditions:
+            if is_constant and source and not source.is_new:
+                continue
             host = [self.inputs.host_counters.untyped_storage()]
             if bool(program.run(host if runs_on_host else self._externals)[0]) != value:
                 return False
+        if source:
+            source.is_new = False
         return True
 
     def _capture(self, needs_warm_up: bool) -> None:
@@ -198,21 +206,29 @@ class TracedGraph:
     def _replay(self) -> Any:
         with self._graphs.turn(self.executor.device):
             self._captured.graph.replay()
-            outputs = [tensor.clone() for tensor in self._captured.outputs]
+            outputs = [tensor.clone() for tensor in self._outputs()]
         return self.step.layout.fill(outputs, self.executor.cache.cache, self.inputs.given_mask)
+
+    def _outputs(self) -> list[Tensor]:
+        """Return the graph's own tensors, without the spare columns."""
+        pairs = zip(self._captured.outputs, self.step.layout.by_column, strict=True)
+        return [x[..., : self.inputs.length] if by_column else x for x, by_column in pairs]
 
     def _compare_with_model(
         self, inputs: dict[str, Any], trace: Trace, undo: Callable[[], None]
     ) -> None:
         """Check a plan against the model's own step, with its own kernels and true lengths."""
-        snapshot = self.executor.snapshot()
+        executor = self.executor
+        snapshot = executor.snapshot()
         try:
-            actual = self._replay().logits
+            with self._telltale_columns():
+                actual = self._replay().logits
             undo()
             with self.observation.trial() if self.observation else nullcontext():
-                output = self.executor.run(inputs)
-                expected = split_output(output, self.executor.cache.cache, inputs)[1]
-            shapes_agree = [x.shape for x in self._captured.outputs] == [x.shape for x in expected]
+                output = executor.run(inputs)
+                mask = inputs.get(executor.names.mask)
+                expected = split_output(output, executor.cache.cache, mask)[1]
+            shapes_agree = [x.shape for x in self._outputs()] == [x.shape for x in expected]
             dtypes = {view.dtype for x in trace.operations for view in x.outputs if view}
             if not (shapes_agree and is_close(actual, output.logits, dtypes)):
                 raise Uncapturable("the model computes something else on a cache of fixed size")
@@ -223,6 +239,19 @@ class TracedGraph:
                 kv.reserve(1)
         if not self.inputs.load(inputs):
             raise Uncapturable("the model rearranges its cache in a decode step")
+
+    @contextmanager
+    def _telltale_columns(self) -> Iterator[None]:
+        """Fill an encoder-decoder's spare values, since nothing else shows that it masks them."""
+        layers = [kv for kv in self.inputs.layers if self.inputs.source and not kv.window]
+        spare = [kv.buffers[1][:, :, kv.end + 1 :] for kv in layers]
+        try:
+            for values in spare:
+                values.fill_(_TELLTALE)
+            yield
+        finally:
+            for values in spare:
+                values.zero_()
 
 
 def is_close(actual: Tensor, expected: Tensor, dtypes: set[torch.dtype]) -> bool:

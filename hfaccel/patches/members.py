@@ -12,11 +12,12 @@ from hfaccel.patches.call.serving import server_of
 from hfaccel.patches.compat.versions import changed_internals, with_deprecations
 from hfaccel.patches.model.in_flight import in_flight, state_of
 from hfaccel.patches.model.overrides import overridden, overrides
-from hfaccel.patches.model.report import Report
+from hfaccel.patches.model.report import Report, joined
 from hfaccel.patches.model.state import PATCH_STATES, PatchState
 from hfaccel.patches.modes.batching.entry import init_manager
 from hfaccel.patches.modes.decoding import run_decoding
 from hfaccel.patches.modes.images import generate_codes
+from hfaccel.patches.modes.windows import encoding_once, is_in_windows
 from hfaccel.quantization.idle_offloading import drop_idle_offloading
 from hfaccel.quantization.staying_packed import staying_packed
 
@@ -70,7 +71,7 @@ def _generate(state: PatchState, generate: Any, model: Any, /, *args: Any, **kwa
         state.decline(_OTHER_MODE)
     drop_idle_offloading(model)
     try:
-        with staying_packed(model):
+        with staying_packed(model), encoding_once(model, [*args, *kwargs.values()]):
             output = generate(*args, **kwargs)
     except BaseException as error:
         if state.latest.report is None:
@@ -124,8 +125,12 @@ def _decoding_method(user_class: Any, name: str) -> Callable[..., Any]:
         if not inspect.isfunction(stock_method):
             state.decline(f"{user_class.__name__}.{name} has been replaced")
             return stock_method(self, *args, **kwargs)
+        earlier = state.latest.report if is_in_windows(self) else None
         with staying_packed(self, kwargs.get("assistant_model")):
-            return run_decoding(state, stock_method, self, *args, **kwargs)
+            output = run_decoding(state, stock_method, self, *args, **kwargs)
+        if earlier and state.latest.report:
+            state.latest.report = joined(earlier, state.latest.report)
+        return output
 
     method.__name__ = name
     return overrides(user_class)(method)

@@ -17,6 +17,7 @@ from hfaccel.cli.prompts import read_prompts
 from hfaccel.engine.sampler import Sampler
 from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.executor import FusedExecutor
+from hfaccel.patches.call.generic.batch import DenseBatch
 from tests.cli.test_bad_input import error_line, with_fields
 from tests.helpers.models import ON_GPU
 from tests.helpers.pairs import TOLERANCE, WITH_LOGITS, build_model
@@ -245,12 +246,22 @@ def save_tiny(name, settings, folder):
 
 
 @pytest.mark.parametrize("name", ENCODER_DECODERS)
-def test_an_encoder_decoder_is_loaded_whole_and_not_called_safe(name, folder, capsys):
+def test_an_encoder_decoder_is_loaded_whole_and_compared(name, folder, capsys):
     save_tiny(name, ENCODER_DECODERS[name], folder)
+    transformers.WhisperFeatureExtractor().save_pretrained(folder)
     assert main(["check", folder, *SHORT]) == 0
     output = capsys.readouterr().out
-    assert output.startswith(name) and f"not accelerated: {name} is an encoder-decoder" in output
-    assert "Not worth it" in output and "Safe" not in output
+    assert output.startswith(name) and "accelerated, generic executor" in output
+    assert "4 of 4 answers identical" in output and "Safe" in output
+
+
+def test_a_wrong_step_of_an_encoder_decoder_is_not_called_safe(folder, capsys, monkeypatch):
+    name = "BartForConditionalGeneration"
+    save_tiny(name, ENCODER_DECODERS[name], folder)
+    run = DenseBatch.run
+    monkeypatch.setattr(DenseBatch, "run", lambda *args: run(*args).roll(1, -1))
+    assert main(["check", folder, *SHORT]) == 1
+    assert "DISAGREE" in capsys.readouterr().out
 
 
 def test_generate_says_that_whisper_reads_no_text(folder, capsys):
@@ -264,7 +275,7 @@ def test_generate_counts_an_encoder_decoders_tokens_and_bench_refuses_it(folder,
     transformers.GenerationConfig(decoder_start_token_id=1).save_pretrained(folder)
     assert main(["generate", "a long prompt", "--model", folder, "--max-new-tokens", "3"]) == 0
     output = capsys.readouterr().out
-    assert "\n3 tokens in" in output and f"not accelerated: {name}" in output
+    assert "\n3 tokens in" in output and "accelerated, generic executor" in output
     with mock.patch("hfaccel.cli.bench.measure_ceilings", return_value=Ceilings(1, 1)):
         assert "encoder-decoder" in error_line(["bench", "--model", folder], capsys)
 

@@ -190,6 +190,10 @@ def assert_accelerated(model):
 def assert_same_cache(actual, expected):
     """Compare every layer's keys and values, except at padding, which hfaccel never computes."""
     assert isinstance(actual, transformers.Cache)
+    if isinstance(expected, transformers.EncoderDecoderCache):
+        assert type(actual) is type(expected) and actual.is_updated == expected.is_updated
+        assert_same_cache(actual.self_attention_cache, expected.self_attention_cache)
+        return assert_same_cache(actual.cross_attention_cache, expected.cross_attention_cache)
     assert (length := int(actual.get_seq_length())) == expected.get_seq_length()
     for own, stock in zip(actual.layers, expected.layers, strict=True):
         assert type(own) is type(stock)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from hfaccel.errors import Uncapturable
+from hfaccel.executors.generic.cross_kv import CrossKV
 from hfaccel.guards import is_foreign
 from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 
@@ -38,6 +39,13 @@ class Counters(NamedTuple):
     offset: Any  # Columns that a window has dropped.
     start: Any  # Where the others begin in the buffers.
     end: Any
+
+
+def halves_of(cache: Any) -> tuple[Any, ...]:
+    """Return the cache of the decoder's own tokens, and then any of cross-attention."""
+    if type(cache) is EncoderDecoderCache:
+        return cache.self_attention_cache, cache.cross_attention_cache
+    return (cache,)
 
 
 def has_plain_kv(layer: Any) -> bool:
@@ -77,7 +85,8 @@ def _multiple(num_columns: int) -> int:
 
 def held_bytes(cache: Any) -> int:
     """Count the memory behind a cache's layers, with any spare room."""
-    values = [x for layer in getattr(cache, "layers", ()) for x in vars(layer).values()]
+    layers = (layer for half in halves_of(cache) for layer in getattr(half, "layers", ()))
+    values = [x for layer in layers for x in vars(layer).values()]
     values += [item for x in values if type(x) is dict for item in x.values()]
     storages = (x.untyped_storage() for x in values if type(x) is Tensor and x.ndim > 1)
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
@@ -258,8 +267,17 @@ class DenseCache:
     """The buffers behind all of a cache's layers, for one `generate()` call."""
 
     def __init__(self, cache: Any, max_columns: int) -> None:
-        self.cache, self.max_columns = cache, max_columns
+        self.cache = cache
+        self.max_columns = max_columns
+        self.own, *cross = halves_of(cache)  # `own` has the decoder's tokens.
+        self.cross = CrossKV(cross[0]) if cross else None
         self._by_layer: dict[Any, DenseKV] = {}
+
+    def holders(self) -> list[Any]:
+        """List the cache, its halves and their layers."""
+        halves = halves_of(self.cache)
+        outer = [self.cache] if self.cross else []
+        return [*outer, *halves, *(layer for half in halves for layer in half.layers)]
 
     @property
     def was_used(self) -> bool:
@@ -268,7 +286,7 @@ class DenseCache:
     def layers(self) -> list[DenseKV]:
         """List the layers that have plain keys and values, as the cache is now."""
         found = []
-        for layer in filter(has_plain_kv, self.cache.layers):
+        for layer in filter(has_plain_kv, self.own.layers):
             if layer not in self._by_layer:
                 self._by_layer[layer] = DenseKV(layer, self.max_columns)
             found.append(self._by_layer[layer])
@@ -280,27 +298,46 @@ class DenseCache:
 
     def states(self) -> list[tuple[dict[Any, Any], Any]]:
         """Find the layers' other tensors, such as recurrent states, each as a dict and its key."""
-        return [place for layer in self.cache.layers for place in states_of(layer)]
+        return [place for layer in self.own.layers for place in states_of(layer)]
 
     @contextmanager
     def growing_in_place(self) -> Iterator[None]:
+        if self.cross:
+            self.cross.show_every_row()
         with ExitStack() as stack:
             for kv in self.layers():
                 stack.enter_context(_overriding(kv.layer, {"update": kv.update}))
             yield
 
+    def can_rewind(self) -> bool:
+        """Whether a step can be taken back: it has only added a column to each layer."""
+        layers = self.layers()
+        has_only_kv = len(layers) == len(self.own.layers) and not self.states()
+        return has_only_kv and not any(kv.window for kv in layers)
+
+    def rewind(self, num_columns: int) -> None:
+        """Hide the last columns. See `can_rewind`."""
+        for kv in self.filled_layers() if num_columns else ():
+            kv.reserve(0)
+            kv.rewind(kv.end - num_columns)
+
     def forget(self) -> None:
         """Leave the buffers to the layers alone, so that each is freed with its layer."""
         self._by_layer.clear()
+        if self.cross:
+            self.cross.forget()
 
     def empty(self) -> None:
         """Free the cache, which nobody will read again."""
         self.forget()
-        self.cache.layers = []
+        for half in halves_of(self.cache):
+            half.layers = []
 
     def compact(self) -> None:
         for kv in self._by_layer.values():
             kv.compact()
+        if self.cross:
+            self.cross.compact()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Runs a model's own forward on hfaccel's buffers: as it is, or with fixed shapes for a trace."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 from transformers import Cache, PreTrainedModel
 from transformers.utils import ModelOutput
 
@@ -17,12 +18,13 @@ from hfaccel.errors import OFFLOADED, SEVERAL_DEVICES, Uncapturable
 from hfaccel.executors.generic.dense_cache import DenseCache
 from hfaccel.executors.generic.lengths import LengthWatch, telltale_length
 from hfaccel.executors.generic.observation import Observation
-from hfaccel.executors.generic.plan import Trace
+from hfaccel.executors.generic.plan import SourceBuffers, Trace
 from hfaccel.executors.generic.python_state import Snapshot
+from hfaccel.executors.generic.ranges import LengthRanges
 from hfaccel.executors.generic.reach import CHECKPOINTS, TRUSTED
 from hfaccel.executors.generic.recorder import UNSEEN_KERNEL, Recorder
 from hfaccel.executors.generic.references import References
-from hfaccel.executors.generic.step_inputs import StepInputs
+from hfaccel.executors.generic.step_inputs import StepInputs, step_names
 from hfaccel.guards import Guard, guard_for, home_of, is_foreign
 from hfaccel.inspection import (
     MODULE_METHODS,
@@ -42,6 +44,7 @@ from hfaccel.kernels.runtime import triton_runs_on
 _LIBRARY_BASES = frozenset(PreTrainedModel.__mro__)
 _SET_UP_METHODS = ("__init__", "reset_parameters", "extra_repr", "_get_name")
 _JUDGED_APART = {"forward", "_old_forward", *_SET_UP_METHODS}
+_SELF_ATTENTIONS = ("attentions", "decoder_attentions")
 
 
 class Mask:
@@ -54,6 +57,7 @@ class OutputLayout(NamedTuple):
     cls: type
     spec: TreeSpec
     leaves: list[Any]  # With `Tensor`, `Cache` or `Mask` itself in place of each such object.
+    by_column: tuple[bool, ...]  # For each tensor, whether its last dimension is the cache's.
 
     def fill(self, tensors: list[Tensor], cache: Cache, mask: Tensor | None) -> Any:
         remaining = iter(tensors)
@@ -66,20 +70,22 @@ class OutputLayout(NamedTuple):
         return self.cls(**tree_unflatten(list(map(filled, self.leaves)), self.spec))
 
 
-def split_output(
-    output: Any, cache: Cache, inputs: dict[str, Any]
-) -> tuple[OutputLayout, list[Tensor]]:
+def split_output(output: Any, cache: Cache, mask: Any) -> tuple[OutputLayout, list[Tensor]]:
+    """Leave out the encoder's results, which a step only passes on and no loop reads."""
     if not isinstance(output, ModelOutput):
         raise Uncapturable("the model's output is not a ModelOutput")
-    leaves, spec = tree_flatten(dict(output), is_leaf=lambda x: isinstance(x, Cache))
+    fields = {name: x for name, x in output.items() if not name.startswith("encoder_")}
+    leaves, spec = tree_flatten(fields, is_leaf=lambda x: isinstance(x, Cache))
 
     def kind_of(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return Mask if leaf is inputs.get("attention_mask") else Tensor
+            return Mask if leaf is mask else Tensor
         return Cache if leaf is cache else leaf
 
     tensors = [x for x in leaves if kind_of(x) is Tensor]
-    return OutputLayout(type(output), spec, list(map(kind_of, leaves))), tensors
+    weights = {id(x) for x in tree_leaves([fields.get(name) for name in _SELF_ATTENTIONS])}
+    by_column = tuple(id(x) in weights for x in tensors)
+    return OutputLayout(type(output), spec, list(map(kind_of, leaves)), by_column), tensors
 
 
 class GenericExecutor:
@@ -92,7 +98,11 @@ class GenericExecutor:
         self.cache = cache
         self.device: torch.device = model.device
         self.uses_triton = triton_runs_on(self.device)
-        self.takes_mask = "attention_mask" in inspect.signature(type(model).forward).parameters
+        self.names = step_names(model)
+
+    def step_inputs(self, inputs: dict[str, Any], pads_source: bool) -> StepInputs:
+        takes_mask = self.names.mask in _parameters(type(self.model).forward)
+        return StepInputs(self.cache, inputs, self.device, self.names, takes_mask, pads_source)
 
     def run(self, inputs: dict[str, Any]) -> Any:
         """Run a forward pass of any shape. Every module sees stock's tensors."""
@@ -118,8 +128,8 @@ class GenericExecutor:
 
     def guard(self) -> Guard:
         """Return the guard of the code that a graph stands in for."""
-        classes = dict.fromkeys(type(x) for x in (*self.model.modules(), *self.cache.cache.layers))
-        methods = tuple((cls, _method_names(cls)) for cls in (*classes, type(self.cache.cache)))
+        classes = dict.fromkeys(type(x) for x in (*self.model.modules(), *self.cache.holders()))
+        methods = tuple((cls, _method_names(cls)) for cls in classes)
         config = self.model.config.get_text_config(decoder=True)
         keys = (config._attn_implementation, getattr(config, "_experts_implementation", None))
         return guard_for(methods, tuple(filter(None, keys)))
@@ -160,8 +170,8 @@ class GenericExecutor:
         ]
 
     def snapshot(self) -> Snapshot:
-        snapshot, cache = Snapshot(), self.cache.cache
-        snapshot.add_objects((*self.model.modules(), cache, *cache.layers))
+        snapshot = Snapshot()
+        snapshot.add_objects((*self.model.modules(), *self.cache.holders()))
         return snapshot
 
     def observation(self, references: References) -> Observation:
@@ -176,7 +186,14 @@ class GenericExecutor:
             recorder, layout, tensors = self._record(inputs, observation)
             if observation and observation.ran_foreign_code:
                 self._check_in_a_trial(inputs, observation, recorder)
+        has_window = any(kv.window for kv in inputs.layers)
+        if has_window and any(layout.by_column):
+            raise Uncapturable("`output_attentions` follows a sliding window; leave it out")
         kv_buffers = [buffer for kv in inputs.layers for buffer in kv.buffers]
+        source = None
+        if given := inputs.source:
+            constants = frozenset(recorder.view_of(x).buffer for x in given.tensors())
+            source = SourceBuffers(constants, recorder.view_of(given.blank).buffer, given.is_padded)
         trace = Trace(
             tuple(recorder.operations),
             tuple(recorder.branches),
@@ -185,14 +202,15 @@ class GenericExecutor:
             frozenset(~i for i, x in enumerate(recorder.externals) if x.device != self.device),
             self.device,
             self.uses_triton,
-            declares_static_cache(self.model),
+            declares_static_cache(self.model) or bool(source and not has_window),
+            source,
         )
         return trace, recorder, layout
 
     def _check_in_a_trial(
         self, inputs: StepInputs, observation: Observation, traced: Recorder
     ) -> None:
-        tensors = (*self.model_tensors(), inputs.arguments["input_ids"])
+        tensors = (*self.model_tensors(), inputs.arguments[self.names.ids])
         length = telltale_length(size for tensor in tensors for size in tensor.shape)
         trial = self._record(inputs, observation, length)[0]
         if [x.value for x in trial.branches] != [x.value for x in traced.branches]:
@@ -211,18 +229,26 @@ class GenericExecutor:
         kv_buffers = [buffer for kv in inputs.layers for buffer in kv.buffers]
         recorder = Recorder(self.device, kv_buffers, inputs.states())
         recorder.view_of(inputs.counters)
-        arguments = inputs.trial_arguments(trial_length) if trial_length else inputs.arguments
+        arguments = inputs.traced_arguments(trial_length)
         snapshot = self.snapshot()
         try:
             with observation.trial() if observation else nullcontext():
                 with ExitStack() as stack:
-                    for kv, counters in zip(inputs.layers, inputs.layer_counters(), strict=True):
+                    all_counters = inputs.layer_counters()
+                    for kv, counters in zip(inputs.layers, all_counters, strict=True):
                         stack.enter_context(kv.fixed_shapes(counters, trial_length))
+                    if not declares_static_cache(self.model):
+                        stack.enter_context(LengthRanges(x.length for x in all_counters))
+                    if source := inputs.source:
+                        stack.enter_context(
+                            source.cross.fixed_shapes(source.bias, source.is_padded)
+                        )
                     if observation and trial_length:
                         stack.enter_context(LengthWatch(observation, trial_length))
                     with recorder:
                         output = self.call(**arguments)
-                    layout, tensors = split_output(output, self.cache.cache, arguments)
+                    mask = arguments.get(self.names.mask)
+                    layout, tensors = split_output(output, self.cache.cache, mask)
                 if recorder.refusal:
                     raise Uncapturable(recorder.refusal)
                 if snapshot.has_changed():
@@ -237,6 +263,11 @@ class GenericExecutor:
             snapshot.restore()
             recorder.undo()
         return recorder, layout, tensors
+
+
+@functools.lru_cache(maxsize=256)
+def _parameters(forward: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def _method_names(cls: type) -> tuple[str, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from transformers import modeling_flash_attention_utils
+from transformers import masking_utils, modeling_flash_attention_utils
 from transformers.integrations.sdpa_attention import repeat_kv
 
 from hfaccel.errors import Uncapturable
@@ -19,9 +19,12 @@ def mask(
     device: torch.device,
     kv_offset: Tensor | int = 0,
     attention_mask: Tensor | None = None,
+    mask_function: Any = None,
     **unused: Any,
-) -> Tensor:
+) -> Tensor | None:
     """Stand in for `flash_attention_mask`. Returns the keys that are tokens, [rows, kv_length]."""
+    if mask_function is masking_utils.bidirectional_mask_function:  # Cross-attention.
+        return attention_mask
     columns = torch.arange(kv_length, device=device) + kv_offset
     exists = (columns <= q_offset).expand(batch_size, -1)
     if attention_mask is None:
@@ -47,6 +50,8 @@ def attention(
 ) -> Tensor:
     """Stand in for `_flash_attention_forward`, on states [rows, tokens, heads, head_dim]."""
     is_step = query_length == 1 and others.get("cu_seq_lens_q") is None
+    if attention_mask is None and others.get("is_causal") is False:  # Cross-attention.
+        attention_mask = key.new_ones((), dtype=torch.bool).expand(key.shape[:2])
     if not is_step or attention_mask is None or attention_mask.shape != key.shape[:2]:
         raise Uncapturable('the model has its own use of FlashAttention; load it with "sdpa"')
     dtype = target_dtype if target_dtype and query.dtype == torch.float32 else query.dtype

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from hfaccel.errors import Uncapturable
+from hfaccel.executors.generic.cross_kv import SPREAD
 from hfaccel.executors.generic.fusion import fuse
 from hfaccel.executors.generic.operations import Operation, Program, View, needed_for
 from hfaccel.executors.generic.recorder import Branch
@@ -12,6 +13,14 @@ from hfaccel.executors.generic.rewrites import ATTENTION, Rewriter, without_repe
 
 MAX_CONDITION_OPERATIONS = 32
 COUNTERS = -1  # The buffer of the cache's lengths, which is the first that a trace meets.
+
+
+class SourceBuffers(NamedTuple):
+    """The encoder's side of a step. See `SourceInputs`."""
+
+    constants: frozenset[int]  # They stay the same from step to step.
+    blank: int  # It stands for the encoder's output.
+    is_padded: bool
 
 
 class Trace(NamedTuple):
@@ -24,7 +33,8 @@ class Trace(NamedTuple):
     host_buffers: frozenset[int]  # Scalars on the CPU, which kernels take by value.
     device: torch.device
     uses_triton: bool
-    handles_static_cache: bool  # The model's class says so.
+    hides_spare_columns: bool  # The model's class says so, or a replay will have to show it.
+    source: SourceBuffers | None = None
 
 
 class Condition(NamedTuple):
@@ -33,6 +43,7 @@ class Condition(NamedTuple):
     program: Program
     value: bool
     runs_on_host: bool  # It reads only the cache's lengths.
+    is_constant: bool  # It reads only the encoder's side.
 
 
 class Plan(NamedTuple):
@@ -45,16 +56,18 @@ def make_plan(trace: Trace) -> Plan:
     conditions = {_describe(trace, branch, written): branch.value for branch in trace.branches}
     returned = {view.buffer for view in trace.outputs}
     operations = without_repeats(trace.operations, trace.outputs)
-    operations = needed_for(
-        Rewriter(operations, trace.uses_triton).rewrite(), returned, effects=True
-    )
-    if not trace.handles_static_cache:
+    is_padded = bool(trace.source and trace.source.is_padded)
+    operations = Rewriter(operations, trace.uses_triton, is_padded).rewrite()
+    operations = needed_for(operations, returned, effects=True)
+    if not trace.hides_spare_columns:
         _check_kv_is_masked(operations, trace.kv_buffers)
+    if trace.source:
+        _check_source([*operations, *(x for own, _ in conditions for x in own)], trace.source)
     if trace.uses_triton:
         operations = fuse(operations, trace.outputs, trace.device, trace.host_buffers)
     return Plan(
         Program(operations, trace.outputs),
-        [_condition(*key, value) for key, value in conditions.items()],
+        [_condition(trace, *key, value) for key, value in conditions.items()],
     )
 
 
@@ -70,12 +83,22 @@ def _describe(
     return tuple(operations), branch.condition
 
 
-def _condition(operations: tuple[Operation, ...], view: View, value: bool) -> Condition:
+def _condition(
+    trace: Trace, operations: tuple[Operation, ...], view: View, value: bool
+) -> Condition:
     externals = {x for operation in operations for x in operation.reads if x < 0}
     names_a_device = any("device" in dict(operation.kwargs) for operation in operations)
-    return Condition(
-        Program(operations, [view]), value, externals == {COUNTERS} and not names_a_device
-    )
+    runs_on_host = externals == {COUNTERS} and not names_a_device
+    is_constant = bool(externals and trace.source and externals <= trace.source.constants)
+    return Condition(Program(operations, [view]), value, runs_on_host, is_constant)
+
+
+def _check_source(operations: list[Operation], source: SourceBuffers) -> None:
+    for operation in operations:
+        if source.blank in operation.reads or source.constants & {*operation.writes}:
+            raise Uncapturable("a decode step reads the encoder's output again")
+        if source.is_padded and operation.function is SPREAD:
+            raise Uncapturable("the model's own attention would read the source's spare columns")
 
 
 def _check_kv_is_masked(operations: list[Operation], kv_buffers: frozenset[int]) -> None:

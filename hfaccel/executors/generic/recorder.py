@@ -61,12 +61,13 @@ def _traits(function: Any) -> _Traits:
 
 
 def _fills_by_mask(target: Tensor, indices: list, value: Tensor, accumulate: bool = False) -> bool:
-    """Whether it is `target[mask] = number`, which need not count the mask's places."""
+    """Whether it is `target[mask] = value`, with the same at each place, so none is counted."""
     mask = indices[0] if len(indices) == 1 else None
     if mask is None or mask.dtype != torch.bool or mask.device != target.device:
         return False
-    is_number = value.ndim == 0 and value.dtype == target.dtype
-    return is_number and not accumulate and mask.shape == target.shape[: mask.ndim]
+    most_dims = target.ndim - mask.ndim if value.device == target.device else 0
+    is_one_value = value.ndim <= most_dims and value.dtype == target.dtype
+    return is_one_value and not accumulate and mask.shape == target.shape[: mask.ndim]
 
 
 class Recorder(TorchDispatchMode):

@@ -1,5 +1,6 @@
 """Removes a trace's repeated work, and gives attention and products to hfaccel's kernels."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hfaccel.executors.generic.cross_attention import shared_attention, shared_product
+from hfaccel.executors.generic.cross_kv import SPREAD
 from hfaccel.executors.generic.operations import Operation, View, map_views
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention.masked import (
@@ -23,8 +26,10 @@ from hfaccel.kernels.operands import Linear
 aten = torch.ops.aten
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 MAX_JOINED_GEMVS = 4
+_FIRST_ADDED_BUFFER = 1 << 30  # Beyond any that a trace has.
 ATTENTION = (masked_attention, masked_attention_reference)
 _TORCH_ATTENTION = (
+    aten._scaled_dot_product_flash_attention.default,
     aten._scaled_dot_product_efficient_attention.default,
     aten._scaled_dot_product_cudnn_attention.default,
     aten._scaled_dot_product_flash_attention_for_cpu.default,
@@ -58,9 +63,16 @@ def without_repeats(operations: Sequence[Operation], outputs: Sequence[View]) ->
 class Rewriter:
     """Replaces operations by kernels that compute the same from the same arguments."""
 
-    def __init__(self, operations: Sequence[Operation], uses_triton: bool) -> None:
-        self._operations, self._uses_triton = operations, uses_triton
+    def __init__(
+        self, operations: Sequence[Operation], uses_triton: bool, source_is_padded: bool = False
+    ) -> None:
+        self._operations = operations
+        self._uses_triton = uses_triton
+        self._source_is_padded = source_is_padded
+        self._rewritten: list[Operation] = []
+        self._source_masks: dict[View, View] = {}  # The model's, each with the bias added.
         self._made_at = {x: i for i, op in enumerate(operations) for x in op.creates}
+        self._new_buffers = itertools.count(_FIRST_ADDED_BUFFER)
         self._writes: dict[int, list[int]] = {}  # By buffer, the operations that change it.
         for index, operation in enumerate(operations):
             for buffer in operation.writes:
@@ -69,12 +81,13 @@ class Rewriter:
         self._read = {buffer for operation in operations for buffer in operation.reads}
 
     def rewrite(self) -> list[Operation]:
-        rewritten = []
+        rewritten = self._rewritten
         for index, operation in enumerate(self._operations):
             if operation.function in _TORCH_ATTENTION:
                 operation = self._attention(operation, index) or operation
             elif operation.function in (aten._grouped_mm.default, aten.bmm.default):
-                operation = self._experts(operation) or self._by_kv_head(operation) or operation
+                rules = (self._experts, self._by_kv_head, self._by_input)
+                operation = next(filter(None, (rule(operation) for rule in rules)), operation)
             elif operation.function is aten.stack.default:
                 operation = _as_concatenation(operation)
             rewritten.append(operation)
@@ -96,13 +109,27 @@ class Rewriter:
         named = operation.named_arguments()
         query, mask = named["query"], named.get("attn_bias") or named.get("attn_mask")
         others = operation.creates - {operation.output.buffer}
-        if not mask or named["is_causal"] or others & self._read or query.dtype not in FLOATS:
+        if named["is_causal"] or others & self._read or query.dtype not in FLOATS:
             return None
         key, value = self._unrepeated(named["key"]), self._unrepeated(named["value"])
         if key.shape[:3] != value.shape[:3] or key.shape[0] != query.shape[0]:
             return None
-        too_many = query.shape[1] // key.shape[1] * query.shape[2] > MAX_QUERIES
-        if too_many or max(key.shape[3], value.shape[3]) * key.dtype.itemsize > 2 * MAX_HEAD_DIM:
+        num_queries = query.shape[1] // key.shape[1] * query.shape[2]
+        is_wide = max(key.shape[3], value.shape[3]) * key.dtype.itemsize > 2 * MAX_HEAD_DIM
+        if num_queries > MAX_QUERIES or is_wide:
+            return None
+        scale = query.shape[3] ** -0.5 if named["scale"] is None else named["scale"]
+        attend = ATTENTION[not self._uses_triton]
+        keys, values = (self._spread_to(self._unpadded(x)) for x in (key, value))
+        if keys and values:
+            buffer, repeats, bias = keys.args
+            if num_queries * repeats > MAX_QUERIES or bias.dtype != query.dtype:
+                return None
+            mask = self._source_mask(mask, bias) if mask else bias
+            layout = (operation.output.shape, operation.output.stride)
+            shared = (attend, query, buffer, values.args[0], mask, scale, *layout)
+            return Operation(shared_attention, shared, (), operation.outputs[:1])
+        if not mask:
             return None
         start = None
         keys, values = (
@@ -117,7 +144,6 @@ class Rewriter:
         if keys and values and shapes == (key.shape, value.shape):
             (key, start, _), value = keys.args, values.args[0]
         key, key_tail = self._joined_from(key, index) or (key, None)
-        scale = query.shape[3] ** -0.5 if named["scale"] is None else named["scale"]
         args = (
             query,
             key,
@@ -129,7 +155,46 @@ class Rewriter:
             operation.output.stride,
             key_tail,
         )
-        return Operation(ATTENTION[not self._uses_triton], args, (), operation.outputs[:1])
+        return Operation(attend, args, (), operation.outputs[:1])
+
+    def _unpadded(self, states: View) -> View:
+        """Undo a padding of each head with zeros, which some models add for torch's kernels."""
+        pad = self._copied_from(states, aten.constant_pad_nd.default)
+        if pad is None or pad.output.shape != states.shape:
+            return states
+        source, sizes, value = pad.named_arguments().values()
+        return source if len(sizes) == 2 and sizes[0] == 0 <= sizes[1] and not value else states
+
+    def _spread_to(self, states: View) -> Operation | None:
+        """Return the operation that has copied cross-attention's `states` to their rows."""
+        spread = self._copied_from(states, SPREAD)
+        return spread if spread and spread.output.shape[2:] == states.shape[-2:] else None
+
+    def _source_mask(self, mask: View, bias: View) -> View:
+        """Hide a source's spare columns, whatever the model's own mask makes of them."""
+        if not self._source_is_padded:
+            return mask
+        if mask.buffer in self._written_at or mask not in self._source_masks:
+            sizes = (
+                size if step else 1 for size, step in zip(mask.shape, mask.stride, strict=True)
+            )
+            distinct = mask._replace(shape=(*sizes,)[:-1] + bias.shape[-1:])
+            stride = torch.empty(distinct.shape, device="meta").stride()
+            total = View(next(self._new_buffers), bias.dtype, distinct.shape, stride, 0)
+            self._rewritten.append(Operation(_masks_added, (distinct, bias), (), (total,)))
+            self._source_masks[mask] = total
+        return self._source_masks[mask]
+
+    def _by_input(self, operation: Operation) -> Operation | None:
+        """Let an eager attention's product read each input's cross-attention KV once."""
+        x, states = operation.args[:2]
+        if operation.function is not aten.bmm.default or self._source_is_padded:
+            return None
+        is_transposed = not states.is_contiguous
+        spread = self._spread_to(states.transposed() if is_transposed else states)
+        if not (spread and operation.output.is_contiguous):
+            return None
+        return Operation(shared_product, (x, spread.args[0], is_transposed), (), operation.outputs)
 
     def _joined_from(self, key: View, before: int) -> tuple[View, ...] | None:
         """Return the two unchanged tensors that were set side by side to make `key`, if any."""
@@ -258,6 +323,10 @@ class Rewriter:
             and all(view.is_external and view.is_contiguous for view in constants)
             and all(view.buffer not in self._written_at for view in constants)
         )
+
+
+def _masks_added(mask: Tensor, bias: Tensor) -> Tensor:
+    return (mask + bias).to(bias.dtype).contiguous()
 
 
 def _as_concatenation(stack: Operation) -> Operation:

@@ -4,9 +4,9 @@ import copy
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, EncoderDecoderCache
 
-from hfaccel.executors.generic.dense_cache import states_of
+from hfaccel.executors.generic.dense_cache import halves_of, states_of
 
 # Layers whose tensors all have the rows first, and whose columns are in `keys` and `values` alone.
 _KNOWN_LAYERS = {
@@ -21,9 +21,11 @@ class Rows(NamedTuple):
 
 
 def can_select(cache: Any) -> bool:
-    return type(cache) is DynamicCache and all(
+    halves = halves_of(cache)
+    return all(type(half) is DynamicCache for half in halves) and all(
         type(layer).__name__ in _KNOWN_LAYERS and type(layer).__module__ == DynamicCache.__module__
-        for layer in cache.layers
+        for half in halves
+        for layer in half.layers
     )
 
 
@@ -33,6 +35,13 @@ def select_rows(parts: list[Rows], num_columns: int, consumes: bool) -> Any:
     If it `consumes` the parts, each of their layers is freed as soon as it has been read.
     """
     cache = copy.copy(parts[0].cache)
+    if type(cache) is EncoderDecoderCache:
+        own, cross = ([Rows(halves_of(x.cache)[half], x.rows) for x in parts] for half in (0, 1))
+        source_columns = cache.cross_attention_cache.get_seq_length()
+        cache.self_attention_cache = select_rows(own, num_columns, consumes)
+        cache.cross_attention_cache = select_rows(cross, source_columns, consumes)
+        cache.is_updated = dict(cache.is_updated)
+        return cache
     cache.layers = []
     indices = [part.rows for part in parts]
     for layers in zip(*(part.cache.layers for part in parts), strict=True):

@@ -1,7 +1,7 @@
 """A decode step's inputs in tensors of fixed shape and address, which a graph can read."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,23 +9,55 @@ from torch import Tensor
 
 from hfaccel.errors import Uncapturable
 from hfaccel.executors.generic.dense_cache import Counters, DenseCache, capacity_for
+from hfaccel.executors.generic.source_inputs import SourceInputs, is_source
 
 _PLAIN = (bool, int, float, str)
-_VARYING = ("layers", "keys", "values", "cumulative_length")  # Of a cache and its layers.
+# Of a cache and its layers.
+_VARYING = (
+    *("self_attention_cache", "cross_attention_cache"),
+    *("layers", "keys", "values", "cumulative_length"),
+)
+
+
+class StepNames(NamedTuple):
+    """What a model's forward calls the decoder's inputs."""
+
+    ids: str
+    embeds: str
+    mask: str
+
+
+def step_names(model: Any) -> StepNames:
+    prefix = "decoder_" if model.config.is_encoder_decoder else ""
+    return StepNames._make(prefix + x for x in ("input_ids", "inputs_embeds", "attention_mask"))
 
 
 class StepInputs:
     def __init__(
-        self, cache: DenseCache, inputs: dict[str, Any], device: torch.device, takes_mask: bool
+        self,
+        cache: DenseCache,
+        inputs: dict[str, Any],
+        device: torch.device,
+        names: StepNames,
+        takes_mask: bool,
+        pads_source: bool,
     ) -> None:
+        """Raises Uncapturable. For `pads_source`, see `source_inputs`."""
         self._cache = cache
+        self._names = names
+        self.source: SourceInputs | None = None
+        all_inputs = inputs
+        inputs, source = self._split(inputs)
+        if cache.cross:
+            self.source = SourceInputs(cache.cross, source, device, pads_source)
         self._first = inputs
+        self.length = 0  # The columns that the step will leave.
         self.layers = cache.filled_layers()
         for kv in self.layers:
             kv.reserve(1)
         self._buffers = [kv.buffers for kv in self.layers]
         self._states = [(holder, key, holder[key]) for holder, key in cache.states()]
-        self._layer_classes = [type(layer) for layer in cache.cache.layers]
+        self._layer_classes = [type(layer) for layer in cache.own.layers]
 
         # Layers with equal windows move together, and share their counters, so also their mask.
         windows = list(dict.fromkeys(kv.window for kv in self.layers))
@@ -40,28 +72,26 @@ class StepInputs:
         self.given_mask: Tensor | None = None  # The latest step's.
         self._mask: Tensor | None = None
         self._width = self._choose_width()
-        mask = inputs.get("attention_mask")
+        mask = inputs.get(names.mask)
         if self.layers and (mask is not None or takes_mask):
             dtype = mask.dtype if isinstance(mask, Tensor) else torch.long
-            shape = (len(inputs["input_ids"]), self._width)
-            self._mask = self.arguments["attention_mask"] = torch.zeros(
-                shape, dtype=dtype, device=device
-            )
+            shape = (len(inputs[names.ids]), self._width)
+            self._mask = self.arguments[names.mask] = torch.zeros(shape, dtype=dtype, device=device)
         self.arguments = dict(sorted(self.arguments.items()))  # For the signature.
-        if not self.load(inputs):
+        if not self.load(all_inputs):
             raise Uncapturable("the attention mask and the cache's layers disagree in length")
 
     def layer_counters(self) -> list[Counters]:
         by_group = [Counters(*row) for row in self.counters]
         return [by_group[group] for group in self._groups]
 
-    def trial_arguments(self, length: int) -> dict[str, Any]:
-        """Return the arguments with a mask of this length, whose last column is a spare one."""
-        if self._mask is None:
-            return self.arguments
-        mask = self._mask.new_ones(len(self._mask), length)
-        mask[:, -1] = 0
-        return self.arguments | {"attention_mask": mask}
+    def traced_arguments(self, trial_length: int | None = None) -> dict[str, Any]:
+        """Return all the arguments. A trial has a mask of its length, with a spare last column."""
+        arguments = self.arguments | (self.source.arguments() if self.source else {})
+        if self._mask is not None and trial_length:
+            mask = arguments[self._names.mask] = self._mask.new_ones(len(self._mask), trial_length)
+            mask[:, -1] = 0
+        return arguments
 
     def states(self) -> list[Tensor]:
         return [state for _, _, state in self._states]
@@ -70,7 +100,8 @@ class StepInputs:
         """List all that a graph reads or writes of the inputs and the cache."""
         arguments = [x for x in self.arguments.values() if isinstance(x, Tensor)]
         buffers = [buffer for buffers in self._buffers for buffer in buffers]
-        return [self.counters, *arguments, *buffers, *self.states()]
+        source = self.source.tensors() if self.source else []
+        return [self.counters, *arguments, *buffers, *self.states(), *source]
 
     def signature(self) -> Hashable | None:
         """Describe all that the model could tell apart, but for values. None if that is unknown."""
@@ -82,13 +113,15 @@ class StepInputs:
                     type(x),
                     *(_described(item) for item in vars(x).items() if item[0] not in _VARYING),
                 )
-                for x in (cache, *cache.layers)
+                for x in self._cache.holders()
             ]
+            source = _described(self.source.signature() if self.source else None)
         except TypeError:
             return None
         layouts = [(x.shape, x.stride(), x.storage_offset(), x.dtype) for x in self.tensors()]
         filled = {kv.layer for kv in self.layers}
-        return (*arguments, *holders, *layouts, *(x in filled for x in cache.layers))
+        are_filled = (x in filled for x in self._cache.own.layers)
+        return (*arguments, *holders, *layouts, *are_filled, source)
 
     def move_to(self, tensors: list[Tensor]) -> None:
         """Go on in the `tensors` of earlier inputs that had the same signature."""
@@ -98,13 +131,15 @@ class StepInputs:
         for name, value in self.arguments.items():
             self.arguments[name] = next(remaining) if isinstance(value, Tensor) else value
         if self._mask is not None:
-            self._mask = self.arguments["attention_mask"]
+            self._mask = self.arguments[self._names.mask]
         for kv in self.layers:
             kv.move_to((next(remaining), next(remaining)))
         self._buffers = [kv.buffers for kv in self.layers]
         self._states = [(holder, key, next(remaining)) for holder, key, _ in self._states]
         for holder, key, state in self._states:
             holder[key] = state
+        if self.source:
+            self.source.move_to(list(remaining))
 
     def detach(self) -> None:
         """Give the cache copies, so that other inputs may use these tensors."""
@@ -113,6 +148,8 @@ class StepInputs:
         for holder, key, state in self._states:
             if holder[key] is state:
                 holder[key] = state.clone()
+        if self.source:
+            self.source.cross.compact()
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether `tensor` lies in the mask or in the KV buffers."""
@@ -123,13 +160,17 @@ class StepInputs:
         """Whether `tensor` lies in the inputs or in the cache."""
         return any(x.untyped_storage() is tensor.untyped_storage() for x in self.tensors())
 
-    def load(self, inputs: dict[str, Any]) -> bool:
+    def load(self, inputs: dict[str, Any], ran_user_code: bool = False) -> bool:
         """Copy a step's inputs in. False if they or the cache no longer fit."""
+        inputs, source = self._split(inputs)
         if inputs.keys() != self._first.keys() or not self._follow_cache():
+            return False
+        if self.source and not self.source.load(source, ran_user_code):
             return False
         length = self._load_counters()
         if length is None:
             return False
+        self.length = length
         for name, value in inputs.items():
             own = self.arguments[name]
             if own is self._mask and own is not None:
@@ -143,8 +184,15 @@ class StepInputs:
                 own.copy_(value)
             elif value is not own and not (type(value) in _PLAIN and value == own):
                 return False
-        self.given_mask = inputs.get("attention_mask")
+        self.given_mask = inputs.get(self._names.mask)
         return self._mask is None or self._load_mask(self._mask, self.given_mask, length)
+
+    def _split(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return the decoder's own arguments, and those that describe any encoder's input."""
+        if self._cache.cross is None:
+            return inputs, {}
+        source = {name: x for name, x in inputs.items() if is_source(name, x)}
+        return {name: x for name, x in inputs.items() if name not in source}, source
 
     def _choose_width(self) -> int:
         """Return the mask's columns, which is how long the sequences may grow."""
@@ -156,7 +204,7 @@ class StepInputs:
 
     def _follow_cache(self) -> bool:
         """Bring what was reordered or cropped back into the tensors that the graph reads."""
-        layers = self._cache.cache.layers
+        layers = self._cache.own.layers
         if (
             self._cache.filled_layers() != self.layers
             or list(map(type, layers)) != self._layer_classes

@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from hfaccel.inspection import package_of
+from hfaccel.patches.call.device_rules import without_waits
 from hfaccel.patches.call.logits_processors import is_row_wise, split_processors
 from hfaccel.patches.call.plan import Arguments
 from hfaccel.patches.call.stopping import (
@@ -22,6 +23,7 @@ from hfaccel.patches.call.stopping import (
 from hfaccel.patches.compat.stock_code import runs_user_code
 
 _ROW_WISE_CRITERIA = (transformers.StopStringCriteria, transformers.EosTokenCriteria)
+_GUIDANCE = transformers.ClassifierFreeGuidanceLogitsProcessor
 
 
 @dataclass
@@ -61,6 +63,24 @@ class Call:
     def is_users(self, callback: Any) -> bool:
         return any(callback is x for x in self.user_callbacks)
 
+    def called(self, processors: list[Any]) -> transformers.LogitsProcessorList:
+        """Return what does the work of these processors, in hfaccel's own loops."""
+        if self.user_callbacks:
+            return transformers.LogitsProcessorList(processors)
+        return without_waits(processors)
+
+    @property
+    def layer_outputs(self) -> list[str]:
+        """Name the fields of each pass's output that the call returns."""
+        config = self.config
+        has_encoder = self.model.config.is_encoder_decoder
+        own = ("attentions", "hidden_states")
+        names = [
+            f"decoder_{x}" if has_encoder else x for x in own if getattr(config, f"output_{x}")
+        ]
+        names += ["cross_attentions"] if has_encoder and config.output_attentions else []
+        return names if config.return_dict_in_generate else []
+
     def run_as_stock(self) -> Any:
         given = (self.model, self.input_ids, self.processors, self.criteria, self.config)
         return self.stock_method(*given, **self.kwargs)
@@ -81,6 +101,7 @@ class Call:
             num_rows=len(self.input_ids),
             max_length=self.max_length,
             do_sample=bool(config.do_sample),
+            is_plain_search=self.is_plain_search(),
             is_assistant=bool(config.is_assistant),
             has_synced_gpus=bool(self.kwargs.get("synced_gpus")),
             shows_layers=bool(config.output_attentions or config.output_hidden_states),
@@ -91,6 +112,7 @@ class Call:
             per_step_output=next(outputs, None) if is_returned else None,
             has_processors=bool(split_processors(list(self.processors), config.do_sample)[0]),
             whole_processor=_first_name(processors),
+            merges_rows=any(type(x) is _GUIDANCE for x in self.processors),
             has_criteria=bool(criteria),
             whole_criterion=_first_name([x for x in criteria if type(x) not in _ROW_WISE_CRITERIA]),
             has_streamer=self.streamer is not None,
@@ -109,7 +131,11 @@ class Call:
         if self.mode != "_beam_search" or hasattr(self.model, "_reorder_cache"):
             return False
         # Stock's penalties have the default dtype.
-        if config.low_memory or torch.get_default_dtype() != torch.float32:
+        if (
+            config.low_memory
+            or self.input_ids.ndim != 2
+            or torch.get_default_dtype() != torch.float32
+        ):
             return False
         # Users' callbacks are handed stock's own buffers, and may write to them.
         if any(package_of(type(x)) != "transformers" for x in (*self.processors, *self.criteria)):

@@ -5,9 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
-from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from hfaccel.engine.in_step import Callbacks
 from hfaccel.engine.sampler import Sampler, Scores
@@ -15,8 +13,8 @@ from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplingParams
 from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.logits_processors import fused_params, ignored_columns, split_processors
+from hfaccel.patches.call.outputs import StepOutputs
 from hfaccel.patches.call.stopping import Stopping
-from hfaccel.patches.compat.versions import CACHE_KEYWORD
 
 
 class TextCallbacks(Callbacks):
@@ -25,15 +23,13 @@ class TextCallbacks(Callbacks):
         self.config = config = call.config
         self.streamer = call.streamer
         self.input_ids = call.input_ids
-        returned = config.return_dict_in_generate
-        self.scores: tuple[Tensor, ...] | None = () if returned and config.output_scores else None
-        self.logits: tuple[Tensor, ...] | None = () if returned and config.output_logits else None
+        self.outputs = StepOutputs(call)
         self.stopping = Stopping(call.criteria, config, call.input_ids.device, fuses)
         called = list(call.processors)
         self._fused: list[Any] = []  # The sampler does their work.
-        if fuses and self.scores is None and _ignores_only_prompts(called, self.input_ids):
+        if fuses and self.outputs.scores is None and _ignores_only_prompts(called, self.input_ids):
             called, self._fused = split_processors(called, config.do_sample)
-        self.processors = transformers.LogitsProcessorList(called)
+        self.processors = call.called(called)
         self.ignored_columns = ignored_columns(self._fused)
         params = fused_params(self._fused) or SamplingParams()
         self.sampler = Sampler(call.input_ids.device, params, bool(config.do_sample))
@@ -63,10 +59,10 @@ class TextCallbacks(Callbacks):
         )
 
     def process_logits(self, logits: Scores) -> Scores:
-        if self.processors or self.scores is not None or self.logits is not None:
+        if self.processors or self.outputs.has_scores:
             raw = logits.values.to(self.sampler.device)[logits.rows].float()
             scores = self._call(self.processors, self.processors, self.input_ids, raw)
-            self.record(raw, scores)
+            self.outputs.add_scores(raw, scores)
             logits = Scores(scores, self.sampler.all_rows, scores.dtype)
         return logits
 
@@ -77,7 +73,7 @@ class TextCallbacks(Callbacks):
         if self._ids_are_read:
             self.input_ids = torch.cat([self.input_ids, tokens[:, None]], dim=-1)
             if criteria := self.stopping.called:
-                unfinished *= ~self._call(criteria, criteria, self.input_ids, self.scores)
+                unfinished *= ~self._call(criteria, criteria, self.input_ids, self.outputs.scores)
             tokens = self.input_ids[:, -1]
         self.tokens_left = 0 if is_last else max(self.stopping.max_length - self._length, 1)
         return tokens
@@ -88,12 +84,6 @@ class TextCallbacks(Callbacks):
         self.num_generated += 1
         if self.streamer is not None:
             self._call(self.streamer.put, self.streamer, torch.from_numpy(tokens.copy()))
-
-    def record(self, logits: Tensor, scores: Tensor) -> None:
-        if self.scores is not None:
-            self.scores += (scores,)
-        if self.logits is not None:
-            self.logits += (logits,)
 
     def sequences(self) -> Tensor:
         """Return the ids so far, of a call that runs in step."""
@@ -110,11 +100,7 @@ class TextCallbacks(Callbacks):
         """End the stream, and return what stock's `_sample` returns."""
         if self.streamer is not None:
             self.streamer.end()
-        if not self.config.return_dict_in_generate:
-            return sequences
-        return GenerateDecoderOnlyOutput(
-            sequences=sequences, scores=self.scores, logits=self.logits, **{CACHE_KEYWORD: cache}
-        )
+        return self.outputs.result(sequences, cache)
 
     def _call(self, callback: Callable[..., Any], owner: Any, *args: Any) -> Any:
         """Call a method of `owner`: the processors, the criteria or the streamer."""

@@ -29,6 +29,7 @@ _ROW_WISE = (
     transformers.SuppressTokensAtBeginLogitsProcessor,
     transformers.SuppressTokensLogitsProcessor,
     transformers.TypicalLogitsWarper,
+    transformers.WhisperTimeStampLogitsProcessor,
 )
 
 

@@ -52,6 +52,7 @@ class Arguments(NamedTuple):
     per_step_output: str | None = None
     has_processors: bool = False  # Beyond those that the sampler does itself.
     whole_processor: str | None = None  # One that needs every row.
+    merges_rows: bool = False  # A processor does: it gets more rows than the batch has.
     has_criteria: bool = False  # Beyond the length and EOS.
     whole_criterion: str | None = None
     has_streamer: bool = False
@@ -108,7 +109,7 @@ LIMITS = (
         "fused",
     ),
     Limit(
-        "Assisted decoding; beam search with callbacks of your own, or on the generic executor",
+        "Assisted decoding; beam search with processors or criteria of your own",
         lambda model, call: call.mode != "_sample" and not call.is_plain_search,
         _ALL,
         "beams and drafts need all their rows at once",
@@ -120,8 +121,15 @@ LIMITS = (
         "beams and drafts need all their rows at once",
     ),
     Limit(
-        "`output_hidden_states`, `output_attentions`; generation methods of your own",
-        lambda model, call: call.shows_layers or model.has_own_steps,
+        "`output_hidden_states` or `output_attentions` without beams",
+        lambda model, call: call.shows_layers and call.mode == "_sample",
+        _ALL,
+        "this kind of call runs in stock's own loop",
+        "generic",
+    ),
+    Limit(
+        "Generation methods of your own; MusicGen's guidance",
+        lambda model, call: model.has_own_steps or call.merges_rows,
         _ALL,
         "this kind of call runs in stock's own loop",
         "generic",
@@ -164,9 +172,15 @@ LIMITS = (
         "the model is an assistant",
     ),
     Limit(
+        "An encoder-decoder",
+        lambda model, call: model.has_encoder,
+        Saving.WAIT | Saving.SHARE | Saving.DRAFT,
+        "the encoder reads the whole batch at once; pass fewer rows",
+    ),
+    Limit(
         "A returned or supplied cache",
         lambda model, call: call.cache_is_kept,
-        _OWN_BATCH | Saving.LEAVE | Saving.RUN_AHEAD,
+        _OWN_BATCH | Saving.LEAVE,
         "the cache is kept; leave out `return_dict_in_generate` and `past_key_values`",
         "generic",
     ),

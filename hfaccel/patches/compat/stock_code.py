@@ -4,6 +4,7 @@ The executor guards the modules' own code. `tests/patches/test_replaced_code.py`
 and fails on any function that is missing from both.
 """
 
+import inspect
 from typing import Any
 
 import transformers
@@ -12,7 +13,7 @@ from transformers import PreTrainedConfig, activations, cache_utils
 from transformers.generation import utils as generation
 
 from hfaccel.errors import Unsupported
-from hfaccel.guards import Guard, guard_for, instance_override, is_foreign
+from hfaccel.guards import Guard, guard_for, home_of, instance_override, is_foreign
 from hfaccel.inspection import MODULE_METHODS, package_of
 
 # The processors that the sampler stands in for, in its order, each with the name of its setting.
@@ -117,7 +118,10 @@ def loop_guard(model: Any, is_beam_search: bool) -> Guard | None:
     names = _LOOP_METHODS + (BEAM_METHODS if is_beam_search else ())
     others = ((cls, ("__call__", "__init__", "finish", "is_supported")) for cls in _LOOP_CLASSES)
     guard = guard_for(((type(model), names), (PreTrainedConfig, ("__setattr__",)), *others))
-    return None if guard.replaced or instance_override(model, names) else guard
+    # Some speech models have a loop of their own under stock's name.
+    loop = inspect.unwrap(getattr(type(model), "_beam_search" if is_beam_search else "_sample"))
+    is_stocks = home_of(loop) == generation.__name__
+    return guard if is_stocks and not (guard.replaced or instance_override(model, names)) else None
 
 
 def has_own_steps(model: Any) -> bool:

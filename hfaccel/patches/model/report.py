@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hfaccel.engine.runner import Runner
 from hfaccel.engine.usage import Usage
+
+TOO_SHORT = "no CUDA graphs: the answer was too short for one to pay"
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,25 @@ def report_of(runner: Runner, usage: Usage, own_notes: Iterable[str] = ()) -> Re
         steps=usage.steps,
         peak_rows=usage.peak_rows,
         peak_kv_bytes=usage.peak_kv_bytes,
+        graph_obstacle=graph_obstacle,
+    )
+
+
+def joined(first: Report, second: Report) -> Report:
+    """Describe two parts of one call. If either fell back or was slow, so was the whole."""
+    if not (first.accelerated and second.accelerated):
+        return second if first.accelerated else first
+    graph_obstacle = first.graph_obstacle or second.graph_obstacle
+    has_replayed = first.cuda_graph or second.cuda_graph
+    notes = dict.fromkeys((*first.notes, *second.notes))
+    return replace(
+        second if second.cuda_graph else first,
+        cuda_graph=has_replayed and not graph_obstacle,
+        prefill_tokens=first.prefill_tokens + second.prefill_tokens,
+        notes=tuple(x for x in notes if not (has_replayed and x == TOO_SHORT)),
+        steps=first.steps + second.steps,
+        peak_rows=max(first.peak_rows, second.peak_rows),
+        peak_kv_bytes=max(first.peak_kv_bytes, second.peak_kv_bytes),
         graph_obstacle=graph_obstacle,
     )
 

@@ -15,6 +15,7 @@ class ModelTraits(NamedTuple):
     rope_depends_on_length: bool = False  # On the highest position in the batch.
     max_positions: float = math.inf  # Beyond these, a table of position embeddings may end.
     has_recurrent_layers: bool = False
+    has_encoder: bool = False
     is_wrapped: bool = False  # The model's own call has to be made, for a hook or a wrapper.
     has_own_steps: bool = False  # The user's code prepares its inputs between passes.
     has_own_loop: bool = False  # Some of stock's sampling, stopping or beam code is replaced.

@@ -42,7 +42,7 @@ def run_decoding(
         context.attach(call)
         if plan.loop is Loop.STOCK:
             output = call.run_as_stock()
-        elif isinstance(context, FusedCall) and plan.loop is Loop.BEAM:
+        elif plan.loop is Loop.BEAM:
             output = beam_loop(context, call)
         else:
             output = generate_text(context, call)

@@ -274,7 +274,6 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
     if call.user_callbacks and call.mode == "_sample":
         path = path_to_model(call.user_callbacks, examined.look.contents, executor.tensors)
     arguments = arguments._replace(
-        is_plain_search=call.is_plain_search(),
         may_restart=may_restart(model, *columns),
         cache_has_past=bool(is_given or past),
         cache_is_static=dense is not None and dense.is_compileable,

@@ -57,7 +57,7 @@ def finish_as_stock(steps: StockSteps, callbacks: TextCallbacks, call: Call) -> 
     while steps.model._has_unfinished_sequences(not unfinished.any(), False, device=device):
         logits = steps.next_logits(input_ids)
         scores = call.processors(input_ids, logits)
-        callbacks.record(logits, scores)
+        callbacks.outputs.add_scores(logits, scores)
         if callbacks.config.do_sample:
             tokens = torch.multinomial(torch.nn.functional.softmax(scores, dim=-1), 1)[:, 0]
         else:
@@ -65,7 +65,7 @@ def finish_as_stock(steps: StockSteps, callbacks: TextCallbacks, call: Call) -> 
         if pad_token_id is not None:
             tokens = torch.where(unfinished == 1, tokens, pad_token_id)
         input_ids = torch.cat([input_ids, tokens[:, None]], dim=-1)
-        unfinished = unfinished & ~call.criteria(input_ids, callbacks.scores)
+        unfinished = unfinished & ~call.criteria(input_ids, callbacks.outputs.scores)
         if callbacks.streamer is not None:
             callbacks.streamer.put(tokens.cpu())
     return input_ids

@@ -1,7 +1,7 @@
 """Stock's padded batch on the generic executor: a cache, and the arguments of its next pass."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.generic.dense_cache import DenseCache
 from hfaccel.executors.generic.row_selection import Rows, aligned, select_rows
 from hfaccel.kernels.runtime import upload
+from hfaccel.patches.call.generic.sources import rows_of
 from hfaccel.patches.compat.versions import next_kwargs
 
 BY_COLUMN = ("attention_mask", "position_ids", "token_type_ids")  # Each [rows, columns].
@@ -29,6 +30,8 @@ class DenseBatch:
     kwargs: dict[str, Any]  # As in stock's loop. After a pass they have the next token's column.
     dense: DenseCache
     num_columns: int = 0  # In the cache.
+    # The fields of the latest pass's output that are wanted besides the logits.
+    layer_outputs: dict[str, Any] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -45,8 +48,19 @@ class DenseBatch:
         return self.take_prefill(forward(inputs | {"return_dict": True}))
 
     def take_prefill(self, outputs: Any) -> Tensor:
-        self.kwargs = next_kwargs(self.model, outputs, self.kwargs)
+        self._take(outputs, self.kwargs)
         return _sampled_dtype(outputs.logits[:, -1]).clone()
+
+    def repeat(self, whole: "DenseBatch", logits: Tensor) -> Tensor:
+        """Give `whole`, in which each of its rows comes several times, what prefill has made."""
+        cross = self.dense.cross
+        assert cross is not None
+        cross.share(len(whole) // len(self))
+        self.dense.own.batch_repeat_interleave(cross.repeats)
+        rows = torch.arange(len(whole), device=logits.device) // cross.repeats
+        whole.kwargs = next_kwargs(self.model, CausalLMOutputWithPast(), whole.kwargs)
+        whole.layer_outputs = rows_of(self.layer_outputs, rows)
+        return logits[rows]
 
     def run(self, new_ids: Tensor, forward: Forward) -> Tensor:
         """Add columns, [rows, count]. Returns their logits."""
@@ -60,7 +74,7 @@ class DenseBatch:
         if count > 1 and "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = count
         outputs = forward(inputs | {"return_dict": True})
-        self.kwargs = next_kwargs(self.model, outputs, dict(self.kwargs))
+        self._take(outputs, dict(self.kwargs))
         return _sampled_dtype(outputs.logits[:, -count:])
 
     def skip(self, new_ids: Tensor) -> None:
@@ -72,10 +86,16 @@ class DenseBatch:
 
     def idle(self, rows: Tensor) -> None:
         """Let these rows attend to nothing, and keep their positions within any table."""
+        if self.dense.cross:  # The mask is the encoder's, and no row outlasts the others.
+            return
         if (mask := self.kwargs.get("attention_mask")) is not None:
             mask[rows.to(mask.device), :-1] = 0
         if (positions := self.kwargs.get("position_ids")) is not None:
             positions[rows.to(positions.device), -1] = 0
+
+    def _take(self, outputs: Any, kwargs: dict[str, Any]) -> None:
+        self.kwargs = next_kwargs(self.model, outputs, kwargs)
+        self.layer_outputs = {name: getattr(outputs, name) for name in self.layer_outputs}
 
 
 def batch_of(
@@ -112,12 +132,16 @@ def gather(
     first = next(iter(parts))
     indices = [upload(np.array(rows), first.input_ids.device) for rows in parts.values()]
     caches = [Rows(batch.cache, index) for batch, index in zip(parts, indices, strict=True)]
+    if first.dense.cross:
+        first.dense.cross.show_every_row()
     for batch in parts if consumes else ():
         batch.dense.forget()
     cache = select_rows(caches, num_columns, consumes)
     kwargs = {name: x for name, x in first.kwargs.items() if name not in ONLY_FOR_PROMPTS}
     kwargs[first.cache_keyword] = cache
-    for name in BY_COLUMN:
+    if first.dense.cross:  # Its rows never join, so all keep their columns.
+        kwargs = rows_of(kwargs, indices[0])
+    for name in () if first.dense.cross else BY_COLUMN:
         if kwargs.get(name) is not None:
             kwargs[name] = aligned([x.kwargs[name] for x in parts], indices, num_columns + 1, 1)
     num_ids = first.input_ids.shape[1] + num_columns - first.num_columns

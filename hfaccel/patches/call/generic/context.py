@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import UNKNOWN_ID, Sequence
 from hfaccel.errors import Unsupported
 from hfaccel.executors.generic.dense_cache import DenseCache, capacity_for, held_bytes
+from hfaccel.executors.generic.step_inputs import step_names
 from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.callbacks import TextCallbacks
 from hfaccel.patches.call.context import CallContext
@@ -27,12 +29,13 @@ from hfaccel.patches.call.generic.eligibility import (
 )
 from hfaccel.patches.call.generic.examination import Facts, examine
 from hfaccel.patches.call.generic.runner import DenseRunner
+from hfaccel.patches.call.generic.sources import count_repeats, rows_of
 from hfaccel.patches.call.plan import Loop, Saving, plan_call
 from hfaccel.patches.call.prompts import unpadded_rows
 from hfaccel.patches.compat.stock_code import has_own_steps, loop_guard
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.model.path_to_model import path_to_model
-from hfaccel.patches.model.report import Report, report_of
+from hfaccel.patches.model.report import TOO_SHORT, Report, report_of
 from hfaccel.patches.model.state import Options, PatchState
 
 _LONG_ANSWER = 4096
@@ -58,11 +61,14 @@ class GenericCall(CallContext):
         self._facts = examine(self._look, self.cache)
 
         num_ids = call.input_ids.shape[-1]
-        inputs = (call.kwargs.get("attention_mask"), call.kwargs.get("inputs_embeds"))
+        names = step_names(model)
+        inputs = (call.kwargs.get(names.mask), call.kwargs.get(names.embeds))
         self.prompt_columns = max([num_ids, *(x.shape[1] for x in inputs if isinstance(x, Tensor))])
         self._dense = DenseCache(self.cache, call.max_length + self.prompt_columns - num_ids)
         self._num_columns = int(self.cache.get_seq_length()) if self._dense.filled_layers() else 0
-        self._batch: DenseBatch | None = None  # Set if hfaccel's own loop has all rows in one.
+        # Set if the cache is kept, and hfaccel's own loop has all rows in one batch.
+        self._batch: DenseBatch | None = None
+        self._first_row = Sequence()
         self.runner = DenseRunner(state, model, self._facts, self._dense, self._keyword)
         self._plan(call)
         if not config.use_cache:
@@ -84,8 +90,9 @@ class GenericCall(CallContext):
         forward = self.runner.forward
         if module is not self.model:
             return stock_call(*args, **kwargs)
-        embeds = kwargs.get("inputs_embeds")
-        tokens = kwargs.get("input_ids") if embeds is None else embeds
+        names = forward.executor.names
+        embeds = kwargs.get(names.embeds)
+        tokens = kwargs.get(names.ids) if embeds is None else embeds
         num_rows, num_columns = tokens.shape[:2] if isinstance(tokens, Tensor) else (0, 0)
         in_prompt = max(min(self.prompt_columns - self._num_columns, num_columns), 0)
         self._num_columns += num_columns
@@ -107,11 +114,13 @@ class GenericCall(CallContext):
             )
         notes = list(self.notes)
         if forward.wants_graphs and not (self.usage.has_replayed or forward.obstacle):
-            notes.append("no CUDA graphs: the answer was too short for one to pay")
+            notes.append(TOO_SHORT)
         self.usage.count_kv(max(self.runner.memory.budget.peak, held_bytes(self.cache)))
         return report_of(self.runner, self.usage, notes)
 
     def close(self, has_failed: bool) -> None:
+        if self._batch and self._dense.can_rewind():  # A pass may have run ahead.
+            self._dense.rewind(max(self.cache.get_seq_length() - self._first_row.seq_len, 0))
         self.runner.memory.close(self.arguments.cache_is_kept)
         if self.arguments.cache_is_supplied or (self.arguments.cache_is_kept and not has_failed):
             self._dense.compact()
@@ -134,17 +143,24 @@ class GenericCall(CallContext):
         return TextCallbacks(call, fuses=not self.arguments.has_user_callbacks)
 
     def prefill(self, call: Call) -> tuple[list[Sequence], Tensor]:
-        given = (self._keyword, call.input_ids, call.model_kwargs, self._dense, self.prompt_columns)
-        batch = DenseBatch(self.model, *given)
-        outputs = self.model._prefill(
-            call.input_ids, call.config, batch.kwargs, is_first_iteration=True
-        )
+        batch = distinct = self._whole_batch(call)
+        if (repeats := self._count_repeats(call)) > 1:
+            rows = slice(None, None, repeats)
+            ids = batch.input_ids[rows]
+            distinct = replace(batch, input_ids=ids, kwargs=rows_of(batch.kwargs, rows))
+        given = (distinct.input_ids, call.config, distinct.kwargs)
+        logits = distinct.take_prefill(self.model._prefill(*given, is_first_iteration=True))
+        if repeats > 1:
+            logits = distinct.repeat(batch, logits)
+            # A graph reads an input's KV once for all its rows, which outweighs any that finish.
+            self.runner.memory.rows_can_leave &= not self.runner.forward.wants_graphs
         sequences = self._padded_rows()
         for sequence in sequences:
             sequence.seq_len = self.prompt_columns
         self.runner.memory.place(sequences, batch)
         self._batch = batch if self.arguments.cache_is_kept else None
-        return sequences, batch.take_prefill(outputs)
+        self._first_row = sequences[0]
+        return sequences, logits
 
     def queue(self, call: Call, tokens_left: float) -> list[Sequence] | None:
         """If they can be padded anew, even prompts that fit gain: each pass pads only its own."""
@@ -193,8 +209,12 @@ class GenericCall(CallContext):
             arguments = arguments._replace(whole_input=whole, has_only_prompts=is_plain)
         best = self._facts.traits._replace(**own_code, rows_can_leave=True, rows_can_join=True)
         savings = set(plan_call(best, arguments).reasons)
-        if may_rearrange and best.has_known_layers and not {Saving.LEAVE, Saving.SHARE} <= savings:
-            self._facts.probe(self.model, self._keyword)
+        may_gain = may_rearrange and not {Saving.LEAVE, Saving.SHARE} <= savings
+        if best.has_encoder:  # Rows may also share their input.
+            is_fresh = not (arguments.cache_is_supplied or arguments.whole_input)
+            may_gain = is_fresh and arguments.num_rows > 1 and Saving.OWN_LOOP not in savings
+        if may_gain and best.has_known_layers and not best.draws_numbers:
+            self._facts.probe(self.model, self._keyword, self._whole_batch(call))
         self.arguments = arguments
         self.plan = plan_call(self._facts.traits._replace(**own_code), arguments)
         forward = self.runner.forward
@@ -205,18 +225,31 @@ class GenericCall(CallContext):
     def _prepare_runner(self, call: Call) -> None:
         runner = self.runner
         runner.pad_token_id = self.arguments.pad_token_id or 0
+        runner.cache_is_kept = self.arguments.cache_is_kept
         runner.memory.budget.limit = self.options.kv_memory or math.inf
         runner.memory.rows_can_leave = (
             self.plan.allows(Saving.LEAVE) and self.arguments.num_rows > 1
         )
-        if call.config.output_attentions:
-            cause = "`output_attentions` has another shape at every step; leave it out"
-            runner.forward.give_up_graphs(cause)
-        elif call.mode == "_assisted_decoding" or call.config.is_assistant:
+        if call.mode == "_assisted_decoding" or call.config.is_assistant:
             runner.forward.give_up_graphs("drafts differ in length; leave assisted decoding out")
         options = {"prefix_cache": self.options.prefix_tree, 'kv_cache="fp8"': self.options.fp8_kv}
         unused = (name for name, is_on in options.items() if is_on)
         self.notes += (f"{name} was not used: only the fused executor has it" for name in unused)
+
+    def _whole_batch(self, call: Call) -> DenseBatch:
+        kwargs = call.model_kwargs | {self._keyword: self.cache}
+        given = (self._keyword, call.input_ids, kwargs, self._dense, self.prompt_columns)
+        return DenseBatch(self.model, *given, dict.fromkeys(call.layer_outputs))
+
+    def _count_repeats(self, call: Call) -> int:
+        """Count the neighbouring rows that can share one input's cross-attention KV."""
+        arguments = self.arguments
+        traits = self._facts.traits
+        if not (traits.has_encoder and traits.rows_can_leave and arguments.num_rows > 1):
+            return 1
+        if arguments.cache_is_supplied or arguments.whole_input or call.config.prefill_chunk_size:
+            return 1
+        return count_repeats(call.model_kwargs | {"decoder_input_ids": call.input_ids})
 
     def _padded_rows(self) -> list[Sequence]:
         """Return sequences that count stock's columns. Only the model knows their tokens."""

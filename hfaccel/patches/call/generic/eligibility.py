@@ -4,18 +4,26 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor
-from transformers import Cache, DynamicCache, GenerationMixin, PreTrainedModel, StaticCache
+from transformers import (
+    Cache,
+    DynamicCache,
+    EncoderDecoderCache,
+    GenerationMixin,
+    PreTrainedModel,
+    StaticCache,
+)
 from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
 from hfaccel.engine import graph_capture
 from hfaccel.errors import Unsupported
-from hfaccel.executors.generic.dense_cache import has_plain_kv
+from hfaccel.executors.generic.dense_cache import halves_of, has_plain_kv
 from hfaccel.inspection import declares_static_cache, wraps_decoder
 from hfaccel.patches.cache.paged_cache import PagedCache
 from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.fused.eligibility import check_not_packed
 from hfaccel.patches.call.generic.batch import BY_COLUMN, ONLY_FOR_PROMPTS
 from hfaccel.patches.call.generic.examination import Facts
+from hfaccel.patches.call.generic.sources import has_rows_first
 from hfaccel.patches.call.prompts import host_mask
 from hfaccel.patches.compat.outer_call import autocast_on
 
@@ -33,24 +41,23 @@ _IMAGE_INPUTS = ("pixel_", "image_", "video_", "mm_")  # How their names begin.
 
 
 def generating_models(model: Any) -> list[Any]:
-    """List the decoder-only models that generate: this one, or those that a wrapper holds."""
+    """List the models that generate: this one, or those that a wrapper holds."""
     found = [
         module
         for module in model.modules()
-        if isinstance(module, GenerationMixin)
-        and isinstance(module, PreTrainedModel)
-        and not module.config.is_encoder_decoder
+        if isinstance(module, GenerationMixin) and isinstance(module, PreTrainedModel)
     ]
     if not found or not hasattr(model, "generate"):
         raise Unsupported(
-            f"{type(model).__name__} is not a supported architecture"
-            " (a model with a decoder and no encoder, which generates text)"
+            f"{type(model).__name__} is not a supported architecture (one with `generate`)"
         )
     return found
 
 
 def cache_to_run_on(model: Any, given: Any, is_returned: bool) -> Cache:
     """Return the cache that generate() prepared, or a dynamic one that stands in for it."""
+    if model.config.is_encoder_decoder:
+        return _encoder_decoder_cache(model, given, is_returned)
     cache = given
     if type(given) is PagedCache:
         given.unpage()
@@ -67,6 +74,25 @@ def cache_to_run_on(model: Any, given: Any, is_returned: bool) -> Cache:
             or any(type(x) not in (*STATIC_LAYERS, type(y)) for x, y in pairs)
         ):
             cache = given
+    _check_layers(model, cache)
+    return cache
+
+
+def _encoder_decoder_cache(model: Any, given: Any, is_returned: bool) -> Cache:
+    cache = given
+    is_private = not (is_returned or getattr(given, "_is_user_defined", False))
+    is_static = all(type(x) is StaticCache and not x.offloading for x in halves_of(given))
+    if given is None or (is_private and is_static):
+        config = model.config.get_text_config(decoder=True)
+        cache = EncoderDecoderCache(DynamicCache(config=config), DynamicCache())
+    if [type(half) for half in halves_of(cache)] != [DynamicCache, DynamicCache]:
+        raise Unsupported("the cache is not an EncoderDecoderCache of two DynamicCaches")
+    for half in halves_of(cache):
+        _check_layers(model, half)
+    return cache
+
+
+def _check_layers(model: Any, cache: Any) -> None:
     if getattr(cache, "offloading", False):
         raise Unsupported("the cache is offloaded")
     layers = getattr(cache, "layers", None)
@@ -75,7 +101,6 @@ def cache_to_run_on(model: Any, given: Any, is_returned: bool) -> Cache:
             raise Unsupported(f"the cache is a {type(cache).__name__} with layers of its own kind")
         if not graph_capture.works_on(model.device):
             raise Unsupported("the model has no keys and values, and there are no graphs on a CPU")
-    return cache
 
 
 def check_without_cache(call: Call, facts: Facts, cache: Any, has_callbacks: bool) -> None:
@@ -86,10 +111,12 @@ def check_without_cache(call: Call, facts: Facts, cache: Any, has_callbacks: boo
         has_callbacks or config.prefill_chunk_size
     )
     is_plain &= not (config.output_attentions or config.output_hidden_states)
-    is_plain &= _has_only_text(call) or _has_causal_images(call)
+    # An encoder's output is the same at every step.
+    is_plain &= facts.traits.has_encoder or _has_only_text(call) or _has_causal_images(call)
     is_plain &= declares_static_cache(call.model) and getattr(text_config, "is_causal", True)
     is_plain &= not getattr(text_config, "use_bidirectional_attention", False)
-    is_plain &= all(has_plain_kv(x) and "Dynamic" in type(x).__name__ for x in cache.layers)
+    layers = halves_of(cache)[0].layers
+    is_plain &= all(has_plain_kv(x) and "Dynamic" in type(x).__name__ for x in layers)
     is_plain &= not (facts.traits.rope_depends_on_length or facts.traits.draws_numbers)
     if not (is_plain and facts.is_stock) or facts.graph_obstacle:
         raise Unsupported(
@@ -103,6 +130,9 @@ def whole_input(call: Call) -> str | None:
     """Name an argument of the model that cannot be split by row."""
     if call.input_ids.ndim != 2:
         return "input_ids"
+    if call.model.config.is_encoder_decoder:
+        given = call.model_kwargs.items()
+        return next((k for k, x in given if not has_rows_first(x, len(call.input_ids))), None)
     for name, value in call.model_kwargs.items():
         is_known = name in ONLY_FOR_PROMPTS or (
             name in BY_COLUMN and getattr(value, "ndim", 0) == 2

@@ -36,6 +36,7 @@ class GenericForward:
         self._takes_other_steps = False  # Than those of one token id per row.
         self._num_short_lived = 0
         self._state = state
+        self._facts = facts
         self._watch: ModelWatch | None = None
         if facts.graph_obstacle:
             self.give_up_graphs(facts.graph_obstacle)
@@ -71,8 +72,10 @@ class GenericForward:
         executor = self.executor
         if module is not executor.model or args or state_of(module) is not self._state:
             return stock_call(*args, **kwargs)
-        ids = kwargs.get("input_ids")
-        is_step = kwargs.get("inputs_embeds") is None and getattr(ids, "shape", ())[1:] == (1,)
+        ids = kwargs.get(executor.names.ids)
+        is_step = kwargs.get(executor.names.embeds) is None and getattr(ids, "shape", ())[1:] == (
+            1,
+        )
         self._takes_other_steps |= self.steps_left > 0 and not is_step
         with launching_on(executor.device):
             if is_step and self.steps_left and (graph := self._graph_for(kwargs)):
@@ -104,15 +107,20 @@ class GenericForward:
 
     def _make_graph(self, inputs: dict[str, Any]) -> None:
         executor = self.executor
-        look = self._state.keeper.look_at(
-            executor.model
-        )  # A pass or a callback may have changed it.
+        # A pass or a callback may have changed the model.
+        look = self._state.keeper.look_at(executor.model)
         tensors = look.contents.tensors if look.kept else []
         kept = look.kept.steps if look.kept else None
-        graphs = self._state.graphs
-        self.graph = graph = TracedGraph(
-            executor, inputs, graphs, kept, tensors, self.has_callbacks
-        )
+        given = (executor, inputs, self._state.graphs, kept, tensors, self.has_callbacks)
+        pads_source = self._facts.pads_source and executor.cache.cross is not None
+        try:
+            graph = TracedGraph(*given, pads_source)
+        except Uncapturable:
+            if not pads_source:
+                raise
+            graph = TracedGraph(*given, pads_source=False)
+            self._facts.pads_source = False
+        self.graph = graph
         if graph.was_traced:
             look.confirm()
         if self.has_callbacks:

@@ -1,10 +1,11 @@
 """Finds out, in a few tiny passes, how freely an unknown model's rows may be rearranged."""
 
+import copy
 import functools
 import inspect
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor
 from transformers import GenerationMixin
 
 from hfaccel.engine.traced_graph import is_close
-from hfaccel.executors.generic.dense_cache import held_bytes
+from hfaccel.executors.generic.dense_cache import DenseCache, held_bytes
 from hfaccel.executors.generic.python_state import Snapshot
 from hfaccel.executors.generic.references import SWITCH_LOCK
 from hfaccel.executors.generic.row_selection import can_select
 from hfaccel.patches.call.generic.batch import DenseBatch, Forward, batch_of, gather
+from hfaccel.patches.call.generic.sources import rows_of
 from hfaccel.patches.compat.outer_call import autocast_on
 
 _IDS = ((5, 6, 7, 8), (11, 9, 12, 10))
@@ -36,43 +38,62 @@ class Probed(NamedTuple):
 
 def probe(model: Any, keyword: str, forward: Forward, has_known_layers: bool) -> Probed:
     """Unless it `has_known_layers`, only the cache is measured. The model is left as it was."""
-    snapshot = Snapshot()
-    ids = (
-        torch.tensor(_IDS, device=model.device)
-        % model.config.get_text_config(decoder=True).vocab_size
-    )
+    vocab_size = model.config.get_text_config(decoder=True).vocab_size
+    ids = torch.tensor(_IDS, device=model.device) % vocab_size
     parameters = inspect.signature(type(model).forward).parameters
     kwargs = {"attention_mask": torch.ones_like(ids[:, 1:])}
     kwargs["position_ids"] = kwargs["attention_mask"].cumsum(1) - 1
     kwargs = {name: x for name, x in kwargs.items() if name in parameters}
+    with _undone(model) as snapshot:
+        batch = batch_of(model, keyword, ids[:, :-1], kwargs, 0)
+        batch.prefill(forward)
+        before = held_bytes(batch.cache) // len(ids)
+        may_leave = has_known_layers and before > 0 and can_select(batch.cache)
+        may_join = may_leave and len(kwargs) == 2 and not _prepares_by_length(model)
+        alone = shifted = None
+        with suppress(RuntimeError, IndexError):  # A tensor does not have the rows first.
+            alone = gather({batch: [1]}, 3, 0, consumes=False) if may_leave else None
+            shifted = gather({batch: [1]}, 3 + _SHIFT, 0, consumes=False) if may_join else None
+        expected = batch.run(ids[:, -1:], forward)[1:]
+        column_bytes = max(held_bytes(batch.cache) // len(ids) - before, 0)
+        if not can_select(batch.cache):  # A layer of another kind may grow only now and then.
+            longer = batch_of(model, keyword, ids[:1, :1].repeat(1, 3 + _SPAN), {}, 0)
+            longer.prefill(forward)
+            column_bytes = max(column_bytes, (held_bytes(longer.cache) - before) // _SPAN)
+        can_leave = _agrees(alone, ids[1:, -1:], forward, expected) and not snapshot.has_changed()
+        readers = _note_readers_of_length(shifted.cache) if shifted else []
+        can_join = can_leave and _agrees(shifted, ids[1:, -1:], forward, expected) and not readers
+    return Probed(max(before - 3 * column_bytes, 0), column_bytes, can_leave, can_join)
+
+
+def probe_with_encoder(whole: DenseBatch, forward: Forward) -> Probed:
+    """Try the first and the last row of a batch that has not begun. Rows can never join."""
+    rows = torch.tensor([0, len(whole) - 1], device=whole.input_ids.device)
+    source = {k: x for k, x in whole.kwargs.items() if not k.startswith("decoder_")}
+    cache = copy.deepcopy(whole.cache)
+    kwargs = rows_of(source, rows) | {whole.cache_keyword: cache, "use_cache": True}
+    ids = whole.input_ids[rows, :1]
+    batch = DenseBatch(whole.model, whole.cache_keyword, ids, kwargs, DenseCache(cache, 0), 1)
+    with _undone(whole.model) as snapshot:
+        batch.prefill(forward)
+        alone = None
+        if batch.cache is cache and can_select(cache) and held_bytes(cache):
+            with suppress(RuntimeError, IndexError):  # A tensor does not have the rows first.
+                alone = gather({batch: [1]}, 1, 0, consumes=False)
+        expected = batch.run(ids, forward)[1:]
+        can_leave = _agrees(alone, ids[1:], forward, expected) and not snapshot.has_changed()
+    return Probed(0, 0, can_leave)
+
+
+@contextmanager
+def _undone(model: Any) -> Iterator[Snapshot]:
+    snapshot = Snapshot()
     with SWITCH_LOCK, torch.no_grad():
         snapshot.add_objects(model.modules())
         try:
-            batch = batch_of(model, keyword, ids[:, :-1], kwargs, 0)
-            batch.prefill(forward)
-            before = held_bytes(batch.cache) // len(ids)
-            may_leave = has_known_layers and before > 0 and can_select(batch.cache)
-            may_join = may_leave and len(kwargs) == 2 and not _prepares_by_length(model)
-            alone = shifted = None
-            with suppress(RuntimeError, IndexError):  # A tensor does not have the rows first.
-                alone = gather({batch: [1]}, 3, 0, consumes=False) if may_leave else None
-                shifted = gather({batch: [1]}, 3 + _SHIFT, 0, consumes=False) if may_join else None
-            expected = batch.run(ids[:, -1:], forward)[1:]
-            column_bytes = max(held_bytes(batch.cache) // len(ids) - before, 0)
-            if not can_select(batch.cache):  # A layer of another kind may grow only now and then.
-                longer = batch_of(model, keyword, ids[:1, :1].repeat(1, 3 + _SPAN), {}, 0)
-                longer.prefill(forward)
-                column_bytes = max(column_bytes, (held_bytes(longer.cache) - before) // _SPAN)
-            can_leave = (
-                _agrees(alone, ids[1:, -1:], forward, expected) and not snapshot.has_changed()
-            )
-            readers = _note_readers_of_length(shifted.cache) if shifted else []
-            can_join = (
-                can_leave and _agrees(shifted, ids[1:, -1:], forward, expected) and not readers
-            )
+            yield snapshot
         finally:
             snapshot.restore()
-    return Probed(max(before - 3 * column_bytes, 0), column_bytes, can_leave, can_join)
 
 
 def _agrees(batch: DenseBatch | None, ids: Tensor, forward: Forward, expected: Tensor) -> bool:

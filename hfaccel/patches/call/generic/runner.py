@@ -52,8 +52,7 @@ class DenseRunner(Runner):
         # Makes the batch that computes some prompts.
         self.new_batch: Callable[[list[Sequence]], DenseBatch]
         self.new_batch = lambda sequences: left_padded(model, cache_keyword, sequences)
-        self._config = model.config.get_text_config(decoder=True)
-        self._max_columns = getattr(self._config, "max_position_embeddings", None) or math.inf
+        self.cache_is_kept = False  # So a pass that ran ahead has to be taken back.
         self._may_draft = True
         self._trusts_drafts = False
         self._verified: Tensor | None = None  # The logits of the draft that was vetted last.
@@ -84,7 +83,9 @@ class DenseRunner(Runner):
         batch = self.memory.batch
         if graph is None or batch is None:
             return False
-        return graph.step.changes_only_the_cache and batch.num_columns < self._max_columns
+        if self.cache_is_kept and not batch.dense.can_rewind():
+            return False
+        return graph.step.changes_only_the_cache and batch.num_columns < self.facts.max_columns
 
     def run_prefill(self, step: Step, tokens: Tensor | None) -> Tensor:
         """Its outputs are logits."""
@@ -155,20 +156,14 @@ class DenseRunner(Runner):
             return 0
         # Whether the mask or only the cache makes a window is unknown, so no draft may cross one.
         room = min((kv.room() for kv in layers), default=0)
-        return (
-            min(
-                room,
-                self._max_columns - batch.num_columns,
-                batch.dense.max_columns - batch.num_columns,
-            )
-            - 1
-        )
+        max_columns = min(self.facts.max_columns, batch.dense.max_columns)
+        return min(room, max_columns - batch.num_columns) - 1
 
     def vet_draft(self, sequence: Sequence, token: int, draft: list[int]) -> list[int]:
         """Run the draft now, since only that shows whether an unknown model can take it."""
         ids = [token, *draft]
         # Some models number their positions by the tokens that are not padding.
-        pad_token_id = getattr(self._config, "pad_token_id", None)
+        pad_token_id = self.facts.pad_token_id
         ids = ids[: ids.index(pad_token_id)] if pad_token_id in ids else ids
         if len(ids) < 2:
             return []
@@ -217,7 +212,7 @@ def estimate_costs(runner: DenseRunner) -> DraftCosts:
     if not runner.forward.wants_graphs:
         return DraftCosts(0.1, 0.03)
     # Microseconds on an H100. The host takes about 1000 to launch a layer outside a graph.
-    num_layers = max(len(runner.forward.executor.cache.cache.layers), 1)
+    num_layers = max(len(runner.forward.executor.cache.own.layers), 1)
     step_time = runner.facts.read_microseconds + 45 * num_layers
     return DraftCosts(1000 * num_layers / step_time, 500 / step_time)
 
