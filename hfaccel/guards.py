@@ -199,7 +199,7 @@ def home_of(function: Any) -> str:
 def home_of_code(code: CodeType | None, scope: dict[str, Any]) -> str:
     """Name the module whose globals these are, unless the code was put in from another file."""
     name = scope.get("__name__", "")
-    if code is None or not name.startswith(_FOLLOWED_PACKAGES):
+    if code is None or not name.startswith(("transformers.", "peft.", "torch.nn.")):
         return name
     is_generated = code.co_qualname.startswith("__create_fn__")  # By dataclasses.
     is_own = _stem(code.co_filename) == _stem(scope.get("__file__", ""))

@@ -75,6 +75,7 @@ class TracedGraph:
         # Set if the graph skips code that is neither stock's nor a known equivalent.
         self.observation: Observation | None = None
         self.host_scalars: list[Tensor] = []  # Their values are built in.
+        self._cache = executor.cache
         self._graphs = graphs
         self._model_tensors = model_tensors
         self._has_callbacks = has_callbacks
@@ -97,10 +98,25 @@ class TracedGraph:
         self.num_replays += 1
         for kv in self.inputs.layers:
             kv.advance(1)
+        self._cache.stepping = self.inputs.layers
         return outputs
+
+    def step_on(self, tokens: Tensor) -> Tensor | None:
+        """Run the step after the latest, and return its logits. None if it needs `load`."""
+        cache = self._cache
+        is_next = cache.stepping is self.inputs.layers
+        if not (is_next and self.inputs.step_on(tokens) and self._conditions_hold()):
+            return None
+        with self._graphs.turn(self.executor.device):
+            self._captured.graph.replay()
+            logits = self._captured.outputs[self.step.layout.logits].clone()
+        self.num_replays += 1
+        cache.num_unshown += 1
+        return logits
 
     def close(self, cache_is_needed: bool) -> None:
         """Leave the graph to later calls, if it is small. A callback might hold its buffers."""
+        self._cache.settle()
         kept = self._kept
         limit = MAX_IDLE_SOURCE_BYTES if self.inputs.source else MAX_IDLE_BYTES
         if kept is None or self._has_callbacks or self._captured.nbytes > limit:

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.engine.beam_steps import BeamSteps
+from hfaccel.engine.beam_steps import PagedBeamSteps
 from hfaccel.patches.compat.stock_code import BEAM_METHODS
 from hfaccel.patches.modes import decoding
 from hfaccel.patches.modes.beam_search import beams
@@ -131,9 +131,9 @@ def test_a_step_waits_for_its_candidates_alone(pair, monkeypatch):
 @pytest.mark.parametrize("window", [None, 5, 70])
 @pytest.mark.parametrize("do_sample", [False, True])
 def test_passes_run_ahead_on_keys_that_the_device_has_reordered(window, do_sample, monkeypatch):
-    pair, reorder = build_pair("mistral", sliding_window=window), BeamSteps.reorder
+    pair, reorder = build_pair("mistral", sliding_window=window), PagedBeamSteps.reorder
     calls = []
-    monkeypatch.setattr(BeamSteps, "reorder", lambda *x: calls.append(reorder(*x)))
+    monkeypatch.setattr(PagedBeamSteps, "reorder", lambda *x: calls.append(reorder(*x)))
     options = {"num_beams": 3, "max_new_tokens": 80, "eos_token_id": None, "do_sample": do_sample}
     check_scenario(pair, lambda model: generate(model, **prompts(60, 4), **options, **EVERYTHING))
     assert len(calls) == 80

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
@@ -187,6 +188,14 @@ class DenseKV:
         length = self.layer.cumulative_length if self.window else held
         return Counters(length, length - held, self.start, self.end)
 
+    def later_counters(self, num_steps: int) -> np.ndarray:
+        """Return the `Counters` of this step and of those that follow: [steps, 4]."""
+        steps = np.arange(num_steps)
+        lengths = self.counters().length + steps
+        ends = self.end + steps
+        starts = np.maximum(self.start, ends - (self.window or self.end + num_steps) + 1)
+        return np.stack([lengths, lengths - (ends - starts), starts, ends], 1)
+
     def move_to(self, buffers: tuple[Tensor, ...]) -> None:
         """Go on in other buffers, which hold what its own do."""
         self.buffers = buffers
@@ -272,9 +281,23 @@ class DenseCache:
         self.own, *cross = halves_of(cache)  # `own` has the decoder's tokens.
         self.cross = CrossKV(cross[0]) if cross else None
         self._by_layer: dict[Any, DenseKV] = {}
+        # Set by a graph's step, until anything else looks at the layers. Meanwhile further steps
+        # may follow, whose columns the layers do not show yet.
+        self.stepping: list[DenseKV] | None = None
+        self.num_unshown = 0
+
+    def settle(self) -> None:
+        """Let the layers show all that steps have written."""
+        layers = self.stepping
+        count = self.num_unshown
+        self.stepping = None
+        self.num_unshown = 0
+        for kv in layers if layers and count else ():
+            kv.advance(count)
 
     def holders(self) -> list[Any]:
         """List the cache, its halves and their layers."""
+        self.settle()
         halves = halves_of(self.cache)
         outer = [self.cache] if self.cross else []
         return [*outer, *halves, *(layer for half in halves for layer in half.layers)]
@@ -285,6 +308,7 @@ class DenseCache:
 
     def layers(self) -> list[DenseKV]:
         """List the layers that have plain keys and values, as the cache is now."""
+        self.settle()
         found = []
         for layer in filter(has_plain_kv, self.own.layers):
             if layer not in self._by_layer:
@@ -317,12 +341,13 @@ class DenseCache:
 
     def rewind(self, num_columns: int) -> None:
         """Hide the last columns. See `can_rewind`."""
-        for kv in self.filled_layers() if num_columns else ():
+        for kv in self.filled_layers() if num_columns > 0 else ():
             kv.reserve(0)
             kv.rewind(kv.end - num_columns)
 
     def forget(self) -> None:
         """Leave the buffers to the layers alone, so that each is freed with its layer."""
+        self.settle()
         self._by_layer.clear()
         if self.cross:
             self.cross.forget()
@@ -334,6 +359,7 @@ class DenseCache:
             half.layers = []
 
     def compact(self) -> None:
+        self.settle()
         for kv in self._by_layer.values():
             kv.compact()
         if self.cross:

@@ -58,6 +58,7 @@ class OutputLayout(NamedTuple):
     spec: TreeSpec
     leaves: list[Any]  # With `Tensor`, `Cache` or `Mask` itself in place of each such object.
     by_column: tuple[bool, ...]  # For each tensor, whether its last dimension is the cache's.
+    logits: int  # Their place among the tensors.
 
     def fill(self, tensors: list[Tensor], cache: Cache, mask: Tensor | None) -> Any:
         remaining = iter(tensors)
@@ -72,8 +73,8 @@ class OutputLayout(NamedTuple):
 
 def split_output(output: Any, cache: Cache, mask: Any) -> tuple[OutputLayout, list[Tensor]]:
     """Leave out the encoder's results, which a step only passes on and no loop reads."""
-    if not isinstance(output, ModelOutput):
-        raise Uncapturable("the model's output is not a ModelOutput")
+    if not (isinstance(output, ModelOutput) and isinstance(output.get("logits"), Tensor)):
+        raise Uncapturable("the model's output is not a ModelOutput with logits")
     fields = {name: x for name, x in output.items() if not name.startswith("encoder_")}
     leaves, spec = tree_flatten(fields, is_leaf=lambda x: isinstance(x, Cache))
 
@@ -85,7 +86,8 @@ def split_output(output: Any, cache: Cache, mask: Any) -> tuple[OutputLayout, li
     tensors = [x for x in leaves if kind_of(x) is Tensor]
     weights = {id(x) for x in tree_leaves([fields.get(name) for name in _SELF_ATTENTIONS])}
     by_column = tuple(id(x) in weights for x in tensors)
-    return OutputLayout(type(output), spec, list(map(kind_of, leaves)), by_column), tensors
+    logits = next(index for index, x in enumerate(tensors) if x is output["logits"])
+    return OutputLayout(type(output), spec, list(map(kind_of, leaves)), by_column, logits), tensors
 
 
 class GenericExecutor:

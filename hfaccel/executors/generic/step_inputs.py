@@ -1,6 +1,6 @@
 """A decode step's inputs in tensors of fixed shape and address, which a graph can read."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,9 @@ from torch import Tensor
 from hfaccel.errors import Uncapturable
 from hfaccel.executors.generic.dense_cache import Counters, DenseCache, capacity_for
 from hfaccel.executors.generic.source_inputs import SourceInputs, is_source
+from hfaccel.kernels.runtime import upload
 
+MAX_STEPS_ON = 1024  # Their counters are uploaded at once.
 _PLAIN = (bool, int, float, str)
 # Of a cache and its layers.
 _VARYING = (
@@ -25,11 +27,13 @@ class StepNames(NamedTuple):
     ids: str
     embeds: str
     mask: str
+    positions: str
 
 
 def step_names(model: Any) -> StepNames:
     prefix = "decoder_" if model.config.is_encoder_decoder else ""
-    return StepNames._make(prefix + x for x in ("input_ids", "inputs_embeds", "attention_mask"))
+    names = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
+    return StepNames._make(prefix + name for name in names)
 
 
 class StepInputs:
@@ -52,6 +56,8 @@ class StepInputs:
             self.source = SourceInputs(cache.cross, source, device, pads_source)
         self._first = inputs
         self.length = 0  # The columns that the step will leave.
+        # For `step_on`: the later steps' counters, on the host and on the device.
+        self._later: Iterator[tuple[np.ndarray, Tensor]] | None = None
         self.layers = cache.filled_layers()
         for kv in self.layers:
             kv.reserve(1)
@@ -171,6 +177,7 @@ class StepInputs:
         if length is None:
             return False
         self.length = length
+        self._later = None
         for name, value in inputs.items():
             own = self.arguments[name]
             if own is self._mask and own is not None:
@@ -186,6 +193,37 @@ class StepInputs:
                 return False
         self.given_mask = inputs.get(self._names.mask)
         return self._mask is None or self._load_mask(self._mask, self.given_mask, length)
+
+    def step_on(self, tokens: Tensor) -> bool:
+        """Make the inputs those of the next step, as stock's own preparation would.
+
+        Nothing may have touched the cache since the last step. False if it needs `load`.
+        """
+        if self._later is None:
+            self._later = self._later_counters()
+        counters = next(self._later, None)
+        if counters is None:
+            return False
+        self.host_counters.numpy()[:] = counters[0]
+        self.counters.copy_(counters[1])
+        self.arguments[self._names.ids].copy_(tokens)
+        if (positions := self.arguments.get(self._names.positions)) is not None:
+            positions.add_(1)
+        if self._mask is not None:
+            self._mask.select(1, self.length).fill_(1)
+        self.length += 1
+        return True
+
+    def _later_counters(self) -> Iterator[tuple[np.ndarray, Tensor]]:
+        own = (name for name, x in self.arguments.items() if isinstance(x, Tensor))
+        if not self.layers or not set(own) <= set(self._names):
+            return iter(())
+        room = min(kv.capacity - kv.end for kv in self.layers)
+        count = min(room, self._width - self.length, MAX_STEPS_ON)
+        by_group = dict(zip(self._groups, self.layers, strict=True))
+        table = np.stack([kv.later_counters(count) for kv in by_group.values()], 1)
+        on_device = upload(table, self.counters.device)
+        return ((table[step], on_device[step]) for step in range(count))
 
     def _split(self, inputs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the decoder's own arguments, and those that describe any encoder's input."""

@@ -32,6 +32,8 @@ _STEP_METHODS = (
     "_update_model_kwargs_for_generation",
     "_has_unfinished_sequences",
 )
+# Whisper's counts its positions from the mask, which comes to the same.
+_PLAIN_STEP_HOMES = {generation.__name__, "transformers.models.whisper.modeling_whisper"}
 _MODEL_PROPERTIES = ("device", "dtype", "is_remote_code", "is_custom_code")
 _CACHE_METHODS = (
     *("update", "lazy_initialization", "get_seq_length", "get_mask_sizes", "get_query_offset"),
@@ -129,6 +131,13 @@ def has_own_steps(model: Any) -> bool:
     names = (*_STEP_METHODS, "_prefill", "_reorder_cache")
     own = [vars(model)[name] for name in names if name in vars(model)]
     return any(map(is_foreign, own)) or bool(guard_for(((type(model), names),)).replaced)
+
+
+def steps_plainly(model: Any) -> bool:
+    """Whether a step's inputs are the last one's, with a new token, position and masked column."""
+    names = _STEP_METHODS[:2]
+    homes = {home_of(inspect.unwrap(getattr(type(model), name))) for name in names}
+    return homes <= _PLAIN_STEP_HOMES and not instance_override(model, names)
 
 
 def runs_user_code(callback: Any, model: nn.Module) -> bool:

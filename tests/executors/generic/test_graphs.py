@@ -12,6 +12,7 @@ import transformers
 import hfaccel
 from hfaccel.engine import traced_graph
 from hfaccel.executors.generic import dense_cache
+from hfaccel.patches.call.generic.batch import DenseBatch
 from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.changes import calling
 from tests.helpers.pairs import (
@@ -393,3 +394,17 @@ def test_trained_gpt2():
     expected = [generate(model, **mode) for mode in modes]
     assert_same([generate(hfaccel.patch(model), **mode) for mode in modes], expected)
     assert_replayed(model)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gemma3_text"])
+@pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=str)
+def test_steps_follow_one_another_without_the_models_call(kind, mode, monkeypatch):
+    """The window passes its slack, and the buffers have to grow."""
+    monkeypatch.setattr(dense_cache, "SLIDING_SLACK", 12)
+    monkeypatch.setattr(dense_cache, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(dense_cache, "MIN_SPARE_COLUMNS", 24)
+    calls, run = [], DenseBatch.run
+    monkeypatch.setattr(DenseBatch, "run", lambda *args: calls.append(None) or run(*args))
+    pair = Pair(text_model(kind), hfaccel.patch(text_model(kind), executor="generic"))
+    check(pair, **text_prompts(9, 4), **mode, max_new_tokens=60)
+    assert hfaccel.report(pair.fast).steps >= 59 and len(calls) < 30

@@ -32,6 +32,8 @@ class DenseBatch:
     num_columns: int = 0  # In the cache.
     # The fields of the latest pass's output that are wanted besides the logits.
     layer_outputs: dict[str, Any] = field(default_factory=dict)
+    # Columns that steps have added to the cache, and that `input_ids` and `kwargs` still lack.
+    _later_ids: list[Tensor] = field(default_factory=list, init=False)
 
     def __len__(self) -> int:
         return len(self.input_ids)
@@ -67,18 +69,35 @@ class DenseBatch:
         count = new_ids.shape[1]
         self.skip(new_ids[:, :-1])
         self.input_ids = torch.cat([self.input_ids, new_ids[:, -1:]], dim=-1)
-        self.num_columns += 1
         inputs = self.model.prepare_inputs_for_generation(
             self.input_ids, next_sequence_length=count, **self.kwargs
         )
         if count > 1 and "logits_to_keep" in inputs:
             inputs["logits_to_keep"] = count
         outputs = forward(inputs | {"return_dict": True})
+        self.num_columns += 1
         self._take(outputs, dict(self.kwargs))
         return _sampled_dtype(outputs.logits[:, -count:])
 
+    def note_step(self, new_ids: Tensor, logits: Tensor) -> Tensor:
+        """Count a column, [rows, 1], whose step needed no arguments. Returns as `run` does."""
+        self._later_ids.append(new_ids)
+        self.num_columns += 1
+        return _sampled_dtype(logits)
+
+    def settle(self) -> None:
+        """Bring the arguments and the cache's layers up to date."""
+        self.dense.settle()
+        if count := len(self._later_ids):
+            self.input_ids = torch.cat([self.input_ids, *self._later_ids], dim=-1)
+            self._later_ids = []
+            self.kwargs = self.model._update_model_kwargs_for_generation(
+                CausalLMOutputWithPast(), dict(self.kwargs), self.dense.cross is not None, count
+            )
+
     def skip(self, new_ids: Tensor) -> None:
         """Extend the arguments alone, a column at a time, or token types would be copied."""
+        self.settle()
         for column in range(new_ids.shape[1]):
             self.input_ids = torch.cat([self.input_ids, new_ids[:, column, None]], dim=-1)
             self.kwargs = next_kwargs(self.model, CausalLMOutputWithPast(), dict(self.kwargs))
@@ -88,6 +107,7 @@ class DenseBatch:
         """Let these rows attend to nothing, and keep their positions within any table."""
         if self.dense.cross:  # The mask is the encoder's, and no row outlasts the others.
             return
+        self.settle()
         if (mask := self.kwargs.get("attention_mask")) is not None:
             mask[rows.to(mask.device), :-1] = 0
         if (positions := self.kwargs.get("position_ids")) is not None:
@@ -129,6 +149,8 @@ def gather(
     parts: dict[DenseBatch, list[int]], num_columns: int, limit: int, consumes: bool = True
 ) -> DenseBatch:
     """Make a batch of some rows of others, with their last columns in line."""
+    for batch in parts:
+        batch.settle()
     first = next(iter(parts))
     indices = [upload(np.array(rows), first.input_ids.device) for rows in parts.values()]
     caches = [Rows(batch.cache, index) for batch, index in zip(parts, indices, strict=True)]

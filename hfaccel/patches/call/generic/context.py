@@ -119,8 +119,8 @@ class GenericCall(CallContext):
         return report_of(self.runner, self.usage, notes)
 
     def close(self, has_failed: bool) -> None:
-        if self._batch and self._dense.can_rewind():  # A pass may have run ahead.
-            self._dense.rewind(max(self.cache.get_seq_length() - self._first_row.seq_len, 0))
+        if self._batch and self.runner.may_run_ahead:
+            self._dense.rewind(self._batch.num_columns - self._first_row.seq_len)
         self.runner.memory.close(self.arguments.cache_is_kept)
         if self.arguments.cache_is_supplied or (self.arguments.cache_is_kept and not has_failed):
             self._dense.compact()
@@ -160,6 +160,7 @@ class GenericCall(CallContext):
         self.runner.memory.place(sequences, batch)
         self._batch = batch if self.arguments.cache_is_kept else None
         self._first_row = sequences[0]
+        self.runner.may_run_ahead = self._batch is None or self._dense.can_rewind()
         return sequences, logits
 
     def queue(self, call: Call, tokens_left: float) -> list[Sequence] | None:
@@ -225,7 +226,7 @@ class GenericCall(CallContext):
     def _prepare_runner(self, call: Call) -> None:
         runner = self.runner
         runner.pad_token_id = self.arguments.pad_token_id or 0
-        runner.cache_is_kept = self.arguments.cache_is_kept
+        runner.steps_plainly &= not any(name.endswith("token_type_ids") for name in call.kwargs)
         runner.memory.budget.limit = self.options.kv_memory or math.inf
         runner.memory.rows_can_leave = (
             self.plan.allows(Saving.LEAVE) and self.arguments.num_rows > 1

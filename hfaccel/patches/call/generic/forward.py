@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+
 from hfaccel.engine import graph_capture
 from hfaccel.engine.traced_graph import TracedGraph
 from hfaccel.errors import NO_REMEDY, Uncapturable
@@ -84,6 +86,12 @@ class GenericForward:
             output = executor.run(kwargs)
         self.has_used_cache = self.has_used_cache or executor.cache.was_used
         return output
+
+    def step_on(self, dense: DenseCache, tokens: Tensor) -> Tensor | None:
+        """Replay the next step without the model's call, if nothing can have come between."""
+        if self.graph is None or self.has_callbacks or dense is not self.executor.cache:
+            return None
+        return self.graph.step_on(tokens)
 
     def _graph_for(self, inputs: dict[str, Any]) -> TracedGraph | None:
         if (graph := self.graph) and (self._has_changed(graph) or not graph.load(inputs)):

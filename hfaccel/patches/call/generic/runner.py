@@ -27,6 +27,7 @@ from hfaccel.patches.call.generic.forward import GenericForward
 from hfaccel.patches.call.generic.memory import DenseMemory
 from hfaccel.patches.call.serving import serving
 from hfaccel.patches.compat.outer_call import autocast_on
+from hfaccel.patches.compat.stock_code import steps_plainly
 from hfaccel.patches.model.state import PatchState
 
 
@@ -52,7 +53,8 @@ class DenseRunner(Runner):
         # Makes the batch that computes some prompts.
         self.new_batch: Callable[[list[Sequence]], DenseBatch]
         self.new_batch = lambda sequences: left_padded(model, cache_keyword, sequences)
-        self.cache_is_kept = False  # So a pass that ran ahead has to be taken back.
+        self.steps_plainly = steps_plainly(model)
+        self.may_run_ahead = True  # Cleared if the cache is kept, and cannot take a pass back.
         self._may_draft = True
         self._trusts_drafts = False
         self._verified: Tensor | None = None  # The logits of the draft that was vetted last.
@@ -81,9 +83,7 @@ class DenseRunner(Runner):
         """A pass that nobody wants must not meet a position that the model lacks."""
         graph = self.forward.graph
         batch = self.memory.batch
-        if graph is None or batch is None:
-            return False
-        if self.cache_is_kept and not batch.dense.can_rewind():
+        if graph is None or batch is None or not self.may_run_ahead:
             return False
         return graph.step.changes_only_the_cache and batch.num_columns < self.facts.max_columns
 
@@ -113,7 +113,11 @@ class DenseRunner(Runner):
             tokens = tokens.new_full((len(batch), 1), self.pad_token_id).index_copy_(
                 0, rows, tokens
             )
-        logits = batch.run(tokens, self._forward_of(batch))
+        may_step_on = self.steps_plainly and not batch.layer_outputs
+        if may_step_on and (logits := self.forward.step_on(batch.dense, tokens)) is not None:
+            logits = batch.note_step(tokens, logits)
+        else:
+            logits = batch.run(tokens, self._forward_of(batch))
         if step.number == 0 or (memory.budget.limit < math.inf and not memory.pads_anew):
             memory.count()
         return logits if rows is None else logits.index_select(0, rows.to(logits.device))
@@ -189,6 +193,7 @@ class DenseRunner(Runner):
         self.forward.use(batch.dense)
         layers = batch.dense.filled_layers()
         ends = [kv.end for kv in layers]
+        batch.settle()
         trial = copy.copy(batch)
         snapshot = Snapshot()
         with SWITCH_LOCK:

@@ -30,6 +30,7 @@ class Candidates(NamedTuple):
 class Choice(NamedTuple):
     tokens: Tensor  # [rows]
     parents: Tensor  # [rows] The beam, of its own prompt, that each row continues.
+    rows: Tensor  # [rows] That beam's row.
     read_candidates: Callable[[], Candidates]  # It waits for the device.
 
 
@@ -61,6 +62,7 @@ class RunningBeams:
         self._scores = torch.full(shape, float(RULED_OUT), dtype=torch.float32, device=device)
         self._scores[:, 0] = 0  # All beams begin alike, so only one may be extended.
         self._first_rows = np.arange(0, len(input_ids), config.num_beams)[:, None]
+        self._own_prompts = torch.arange(len(input_ids), device=device) // shape[1] * shape[1]
         # Enough that all beams can go on, even if each one's best tokens end it.
         eos_count = 0 if config._eos_token_tensor is None else len(config._eos_token_tensor)
         self._count = config.num_beams * (1 + max(1, eos_count))
@@ -70,14 +72,15 @@ class RunningBeams:
         self.num_columns += 1
         return self._choice(self._choose(scores, all_scores), scores.shape[1])
 
-    def replay(self, logits: Tensor, graphs: Graphs) -> Choice | None:
-        """Do as `extend` does with these logits' log-softmax, from a graph. None if it cannot."""
-        is_plain = self._is_capturable and not (self._keeps_ids or self.config.do_sample)
+    def replay(self, values: Tensor, are_logits: bool, graphs: Graphs) -> Choice | None:
+        """Do as `extend` does with these scores or logits, from a graph. None if it cannot."""
+        is_plain = self._is_capturable and not (self.stopping.called or self.config.do_sample)
         if not is_plain or not self._is_warm or self.stopping.reached(self.num_columns + 1):
             return None
         device = self._scores.device  # The head may be on another.
         if self._graph is None:
-            self._logits = torch.empty_like(logits, dtype=torch.float32, device=device)
+            self._values = torch.empty_like(values, dtype=torch.float32, device=device)
+            self._are_logits = are_logits
         with graphs.turn(device):
             try:
                 if self._graph is None:
@@ -85,14 +88,18 @@ class RunningBeams:
             except Uncapturable:
                 self._is_capturable = False
                 return None
-            self._logits.copy_(logits)
+            self._values.copy_(values)
             self._graph.replay()
             self.num_columns += 1
             chosen = self._chosen._replace(rows=self._chosen.rows.clone())
-            return self._choice(chosen, logits.shape[1])
+            return self._choice(chosen, values.shape[1])
 
     def _choose_in_graph(self, is_warm_up: bool) -> Any:
-        return None if is_warm_up else self._choose(self._logits.log_softmax(-1), None)
+        if is_warm_up:
+            return None
+        return self._choose(
+            self._values.log_softmax(-1) if self._are_logits else self._values, None
+        )
 
     def _choose(self, scores: Tensor, all_scores: Any) -> _Chosen:
         num_prompts, num_beams = self._scores.shape
@@ -100,7 +107,7 @@ class RunningBeams:
         totals = (scores + self._scores.view(-1, 1)).reshape(num_prompts, -1)
         best, places = self._sample(totals) if self.config.do_sample else totals.topk(self._count)
         tokens = places % vocab_size
-        if self._keeps_ids:
+        if self.stopping.called:
             by_prompt = self.input_ids.reshape(num_prompts, num_beams, -1)
             pasts = by_prompt.take_along_dim(places[..., None] // vocab_size, 1)
             ids = torch.cat([pasts, tokens[..., None]], 2)
@@ -112,8 +119,6 @@ class RunningBeams:
             if (eos_token_ids := self.stopping.eos_token_ids()) is not None:
                 stops |= (tokens[..., None] == eos_token_ids).any(-1)
         running_scores, kept = torch.add(best, stops, alpha=float(RULED_OUT)).topk(num_beams)
-        if self._keeps_ids:
-            self.input_ids = ids.take_along_dim(kept[..., None], 1).flatten(0, 1)
         chosen = places.gather(1, kept).view(-1)
         bits = best.float().view(torch.int32)
         self._is_warm = True
@@ -125,6 +130,10 @@ class RunningBeams:
         self._scores.copy_(chosen.scores)
         read = start_reading(chosen.candidates)
         count = self._count
+        tokens, parents = chosen.rows
+        rows = parents + self._own_prompts
+        if self._keeps_ids:
+            self.input_ids = torch.cat([self.input_ids.index_select(0, rows), tokens[:, None]], 1)
 
         def candidates() -> Candidates:
             values = read()
@@ -134,7 +143,7 @@ class RunningBeams:
             rows = beams + self._first_rows
             return Candidates(best, tokens, rows, stops == 1, values[:, 3 * count :])
 
-        return Choice(chosen.rows[0], chosen.rows[1], candidates)
+        return Choice(tokens, parents, rows, candidates)
 
     def _sample(self, totals: Tensor) -> tuple[Tensor, Tensor]:
         """Return what `topk` would, from stock's own step: releases differ in their order."""

@@ -26,6 +26,7 @@ def beam_loop(context: CallContext, call: Call) -> Any:
     device = input_ids.device
     prompts = input_ids[:: config.num_beams]
     max_steps = whole_length(config.max_length) - input_ids.shape[1]
+    graphs = context.state.graphs
     outputs = StepOutputs(call)
     processors = call.called(call.processors)
     passes = _passes(context, call, max_steps)
@@ -35,13 +36,17 @@ def beam_loop(context: CallContext, call: Call) -> Any:
 
     while True:
         outputs.add_layers(passes.layer_outputs)
+        choice = None
         may_replay = passes.is_ahead and not outputs.has_scores
-        choice = running.replay(passes.logits, context.state.graphs) if may_replay else None
+        if may_replay and not processors:
+            choice = running.replay(passes.logits, True, graphs)
         if choice is None:
-            logits = passes.logits.to(device, torch.float32, copy=True)
+            logits = passes.logits.to(device, torch.float32, copy=outputs.has_scores)
             scores = processors(running.input_ids, logits.log_softmax(-1))  # [rows, vocab_size]
             outputs.add_scores(logits, scores.clone() if outputs.has_scores else scores)
-            choice = running.extend(scores, outputs.scores)
+            if may_replay and processors and scores.dtype == torch.float32:
+                choice = running.replay(scores, False, graphs)
+            choice = choice or running.extend(scores, outputs.scores)
         passes.launch(choice, is_last=running.num_columns >= running.stopping.max_length)
         tokens, rows = beams.advance(choice.read_candidates())
         passes.reorder(rows)

@@ -101,8 +101,6 @@ class GenericBeams:
         self._steps = BeamSteps(runner, sequences, Request(context.usage, max_new_tokens=max_steps))
         num_beams = int(call.config.num_beams)
         self._order = BeamOrder(self._batch.dense, num_beams)
-        self._first_rows = torch.arange(len(sequences), device=call.input_ids.device)
-        self._first_rows -= self._first_rows % num_beams
         self.is_ahead = False
 
     @property
@@ -111,8 +109,9 @@ class GenericBeams:
 
     def launch(self, choice: Choice, is_last: bool) -> None:
         batch = self._batch
-        rows = choice.parents + self._first_rows
-        batch.input_ids = batch.input_ids.index_select(0, rows)
+        rows = choice.rows
+        if not self._runner.steps_plainly:  # The model may read more than the last column.
+            batch.input_ids = batch.input_ids.index_select(0, rows)
         if batch.cache is batch.dense.cache:
             self._order.reorder(rows)
         else:  # The model has made one of its own.
