@@ -73,9 +73,9 @@ def generic() -> str:
     return table("Model|Workload|Seconds|Share of floor|Stock, s|Speed-up", rows)
 
 
-def model_types() -> str:
+def model_types(name: str) -> str:
     groups: dict[tuple[str, str, str], list[str]] = {}
-    for x in stored("model_types")["results"]:
+    for x in stored(name)["results"]:
         assert x["same_tokens"], x["type"]
         key = (x["executor"] or "none", "yes" if x["graphs"] else "no", x["reason"])
         groups.setdefault(key, []).append(x["type"])
@@ -286,7 +286,7 @@ def rendered(page: Path) -> str:
         "perplexity": perplexity(),
         "weight_formats": weight_formats(),
         "generic": generic(),
-        "model_types": model_types(),
+        "model_types": model_types("model_types"),
         "fp8_kv": fp8_kv(),
         "first_token": first_token(),
         "tensor_parallel": tensor_parallel(),

@@ -65,6 +65,15 @@ def test_run_patches_and_passes_arguments_and_the_status_through(script):
     assert result.stderr.endswith("hfaccel: 2 calls accelerated, 0 fell back\n")
 
 
+@pytest.mark.exhaustive
+def test_run_patches_whisper_and_counts_a_long_call_once(script):
+    script.write_text(
+        "from tests.contract.test_encoder_decoders import audio, whisper\n"
+        "whisper().generate(**audio(310), return_timestamps=True, max_new_tokens=6)"
+    )
+    assert hfaccel_run(script).stderr.endswith("hfaccel: 1 call accelerated, 0 fell back\n")
+
+
 LIKE_PYTHON = {
     "names": "import sys; print(sys.argv, sys.path[0], __file__, __spec__, __package__, __doc__)",
     "builtins": "print(__builtins__.len('ab'))",

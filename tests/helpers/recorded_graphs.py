@@ -81,9 +81,15 @@ class _RecordOperations(TorchDispatchMode):
                 graph.overwritten += ((x, x.clone()) for x in written)
         result = operation(*args, **kwargs)
         only_allocates = "empty" in operation.__name__
-        if graph and not (operation.is_view or only_allocates):
+        # In inference mode `reshape` and `contiguous` arrive whole, and may copy.
+        is_view = operation.is_view and not _is_copy(result, args[0])
+        if graph and not (is_view or only_allocates):
             graph.add(operation, args, kwargs, () if operation._schema.is_mutable else result)
         return result
+
+
+def _is_copy(result, source):
+    return isinstance(result, Tensor) and result.untyped_storage() is not source.untyped_storage()
 
 
 class _RefuseHostReads(TorchFunctionMode):

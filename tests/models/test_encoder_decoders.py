@@ -13,6 +13,7 @@ import hfaccel
 from hfaccel.executors.generic import rewrites
 from hfaccel.executors.generic.executor import GenericExecutor
 from hfaccel.patches.call.device_rules import without_waits
+from hfaccel.patches.compat.stock_code import loop_guard
 from hfaccel.patches.model.state import PATCH_STATES
 from tests.contract.test_encoder_decoders import FRAMES, TIMESTAMPS_FROM, audio, whisper
 from tests.helpers.encoder_decoders import AUTO_CLASSES, encoder_decoder, sources
@@ -54,7 +55,7 @@ def spy(monkeypatch, owner, name):
     "kind",
     [
         *("moonshine", "vision-encoder-decoder", "encoder-decoder"),
-        *(pytest.param(x, marks=exhaustive) for x in ("mbart", "umt5", "longt5", "t5gemma")),
+        *(pytest.param(x, marks=exhaustive) for x in ("mbart", "umt5", "longt5", "t5gemma2")),
     ],
 )
 def test_other_kinds_decode_from_graphs(kind):
@@ -133,6 +134,7 @@ def test_a_returned_cache_outlives_later_calls_and_goes_on():
     check_scenario(pair_of("t5"), scenario)
 
 
+@exhaustive
 def test_finished_rows_leave(monkeypatch):
     pair = pair_of("bart")
     inputs = sources(pair.stock, *range(3, 43))
@@ -282,15 +284,16 @@ def test_whispers_encoder_is_stock_again_after_unpatch():
     assert type(hfaccel.unpatch(model).get_encoder()) is WhisperEncoder
 
 
-def test_whispers_word_times_with_beams():
+def test_whispers_word_times_with_beams(monkeypatch):
     def scenario(model):
         options = {"return_token_timestamps": True, "return_timestamps": True, "num_beams": 3}
         output = generate(model, **audio(FRAMES, FRAMES), **options)
         return output["sequences"], output["token_timestamps"]
 
-    pair = whispers()
+    pair, products = whispers(), spy(monkeypatch, rewrites, "shared_product")
     check_scenario(pair, scenario)
     assert_replayed(pair.fast)
+    assert products
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -334,6 +337,14 @@ def test_no_step_of_whisper_waits_for_the_card(beams):
     inputs = audio(FRAMES, FRAMES) | {"num_beams": beams, "no_repeat_ngram_size": 3}
     inputs |= {"return_timestamps": True, "force_unique_generate_call": True, "language": "en"}
     assert count_waits(40) == count_waits(10)
+
+
+@exhaustive
+@pytest.mark.filterwarnings("ignore")
+def test_a_loop_of_the_models_own_is_not_replaced():
+    """Some of transformers' speech models have a `_sample` that writes several codes a step."""
+    assert loop_guard(encoder_decoder("bart"), is_beam_search=False)
+    assert loop_guard(object.__new__(transformers.CsmForConditionalGeneration), False) is None
 
 
 @exhaustive

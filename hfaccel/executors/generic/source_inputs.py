@@ -38,7 +38,6 @@ class SourceInputs:
         self, cross: CrossKV, inputs: dict[str, Any], device: torch.device, is_padded: bool
     ) -> None:
         """Raises Uncapturable."""
-        _check_not_empty(inputs)
         self.cross = cross
         self.is_padded = is_padded
         self.is_new = True  # Loaded since the step's conditions were last checked.
@@ -117,7 +116,7 @@ class SourceInputs:
         self.is_new = True
 
 
-def _check_not_empty(inputs: dict[str, Any]) -> None:
+def check_not_empty(inputs: dict[str, Any]) -> None:
     """A row that attends to nothing gets another result from each kernel."""
     mask = inputs.get("attention_mask")
     if isinstance(mask, Tensor) and mask.ndim == 2 and not mask.any(1).all():

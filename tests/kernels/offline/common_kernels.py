@@ -12,6 +12,7 @@ from hfaccel.cache.spec import CacheGroup, CacheSpec
 from hfaccel.executors.generic.fusion import fuse
 from hfaccel.executors.generic.operations import Program
 from hfaccel.executors.generic.recorder import Recorder
+from hfaccel.kernels.attention.dense_beams import reorder_beams
 from hfaccel.kernels.attention.masked import masked_attention
 from hfaccel.kernels.attention.paged_kv import SharedPrefixes
 from hfaccel.kernels.backend import TRITON
@@ -40,6 +41,7 @@ KERNELS = {
     "_multiply_by_expert",
     "_philox_noise",
     "_prefill_attention",
+    "_reorder_beams",
     "_reorder_kv",
     "_rope_and_write_kv",
     "_route",
@@ -104,6 +106,8 @@ def launch_attention(dtype, size, windowed, scales=None, rows=1):
         TRITON.reorder_kv(
             torch.zeros(4, 8, dtype=torch.long), metadata.seq_lens, 4, metadata.layout, 64, None
         )
+        places = torch.zeros(5, dtype=torch.long)
+        reorder_beams([torch.zeros(5, 2, 8, 64, dtype=query.dtype)], places, places, 5, 3)
     query, _ = TRITON.rope_and_write_kv(*operands)
     TRITON.prefill_attention(query, heads, metadata)
     if windowed:

@@ -12,6 +12,7 @@ from hfaccel.engine.traced_graph import TracedGraph
 from hfaccel.errors import NO_REMEDY, Uncapturable
 from hfaccel.executors.generic.dense_cache import DenseCache
 from hfaccel.executors.generic.executor import GenericExecutor
+from hfaccel.executors.generic.source_inputs import check_not_empty
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.patches.call.generic.examination import Facts
 from hfaccel.patches.model.in_flight import state_of
@@ -120,14 +121,16 @@ class GenericForward:
         tensors = look.contents.tensors if look.kept else []
         kept = look.kept.steps if look.kept else None
         given = (executor, inputs, self._state.graphs, kept, tensors, self.has_callbacks)
+        if executor.cache.cross:
+            check_not_empty(inputs)
         pads_source = self._facts.pads_source and executor.cache.cross is not None
         try:
             graph = TracedGraph(*given, pads_source)
         except Uncapturable:
             if not pads_source:
                 raise
-            graph = TracedGraph(*given, pads_source=False)
             self._facts.pads_source = False
+            graph = TracedGraph(*given, pads_source=False)
         self.graph = graph
         if graph.was_traced:
             look.confirm()

@@ -70,6 +70,8 @@ def probe_with_encoder(whole: DenseBatch, forward: Forward) -> Probed:
     """Try the first and the last row of a batch that has not begun. Rows can never join."""
     rows = torch.tensor([0, len(whole) - 1], device=whole.input_ids.device)
     source = {k: x for k, x in whole.kwargs.items() if not k.startswith("decoder_")}
+    # The first pass that collects outputs installs hooks, which could not be undone.
+    source |= {name: False for name in source if name.startswith("output_")}
     cache = copy.deepcopy(whole.cache)
     kwargs = rows_of(source, rows) | {whole.cache_keyword: cache, "use_cache": True}
     ids = whole.input_ids[rows, :1]
