@@ -19,6 +19,7 @@ from hfaccel.patches.model.state import PATCH_STATES, Options, PatchState
 from hfaccel.patches.model.subclasses import swap_class
 from hfaccel.patches.modes.windows import encoder_members, window_encoder
 from hfaccel.quantization.convert import quantize_model
+from hfaccel.quantization.damage import check_undamaged
 from hfaccel.quantization.kv_scales import KVScales, read_kv_scales
 
 Model = TypeVar("Model")
@@ -54,6 +55,7 @@ def patch(
     if (max_kv_bytes := _byte_count("kv_memory", kv_memory)) == 0:
         raise ValueError('kv_memory is 0; give a size such as "20GiB", or None for what is free')
     scales = _kv_scales(inner, kv_cache, kv_scales)
+    check_undamaged(inner)
     warn_if_untested()
     try:
         swaps = _swaps(inner, executor)

@@ -24,12 +24,13 @@ from hfaccel.equivalents import HUB_KERNELS, is_liger_forward, is_liger_rope
 Methods = tuple[tuple[type, tuple[str, ...]], ...]  # Classes, each with some method names.
 
 _FOLLOWED_PACKAGES = (
-    *("transformers", "peft", "hfaccel.models"),
+    *("transformers", "peft", "hfaccel.models", "defuser"),
     *(f"torch.nn.modules.{name}" for name in ("linear", "sparse", "activation", "dropout")),
     *(f"torch.nn.modules.{name}" for name in ("normalization", "conv")),
 )
 _STOCK_PACKAGES = {"transformers", "peft", "hfaccel", "torch", "kernels", "numpy", "packaging"}
 _STOCK_PACKAGES |= {"huggingface_hub"}  # It wraps the methods of transformers' configs.
+_STOCK_PACKAGES |= {"defuser"}  # GPTQModel's experts run its code.
 _STOCK_PACKAGES |= sys.stdlib_module_names - {"unittest"}
 _TORCH_NAMESPACES = (torch, torch.nn, torch.nn.functional)
 # These bind other libraries' kernels to global names, as they are meant to.

@@ -13,7 +13,7 @@ USER_CLASS = "_hfaccel_user_class"  # On the subclasses that `patch` makes.
 # What calling a module runs, and what the forwards that hfaccel stands in for call on `self`.
 MODULE_METHODS = (
     *("forward", "__call__", "_wrapped_call_impl", "_call_impl", "__getattr__"),
-    *("_apply_gate", "_check_forward_args", "_cast_input_dtype"),
+    *("_apply_gate", "_check_forward_args", "_cast_input_dtype", "forward_routed"),
     *("_norm", "expand_kv", "fix_query_key_value_ordering", "_maybe_slice_kv_shared_inputs"),
     *("get_per_layer_inputs", "project_per_layer_inputs", "recomposition_frequencies"),
     *("get_input_embeddings", "get_placeholder_mask"),
@@ -112,11 +112,15 @@ def is_distributing(forward: Any) -> bool:
 def call_alteration(
     module: nn.Module, may_be_sharded: bool = False, hooks_from: str | None = None
 ) -> str | None:
-    """Describe what has been added to the module's call, if anything. See `has_hooks`."""
+    """Describe what has been added to the module's call, if anything.
+
+    Hooks and a forward that the Python module `hooks_from` defines do not count.
+    """
     if has_hooks(module, hooks_from):
         return "a hook"
     own = instance_forward(module)
-    if own is not None and not (may_be_sharded and is_distributing(own)):
+    is_expected = own is None or home_of(own) == hooks_from
+    if not (is_expected or (may_be_sharded and is_distributing(own))):
         return "a replaced forward"
     if name := replaced_kernel_func(module):
         return f"its own {name}"

@@ -18,6 +18,7 @@ from transformers.utils import find_adapter_config_file, has_file
 import hfaccel
 from hfaccel.cli import CommandError
 from hfaccel.cli.diagnosis import CONFIG_FILES, TOKENIZER_FILES, explained
+from hfaccel.quantization.damage import check_undamaged
 
 # What checkpoints store besides weights: buffers that models now compute, and scales for FP8 KV.
 _NOT_A_WEIGHT = re.compile(
@@ -66,6 +67,8 @@ def load_weights(model_class: Any, name: str, must_be_whole: bool = False, **opt
             f"cannot load {name!r}: shape mismatch: {key} is {list(stored)} in the checkpoint, but"
             f" config.json makes it {list(wanted)}; {len(mismatched)} weights differ in all"
         )
+    with explained(f"cannot load {name!r}"):
+        check_undamaged(model)
     if must_be_whole:
         _check_whole(name, model, outcome["missing_keys"], outcome["unexpected_keys"])
     for record in held:

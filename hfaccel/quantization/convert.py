@@ -10,6 +10,7 @@ from transformers.quantizers import AutoHfQuantizer
 
 from hfaccel.quantization import adapters, compress, deepspeed, mxfp4_experts, scaled
 from hfaccel.quantization.dtensor import is_dtensor, local, split_group
+from hfaccel.quantization.int4_experts import Int4Experts, Int4ExpertsQuantizer
 from hfaccel.quantization.rollback import restored_on_error
 
 FORMATS = (*scaled.FORMATS, *compress.FORMATS, mxfp4_experts.FORMAT, *deepspeed.FORMATS)
@@ -51,11 +52,13 @@ def quantize_model(model: Any, decoder: nn.Module, name: str) -> None:
     with restored_on_error(model, keys):
         config = _convert(model, keys, name)
     model.config.quantization_config = config
-    if name != mxfp4_experts.FORMAT:  # transformers' would save its own layout, and needs the Hub.
-        model.hf_quantizer = AutoHfQuantizer.from_config(
-            config, pre_quantized=name in compress.FORMATS
-        )
-    if name in compress.FORMATS:
+    is_compressed = name in compress.FORMATS
+    if any(isinstance(module, Int4Experts) for module in decoder.modules()):
+        model.hf_quantizer = Int4ExpertsQuantizer(config, pre_quantized=True)
+    # transformers' own for MXFP4 would save its own layout, and needs the Hub.
+    elif name != mxfp4_experts.FORMAT:
+        model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=is_compressed)
+    if is_compressed:
         model.hf_quantizer.compressor.add_decompress_hook(model)
     model.is_quantized, model.quantization_method = True, config.quant_method
 
@@ -69,7 +72,7 @@ def _convert(model: Any, keys: list[str], name: str) -> Any:
     if name == mxfp4_experts.FORMAT:
         return mxfp4_experts.pack_experts(model)
     if name in compress.FORMATS:
-        return compress.compress_linears(model, keys, name)
+        return compress.compress_weights(model, keys, name)
     linears = (path for path, module in model.named_modules() if isinstance(module, nn.Linear))
     config = scaled.scaled_config(name, [x for x in linears if f"{x}.weight" not in keys])
     for key in keys:

@@ -11,11 +11,12 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hfaccel import pickle_aliases
-from hfaccel.kernels.gemm.deepspeed_fp import SCALE_BYTES, encode, group_size
+from hfaccel.kernels.gemm.deepspeed_fp import SCALE_BYTES, encode
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, dequantize_reference
 from hfaccel.kernels.moe.experts import mix_experts_reference
 from hfaccel.kernels.moe.routing import Routing
 from hfaccel.quantization import adapters
+from hfaccel.quantization.formats.stored import Stored, attribute, first_fault
 
 METHOD = "deepspeedfp"
 FORMATS = {"deepspeed-fp8": 8, "deepspeed-fp6": 6}
@@ -48,11 +49,8 @@ class DeepSpeedFPModule(nn.Module):
         super().__init__()
         self.format = config
         self.shapes = {name: tuple(x.shape) for name, x in original.named_parameters(recurse=False)}
-        for name, (*stack, _, _) in self.shapes.items():
-            size = self._group_size(name)
-            count = math.prod(self.shapes[name][-2:]) // size
-            shape = (*stack, count, size * config.bits // 8 + SCALE_BYTES)
-            self.fill(name, torch.empty(shape, dtype=torch.uint8, device="meta"))
+        for name in self.shapes:
+            self.fill(name, torch.empty(self._stored_shape(name), dtype=torch.uint8, device="meta"))
             adapters.mark(self, name, f"deepspeed-fp{config.bits}")
         self.train(original.training)
 
@@ -68,12 +66,19 @@ class DeepSpeedFPModule(nn.Module):
         groups = torch.stack([encode(matrix.view(-1, size), bits) for matrix in matrices])
         return groups if weight.ndim == 3 else groups[0]
 
+    def stored(self) -> list[Stored]:
+        return [
+            attribute(self, name, self._stored_shape(name), torch.uint8) for name in self.shapes
+        ]
+
     def matrix(self, name: str) -> DeepSpeedFPWeight:
-        groups, shape = getattr(self, name), self.shapes[name]
-        values = groups.shape[:-1].numel() * group_size(groups, self.format.bits)
-        if groups.dtype != torch.uint8 or values != math.prod(shape):
-            raise ValueError(f"an expert's quantised weight does not hold {list(shape)} values")
-        return DeepSpeedFPWeight(groups, self.format.bits, shape[-1])
+        return DeepSpeedFPWeight(getattr(self, name), self.format.bits, self.shapes[name][-1])
+
+    def _stored_shape(self, name: str) -> tuple[int, ...]:
+        *stack, out_features, in_features = self.shapes[name]
+        size = self._group_size(name)
+        count = out_features * in_features // size
+        return (*stack, count, size * self.format.bits // 8 + SCALE_BYTES)
 
     def _group_size(self, name: str) -> int:
         out_features, in_features = self.shapes[name][-2:]
@@ -163,10 +168,9 @@ class DeepSpeedFPQuantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         """Check the loaded shapes, which transformers leaves to a quantizer."""
         check_unsharded(model)
-        for module in model.modules():
-            if isinstance(module, DeepSpeedFPModule):
-                for name in module.shapes:
-                    module.matrix(name)
+        for path, module in model.named_modules():
+            if isinstance(module, DeepSpeedFPModule) and (fault := first_fault(module.stored())):
+                raise ValueError(f"the checkpoint is damaged: {path}.{fault}")
         return model
 
 

@@ -13,6 +13,7 @@ from hfaccel.kernels.moe.routing import Routing
 from hfaccel.quantization import adapters
 from hfaccel.quantization.dtensor import is_dtensor
 from hfaccel.quantization.formats import mxfp4
+from hfaccel.quantization.formats.stored import FLOATS, Stored, attribute
 
 FORMAT = "mxfp4"
 _MATRICES = ("gate_up_proj", "down_proj")
@@ -38,14 +39,21 @@ class Mxfp4Experts(nn.Module):
         self.alpha, self.limit = original.alpha, original.limit
         self.train(original.training)
 
+    def stored(self) -> list[Stored]:
+        """List the tensors, with the shapes that the biases imply."""
+        count, hidden = self.down_proj_bias.shape
+        inner = self.gate_up_proj_bias.shape[1] // 2
+        tensors = [attribute(self, "gate_up_proj_bias", (count, 2 * inner), *FLOATS)]
+        for name, sizes in zip(_MATRICES, ((2 * inner, hidden), (hidden, inner)), strict=True):
+            shape = (count, sizes[0], sizes[1] // mxfp4.GROUP_SIZE)
+            tensors.append(attribute(self, f"{name}_blocks", (*shape, 16), torch.uint8))
+            tensors.append(attribute(self, f"{name}_scales", shape, torch.uint8))
+        return tensors
+
     def matrices(self) -> tuple[PackedStack, ...]:
         """Return the gate, up and down weights."""
         gate_up = self.gate_up_proj_blocks, self.gate_up_proj_scales
         down = self.down_proj_blocks, self.down_proj_scales
-        for (blocks, scales), bias in zip((gate_up, down), self.biases(), strict=True):
-            fits = blocks.shape == (*scales.shape, 16) and scales.shape[:2] == bias.shape
-            if not (fits and blocks.dtype == scales.dtype == torch.uint8):
-                raise ValueError("an expert's MXFP4 codes, scales and bias do not fit one another")
         return mxfp4.stack_of(*gate_up, 0), mxfp4.stack_of(*gate_up, 1), mxfp4.stack_of(*down)
 
     def biases(self) -> tuple[Tensor, Tensor]:

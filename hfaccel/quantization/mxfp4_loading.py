@@ -5,6 +5,7 @@ from typing import Any
 from transformers.quantizers import HfQuantizer, auto
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
+from hfaccel.quantization.damage import check_undamaged
 from hfaccel.quantization.dtensor import is_dtensor
 from hfaccel.quantization.mxfp4_experts import FORMAT, Mxfp4Experts, pack_experts
 
@@ -29,10 +30,9 @@ class PackedMxfp4Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         """Check the loaded shapes, which transformers leaves to a quantizer."""
         for module in model.modules():
-            if isinstance(module, Mxfp4Experts):
-                if any(map(is_dtensor, module.parameters())):
-                    raise ValueError("mxfp4 does not work under tensor or expert parallelism")
-                module.matrices()
+            if isinstance(module, Mxfp4Experts) and any(map(is_dtensor, module.parameters())):
+                raise ValueError("mxfp4 does not work under tensor or expert parallelism")
+        check_undamaged(model)
         return model
 
 

@@ -3,17 +3,24 @@
 transformers saves, loads and runs those without hfaccel.
 """
 
+import math
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import TorchAoConfig
 
 from hfaccel.kernels.eight_bit import FP8, FP8_MAX
 from hfaccel.kernels.gemm.weights import ChannelScaledWeight
 from hfaccel.kernels.operands import AllReduce
+from hfaccel.kernels.runtime import ceil_div
+from hfaccel.quantization.formats.stored import FLOATS, Stored
 
 FORMATS = ("fp8", "int8")
+_CLASSES = {  # With the types of their codes.
+    "Float8Tensor": (FP8, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+    "Int8Tensor": (torch.int8,),
+}
 
 
 def scaled_tensor(weight: Tensor, name: str, largest_across: AllReduce | None = None) -> Tensor:
@@ -48,12 +55,27 @@ def is_torchao(tensor: Tensor) -> bool:
     return type(tensor).__module__.startswith("torchao.")
 
 
+def stored_by_torchao(module: Any) -> list[Stored]:
+    """List the tensors inside a linear layer's weight, if that is of `scaled_tensor`'s classes."""
+    weight: Any = module._parameters.get("weight") if type(module._parameters) is dict else None
+    if not (is_torchao(weight) and type(weight).__name__ in _CLASSES):
+        return []
+    if type(module) is not nn.Linear:
+        return []
+    shape = (module.out_features, module.in_features)
+    blocks = math.prod(map(ceil_div, shape, weight.block_size))
+    return [
+        Stored("_weight_qdata", weight.qdata, shape, _CLASSES[type(weight).__name__]),
+        Stored("_weight_scale", weight.scale, blocks, FLOATS),
+    ]
+
+
 def read_channel_scaled(tensor: Any) -> ChannelScaledWeight | None:
     """Return the codes and scales of a torchao tensor, if it is of `scaled_tensor`'s kind.
 
     An int8 tensor's zero points do not count: torchao's own GEMM ignores them.
     """
-    if not is_torchao(tensor) or type(tensor).__name__ not in ("Float8Tensor", "Int8Tensor"):
+    if not is_torchao(tensor) or type(tensor).__name__ not in _CLASSES:
         return None
     codes, scales = tensor.qdata, tensor.scale
     if tensor.act_quant_kwargs is not None or getattr(tensor, "act_pre_scale", None) is not None:

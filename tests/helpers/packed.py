@@ -7,7 +7,7 @@ from hfaccel.kernels.gemm.packed.scaled_bytes import scaled_bytes
 from hfaccel.kernels.gemm.packed.weight import ActivationScheme, PackedWeight, Packing
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, as_packed
 from hfaccel.kernels.moe.operands import ClampedGating, Experts, RoutingRule
-from hfaccel.quantization.formats import awq, bnb, compressed, gptq, mxfp4, nvfp4
+from hfaccel.quantization.formats import awq, bnb, compressed, gptq, mxfp4, mxfp4_hopper, nvfp4
 
 WEIGHT_ONLY = (
     *("w4", "w4-zeros", "w4-channel", "w8-zeros", "gptq", "gptq8", "gptq-ordered", "awq"),
@@ -72,9 +72,9 @@ def _packed_weight(name, outputs, inputs, dtype, group):
 
 
 def packed_experts(name, count, top_k, hidden, inner, dtype, device, group=32):
-    """Experts without a router: gpt-oss's in "mxfp4", and otherwise one weight for each."""
+    """Experts without a router: gpt-oss's in MXFP4's layouts, and otherwise one weight for each."""
     gating = biases = None
-    if name == "mxfp4":
+    if name.startswith("mxfp4"):
         gate_up, down = (
             (
                 torch.randint(
@@ -84,7 +84,7 @@ def packed_experts(name, count, top_k, hidden, inner, dtype, device, group=32):
             )
             for outputs, inputs in ((2 * inner, hidden), (hidden, inner))
         )
-        matrices = (mxfp4.stack_of(*gate_up, 0), mxfp4.stack_of(*gate_up, 1), mxfp4.stack_of(*down))
+        matrices = (_mxfp4(name, *gate_up, 0), _mxfp4(name, *gate_up, 1), _mxfp4(name, *down))
         biases = tuple(torch.randn(count, x, device=device).to(dtype) for x in (2 * inner, hidden))
         gating = ClampedGating(1.702, 1.5)
     else:
@@ -100,6 +100,15 @@ def packed_experts(name, count, top_k, hidden, inner, dtype, device, group=32):
     ]
     table, rule = torch.tensor(addresses, device=device), RoutingRule(top_k, True)
     return Experts(None, matrices, table, True, rule, None, gating, biases)
+
+
+def _mxfp4(name, blocks, exponents, first_row=None):
+    if name == "mxfp4-hopper":
+        lines = blocks.view(len(blocks), blocks.shape[1] // 4, -1)
+        return mxfp4_hopper.stack_of(lines, exponents, first_row)
+    if name == "mxfp4-padded":
+        blocks = torch.nn.functional.pad(blocks, (0, 0, 0, 3))[:, :, :-3]
+    return mxfp4.stack_of(blocks, exponents, first_row)
 
 
 def _expert(name, outputs, inputs, dtype, device, group):

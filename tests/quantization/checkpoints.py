@@ -107,15 +107,15 @@ def pack_experts(folder, name):
     return folder
 
 
-def write_gptqmodel(folder, method, bits=4, desc_act=False):
+def write_gptqmodel(folder, method, bits=4, desc_act=False, model=None):
     """Round a model to the nearest codes, and have GPTQModel pack them."""
     pytest.importorskip("gptqmodel")
     from gptqmodel.nn_modules.qlinear.torch import TorchLinear
     from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear
 
-    model = small_model(attention_bias=True).cpu().half()
+    model = (model or small_model(attention_bias=True)).cpu().half()
     for path, linear in list(model.model.named_modules()):
-        if not isinstance(linear, torch.nn.Linear):
+        if not isinstance(linear, torch.nn.Linear) or linear.out_features % 32:
             continue
         outputs, inputs = linear.weight.shape
         order = torch.randperm(inputs) if desc_act else torch.arange(inputs)

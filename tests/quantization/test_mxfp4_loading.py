@@ -6,13 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import Mxfp4Config
-from transformers.integrations.mxfp4 import Mxfp4GptOssExperts
 from transformers.quantizers import auto
 from transformers.quantizers.quantizer_mxfp4 import Mxfp4HfQuantizer
 
 import hfaccel
 from hfaccel.cli.loading import load_model
-from hfaccel.errors import Unsupported
 from hfaccel.quantization.mxfp4_experts import Mxfp4Experts
 from tests.helpers.models import TINY
 from tests.helpers.pairs import DEVICE, Pair, check, prompts
@@ -62,17 +60,10 @@ def test_codes_of_another_shape_are_refused(folder):
     tensors[BLOCKS] = tensors[BLOCKS][:, :-1].contiguous()
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     # Newer releases of transformers notice it themselves.
-    with pytest.raises((ValueError, RuntimeError), match=r"MXFP4 codes|mismatched_sizes"):
+    with pytest.raises((ValueError, RuntimeError), match=f"{BLOCKS} is|mismatched_sizes"):
         load(folder)
 
 
 def test_the_commands_load_it_packed(folder, monkeypatch):
     monkeypatch.setitem(auto.AUTO_QUANTIZER_MAPPING, "mxfp4", Mxfp4HfQuantizer)
     assert type(experts_of(load_model(str(folder), DEVICE))) is Mxfp4Experts
-
-
-def test_the_hubs_layout_is_told_the_remedy(folder):
-    model = hfaccel.patch(load(folder), executor="fused", strict=True)
-    model.model.layers[0].mlp.experts = Mxfp4GptOssExperts(model.config)
-    with pytest.raises(Unsupported, match=r"register_mxfp4\(\) and load again"):
-        model.generate(**prompts(4), max_new_tokens=2)

@@ -143,6 +143,7 @@ def test_a_scheme_without_a_kernel_stays_packed(tmp_path):
     report = hfaccel.report(pair.fast)
     assert is_packed(pair.fast) and report.executor == "generic"
     assert "dequantize=True" in report.notes[0]
+    assert "2-bit int weights by group of 32, 64 by 64" in report.notes[0]
 
 
 @exhaustive
@@ -158,7 +159,7 @@ def test_a_latent_cache_is_returned_fused_only_if_no_input_is_quantised(name, ex
 def test_the_executor_notes_what_has_no_kernel(tmp_path, launches):
     model = load(write_bitsandbytes(tmp_path, "nf4", False, torch.float32))
     (note,) = FusedExecutor(extract_model(model, Ranks(), None, True)).notes
-    assert note.startswith("Linear4bit has no kernel")
+    assert note.startswith("Linear4bit (bitsandbytes' nf4, 64 by 64) has no kernel")
 
 
 def test_a_hook_on_a_packed_layer_is_called_and_an_edit_is_noticed(tmp_path):

@@ -49,6 +49,7 @@ def test_adapters_stay_as_they_are():
     [
         ("llama", "int4", "multiples"),
         ("mixtral", "fp8-dynamic", "is for linear layers"),
+        ("mixtral", "int4", "multiples"),
         ("llama", "mxfp4", "has none"),
         ("gpt_oss", "mxfp4", "multiples"),
     ],
@@ -89,9 +90,14 @@ def mixtral():
     return small_model("mixtral", **TINY["mixtral"] | {"num_hidden_layers": 2})
 
 
+def wide_mixtral():
+    return small_model("mixtral", **TINY["mixtral"] | {"intermediate_size": 64})
+
+
 # A model, and the function that converts a weight or an expert.
 CONVERSIONS = {
     "int4": (small_model, "hfaccel.quantization.compress._int4"),
+    "int4 experts": (wide_mixtral, "hfaccel.quantization.compress._int4_pieces"),
     "int8": (small_model, "hfaccel.quantization.scaled.scaled_tensor"),
     "mxfp4": (gpt_oss, "hfaccel.quantization.mxfp4_experts._encode_stack"),
     "deepspeed-fp8": (mixtral, "hfaccel.quantization.deepspeed.DeepSpeedFPModule.encoded"),
@@ -119,11 +125,11 @@ def test_weights_that_left_no_room_are_put_back(name, holder, monkeypatch):
     held = list(model.parameters()) if holder == "parameters" else list(model.state_dict().values())
     fail_at_the_fourth_weight(name, monkeypatch)
     with pytest.raises(torch.OutOfMemoryError):
-        hfaccel.quantize(model, name)
+        hfaccel.quantize(model, name.split()[0])
     assert same_state(model, untouched)
     assert {x.data_ptr() for x in model.parameters()} == {x.data_ptr() for x in held}
     check(Pair(untouched, hfaccel.patch(model, executor="fused")), **prompts(5), max_new_tokens=2)
-    assert hfaccel.quantize(model, name).is_quantized
+    assert hfaccel.quantize(model, name.split()[0]).is_quantized
 
 
 @needs_torchao
@@ -131,4 +137,4 @@ def test_weights_that_left_no_room_are_put_back(name, holder, monkeypatch):
 def test_old_weights_are_freed_on_the_way_and_an_error_then_says_so(name, monkeypatch):
     fail_at_the_fourth_weight(name, monkeypatch)
     with pytest.raises(torch.OutOfMemoryError, match="load the model again"):
-        hfaccel.quantize(CONVERSIONS[name][0](), name)
+        hfaccel.quantize(CONVERSIONS[name][0](), name.split()[0])

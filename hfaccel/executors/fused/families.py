@@ -20,6 +20,11 @@ def _stock(name: str, folder: str, **differences: Any) -> Family:
     return Family(name, _home(folder), **differences)
 
 
+def _gptqmodel(folder: str, **classes: str) -> dict[str, str]:
+    """Name the classes with which GPTQModel gives each expert linear layers of its own."""
+    return {part: f"defuser.modeling.unfused_moe.{folder}.{x}" for part, x in classes.items()}
+
+
 # What several families have in common.
 _JOINED_MLP = dict(mlp_linears=("gate_up_proj", "down_proj"), activation="activation_fn")
 _GEMMA = dict(
@@ -70,11 +75,19 @@ FAMILIES = (
         sliding_window=config_window,
         query_growth=settings.ministral3_growth,
     ),
-    _stock("Mixtral", "mixtral", sliding_window=config_window),
+    _stock(
+        "Mixtral",
+        "mixtral",
+        variants=_gptqmodel(
+            "mixtral", SparseMoeBlock="LinearMixtralSparseMoeBlock", MLP="MixtralBlockSparseTop2MLP"
+        ),
+        sliding_window=config_window,
+    ),
     _stock("Qwen2", "qwen2", sliding_window=layer_window),
     _stock(
         "Qwen2Moe",
         "qwen2_moe",
+        variants=_gptqmodel("qwen2_moe", SparseMoeBlock="LinearQwen2MoeSparseMoeBlock"),
         **_QWEN_SHARED_EXPERT,
         sliding_window=settings.mask_window,
         routing=settings.qwen_routing,
@@ -83,6 +96,7 @@ FAMILIES = (
     _stock(
         "Qwen3Moe",
         "qwen3_moe",
+        variants=_gptqmodel("qwen3_moe", SparseMoeBlock="LinearQwen3MoeSparseMoeBlock"),
         sliding_window=config_window,
         qk_norm="per head",
         routing=settings.qwen_routing,
@@ -90,6 +104,7 @@ FAMILIES = (
     _stock(
         "Qwen3Next",
         "qwen3_next",
+        variants=_gptqmodel("qwen3_next", SparseMoeBlock="LinearQwen3NextSparseMoeBlock"),
         **_QWEN_HYBRID | _QWEN_SHARED_EXPERT,
         delta_rule_inputs=("in_proj_qkvz", "in_proj_ba"),
         routing=settings.qwen_routing,
@@ -215,8 +230,8 @@ FAMILIES = (
         "GptOss",
         "gpt_oss",
         classes={"SparseMoeBlock": "GptOssMLP"},
+        variants={"SparseMoeBlock": "transformers.integrations.mxfp4.Mxfp4GptOssMLP"},
         runs_every_layer=True,
-        uncovered=settings.gpt_oss_hub_layout,
         fp32_norms=True,
         rotary_form="pairs",
         sliding_window=layer_window,

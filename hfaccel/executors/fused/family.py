@@ -26,6 +26,8 @@ class Family(NamedTuple):
     task: str | None = "ForCausalLM"  # None for a decoder that only a vision-language model has.
     classes: Mapping[str, str] = {}  # By part, class names that are not the prefix and the part.
     borrowed: Mapping[str, "Family"] = {}  # Parts that are another family's classes.
+    # By part, the full name of a class that a quantised model may have in its place.
+    variants: Mapping[str, str] = {}
 
     # The model
     scaled_embedding: bool = False  # Its class is the family's, and has an `embed_scale`.
@@ -83,7 +85,8 @@ class Family(NamedTuple):
     def defines(self, cls: type, part: str) -> bool:
         """Whether `cls` is the family's own class for this part, such as "MLP"."""
         owner, cls = self.borrowed.get(part, self), unpatched(cls)
-        return cls.__name__ == owner.class_name(part) and cls.__module__ == owner.home
+        names = (f"{owner.home}.{owner.class_name(part)}", self.variants.get(part))
+        return f"{cls.__module__}.{cls.__name__}" in names
 
     def class_name(self, part: str) -> str:
         return self.classes.get(part, self.name + part)

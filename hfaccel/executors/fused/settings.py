@@ -65,13 +65,6 @@ def granite_hybrid_parts(base_model: Any) -> str | None:
     return "a model without RoPE" if base_model.rotary_emb is None else None
 
 
-def gpt_oss_hub_layout(base_model: Any) -> str | None:
-    experts = (getattr(getattr(x, "mlp", None), "experts", None) for x in base_model.layers)
-    if any(type(x).__name__ == "Mxfp4GptOssExperts" for x in experts):
-        return "experts in the Hub kernels' layout; call hfaccel.register_mxfp4() and load again"
-    return None
-
-
 def qwen_routing(block: Any) -> RoutingRule:
     return RoutingRule(block.gate.top_k, block.gate.norm_topk_prob)
 

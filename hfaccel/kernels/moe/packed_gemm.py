@@ -50,6 +50,7 @@ def packed_grouped_gemm(
         GROUP_M=group_m,
         LOAD=weight.format.load,
         UNPACK=weight.format.unpack,
+        OUTPUT_AT=weight.format.output_at,
         PACKING=weight.packing,
         TILE=tile,
         USE_PDL=use_pdl,
@@ -81,6 +82,7 @@ def _packed_grouped_gemm(
     GROUP_M: tl.constexpr,
     LOAD: tl.constexpr,
     UNPACK: tl.constexpr,
+    OUTPUT_AT: tl.constexpr,
     PACKING: tl.constexpr,
     TILE: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -127,6 +129,8 @@ def _packed_grouped_gemm(
     )
 
     n, m = n_start + tl.arange(0, TILE_N)[:, None], tl.arange(0, TILE_M)[None, :]
+    if OUTPUT_AT is not None:
+        n = OUTPUT_AT(n, PACKING)
     acc, pair = sums[0], _pairs(row_tiles[2], row_tile, tl.minimum(m, size - 1), TILE_M)
     if IS_GATE_UP:
         up_acc = sums[1]

@@ -20,13 +20,18 @@ from hfaccel.kernels.gemm.packed.weight import (
     unpack_reference,
 )
 from hfaccel.kernels.runtime import jit, tl
-from hfaccel.quantization.formats.gptq import checked_tensors, load_group, scale_of
+from hfaccel.quantization.formats.gptq import load_group, plain_tensors, scale_of, stored_with
+from hfaccel.quantization.formats.stored import Stored
 
 CLASSES = ("AwqTorchLinear", "AwqGEMMTritonLinear", "AwqGEMMLinear", "TorchAtenAwqLinear")
 
 
+def stored(module: Any) -> list[Stored]:
+    return stored_with(module, (module.in_features, module.out_features * module.bits // 32))
+
+
 def read(module: Any) -> PackedWeight | None:
-    tensors = checked_tensors(module, (module.in_features, module.out_features / 8))
+    tensors = plain_tensors(module)
     if tensors is None or module.bits != 4:
         return None
     shape = (module.out_features, module.in_features)

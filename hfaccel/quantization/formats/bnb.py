@@ -22,27 +22,48 @@ from hfaccel.kernels.gemm.packed.ptx import (
 )
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedFormat, PackedWeight, Packing
 from hfaccel.kernels.runtime import ceil_div, jit, tl
+from hfaccel.quantization.formats.stored import Stored
 
 NESTED_BLOCK = 256  # Scales that share a scale.
 
 
-def read(module: Any) -> PackedWeight | None:
+def stored(module: Any) -> list[Stored]:
     state = getattr(module.weight, "quant_state", None)
     if state is None or getattr(state, "packing_format_for_cpu", False):
-        return None
-    shape, codes = (module.out_features, module.in_features), module.weight.data
-    blocks = ceil_div(shape[0] * shape[1], state.blocksize)
-    if state.shape != shape or 2 * codes.nbytes != shape[0] * shape[1]:
-        return None
-    tensors: tuple[Any, ...] = (codes.view(-1).view(torch.uint8), state.absmax, state.code)
-    wanted = [(blocks, torch.uint8 if state.nested else torch.float32), (16, torch.float32)]
+        return []
+    count = module.out_features * module.in_features
+    blocks = ceil_div(count, state.blocksize)
+    storage = module.weight.quant_storage
+    floats = (torch.float32,)
+    tensors = [
+        Stored("weight", module.weight.data, ceil_div(count, 2 * storage.itemsize), (storage,)),
+        Stored("weight.absmax", state.absmax, blocks, (torch.uint8,) if state.nested else floats),
+        Stored("weight.quant_map", state.code, 16, floats),
+    ]
     if state.nested:
-        if state.state2.blocksize != NESTED_BLOCK or not isinstance(state.offset, Tensor):
+        outer = ceil_div(blocks, state.state2.blocksize)
+        tensors.append(Stored("weight.nested_quant_map", state.state2.code, 256, floats))
+        tensors.append(Stored("weight.nested_absmax", state.state2.absmax, outer, floats))
+    elif state.absmax.dtype == torch.uint8:  # The loader has found nothing to decode them with.
+        tensors.insert(0, Stored("weight.nested_absmax", None, 0, floats))
+    return tensors
+
+
+def read(module: Any) -> PackedWeight | None:
+    state = module.weight.quant_state
+    shape = (module.out_features, module.in_features)
+    if state.shape != shape:
+        return None
+    tensors: tuple[Any, ...] = (
+        module.weight.data.view(-1).view(torch.uint8),
+        state.absmax,
+        state.code,
+    )
+    if state.nested:
+        offset = Stored("offset", state.offset, 1, (torch.float32,))
+        if state.state2.blocksize != NESTED_BLOCK or offset.fault():
             return None
         tensors += (state.state2.code, state.state2.absmax, state.offset)
-        wanted += [(size, torch.float32) for size in (256, ceil_div(blocks, NESTED_BLOCK), 1)]
-    if [(x.numel(), x.dtype) for x in tensors[1:]] != wanted:
-        return None
     # Its fp32, which is the default, gives a half-precision input nothing but other rounding.
     dtype = module.compute_dtype if module.compute_dtype in HALF_DTYPES else None
     return PackedWeight(FORMAT, Packing(4, state.blocksize), shape, tensors, dtype=dtype)

@@ -34,8 +34,9 @@ from hfaccel.kernels.gemm.packed.weight import (
     spread_reference,
     unpack_reference,
 )
-from hfaccel.kernels.runtime import jit, tl
+from hfaccel.kernels.runtime import ceil_div, jit, tl
 from hfaccel.quantization.formats import nvfp4
+from hfaccel.quantization.formats.stored import FLOATS, FP8_OR_CAST, Stored, attribute
 
 _KNOWN_TENSORS = {
     *("weight", "weight_packed", "weight_scale", "weight_shape", "weight_zero_point"),
@@ -61,14 +62,51 @@ def is_compressed(module: nn.Module) -> bool:
     )
 
 
+def stored(module: Any) -> list[Stored]:
+    if not (is_compressed(module) and isinstance(module._parameters, dict)):
+        return []
+    scheme = module.quantization_scheme
+    tensors = _stored_weight(module, scheme.weights)
+    is_by_tensor = getattr(scheme.input_activations, "strategy", None) == "tensor"
+    names = ("input_global_scale", "input_scale") if is_by_tensor else ("input_global_scale",)
+    inputs = [attribute(module, x, 1, *FLOATS) for x in names if x in module._parameters]
+    return tensors and tensors + inputs
+
+
+def _stored_weight(module: Any, args: Any) -> list[Stored]:
+    outputs, inputs = shape = (module.out_features, module.in_features)
+    is_packed = "weight_packed" in module._parameters
+    if _is_nvfp4(args) and is_packed:
+        return [
+            attribute(module, "weight_packed", (outputs, inputs // 2), torch.uint8),
+            attribute(module, "weight_scale", (outputs, inputs // nvfp4.GROUP_SIZE), *FP8_OR_CAST),
+            attribute(module, "weight_global_scale", 1, *FLOATS),
+        ]
+    block = _block_of(args)
+    if block is None or getattr(args, "scale_dtype", None) not in (None, *FLOATS):
+        return []
+    blocks = tuple(ceil_div(size, step or size) for size, step in zip(shape, block, strict=True))
+    scales = attribute(module, "weight_scale", blocks, *FLOATS)
+    if not is_packed:
+        dtypes = FP8_OR_CAST if args.type == "float" else (torch.int8, *FLOATS)
+        return [attribute(module, "weight", shape, *dtypes), scales] if args.num_bits == 8 else []
+    if args.type != "int" or 32 % args.num_bits or block[0] != 1:
+        return []
+    per_word = 32 // args.num_bits
+    codes = attribute(module, "weight_packed", (outputs, ceil_div(inputs, per_word)), torch.int32)
+    zeros_shape = (ceil_div(outputs, per_word), blocks[1])
+    zeros = attribute(module, "weight_zero_point", zeros_shape, torch.int32)
+    return [codes, scales] if args.symmetric else [codes, scales, zeros]
+
+
 def read(module: Any) -> PackedWeight | None:
     """Read an `nn.Linear`."""
     tensors: Any = module._parameters
-    if not (is_compressed(module) and _has_known_tensors(module) and _is_enabled(module)):
+    if not (_has_known_tensors(module) and _is_enabled(module)):
         return None
     scheme = module.quantization_scheme
     rounding = _input_rounding(module)
-    if rounding is None or scheme.output_activations or "weight_scale" not in tensors:
+    if rounding is None or scheme.output_activations:
         return None
     if _is_nvfp4(scheme.weights):
         return _read_nvfp4(tensors, rounding)
@@ -77,7 +115,7 @@ def read(module: Any) -> PackedWeight | None:
     if "weight_packed" in tensors:
         return None if rounding.activations else _read_words(module, scheme.weights, block)
     codes, scales = (tensors.get(x) for x in ("weight", "weight_scale"))
-    if "weight_zero_point" in tensors or scheme.weights.num_bits != 8 or codes.dtype == torch.uint8:
+    if "weight_zero_point" in tensors:
         return None
     return scaled_bytes(codes, scales, block, *rounding)
 
@@ -176,28 +214,13 @@ def _read_nvfp4(tensors: Any, rounding: InputRounding) -> PackedWeight | None:
 
 
 def _read_words(module: Any, args: Any, block: tuple[int, int]) -> PackedWeight | None:
-    if args.type != "int" or args.num_bits not in (4, 8) or block[0] != 1:
+    shape = (module.out_features, module.in_features)
+    group_size = block[1] or shape[1]
+    tensors = (module.weight_packed, module.weight_scale)
+    if args.num_bits not in (4, 8) or shape[1] % group_size or tensors[1].dtype not in SCALE_DTYPES:
         return None
-    out_features, in_features, per_word = (
-        module.out_features,
-        module.in_features,
-        32 // args.num_bits,
-    )
-    group_size, held = block[1] or in_features, module._parameters
-    tensors = (held["weight_packed"], held["weight_scale"], held.get("weight_zero_point"))
-    tensors = tensors[: 2 if args.symmetric else 3]
-    groups = in_features / group_size
-    shapes = (
-        (out_features, in_features / per_word),
-        (out_features, groups),
-        (out_features / per_word, groups),
-    )
-    if any(x is None or x.shape != shape for x, shape in zip(tensors, shapes, strict=False)):
-        return None
-    if tensors[1].dtype not in SCALE_DTYPES or any(x.dtype != torch.int32 for x in tensors[::2]):
-        return None
-    packing = Packing(args.num_bits, group_size)
-    return PackedWeight(FORMAT, packing, (out_features, in_features), tensors)
+    zeros = () if args.symmetric else (module.weight_zero_point,)
+    return PackedWeight(FORMAT, Packing(args.num_bits, group_size), shape, tensors + zeros)
 
 
 def _dequantize_reference(weight: PackedWeight) -> Tensor:

@@ -14,19 +14,52 @@ from hfaccel.guards import home_of
 from hfaccel.kernels.eight_bit import FP8
 from hfaccel.kernels.gemm.packed.scaled_bytes import scaled_bytes
 from hfaccel.kernels.gemm.packed.weight import ActivationScheme, PackedStack, PackedWeight
+from hfaccel.kernels.runtime import ceil_div
+from hfaccel.quantization.dtensor import is_dtensor
+from hfaccel.quantization.formats.stored import FLOATS, Stored, attribute
 
 HOME = "transformers.integrations.finegrained_fp8"
 BLOCK = (128, 128)
 WHOLE = (0, 0)
+_EXPONENT_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
 # With any of these, experts compute something other than activation(gate) * up.
 _GATING_OPTIONS = ("limit", "swiglu_alpha", "gate_softcap")
+
+
+def stored(module: Any) -> list[Stored]:
+    if module.weight.dtype in FLOATS:  # It then multiplies as a plain linear does.
+        return []
+    tensors = _stored_matrix(module, "weight", (module.out_features, module.in_features))
+    if module.activation_scale is not None:
+        tensors.append(attribute(module, "activation_scale", 1, *FLOATS))
+    return tensors
+
+
+def stored_by_experts(module: Any) -> list[Stored]:
+    is_plain_fp8 = module.has_gate and module.down_proj.dtype not in (torch.int8, *FLOATS)
+    # Under tensor parallelism, the sizes may be one rank's or all ranks'.
+    if not is_plain_fp8 or not module.block_size or is_dtensor(module.down_proj):
+        return []
+    count = module.num_experts
+    hidden = module.hidden_dim
+    inner = module.intermediate_dim
+    if inner % module.block_size[0]:  # Checkpoints differ in where up's scales then begin.
+        return []
+    gate_up = _stored_matrix(module, "gate_up_proj", (count, 2 * inner, hidden))
+    return gate_up + _stored_matrix(module, "down_proj", (count, hidden, inner))
+
+
+def _stored_matrix(module: Any, name: str, shape: tuple[int, ...]) -> list[Stored]:
+    blocks = (*shape[:-2], *map(ceil_div, shape[-2:], module.block_size or shape[-2:]))
+    scales = attribute(module, f"{name}_scale_inv", blocks, *FLOATS, *_EXPONENT_DTYPES)
+    return [attribute(module, name, shape, FP8), scales]
 
 
 def read(module: Any) -> PackedWeight | None:
     """Read an `FP8Linear`."""
     block = tuple(module.block_size or WHOLE)
     input_scale = module.activation_scale
-    if input_scale is not None and (block != WHOLE or input_scale.numel() != 1):
+    if input_scale is not None and block != WHOLE:
         return None
     weight = _weight_of(module.weight, module.weight_scale_inv, block)
     if weight and input_scale is not None and uses_static_scale(weight.device):

@@ -28,46 +28,66 @@ from hfaccel.kernels.gemm.packed.weight import (
     Packing,
     unpack_reference,
 )
-from hfaccel.kernels.runtime import jit, tl
+from hfaccel.kernels.runtime import ceil_div, jit, tl
+from hfaccel.quantization.formats.stored import FLOATS, Stored, attribute
 
 CLASSES = ("TorchLinear", "TritonV2Linear", "TorchAtenLinear")
-_ORDERS = WeakIdKeyDictionary()  # By `g_idx`: its state, and what `_order_of` found.
+HELD_LOOP = "linear_loop"  # The experts implementation that calls the holders' layers.
+_EXPERTS_HOME = "defuser.modeling.moe_experts_interface"
+_ORDERS = WeakIdKeyDictionary()  # By `g_idx`: its state, and what `is_reordered` found.
+
+
+def stored(module: Any) -> list[Stored]:
+    words = module.in_features * module.bits // 32
+    tensors = stored_with(module, (words, module.out_features))
+    return tensors and [*tensors, attribute(module, "g_idx", (module.in_features,), torch.int32)]
+
+
+def stored_with(module: Any, codes_shape: tuple[int, int]) -> list[Stored]:
+    """List a GPTQModel layer's codes, scales and zero points, unless it has rearranged them."""
+    outputs = module.out_features
+    is_repacked = getattr(module, "_cpu_transformed", False) or getattr(module, "planar", False)
+    is_ragged = module.in_features * module.bits % 32 or outputs * module.bits % 32
+    if is_repacked or is_ragged or module.pack_dtype != torch.int32:
+        return []
+    groups = ceil_div(module.in_features, module.group_size)
+    return [
+        attribute(module, "qweight", codes_shape, torch.int32),
+        attribute(module, "scales", (groups, outputs), torch.float16, *FLOATS),
+        attribute(module, "qzeros", (groups, outputs * module.bits // 32), torch.int32),
+    ]
 
 
 def read(module: Any) -> PackedWeight | None:
-    if getattr(module, "planar", False) or module.bits not in (4, 8):
-        return None
-    shape = (module.in_features * module.bits / 32, module.out_features)
-    tensors, groups = checked_tensors(module, shape), module.g_idx
-    if tensors is None or groups.shape != (module.in_features,) or groups.dtype != torch.int32:
-        return None
-    order = _order_of(groups, module.group_size)
-    if order is None:
+    tensors = plain_tensors(module)
+    if tensors is None or module.bits not in (4, 8) or (order := is_reordered(module)) is None:
         return None
     packing = Packing(module.bits, module.group_size)
     shape = (module.out_features, module.in_features)
-    return PackedWeight(FORMAT, packing, shape, (*tensors, groups) if order else tensors)
+    return PackedWeight(FORMAT, packing, shape, (*tensors, module.g_idx) if order else tensors)
 
 
-def checked_tensors(module: Any, shape: tuple[float, float]) -> tuple[Tensor, ...] | None:
+def is_expert_holder(module: Any) -> bool:
+    """Whether GPTQModel has put it into a module of stacked experts, for one expert's layers."""
+    cls = type(module)
+    return (cls.__module__, cls.__name__) == (_EXPERTS_HOME, "_ExpertContainer")
+
+
+def plain_tensors(module: Any) -> tuple[Tensor, ...] | None:
     """Return a GPTQModel layer's codes, scales and zero points, if it only multiplies by them."""
     extras = ("adapter", "online_full_had", "online_partial_had")
-    if any(getattr(module, name, None) for name in extras):
+    if any(getattr(module, x, None) for x in extras) or module.scales.dtype not in HALF_DTYPES:
         return None
-    codes, scales, zeros = tensors = (module.qweight, module.scales, module.qzeros)
-    if not all(isinstance(x, Tensor) for x in tensors):
-        return None
-    groups, out_features = -(-module.in_features // module.group_size), module.out_features
-    shapes = (shape, (groups, out_features), (groups, out_features * module.bits / 32))
-    fits = (codes.shape, scales.shape, zeros.shape) == shapes and scales.dtype in HALF_DTYPES
-    return tensors if fits and codes.dtype == zeros.dtype == torch.int32 else None
+    return module.qweight, module.scales, module.qzeros
 
 
-def _order_of(groups: Tensor, group_size: int) -> bool | None:
+def is_reordered(module: Any) -> bool | None:
     """Say whether the inputs are reordered, or None if one has no valid group.
 
     The layer's `desc_act` does not tell. Looking waits for the card, so the answer is kept.
     """
+    groups = module.g_idx
+    group_size = module.group_size
     state = (groups.data_ptr(), 0 if groups.is_inference() else groups._version, group_size)
     if _ORDERS.get(groups, (None,))[0] != state:
         own, plain = groups.cpu(), torch.arange(len(groups), device="cpu") // group_size

@@ -29,7 +29,9 @@ def stack_of(blocks: Tensor, exponents: Tensor, first_row: int | None = None) ->
     """Describe experts' matrices, or every second row of them from `first_row` on."""
     if first_row is not None:
         blocks, exponents = blocks[:, first_row::2], exponents[:, first_row::2]
-    packing = Packing(4, GROUP_SIZE, kind="" if first_row is None else "interleaved")
+    packing = Packing(4, GROUP_SIZE, row_stride=2 * blocks.stride(1))
+    if first_row is not None:
+        packing = packing._replace(kind="interleaved")
     shape = (blocks.shape[1], blocks.shape[2] * GROUP_SIZE)
     return PackedStack(PackedWeight(FORMAT, packing, shape, (blocks, exponents)))
 
@@ -48,9 +50,19 @@ def encode(matrix: Tensor) -> tuple[Tensor, Tensor]:
     return codes[..., ::2] | codes[..., 1::2] << 4, (exponent[..., 0] + _BIAS).to(torch.uint8)
 
 
+def decode(codes: Tensor, exponents: Tensor) -> Tensor:
+    """Return one matrix in fp32."""
+    values = unpack_fp4_reference(codes).view(*exponents.shape, GROUP_SIZE)
+    return values.ldexp(exponents[..., None].int() - _BIAS).flatten(1)
+
+
 def _dequantize_reference(weight: PackedWeight) -> Tensor:
-    blocks, exponents = weight.tensors
-    return unpack_fp4_reference(blocks).ldexp(exponents[..., None].int() - _BIAS).flatten(1)
+    return decode(*weight.tensors)
+
+
+@jit()
+def scale_pair(exponent: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return pair_of((exponent.to(tl.int32) << 23).to(tl.float32, bitcast=True), DTYPE)
 
 
 @jit()
@@ -67,7 +79,7 @@ def _load(
     for row in tl.static_range(ROWS):
         stored_row = 2 * (n + row) if PACKING.kind == "interleaved" else n + row
         exponent = tl.load(tensors[1] + stored_row * (K // 32) + (k >> 5))
-        loaded += ((load_run(tensors[0], stored_row, k, K, 4), exponent),)
+        loaded += ((load_run(tensors[0], n + row, k, PACKING.row_stride, 4), exponent),)
     return loaded
 
 
@@ -83,8 +95,7 @@ def _unpack(
     DTYPE: tl.constexpr,
 ) -> tl.tuple:
     values = fp4_values(loaded[ROW][0][PART], DTYPE)
-    scale = (loaded[ROW][1].to(tl.int32) << 23).to(tl.float32, bitcast=True)
-    return scaled(values, pair_of(scale, DTYPE), DTYPE)
+    return scaled(values, scale_pair(loaded[ROW][1], DTYPE), DTYPE)
 
 
 FORMAT = PackedFormat(_dequantize_reference, _load, _unpack)

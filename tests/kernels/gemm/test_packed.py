@@ -246,6 +246,12 @@ def test_experts_round_the_inputs_of_both_products(tokens, skinny, dtype):
     ("name", "dtype", "tokens", "skinny"),
     [
         ("mxfp4", BF16, 1, True),
+        ("mxfp4-hopper", BF16, 1, True),
+        exhaustive("mxfp4-hopper", FP16, 9, True),
+        exhaustive("mxfp4-hopper", BF16, 40, False),
+        exhaustive("mxfp4-padded", BF16, 2, True),
+        exhaustive("w4", BF16, 3, True),
+        exhaustive("awq", FP16, 3, True),
         ("deepspeed6", BF16, 2, True),
         exhaustive("mxfp4", FP16, 9, True),
         exhaustive("mxfp4", BF16, 40, False),
@@ -256,9 +262,10 @@ def test_experts_round_the_inputs_of_both_products(tokens, skinny, dtype):
     ids=str,
 )
 def test_experts(name, dtype, tokens, skinny):
-    experts = packed_experts(name, 3, 2, 64, 32, dtype, DEVICE)
+    hidden, inner = (192, 64) if name == "mxfp4-hopper" else (64, 32)
+    experts = packed_experts(name, 3, 2, hidden, inner, dtype, DEVICE)
     routing = route_reference(random(tokens, 3, dtype=torch.float32), experts.rule)
-    x, routing = random(tokens, 64, dtype=dtype), routing._replace(topk_ids=routing.topk_ids.int())
+    x = random(tokens, hidden, dtype=dtype)
     actual = apply_experts(x, experts, routing, skinny).sum(0)
     reference, exact = (apply_experts_reference(own, experts, routing)[0] for own in (x, x.float()))
     assert_as_accurate(actual, reference, exact)

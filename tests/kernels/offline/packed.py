@@ -76,6 +76,7 @@ def launch_every_variant():
     launch_layer("nvfp4-inputs", 1, parts=["down"])
     launch_experts("fp8-fine", 8, True)
     launch_experts("mxfp4", 8, False)
+    launch_experts("mxfp4-hopper", 1, True)
     launch_experts("deepspeed6", 8, True)
     matrix = packed_experts("deepspeed6", 2, 2, 1024, 1024, torch.bfloat16, "cpu").matrices[0][0]
     dequantize_packed(as_packed(matrix, torch.bfloat16), torch.bfloat16)

@@ -42,9 +42,15 @@ from hfaccel.kernels.moe.operands import (
 )
 from hfaccel.kernels.operands import AllReduce, Linear, RMSNorm
 from hfaccel.kernels.runtime import upload
+from hfaccel.quantization.damage import stored_by
 from hfaccel.quantization.deepspeed import DeepSpeedFPExperts, DeepSpeedFPLinear
+from hfaccel.quantization.formats import mxfp4_hub
 from hfaccel.quantization.formats.finegrained_fp8 import is_fp8_experts, read_experts
+from hfaccel.quantization.formats.gptq import HELD_LOOP, is_expert_holder
+from hfaccel.quantization.formats.stored import first_fault
+from hfaccel.quantization.int4_experts import Int4Experts
 from hfaccel.quantization.mxfp4_experts import Mxfp4Experts
+from hfaccel.quantization.schemes import describe
 
 
 class _ExpertWeights(NamedTuple):
@@ -55,7 +61,10 @@ class _ExpertWeights(NamedTuple):
 
 def extract_moe(context: Context, block: Any, norm: RMSNorm | None) -> MoE:
     """Extract a sparse block. If the kernels cannot read it, the whole block is opaque."""
-    parts, family = context.children(block, "SparseMoeBlock"), context.family
+    family = context.family
+    # Older releases of transformers give the block a forward of its own for these experts.
+    has_hub_experts = mxfp4_hub.is_hub_experts(block._modules.get("experts", block))
+    parts = context.children(block, "SparseMoeBlock", mxfp4_hub.HOME if has_hub_experts else None)
     if block.training and getattr(block, "jitter_noise", 0):
         raise Unsupported("router jitter is active; call model.eval()")
     router, experts = _extract_router(context, parts[family.router], parts["experts"]), None
@@ -89,7 +98,7 @@ def extract_gemma_moe(context: Context, layer_parts: dict[str, Any]) -> MoE:
     rule = _checked_rule(context, rule, router.out_features)
     experts = _gated_experts(context, layer_parts["experts"], router, rule)
     if experts is None:
-        raise Unsupported(f"no kernel reads a {type(layer_parts['experts']).__name__}")
+        raise Unsupported(f"no kernel reads a {describe(layer_parts['experts'])}")
     return MoE(
         extract_norm(context, layer_parts["pre_feedforward_layernorm_2"]),
         experts,
@@ -100,7 +109,9 @@ def extract_gemma_moe(context: Context, layer_parts: dict[str, Any]) -> MoE:
 
 
 def _extract_router(context: Context, module: Any, experts: Any) -> Linear | None:
-    if isinstance(experts, nn.ModuleList):
+    if isinstance(experts, nn.ModuleList) and not context.family.defines(
+        type(module), "TopKRouter"
+    ):
         return extract_linear(context, module)
     if not context.is_stock(module, "TopKRouter") or instance_forward(module) is not None:
         return None
@@ -140,9 +151,12 @@ def _gated_experts(
         modules, activations = zip(*(mlp_modules(context, x) for x in module), strict=True)
         activation, *others = set(activations)
         weights = None if others else _separate_experts(context, list(modules))
-    elif is_fp8_experts(module):
+    elif is_fp8_experts(module) or type(module) is Int4Experts:
         activation = activation_in(context, module, "act_fn")
-        weights = _fp8_experts(context, module)
+        weights = _packed_stacks(context, module)
+    elif context.is_stock(module, "Experts") and is_expert_holder(module._modules.get("0")):
+        activation = activation_in(context, module, "act_fn")
+        weights = _held_experts(context, module)
     elif isinstance(module, DeepSpeedFPExperts) or context.is_stock(module, "Experts"):
         activation = activation_in(context, module, "act_fn")
         weights = _stacked_experts(context, module)
@@ -158,10 +172,10 @@ def _gated_experts(
 def _clamped_experts(
     context: Context, module: Any, router: Linear, rule: RoutingRule
 ) -> Experts | None:
-    if type(module) is Mxfp4Experts:
+    if type(module) is Mxfp4Experts or mxfp4_hub.is_hub_experts(module):
         return _mxfp4_experts(context, module, router, rule)
     is_own = context.is_stock(module, "Experts") and not liger_layer_of(module)
-    if not is_own or instance_forward(module) is not None:
+    if not is_own or instance_forward(module) is not None or not hasattr(module, "down_proj"):
         return None
     if not all(getattr(module, flag, True) for flag in ("has_bias", "has_gate", "is_transposed")):
         return None
@@ -223,37 +237,58 @@ def _has_packed_kernels(context: Context) -> bool:
     return context.compute_dtype in HALF_DTYPES or backend_for(context.device) is not TRITON
 
 
-def _mxfp4_experts(
-    context: Context, module: Mxfp4Experts, router: Linear, rule: RoutingRule
-) -> Experts | None:
-    if not _reads_packed_stacks(context, module):
+def _held_experts(context: Context, module: Any) -> _ExpertWeights | None:
+    """Extract a module of stacked experts whose stacks GPTQModel has split into linear layers."""
+    if instance_forward(module) is not None or module.config._experts_implementation != HELD_LOOP:
         return None
-    matrices = module.matrices()
-    table = upload(_addresses_of(matrices), context.device)
-    context.graph_key.append(gating := ClampedGating(module.alpha, module.limit))
-    return Experts(router, matrices, table, True, rule, None, gating, module.biases())
-
-
-def _fp8_experts(context: Context, module: Any) -> _ExpertWeights | None:
-    if instance_forward(module) is not None or not _reads_packed_stacks(context, module):
-        return None
-    matrices = read_experts(module)
-    return None if matrices is None else _ExpertWeights(matrices, _addresses_of(matrices), None)
-
-
-def _reads_packed_stacks(context: Context, module: nn.Module) -> bool:
-    """Stand in for experts in a packed format, if the kernels can read their tensors in place."""
     context.stand_in_for(module)
-    held = list(module.parameters())
-    if not all(type(x) is nn.Parameter and x.device == context.device for x in held):
-        return False
-    if not (_has_packed_kernels(context) and all(x.is_contiguous() for x in held)):
-        return False
-    if backend_for(context.device) is TRITON and any(x.data_ptr() % 16 for x in held):
-        return False
-    for tensor in held:
+    holders = [module._modules.get(str(index)) for index in range(module.num_experts)]
+    if not all(is_expert_holder(x) and hasattr(x, "gate_proj") for x in holders):
+        return None
+    return _separate_experts(context, [[x.gate_proj, x.up_proj, x.down_proj] for x in holders])
+
+
+def _mxfp4_experts(
+    context: Context, module: Any, router: Linear, rule: RoutingRule
+) -> Experts | None:
+    weights = _packed_stacks(context, module)
+    if weights is None:
+        return None
+    biases = (module.gate_up_proj_bias, module.down_proj_bias)
+    table = upload(weights.addresses, context.device)
+    context.graph_key.append(gating := ClampedGating(module.alpha, module.limit))
+    return Experts(router, weights.matrices, table, True, rule, None, gating, biases)
+
+
+def _packed_stacks(context: Context, module: Any) -> _ExpertWeights | None:
+    """Stand in for stacked experts in a packed format, if the kernels can read them in place."""
+    if instance_forward(module) is not None:
+        return None
+    context.stand_in_for(module)
+    own = list(module.parameters())
+    if not all(type(x) is nn.Parameter and x.is_contiguous() for x in own):
+        return None
+    stored = stored_by(module)
+    if not (stored and _has_packed_kernels(context)) or first_fault(stored):
+        return None
+    if is_fp8_experts(module):
+        matrices = read_experts(module)
+    elif mxfp4_hub.is_hub_experts(module):
+        matrices = mxfp4_hub.read_experts(module)
+        storages = (x for name in mxfp4_hub.MATRICES for x in mxfp4_hub.storages_of(module, name))
+        own += [x.data for x in storages] if matrices else []
+    else:
+        matrices = module.matrices()
+    if matrices is None or not all(role.stacked.fits_tiles for role in matrices):
+        return None
+    if any(x.device != context.device for x in own):
+        return None
+    if backend_for(context.device) is TRITON and any(x.data_ptr() % 16 for x in own):
+        return None
+    for tensor in own:
         context.record(tensor)
-    return True
+    context.graph_key += (role.stacked.packing for role in matrices)
+    return _ExpertWeights(matrices, _addresses_of(matrices), None)
 
 
 def _addresses_of(matrices: tuple[PackedStack, ...]) -> np.ndarray:
@@ -297,6 +332,8 @@ def _expert_linear(context: Context, module: nn.Module) -> Linear | None:
 
 
 def _deepspeed_weight(context: Context, module: Any, name: str) -> DeepSpeedFPWeight | None:
+    if first_fault(module.stored()):
+        return None
     weight = module.matrix(name)
     if weight.groups.device != context.device or not weight.is_readable:
         return None

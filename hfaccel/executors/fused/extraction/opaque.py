@@ -16,6 +16,7 @@ from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.quantization.dtensor import local
 from hfaccel.quantization.formats.compressed import is_compressed
+from hfaccel.quantization.schemes import describe
 
 _PACKED_FORMATS = ("bitsandbytes", "gptqmodel")
 _CAPTURED_WEIGHTS = ("Params4bit", "Float8Tensor", "Int8Tensor")
@@ -57,10 +58,10 @@ def extract_opaque(
 def _why_called(module: Any) -> str:
     if any(x.is_meta for x in module.parameters()):
         return OFFLOADED
-    note = f"{type(module).__name__} has no kernel, so its own forward is called"
+    note = f"{describe(module)} has no kernel, so its own forward is called"
     if any(package_of(type(x)) == "peft" for x in module.modules()):
         return f"{note}; merge the adapter"
-    if package_of(type(module)) == "gptqmodel":
+    if any(package_of(type(x)) == "gptqmodel" for x in module.modules()):
         return f'{note}; load 4 or 8 bits with backend="gptq_triton" or "gemm_triton"'
     return f"{note}; see docs/quantisation.md for the formats that have one"
 
@@ -71,8 +72,8 @@ def check_callable(module: nn.Module) -> None:
         name = type(part).__name__
         if is_compressed(part):
             raise Unsupported(
-                f"a {name} is compressed, and the fused executor cannot read it so; if memory"
-                " allows, load with CompressedTensorsConfig(dequantize=True)"
+                f"a {describe(part)} is compressed, and the fused executor cannot read it so; if"
+                " memory allows, load with CompressedTensorsConfig(dequantize=True)"
             )
         if change := call_alteration(part, may_be_sharded=True):
             raise Unsupported(f"a {name} module has {change}")

@@ -13,7 +13,7 @@ from hfaccel.executors.fused.extraction.tensors import (
 )
 from hfaccel.inspection import has_hooks, is_unpacking_hook
 from hfaccel.kernels import runtime
-from hfaccel.kernels.gemm.packed.activations import round_activations
+from hfaccel.kernels.gemm.packed.activations import rounded_input
 from hfaccel.kernels.gemm.packed.reference import round_activations_reference
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES
 from hfaccel.kernels.gemm.skinny import linear_reference
@@ -60,8 +60,8 @@ def extract_unpacked(context: Context, module: Any) -> Linear | None:
         return plain
     if rounding.input_scale is not None:
         extract_small_tensor(context, rounding.input_scale)
-    has_kernel = runtime.triton_runs_on(context.device) and dtype in HALF_DTYPES
-    round_input = round_activations if has_kernel else round_activations_reference
+    has_kernels = runtime.triton_runs_on(context.device)
+    round_input = rounded_input if has_kernels else round_activations_reference
 
     def multiply(x: Tensor) -> Tensor:
         return linear_reference(round_input(x.to(dtype).contiguous(), rounding), plain)

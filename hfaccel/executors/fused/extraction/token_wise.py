@@ -10,12 +10,14 @@ from hfaccel.guards import home_of, is_foreign
 from hfaccel.inspection import package_of
 from hfaccel.quantization.deepspeed import DeepSpeedFPExperts, DeepSpeedFPLinear
 from hfaccel.quantization.dtensor import local
-from hfaccel.quantization.formats import finegrained_fp8
+from hfaccel.quantization.formats import finegrained_fp8, mxfp4_hub
+from hfaccel.quantization.formats.gptq import is_expert_holder
+from hfaccel.quantization.int4_experts import Int4Experts
 from hfaccel.quantization.mxfp4_experts import Mxfp4Experts
 
 _PLAIN_CLASSES = (
     *(nn.ModuleList, nn.ModuleDict, nn.ParameterDict, nn.Identity, nn.Dropout),
-    *(nn.SiLU, SiLUActivation, DeepSpeedFPExperts, DeepSpeedFPLinear, Mxfp4Experts),
+    *(nn.SiLU, SiLUActivation, DeepSpeedFPExperts, DeepSpeedFPLinear, Int4Experts, Mxfp4Experts),
 )
 _FAMILY_PARTS = ("SparseMoeBlock", "TopKRouter", "Experts", "MLP")
 # The PEFT methods whose update is a function of one token. See `train_mode.py` before adding one.
@@ -54,6 +56,8 @@ def _is_token_wise(context: Context, module: Any) -> bool:
         return cls.__name__ in ("FP8Linear", "FP8Experts")
     if package == "peft":
         return is_known_peft_module(module)
+    if mxfp4_hub.is_hub_experts(module) or is_expert_holder(module):
+        return True
     is_stock = any(context.family.defines(cls, part) for part in _FAMILY_PARTS)
     return is_stock or cls in _PLAIN_CLASSES or package in ("gptqmodel", "deepspeed")
 

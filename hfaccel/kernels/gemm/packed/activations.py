@@ -35,7 +35,7 @@ def round_activations(
     return result
 
 
-def rounded_input(x: Tensor, weight: PackedWeight) -> Tensor:
+def rounded_input(x: Tensor, weight: PackedWeight | InputRounding) -> Tensor:
     """Return what a weight multiplies in place of `x`."""
     if weight.activations is None:
         return x

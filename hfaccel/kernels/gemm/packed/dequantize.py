@@ -12,7 +12,7 @@ from hfaccel.kernels.runtime import ceil_div, jit, tl
 
 def dequantize_packed(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     format, (out_features, in_features) = weight.format, weight.shape
-    if dtype not in HALF_DTYPES:
+    if dtype not in HALF_DTYPES or format.output_at:
         return format.dequantize_reference(weight).to(dtype)
     result = torch.empty(weight.shape, dtype=dtype, device=weight.device)
     rows = format.min_rows

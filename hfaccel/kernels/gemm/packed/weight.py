@@ -30,6 +30,8 @@ class PackedFormat(NamedTuple):
     # `(tensors, n, PACKING)`: for a weight with one group, the scales that `unpack` left out.
     load_output_scales: Any = None
     min_rows: int = 2  # The least ROWS.
+    # `(n, PACKING)`: for experts whose outputs are read in another order, the one that n means.
+    output_at: Any = None
 
 
 class Packing(NamedTuple):
@@ -39,6 +41,7 @@ class Packing(NamedTuple):
     group_size: int  # Inputs that share a scale; 0 for all.
     block_size: int = 1  # Outputs that share a scale; 0 for all.
     kind: str = ""  # The format's own name for a variant.
+    row_stride: int = 0  # Codes from one output's to the next's, in a format whose rows lie apart.
 
 
 class ActivationScheme(NamedTuple):

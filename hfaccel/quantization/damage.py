@@ -1,0 +1,139 @@
+"""Refuses a model whose quantised checkpoint is damaged, with an error that names the tensor.
+
+transformers checks no quantised tensor's type, and in older releases no shape. It fills one that
+the checkpoint lacks with whatever was in memory.
+"""
+
+import functools
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import try_to_load_from_cache
+from safetensors import SafetensorError, safe_open
+from torch import nn
+
+from hfaccel.quantization.deepspeed import DeepSpeedFPModule
+from hfaccel.quantization.formats import finegrained_fp8, gptq, mxfp4_hub
+from hfaccel.quantization.formats.stored import Stored, first_fault
+from hfaccel.quantization.int4_experts import Int4Experts
+from hfaccel.quantization.mxfp4_experts import Mxfp4Experts
+from hfaccel.quantization.packed import stored_by_linear
+from hfaccel.quantization.scaled import stored_by_torchao
+from hfaccel.quantization.weight_files import weight_files
+
+_WORDS = ("weight_packed", "qweight", "qzeros", "g_idx")
+_FIRST_EXPERT = {  # What a checkpoint may have in place of a stack.
+    "experts.gate_up_proj": ("experts.0.gate_proj.weight", "experts.0.w1.weight"),
+    "experts.down_proj": ("experts.0.down_proj.weight", "experts.0.w2.weight"),
+}
+
+
+def check_undamaged(model: Any) -> None:
+    """Raise ValueError if a quantised tensor is missing, or does not fit its layer."""
+    checkpoint_keys = functools.cache(lambda: _checkpoint_keys(model))
+    for path, module in model.named_modules():
+        stored = stored_by(module)
+        if any(_is_scattered(x.tensor) for x in stored):
+            continue
+        fault = _never_loaded(path, stored, checkpoint_keys) or fault_of(module, stored)
+        if fault:
+            raise ValueError(f"the checkpoint is damaged: {path}.{fault}")
+    if getattr(model, "is_quantized", False):
+        _check_files(model, checkpoint_keys())
+
+
+def stored_by(module: Any) -> list[Stored]:
+    """List a quantised module's own tensors. There are none, if its layout is not known."""
+    if isinstance(module, Int4Experts | Mxfp4Experts | DeepSpeedFPModule):
+        return module.stored()
+    if finegrained_fp8.is_fp8_experts(module):
+        return finegrained_fp8.stored_by_experts(module)
+    if mxfp4_hub.is_hub_experts(module):
+        return mxfp4_hub.stored(module)
+    return stored_by_linear(module) or stored_by_torchao(module)
+
+
+def fault_of(module: Any, stored: list[Stored]) -> str | None:
+    if fault := first_fault(stored):
+        return fault
+    has_order = any(x.name == "g_idx" and not x.tensor.is_meta for x in stored)
+    if has_order and gptq.is_reordered(module) is None:
+        return f"g_idx names a group that is not among the {len(module.scales)} of its scales"
+    return None
+
+
+def _is_scattered(tensor: Any) -> bool:
+    """Whether ZeRO or FSDP holds the tensor's values elsewhere."""
+    return hasattr(tensor, "ds_id") or hasattr(tensor, "_fsdp_flattened")
+
+
+def _was_loaded(tensor: Any) -> bool:
+    """Whether it has the loader's mark, which a tensor loses when it is cast or replaced."""
+    return getattr(tensor, "_is_hf_initialized", False)
+
+
+def _never_loaded(
+    path: str, stored: list[Stored], checkpoint_keys: Callable[[], Collection[str]]
+) -> str | None:
+    """Name a tensor that the loader has not marked, unlike its fellows, and that no file has."""
+    marked = [x.name for x in stored if _was_loaded(x.tensor) and not x.name.endswith("bias")]
+    unmarked = [x.name for x in stored if not _was_loaded(x.tensor)]
+    # Unless a fellow is found, the model came from other files, or the loader has renamed it.
+    if not (unmarked and any(_is_among(checkpoint_keys(), path, name) for name in marked)):
+        return None
+    lacking = (name for name in unmarked if not _is_among(checkpoint_keys(), path, name))
+    return next((f"{name} is missing" for name in lacking), None)
+
+
+def _is_among(keys: Collection[str], path: str, name: str) -> bool:
+    """Look for a module's tensor by its layer's number and its last two names."""
+    number = re.search(r"\.\d+\.", path)
+    ending = f"{path.rpartition('.')[2]}.{name}"
+    endings = [ending]
+    for stack, firsts in _FIRST_EXPERT.items():
+        endings += (ending.replace(stack, first) for first in firsts)
+    return any(key.endswith(tuple(endings)) and (not number or number[0] in key) for key in keys)
+
+
+def _check_files(model: nn.Module, keys: dict[str, str]) -> None:
+    """Look for what the loader hides: it casts tensors, and unpacks experts into stacks."""
+    stacks = [x for key, x in model.named_parameters() if key.endswith("experts.down_proj")]
+    for key in sorted(keys):
+        path, _, name = key.rpartition(".")
+        is_integer = keys[key].startswith(("I", "U"))
+        are_scales = name == "scales" and f"{path}.qweight" in keys
+        if (name in _WORDS and not is_integer) or (are_scales and is_integer):
+            raise ValueError(f"the checkpoint is damaged: {key} is stored as {keys[key]}")
+        if name == "weight_packed" and f"{path}.weight_scale" not in keys:
+            raise ValueError(f"the checkpoint is damaged: {path}.weight_scale is missing")
+        if (
+            name == "qweight"
+            and ".experts." in key
+            and stacks
+            and not any(map(_was_loaded, stacks))
+        ):
+            raise ValueError(
+                f"transformers has dropped {key}, and the experts are random: it loads no GPTQ or"
+                " AWQ experts; load with gptqmodel.GPTQModel.load, and patch the result's .model"
+            )
+
+
+def _checkpoint_keys(model: Any) -> dict[str, str]:
+    """Return each tensor's type in the files that the model came from, if those are at hand."""
+    name = str(getattr(model, "name_or_path", ""))
+    try:
+        config = Path(name, "config.json")
+        if not (name and config.is_file()):
+            revision = getattr(model.config, "_commit_hash", None)
+            cached: Any = try_to_load_from_cache(name, "config.json", revision=revision)
+            config = Path(cached)
+        keys = {}
+        for file in weight_files(config.parent):
+            with safe_open(file, "pt") as tensors:
+                names = tensors.keys()
+                keys |= {name: tensors.get_slice(name).get_dtype() for name in names}
+        return keys
+    except (OSError, SafetensorError, TypeError, ValueError):
+        return {}
