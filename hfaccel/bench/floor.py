@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,16 +52,10 @@ def measure_ceilings(device: torch.device) -> Ceilings:
 def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
     """Add up prefill at the GEMM ceiling, and each step's weights and KV at the memory ceiling."""
     config, itemsize = model.config.get_text_config(), model.dtype.itemsize
-    heads = config.num_attention_heads
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    kv_per_token = 2 * (getattr(config, "num_key_value_heads", None) or heads) * head_dim
-    if latent := getattr(config, "kv_lora_rank", None):
-        kv_per_token = latent + config.qk_rope_head_dim
-        head_dim = (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim) / 2
     with torch.device("meta"):  # Packed weights do not show how many they are.
         dense, experts, head = _add_up(type(model)(copy.deepcopy(model.config)), Tensor.numel)
     dense_bytes, expert_bytes, head_bytes = _add_up(model, _stored_bytes)
-    chosen = config.num_experts_per_tok / _num_experts(config) if experts else 0
+    chosen = _share_of_experts(config) if experts else 0
 
     def weight_bytes(tokens: Any) -> Any:
         """Count a pass's weight bytes, with the experts that uniform routing would touch."""
@@ -69,14 +63,16 @@ def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
 
     lengths, steps = np.array(workload.prompt_lengths), np.arange(1, max(workload.row_tokens))
     live = steps[:, None] < np.array(workload.row_tokens)  # [steps, prompts]
-    pairs = kv_tokens = 0
-    for window in _windows(config):
-        pairs += sum(np.minimum(np.arange(1, length + 1), window).sum() for length in lengths)
+    flops = 2 * (dense + experts * chosen) * lengths.sum()
+    kv_values = 0
+    for window, products_per_pair, values_per_token in _attention_layers(config):
+        pairs = sum(np.minimum(np.arange(1, length + 1), window).sum() for length in lengths)
+        flops += 2 * products_per_pair * pairs
         own = np.minimum(steps[:, None], window)
         # Copies of a prompt share its KV.
-        kv_tokens += (live * (np.minimum(lengths, window - own) + workload.copies * own)).sum()
+        kv_tokens = (live * (np.minimum(lengths, window - own) + workload.copies * own)).sum()
+        kv_values += kv_tokens * values_per_token
 
-    flops = 2 * (dense + experts * chosen) * lengths.sum() + 4 * heads * head_dim * pairs
     prefill = max(
         flops / ceilings.flops_per_second, weight_bytes(lengths.sum()) / ceilings.bytes_per_second
     )
@@ -85,7 +81,7 @@ def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
     products = 2 * (dense + experts * chosen + head) * rows / ceilings.flops_per_second
     weights = np.maximum(weight_bytes(rows) / ceilings.bytes_per_second, products).sum()
     state_bytes = rows.sum() * 2 * _state_bytes(config)  # Read and written.
-    cache_bytes = kv_tokens * kv_per_token * itemsize + state_bytes
+    cache_bytes = kv_values * itemsize + state_bytes
     return float(prefill + weights + cache_bytes / ceilings.bytes_per_second)
 
 
@@ -105,17 +101,33 @@ def _stored_bytes(tensor: Any) -> int:
     return tensor.nbytes
 
 
-def _num_experts(config: Any) -> int:
-    names = ("num_local_experts", "n_routed_experts", "num_experts")
-    return next(getattr(config, name) for name in names if hasattr(config, name))
+def _share_of_experts(config: Any) -> float:
+    """Return the share that one token takes."""
+
+    def first_of(*names: str) -> int:
+        return next(getattr(config, name) for name in names if hasattr(config, name))
+
+    total = first_of("num_local_experts", "n_routed_experts", "num_experts")
+    return first_of("num_experts_per_tok", "top_k_experts") / total
 
 
-def _windows(config: Any) -> list[float]:
-    """List the window of each layer that attends."""
-    window = getattr(config, "sliding_window", None) or np.inf
+def _attention_layers(config: Any) -> Iterator[tuple[float, int, int]]:
+    """Yield each one's window, its products for a query and a key, and a token's cached values."""
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    attending = (kind for kind in kinds if "attention" in kind and kind != "linear_attention")
-    return [window if kind == "sliding_attention" else np.inf for kind in attending]
+    for index, kind in enumerate(kinds):
+        if "attention" not in kind or kind == "linear_attention":
+            continue
+        layer = config.per_layer_config[index] if config.is_heterogeneous else config
+        window = getattr(layer, "sliding_window", None) if kind == "sliding_attention" else None
+        heads = layer.num_attention_heads
+        if latent := getattr(layer, "kv_lora_rank", None):
+            products = heads * (layer.qk_nope_head_dim + layer.qk_rope_head_dim + layer.v_head_dim)
+            values = latent + layer.qk_rope_head_dim
+        else:
+            head_dim = getattr(layer, "head_dim", None) or layer.hidden_size // heads
+            products = 2 * heads * head_dim
+            values = 2 * (getattr(layer, "num_key_value_heads", None) or heads) * head_dim
+        yield window or np.inf, products, values
 
 
 def _state_bytes(config: Any) -> int:

@@ -43,6 +43,30 @@ _MLA = {
     "num_experts_per_tok": 6,
     "moe_intermediate_size": 1408,
 }
+_GEMMA4 = _TIED_WIDE_HEADS | {
+    "sliding_window": 1024,
+    "attention_k_eq_v": True,
+    "final_logit_softcapping": 30.0,
+}
+_GEMMA4_EXPERTS = {
+    "num_global_key_value_heads": 2,
+    "hidden_size_per_layer_input": 0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+_GRANITE4 = {
+    "layer_types": ["attention"] * 40,
+    "position_embedding_type": "rope",
+    "num_local_experts": 0,
+    "shared_intermediate_size": 8192,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 12.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 1 / 64,
+    "logits_scaling": 10.0,
+}
 SHAPES = {
     "1b": Shape(
         "llama",
@@ -90,6 +114,36 @@ SHAPES = {
         "Twelve layers of DeepSeek-V2-Lite, with latent attention and experts",
     ),
     "olmo": Shape("olmo2", _sizes(4096, 11008, 32, 32, 32, 100_352), "OLMo 2 7B"),
+    # What these leave out is their config class's default.
+    "ministral": Shape("ministral3", _sizes(4096, 14336, 34, 32, 8, 131_072), "Ministral 3 8B"),
+    "granite": Shape(
+        "granitemoehybrid", _sizes(2560, 8192, 40, 40, 8, 100_352) | _GRANITE4, "Granite 4.0 Micro"
+    ),
+    "gemma-12b": Shape(
+        "gemma4_unified_text",
+        _sizes(3840, 15360, 48, 16, 8, 262_144) | _GEMMA4 | {"num_global_key_value_heads": 1},
+        "Gemma 4 12B",
+    ),
+    "gemma-26b": Shape(
+        "gemma4_text",
+        _sizes(2816, 2112, 30, 16, 8, 262_144) | _GEMMA4 | _GEMMA4_EXPERTS,
+        "Gemma 4 26B, with experts beside each MLP",
+    ),
+    "glm-air": Shape(
+        "glm4_moe",
+        _sizes(4096, 10944, 12, 96, 8, 151_552) | {"head_dim": 128, "attention_bias": True},
+        "Twelve layers of GLM-4.5-Air, a mixture of experts",
+    ),
+    "glm-flash": Shape(
+        "glm4_moe_lite",
+        _sizes(2048, 10240, 47, 20, 20, 154_880),
+        "GLM-4.7-Flash, with latent attention and experts",
+    ),
+    "qwen-moe": Shape(
+        "qwen3_moe",
+        _sizes(2048, 6144, 12, 32, 4, 151_936) | {"head_dim": 128, "norm_topk_prob": True},
+        "Twelve layers of Qwen3-30B-A3B, with many small experts",
+    ),
     "llamagen-xl": Shape(
         "llamagen",
         {"dim": 1280, "n_layer": 36, "n_head": 20, "block_size": 576},

@@ -104,7 +104,8 @@ def _check_files(model: nn.Module, keys: dict[str, str]) -> None:
         path, _, name = key.rpartition(".")
         is_integer = keys[key].startswith(("I", "U"))
         are_scales = name == "scales" and f"{path}.qweight" in keys
-        if (name in _WORDS and not is_integer) or (are_scales and is_integer):
+        are_zeros = name == "weight_zero_point" and keys.get(f"{path}.weight_packed") == "I32"
+        if ((name in _WORDS or are_zeros) and not is_integer) or (are_scales and is_integer):
             raise ValueError(f"the checkpoint is damaged: {key} is stored as {keys[key]}")
         if name == "weight_packed" and f"{path}.weight_scale" not in keys:
             raise ValueError(f"the checkpoint is damaged: {path}.weight_scale is missing")
@@ -129,7 +130,7 @@ def _checkpoint_keys(model: Any) -> dict[str, str]:
             revision = getattr(model.config, "_commit_hash", None)
             cached: Any = try_to_load_from_cache(name, "config.json", revision=revision)
             config = Path(cached)
-        keys = {}
+        keys: dict[str, str] = {}
         for file in weight_files(config.parent):
             with safe_open(file, "pt") as tensors:
                 names = tensors.keys()

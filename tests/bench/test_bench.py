@@ -135,6 +135,15 @@ def test_floor_of_chat_counted_by_hand():
     assert floor == pytest.approx(read / 3.1e12)
 
 
+def test_floor_of_layers_with_heads_of_two_sizes_counted_by_hand():
+    model = random_model("gemma-26b", torch.device("meta"), num_hidden_layers=6)
+    floors = [
+        floor_seconds(model, workloads.Workload((length,), 2), Ceilings(1, 1e30))
+        for length in (900, 1000)
+    ]
+    assert floors[1] - floors[0] == pytest.approx(100 * 2 * 2 * (5 * 8 * 256 + 2 * 512), rel=1e-3)
+
+
 @pytest.mark.parametrize(
     ("shape", "workload", "seconds"),
     [

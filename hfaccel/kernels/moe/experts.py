@@ -4,6 +4,7 @@ Both `apply_experts` return [addends, tokens, hidden_size], already weighted. Th
 addends as it adds them to the residual.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +27,10 @@ from hfaccel.kernels.moe.routing import Routing
 from hfaccel.kernels.moe.row_tiles import group_by_expert
 from hfaccel.kernels.moe.sorted_pairs import SortedPairs
 
-MIN_ROWS_TO_UNPACK = 256  # Per expert. From there on, torch's GEMM repays a host sync and a copy.
+# With so many rows for each expert, and so many products for each of its matrices, torch's GEMM
+# repays a copy of the matrix and the host's launches.
+MIN_ROWS_TO_UNPACK = 256
+MIN_PRODUCTS_TO_UNPACK = 1 << 33
 
 
 def apply_experts_reference(
@@ -68,7 +72,8 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     num_experts, gpu = experts.addresses.shape[1], runtime.gpu_properties(x.device)
     gate, _, down = (role[0] for role in experts.matrices)
     packed_gate, packed_down = as_packed(gate, x.dtype), as_packed(down, x.dtype)
-    is_long = not skinny and num_tokens * top_k >= MIN_ROWS_TO_UNPACK * num_experts
+    least_rows = max(MIN_ROWS_TO_UNPACK, MIN_PRODUCTS_TO_UNPACK / math.prod(gate.shape))
+    is_long = not skinny and num_tokens * top_k >= least_rows * num_experts
     if (
         packed_gate
         and packed_down

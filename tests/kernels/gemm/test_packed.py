@@ -230,7 +230,8 @@ def test_products_with_fp4_activations(rows, skinny, dtype):
 @pytest.mark.parametrize(
     ("tokens", "skinny"), [(1, True), exhaustive(9, True), exhaustive(9, False), (400, False)]
 )
-def test_experts_round_the_inputs_of_both_products(tokens, skinny, dtype):
+def test_experts_round_the_inputs_of_both_products(tokens, skinny, dtype, monkeypatch):
+    monkeypatch.setattr("hfaccel.kernels.moe.experts.MIN_PRODUCTS_TO_UNPACK", 0)
     experts = packed_experts("fp8-fine", 3, 2, 64, 32, dtype, DEVICE)
     routing = route_reference(random(tokens, 3, dtype=torch.float32), experts.rule)
     x = random(tokens, 64, dtype=dtype)
