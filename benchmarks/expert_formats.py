@@ -51,6 +51,7 @@ def build(shape: str, name: str, **overrides: Any) -> Any:
         return to_fp8_blocks(model)
     if name == "mxfp4-hub":
         state = hfaccel.quantize(model, "mxfp4").state_dict()
+        model.config.quantization_config = {"quant_method": "mxfp4"}
         options = {"dtype": model.dtype, "device_map": DEVICE}
         return type(model).from_pretrained(None, config=model.config, state_dict=state, **options)
     return model if name == "bf16" else hfaccel.quantize(model, name)
