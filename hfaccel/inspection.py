@@ -19,6 +19,7 @@ MODULE_METHODS = (
     *("get_input_embeddings", "get_placeholder_mask"),
     *("active_adapter", "active_adapters", "disable_adapters", "merged"),
 )
+UNPACKING_HOOK = ("compressed_tensors", "ct_decompress_hook")  # Its package and name.
 _HELPER_METHODS = frozenset(MODULE_METHODS[1:])
 
 
@@ -144,8 +145,7 @@ def has_hooks(module: nn.Module, hooks_from: str | None = None) -> bool:
 
 def is_unpacking_hook(hook: Any) -> bool:
     """Whether it is the hook with which compressed-tensors unpacks a model at its first call."""
-    name = getattr(hook, "__name__", "")
-    return name == "ct_decompress_hook" and package_of(hook) == "compressed_tensors"
+    return (package_of(hook), getattr(hook, "__name__", "")) == UNPACKING_HOOK
 
 
 def _is_inert(hook: Any) -> bool:

@@ -3,9 +3,12 @@
 Those in quantised formats are in `tests/quantization`.
 """
 
+from unittest import mock
+
 import pytest
 
 import hfaccel
+from hfaccel.engine.paged_runner import PagedRunner
 from tests.helpers.models import TINY
 from tests.helpers.pairs import build_model, check, prompts
 from tests.helpers.tiny_models import (
@@ -32,6 +35,18 @@ def test_text_models_are_fused(family, tmp_path):
         check(pair, **prompts(*lengths), max_new_tokens=4)
         assert_in_graphs(pair.fast, "fused")
         assert not hfaccel.report(pair.fast).notes
+
+
+@pytest.mark.parametrize("family", ["glm4_moe", "gemma4_moe"])
+def test_a_lone_prompt_goes_through_experts_in_a_graph(family, tmp_path, monkeypatch):
+    replays = mock.create_autospec(
+        PagedRunner._replay_prefill, side_effect=PagedRunner._replay_prefill
+    )
+    monkeypatch.setattr(PagedRunner, "_replay_prefill", replays)
+    pair = loaded_pair(build_model(family, **TINY[family]), tmp_path)
+    for length in (30, 7):  # The second leaves the first one's values in the padding rows.
+        check(pair, **prompts(length), max_new_tokens=2)
+    assert replays.call_count >= 2
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,7 @@ class LayerOps(NamedTuple):
         # A router that computes in fp32 may have fp32 weights, which a half product would round.
         router, is_wider = experts.router, experts.router.dtype != x.dtype
         needs_fp32 = is_wider and getattr(router.weight, "dtype", None) == torch.float32
+        needs_fp32 &= not (self.skinny and len(x) == 1)  # A GEMV multiplies in fp32 anyway.
         routed = x if router_input is None else router_input
         router_args = (self.linear(routed.float() if needs_fp32 else routed, router), experts.rule)
         if self.triton and (self.skinny or _kernels_prefill_faster(experts, x.device)):

@@ -11,7 +11,7 @@ from transformers.quantizers import HfQuantizer, auto
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from hfaccel import pickle_aliases
-from hfaccel.kernels.gemm.deepspeed_fp import SCALE_BYTES, encode
+from hfaccel.kernels.gemm.deepspeed_fp import SCALE_BYTES, encode, group_size
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, dequantize_reference
 from hfaccel.kernels.moe.experts import mix_experts_reference
 from hfaccel.kernels.moe.routing import Routing
@@ -50,7 +50,8 @@ class DeepSpeedFPModule(nn.Module):
         self.format = config
         self.shapes = {name: tuple(x.shape) for name, x in original.named_parameters(recurse=False)}
         for name in self.shapes:
-            self.fill(name, torch.empty(self._stored_shape(name), dtype=torch.uint8, device="meta"))
+            shape = self._stored_shape(name, self._group_size(name))
+            self.fill(name, torch.empty(shape, dtype=torch.uint8, device="meta"))
             adapters.mark(self, name, f"deepspeed-fp{config.bits}")
         self.train(original.training)
 
@@ -67,16 +68,20 @@ class DeepSpeedFPModule(nn.Module):
         return groups if weight.ndim == 3 else groups[0]
 
     def stored(self) -> list[Stored]:
-        return [
-            attribute(self, name, self._stored_shape(name), torch.uint8) for name in self.shapes
-        ]
+        """List the tensors. Those that were joined from ranks may have smaller groups."""
+        tensors = []
+        for name, shape in self.shapes.items():
+            size = group_size(getattr(self, name), self.format.bits)
+            if size <= 0 or math.prod(shape[-2:]) % size:
+                size = self._group_size(name)
+            tensors.append(attribute(self, name, self._stored_shape(name, size), torch.uint8))
+        return tensors
 
     def matrix(self, name: str) -> DeepSpeedFPWeight:
         return DeepSpeedFPWeight(getattr(self, name), self.format.bits, self.shapes[name][-1])
 
-    def _stored_shape(self, name: str) -> tuple[int, ...]:
+    def _stored_shape(self, name: str, size: int) -> tuple[int, ...]:
         *stack, out_features, in_features = self.shapes[name]
-        size = self._group_size(name)
         count = out_features * in_features // size
         return (*stack, count, size * self.format.bits // 8 + SCALE_BYTES)
 

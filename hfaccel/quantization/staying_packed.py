@@ -6,18 +6,16 @@ hfaccel's kernels, or else on a copy that is unpacked for one use.
 """
 
 import copy
-import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from types import MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hfaccel.inspection import forward_name, is_unpacking_hook
+from hfaccel.inspection import UNPACKING_HOOK, forward_name, is_unpacking_hook
 from hfaccel.quantization.formats.compressed import is_compressed, is_quantized_forward
 from hfaccel.quantization.kernel_forward import kernel_forward
 from hfaccel.quantization.packed import read_packed
@@ -62,22 +60,26 @@ def _install(model: nn.Module, undo: ExitStack) -> None:
         _offer_weight(module, undo)
     for key, hook in list(model._forward_pre_hooks.items()):
         if is_unpacking_hook(hook):
-            _replace_hook(model, key, hook, undo)
+            _replace_hook(model, key, undo)
 
 
-def _replace_hook(model: nn.Module, key: int, hook: Callable[..., None], undo: ExitStack) -> None:
-    """Count passes instead of unpacking. With the library's name, the hooks are seen as inert."""
+def _replace_hook(model: nn.Module, key: int, undo: ExitStack) -> None:
+    """Count passes instead of unpacking. torch gives a key to one hook only, so it is free here."""
+    replace_item(undo, model._forward_pre_hooks, key, _before_pass)
+    replace_item(undo, model._forward_hooks, key, _after_pass)
+    replace_item(undo, model._forward_hooks_always_called, key, True)
 
-    @functools.wraps(hook)
-    def before_pass(model: nn.Module, args: Any) -> None:
-        _begin_pass(model)
 
-    @functools.wraps(hook)
-    def after_pass(model: nn.Module, args: Any, output: Any) -> None:
-        _end_pass(model)
+def _before_pass(model: nn.Module, args: Any) -> None:
+    _begin_pass(model)
 
-    undo.enter_context(model.register_forward_hook(after_pass, always_call=True))
-    replace_item(undo, model._forward_pre_hooks, key, before_pass)
+
+def _after_pass(model: nn.Module, args: Any, output: Any) -> None:
+    _end_pass(model)
+
+
+for _hook in (_before_pass, _after_pass):  # With the library's name, they are seen as inert.
+    _hook.__module__, _hook.__name__ = UNPACKING_HOOK
 
 
 @torch.compiler.disable
@@ -96,11 +98,22 @@ def _replace_forward(module: nn.Module, undo: ExitStack) -> None:
     """Stand in for the library's forward, beneath any that only moves tensors."""
     attributes = vars(module)
     name = forward_name(module)
+    if type(attributes.get(name)) is _BoundForward:  # The model was copied during a hold.
+        return
     if is_quantized_forward(attributes.get(name)):
-        forward = MethodType(_packed_forward(attributes[name].__func__), module)
-        replace_item(undo, attributes, name, forward)
+        replace_item(undo, attributes, name, _BoundForward(module, attributes[name].__func__))
     elif is_quantized_forward(offloaded := attributes.get("_original_forward_func")):
         replace_item(undo, attributes, "_original_forward_func", _packed_forward(offloaded))
+
+
+class _BoundForward(NamedTuple):
+    """Unlike a bound method, it is known by its parts, so every hold looks alike to a snapshot."""
+
+    module: nn.Module
+    own_forward: Callable[..., Tensor]
+
+    def __call__(self, input: Tensor) -> Tensor:
+        return _run_packed(self.module, self.own_forward, input)
 
 
 def _packed_forward(own_forward: Any) -> Callable[..., Tensor]:

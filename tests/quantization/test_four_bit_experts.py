@@ -3,6 +3,7 @@
 import copy
 import importlib
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -12,9 +13,10 @@ from tokenizers import Tokenizer, models
 
 import hfaccel
 from hfaccel.kernels.gemm.weights import dequantize_reference
+from hfaccel.patches.model import kept
 from hfaccel.quantization.int4_experts import Int4Experts
 from tests.helpers.models import ON_GPU, TINY
-from tests.helpers.pairs import DEVICE, Pair, assert_same, check, prompts
+from tests.helpers.pairs import DEVICE, Pair, assert_same, check, generate, prompts
 from tests.quantization.checkpoints import aligned, load, small_model, write_gptqmodel
 from tests.quantization.test_packed_formats import HALF, check_within_rounding
 from tests.quantization.test_packed_formats import launches as launches
@@ -148,3 +150,11 @@ def test_gptqmodel_experts_that_transformers_has_dropped_are_refused(method, tmp
     model = load(write_with_gptqmodel(tmp_path, "qwen3_moe", method))
     with pytest.raises(ValueError, match=r"dropped .*experts\.0\.down_proj\.qweight"):
         hfaccel.patch(model)
+
+
+def test_a_packed_models_spec_is_extracted_once(monkeypatch):
+    model = hfaccel.patch(hfaccel.quantize(sparse_model("qwen3_moe"), "int4"))
+    extractions = mock.Mock(wraps=kept.extract_model)
+    monkeypatch.setattr(kept, "extract_model", extractions)
+    answers = [generate(model, **prompts(5), max_new_tokens=2) for _ in range(3)]
+    assert extractions.call_count == 1 and torch.equal(answers[0], answers[2])

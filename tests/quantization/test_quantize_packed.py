@@ -109,10 +109,10 @@ def fail_at_the_fourth_weight(name, monkeypatch):
     convert = pkgutil.resolve_name(target)
     count = itertools.count(1)
 
-    def failing(*args):
+    def failing(*args, **kwargs):
         if next(count) == 4:
             raise torch.OutOfMemoryError
-        return convert(*args)
+        return convert(*args, **kwargs)
 
     monkeypatch.setattr(target, failing)
 

@@ -63,8 +63,7 @@ class FusedExecutor(Executor):
             and spec.head_device == spec.stages[-1].device
         )
         self.prefill_is_capturable = not (
-            self.has_experts  # Padding rows would be routed too.
-            or self.pads_keys
+            self.pads_keys
             or spec.num_opaque_modules
             or spec.ranks.are_several
             or not spec.stages[-1].layers  # It has no metadata, to find the last token by.

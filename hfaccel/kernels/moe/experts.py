@@ -31,6 +31,7 @@ from hfaccel.kernels.moe.sorted_pairs import SortedPairs
 # repays a copy of the matrix and the host's launches.
 MIN_ROWS_TO_UNPACK = 256
 MIN_PRODUCTS_TO_UNPACK = 1 << 33
+MIN_TOKENS_TO_UNPACK = 513  # It waits for the device, and a shorter prompt may be in a graph.
 
 
 def apply_experts_reference(
@@ -61,7 +62,7 @@ def mix_experts_reference(
 ) -> Tensor:
     """Return the weighted sum of each token's experts."""
     gate, up, down = matrices
-    pairs = pairs_type(routing, len(down) if isinstance(down, list) else down.shape[0])
+    pairs = pairs_type(routing, len(down) if isinstance(down, list | tuple) else down.shape[0])
     gates, ups = pairs.multiply_gate_up(pairs.gather(x), gate, up)
     return pairs.weighted_sum(pairs.multiply(activation(gates) * ups, down)).to(x.dtype)
 
@@ -73,7 +74,9 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     gate, _, down = (role[0] for role in experts.matrices)
     packed_gate, packed_down = as_packed(gate, x.dtype), as_packed(down, x.dtype)
     least_rows = max(MIN_ROWS_TO_UNPACK, MIN_PRODUCTS_TO_UNPACK / math.prod(gate.shape))
-    is_long = not skinny and num_tokens * top_k >= least_rows * num_experts
+    is_long = not skinny and num_tokens >= max(
+        MIN_TOKENS_TO_UNPACK, least_rows * num_experts / top_k
+    )
     if (
         packed_gate
         and packed_down

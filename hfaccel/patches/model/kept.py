@@ -20,6 +20,7 @@ from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.forks import free_in_child
 from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import backend_for
+from hfaccel.kernels.gemm.packed.weight import PackedFormat
 from hfaccel.patches.model.snapshot import Contents, Snapshot
 
 # A model that is different at every call would pay for a snapshot each time, and gain nothing.
@@ -122,7 +123,7 @@ def _builder_of_spec(spec: ModelSpec, found: list[Any]) -> Builder | None:
 
     def builder(value: Any) -> Builder | None:
         """None stands for a constant."""
-        if isinstance(value, _CONSTANTS) or id(value) in shared_ids:
+        if isinstance(value, (*_CONSTANTS, PackedFormat)) or id(value) in shared_ids:
             return None
         if id(value) in places:
             return itemgetter(places[id(value)])

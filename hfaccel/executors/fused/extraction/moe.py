@@ -196,7 +196,7 @@ def _separate_experts(context: Context, modules: list[list[Any]]) -> _ExpertWeig
     roles = [[_expert_linear(context, x) for x in role] for role in zip(*modules, strict=True)]
     if any(x is None or x.adapters or x.bias is not None for role in roles for x in role):
         return None
-    matrices = tuple([x.weight for x in role if x] for role in roles)
+    matrices = tuple(tuple(x.weight for x in role if x) for role in roles)
     if any(isinstance(matrix, OpaqueModule) for role in matrices for matrix in role):
         return None
     if any(isinstance(matrix, PackedWeight) for role in matrices for matrix in role):
@@ -214,7 +214,7 @@ def _separate_experts(context: Context, modules: list[list[Any]]) -> _ExpertWeig
     return _ExpertWeights(matrices, np.array(addresses), all_reduces.pop())
 
 
-def _packed_experts(context: Context, matrices: tuple[list[Any], ...]) -> _ExpertWeights | None:
+def _packed_experts(context: Context, matrices: tuple[Any, ...]) -> _ExpertWeights | None:
     """Extract separate experts in one packed format, which has groups and no calibrated inputs."""
     first = matrices[0][0]
     for role in matrices:
