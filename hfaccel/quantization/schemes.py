@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from hfaccel.inspection import package_of
+from hfaccel.kernels.gemm.packed.weight import RUN
 from hfaccel.quantization.damage import fault_of, stored_by
 from hfaccel.quantization.formats import finegrained_fp8, mxfp4_hub
 from hfaccel.quantization.int4_experts import Int4Experts
@@ -61,11 +62,11 @@ def _compressed_scheme(scheme: Any) -> str:
 
 
 def _shape_of(module: Any) -> str | None:
-    for names in (
-        ("out_features", "in_features"),
-        ("intermediate_dim", "hidden_dim"),
-        ("intermediate_size", "hidden_size"),
-    ):
-        if all(hasattr(module, name) for name in names):
-            return " by ".join(str(getattr(module, name)) for name in names)
+    """Give an expert's sizes, or a linear layer's if they may be why it has no kernel."""
+    if hasattr(module, "in_features"):
+        is_odd = module.out_features % RUN or module.in_features % RUN
+        return f"{module.out_features} by {module.in_features}" if is_odd else None
+    for inner, hidden in (("intermediate_dim", "hidden_dim"), ("intermediate_size", "hidden_size")):
+        if hasattr(module, inner):
+            return f"{getattr(module, inner)} by {getattr(module, hidden)}"
     return None

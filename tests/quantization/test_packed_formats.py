@@ -143,7 +143,13 @@ def test_a_scheme_without_a_kernel_stays_packed(tmp_path):
     report = hfaccel.report(pair.fast)
     assert is_packed(pair.fast) and report.executor == "generic"
     assert "dequantize=True" in report.notes[0]
-    assert "2-bit int weights by group of 32, 64 by 64" in report.notes[0]
+    assert "2-bit int weights by group of 32" in report.notes[0]
+
+
+def test_a_shape_without_a_kernel_is_named(tmp_path):
+    pair = loaded_pair(write_compressed(tmp_path, "w8a16", small_model(intermediate_size=72)))
+    check(pair, **prompts(9, 4), max_new_tokens=2)
+    assert "8-bit int weights by channel, 72 by 64" in hfaccel.report(pair.fast).notes[0]
 
 
 @exhaustive
@@ -159,7 +165,7 @@ def test_a_latent_cache_is_returned_fused_only_if_no_input_is_quantised(name, ex
 def test_the_executor_notes_what_has_no_kernel(tmp_path, launches):
     model = load(write_bitsandbytes(tmp_path, "nf4", False, torch.float32))
     (note,) = FusedExecutor(extract_model(model, Ranks(), None, True)).notes
-    assert note.startswith("Linear4bit (bitsandbytes' nf4, 64 by 64) has no kernel")
+    assert note.startswith("Linear4bit (bitsandbytes' nf4) has no kernel in fp32")
 
 
 def test_a_hook_on_a_packed_layer_is_called_and_an_edit_is_noticed(tmp_path):

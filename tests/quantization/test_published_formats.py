@@ -99,6 +99,18 @@ def test_fp8_checkpoints_give_stocks_answer_in_fp32(family, tmp_path, monkeypatc
     assert_fused(pair.fast)
 
 
+@pytest.mark.filterwarnings("ignore:hfaccel is slow")
+def test_fp8_experts_without_a_kernel_are_named(tmp_path, monkeypatch, graphs):
+    fp8_hub.install(monkeypatch)
+    pair, _ = fp8_pair(tmp_path, "qwen3_moe", torch.float32)
+    for model in pair:
+        model.model.layers[0].mlp.experts.limit = 1.0
+        model.model.layers[0].self_attn = build_model("qwen3_moe", **WIDE).model.layers[0].self_attn
+    check(pair, **prompts(5, 3), max_new_tokens=2)
+    (note,) = hfaccel.report(pair.fast).notes
+    assert "FP8 in blocks of [128, 128] with dynamic input scales, 128 by 128" in note
+
+
 @pytest.mark.parametrize("keeps_static_scale", [True, False])
 def test_a_static_scale_is_used_only_if_the_hubs_kernel_uses_it(
     keeps_static_scale, tmp_path, monkeypatch

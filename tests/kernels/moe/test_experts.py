@@ -141,7 +141,8 @@ def test_quantised_experts(dtype, form, tokens, skinny):
 
 @pytest.mark.parametrize("bits", [8, 6])
 def test_a_long_prefill_unpacks_each_chosen_matrix_once(bits, monkeypatch):
-    monkeypatch.setattr(expert_kernels, "MIN_ROWS_TO_UNPACK", 4)
+    for limit in ("ROWS", "PRODUCTS", "TOKENS"):
+        monkeypatch.setattr(expert_kernels, f"MIN_{limit}_TO_UNPACK", 4)
     # The interpreter cannot run the kernel in bf16.
     unpack = mock.Mock(wraps=expert_kernels.dequantize_packed if ON_GPU else dequantize_reference)
     monkeypatch.setattr(expert_kernels, "dequantize_packed", unpack)

@@ -32,9 +32,9 @@ def extract_opaque(
     is_independent, batch_shape = treats_tokens_independently(context, module), context.batch_shape
     context.tokens_are_independent &= is_independent
     if not (state is not None and is_independent and can_be_captured(module, context.device)):
-        context.prevent_graphs(_why_called(module))
+        context.prevent_graphs(_why_called(context, module))
     elif backend_for(context.device) is TRITON and not is_embedding:
-        context.note(_why_called(module))
+        context.note(_why_called(context, module))
     context.weights_are_known &= state is not None
     for leaf in state or ():
         if isinstance(leaf, Tensor):
@@ -55,10 +55,11 @@ def extract_opaque(
     return OpaqueModule(function, shape)
 
 
-def _why_called(module: Any) -> str:
+def _why_called(context: Context, module: Any) -> str:
     if any(x.is_meta for x in module.parameters()):
         return OFFLOADED
-    note = f"{describe(module)} has no kernel, so its own forward is called"
+    precision = " in fp32" if context.compute_dtype == torch.float32 else ""
+    note = f"{describe(module)} has no kernel{precision}, so its own forward is called"
     if any(package_of(type(x)) == "peft" for x in module.modules()):
         return f"{note}; merge the adapter"
     if any(package_of(type(x)) == "gptqmodel" for x in module.modules()):
