@@ -131,10 +131,16 @@ def triton_kernels():
 def install(monkeypatch, kernels):
     """Return a function that loads a checkpoint as on a GPU with a network."""
     monkeypatch.setattr(Mxfp4HfQuantizer, "validate_environment", lambda *x, **y: None)
+    # On a CPU, older releases would dequantise here.
+    monkeypatch.setattr(Mxfp4HfQuantizer, "_process_model_before_weight_loading", _replace_experts)
     monkeypatch.setattr(mxfp4, "triton_kernels_hub", kernels, raising=False)
     if hasattr(mxfp4, "MegaBlocks"):  # A CPU gets yet another kernel.
         monkeypatch.setattr(mxfp4, "_MEGABLOCKS", mxfp4.MegaBlocks(_as_on_a_gpu, None))
     return mock.patch.object(hub_kernels, "get_kernel", lambda *x, **y: kernels)(load)
+
+
+def _replace_experts(quantizer, model, **options):
+    mxfp4.replace_with_mxfp4_linear(model, quantizer.quantization_config)
 
 
 def _as_on_a_gpu(block, x):

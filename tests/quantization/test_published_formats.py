@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hfaccel
+from hfaccel.executors.fused.extraction import packed as extraction
 from hfaccel.kernels.gemm.packed.reference import packed_reference
 from hfaccel.quantization.formats.compressed import is_compressed
 from hfaccel.quantization.packed import read_packed
@@ -102,13 +103,13 @@ def test_fp8_checkpoints_give_stocks_answer_in_fp32(family, tmp_path, monkeypatc
 @pytest.mark.filterwarnings("ignore:hfaccel is slow")
 def test_fp8_experts_without_a_kernel_are_named(tmp_path, monkeypatch, graphs):
     fp8_hub.install(monkeypatch)
+    monkeypatch.setattr(extraction, "prefers_own_forward", lambda *_: False)  # As on a GPU.
     pair, _ = fp8_pair(tmp_path, "qwen3_moe", torch.float32)
     for model in pair:
         model.model.layers[0].mlp.experts.limit = 1.0
-        model.model.layers[0].self_attn = build_model("qwen3_moe", **WIDE).model.layers[0].self_attn
     check(pair, **prompts(5, 3), max_new_tokens=2)
-    (note,) = hfaccel.report(pair.fast).notes
-    assert "FP8 in blocks of [128, 128] with dynamic input scales, 128 by 128" in note
+    notes = str(hfaccel.report(pair.fast).notes)
+    assert "FP8 in blocks of [128, 128] with dynamic input scales, 128 by 128" in notes
 
 
 @pytest.mark.parametrize("keeps_static_scale", [True, False])

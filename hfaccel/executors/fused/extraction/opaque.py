@@ -70,14 +70,13 @@ def _why_called(context: Context, module: Any) -> str:
 def check_callable(module: nn.Module) -> None:
     """Decline a module with hooks, or with random numbers that would differ from stock's."""
     for part in module.modules():
-        name = type(part).__name__
         if is_compressed(part):
             raise Unsupported(
                 f"a {describe(part)} is compressed, and the fused executor cannot read it so; if"
                 " memory allows, load with CompressedTensorsConfig(dequantize=True)"
             )
         if change := call_alteration(part, may_be_sharded=True):
-            raise Unsupported(f"a {name} module has {change}")
+            raise Unsupported(f"a {describe(part)} module has {change}")
         if type(part).__module__.startswith("torch.ao."):
             raise Unsupported("torch.ao's quantisation scales a whole batch, its padding included")
     check_not_random(module)
