@@ -176,11 +176,11 @@ def perplexity() -> str:
     return table("Weights and cache|Perplexity|Change", rows)
 
 
-def weight_formats() -> str:
+def weight_formats(run: str) -> str:
     rows = (
         [f"`{x['model']}`", x["format"], f"{x['bytes'] / 2**30:.2f}"]
         + [f"{WORKLOADS['chat'].new_tokens / x['chat_seconds']:.0f}", f"{x['batch_seconds']:.2f}"]
-        for x in stored("packed_weights_h100")["results"]
+        for x in stored(run)["results"]
     )
     return table("Model|Format|Weights, GiB|`chat`, tokens/s|`batch`, s", rows)
 
@@ -271,6 +271,7 @@ def rendered(page: Path) -> str:
         "vllm": peer("vllm_h100", "vLLM", 2),
         "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_3b_h100"),
         "families": workloads("families_h100", "llamagen_h100"),
+        "more_families": workloads("more_families_h200"),
         "scheduling": workloads(*(f"{name}_h100" for name in SCHEDULING_RUNS)),
         "loaded": loaded(),
         "short": short(),
@@ -284,7 +285,8 @@ def rendered(page: Path) -> str:
         "cpu": cpu(),
         "kernels": kernels(),
         "perplexity": perplexity(),
-        "weight_formats": weight_formats(),
+        "weight_formats": weight_formats("packed_weights_h100"),
+        "expert_formats": weight_formats("expert_formats_h200"),
         "generic": generic(),
         "model_types": model_types("model_types"),
         "fp8_kv": fp8_kv(),

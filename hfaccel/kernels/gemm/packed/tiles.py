@@ -11,7 +11,6 @@ from hfaccel.kernels.runtime import GPUProperties, ceil_div, next_power_of_two
 
 # Each 32 rows unpack the weights anew. With more, unpacking them once for torch's GEMM is faster.
 MAX_PACKED_ROWS = 192
-SMALL_EXPERT = 1024  # Outputs. One token's programs are then few, so each needs more in flight.
 
 
 class PackedTile(NamedTuple):
@@ -109,8 +108,7 @@ def packed_expert_tile(
     else:
         tile = PackedTile(m, own_rows, 2, 2, 1) if m == 16 else PackedTile(m, own_rows, 1, 2, 2)
     if rows is not None and rows < 1:
-        is_tall = weight.shape[0] > SMALL_EXPERT
-        tile = PackedTile(m, 2, 1, 4 if gated and is_tall else 8, 1)
+        tile = PackedTile(m, 2, 1, 4 if gated else 8, 1)
     return fitted(tile, weight, weight.shape[:1])
 
 
