@@ -73,10 +73,7 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     num_experts, gpu = experts.addresses.shape[1], runtime.gpu_properties(x.device)
     gate, _, down = (role[0] for role in experts.matrices)
     packed_gate, packed_down = as_packed(gate, x.dtype), as_packed(down, x.dtype)
-    least_rows = max(MIN_ROWS_TO_UNPACK, MIN_PRODUCTS_TO_UNPACK / math.prod(gate.shape))
-    is_long = not skinny and num_tokens >= max(
-        MIN_TOKENS_TO_UNPACK, least_rows * num_experts / top_k
-    )
+    is_long = not skinny and _repays_unpacking(x, top_k / num_experts, gate.shape, gpu)
     if (
         packed_gate
         and packed_down
@@ -106,6 +103,16 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     grouped_gemm(x, intermediate, experts, routing, row_tiles, gate_up_tile, is_gate_up=True)
     grouped_gemm(intermediate, result, experts, routing, row_tiles, down_tile, is_gate_up=False)
     return result
+
+
+def _repays_unpacking(
+    x: Tensor, share: float, shape: tuple[int, ...], gpu: runtime.GPUProperties
+) -> bool:
+    """Judge a prefill in which each expert, with matrices of this shape, gets a `share` of x."""
+    rows = len(x) * share
+    has_tensor_cores = gpu.has_fast_dot or x.dtype == torch.float16
+    is_large = rows * math.prod(shape) >= MIN_PRODUCTS_TO_UNPACK or not has_tensor_cores
+    return is_large and rows >= MIN_ROWS_TO_UNPACK and len(x) >= MIN_TOKENS_TO_UNPACK
 
 
 def _apply_unpacked_experts(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
