@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from hfaccel.quantization.deepspeed import DeepSpeedFPModule
+from hfaccel.quantization.dtensor import is_dtensor
 from hfaccel.quantization.formats import finegrained_fp8, gptq, mxfp4_hub
 from hfaccel.quantization.formats.stored import Stored, first_fault
 from hfaccel.quantization.int4_experts import Int4Experts
@@ -65,8 +66,8 @@ def fault_of(module: Any, stored: list[Stored]) -> str | None:
 
 
 def _is_scattered(tensor: Any) -> bool:
-    """Whether ZeRO or FSDP holds the tensor's values elsewhere."""
-    return hasattr(tensor, "ds_id") or hasattr(tensor, "_fsdp_flattened")
+    """Whether the tensor is split over ranks, which may each see another shape."""
+    return is_dtensor(tensor) or hasattr(tensor, "ds_id") or hasattr(tensor, "_fsdp_flattened")
 
 
 def _was_loaded(tensor: Any) -> bool:
