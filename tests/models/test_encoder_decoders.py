@@ -1,6 +1,7 @@
 """What encoder-decoders do beyond the contract: sharing, keeping, leaving, and their caches."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -182,6 +183,24 @@ def test_lora_and_an_optimizer_step():
     pair = pair_of("t5")
     check_scenario(pair, scenario)
     assert_replayed(pair.fast)
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.inference_mode])
+def test_a_decoder_that_draws_numbers_in_eval_mode(mode, monkeypatch):
+    """Some releases do so for LayerDrop. Finding out what its rows may do must draw none."""
+    pair = pair_of("bart")
+    monkeypatch.setattr(GenericExecutor, "is_stock", lambda self: True)
+    forward = type(pair.stock.model.decoder).forward
+
+    def drawing(*args, **kwargs):
+        torch.rand([], device=DEVICE)
+        return forward(*args, **kwargs)
+
+    monkeypatch.setattr(type(pair.stock.model.decoder), "forward", drawing)
+    with mode():
+        check(pair, **sources(pair.stock, 22, 9), **SAMPLED)
+    (facts,) = PATCH_STATES[pair.fast].keeper._kept.facts.values()
+    assert facts.probed and not facts.probed.rows_can_leave
 
 
 def test_an_assistant():

@@ -66,6 +66,14 @@ class Operation(NamedTuple):
         return named | {x.name: value for x, value in zip(parameters, self.args, strict=False)}
 
 
+def draws_numbers(operation: Operation) -> bool:
+    """Whether an ATen operation uses a generator. Attention and dropout do so only at some rate."""
+    if torch.Tag.nondeterministic_seeded not in operation.function.tags:  # type: ignore[attr-defined]
+        return False
+    named = operation.named_arguments()
+    return bool(named.get("dropout_p", 1)) and named.get("train") is not False
+
+
 def views_in(value: Any) -> Iterator[View]:
     if type(value) is View:
         yield value

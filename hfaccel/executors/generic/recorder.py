@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hfaccel.errors import Uncapturable
-from hfaccel.executors.generic.operations import Operation, View
+from hfaccel.executors.generic.operations import Operation, View, draws_numbers
 
 aten = torch.ops.aten
 # Others' operations may wait for the device out of sight, which would break a capture.
@@ -32,7 +32,6 @@ class _Traits(NamedTuple):
     written: tuple[tuple[int, str], ...]  # The arguments that it changes, by place and name.
     is_view: bool
     is_composite: bool
-    is_random: bool
     only_allocates: bool
     obstacle: str | None
 
@@ -54,7 +53,6 @@ def _traits(function: Any) -> _Traits:
         tuple((i, x.name) for i, x in arguments if x.alias_info and x.alias_info.is_write),
         obstacle is None and (function.is_view or torch.Tag.inplace_view in tags),
         is_composite,
-        torch.Tag.nondeterministic_seeded in tags,
         name in _ALLOCATING,
         obstacle,
     )
@@ -142,7 +140,7 @@ class Recorder(TorchDispatchMode):
         described = self._describe(args, inputs)
         described_kwargs = self._describe(tuple(kwargs.items()), inputs) if kwargs else ()
         operation = Operation(function, described, described_kwargs)
-        if traits.is_random and operation.named_arguments().get("dropout_p", 1):
+        if draws_numbers(operation):
             raise Uncapturable("a decode step draws random numbers; switch dropout off")
         device = kwargs.get("device") or (inputs[0].device if inputs else torch.device("cpu"))
         is_local = device.type == self.device.type and all(x.device == self.device for x in inputs)

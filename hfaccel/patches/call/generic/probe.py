@@ -10,10 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import GenerationMixin
 
+from hfaccel.engine.noise import DRAW_LOCK
 from hfaccel.engine.traced_graph import is_close
 from hfaccel.executors.generic.dense_cache import DenseCache, held_bytes
+from hfaccel.executors.generic.operations import Operation, draws_numbers
 from hfaccel.executors.generic.python_state import Snapshot
 from hfaccel.executors.generic.references import SWITCH_LOCK
 from hfaccel.executors.generic.row_selection import can_select
@@ -44,7 +47,7 @@ def probe(model: Any, keyword: str, forward: Forward, has_known_layers: bool) ->
     kwargs = {"attention_mask": torch.ones_like(ids[:, 1:])}
     kwargs["position_ids"] = kwargs["attention_mask"].cumsum(1) - 1
     kwargs = {name: x for name, x in kwargs.items() if name in parameters}
-    with _undone(model) as snapshot:
+    with _undone(model) as trial:
         batch = batch_of(model, keyword, ids[:, :-1], kwargs, 0)
         batch.prefill(forward)
         before = held_bytes(batch.cache) // len(ids)
@@ -60,7 +63,7 @@ def probe(model: Any, keyword: str, forward: Forward, has_known_layers: bool) ->
             longer = batch_of(model, keyword, ids[:1, :1].repeat(1, 3 + _SPAN), {}, 0)
             longer.prefill(forward)
             column_bytes = max(column_bytes, (held_bytes(longer.cache) - before) // _SPAN)
-        can_leave = _agrees(alone, ids[1:, -1:], forward, expected) and not snapshot.has_changed()
+        can_leave = _agrees(alone, ids[1:, -1:], forward, expected) and not trial.had_effects
         readers = _note_readers_of_length(shifted.cache) if shifted else []
         can_join = can_leave and _agrees(shifted, ids[1:, -1:], forward, expected) and not readers
     return Probed(max(before - 3 * column_bytes, 0), column_bytes, can_leave, can_join)
@@ -76,26 +79,52 @@ def probe_with_encoder(whole: DenseBatch, forward: Forward) -> Probed:
     kwargs = rows_of(source, rows) | {whole.cache_keyword: cache, "use_cache": True}
     ids = whole.input_ids[rows, :1]
     batch = DenseBatch(whole.model, whole.cache_keyword, ids, kwargs, DenseCache(cache, 0), 1)
-    with _undone(whole.model) as snapshot:
+    with _undone(whole.model) as trial:
         batch.prefill(forward)
         alone = None
         if batch.cache is cache and can_select(cache) and held_bytes(cache):
             with suppress(RuntimeError, IndexError):  # A tensor does not have the rows first.
                 alone = gather({batch: [1]}, 1, 0, consumes=False)
         expected = batch.run(ids, forward)[1:]
-        can_leave = _agrees(alone, ids[1:], forward, expected) and not snapshot.has_changed()
+        can_leave = _agrees(alone, ids[1:], forward, expected) and not trial.had_effects
     return Probed(0, 0, can_leave)
 
 
+class _Trial(TorchDispatchMode):
+    """Passes that leave the modules and the random generators as they were."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.snapshot = Snapshot()
+        self.snapshot.add_objects(model.modules())
+        self._device = model.device
+        self._has_drawn = False
+
+    @property
+    def had_effects(self) -> bool:
+        return self._has_drawn or self.snapshot.has_changed()
+
+    def __torch_dispatch__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not draws_numbers(Operation(function, args, tuple(kwargs.items()))):
+            return function(*args, **kwargs)
+        self._has_drawn = True  # As some decoders do for LayerDrop, even in eval mode.
+        cards = [self._device] if self._device.type == "cuda" else []
+        with DRAW_LOCK, torch.random.fork_rng(cards):
+            return function(*args, **kwargs)
+
+
 @contextmanager
-def _undone(model: Any) -> Iterator[Snapshot]:
-    snapshot = Snapshot()
+def _undone(model: Any) -> Iterator[_Trial]:
     with SWITCH_LOCK, torch.no_grad():
-        snapshot.add_objects(model.modules())
+        trial = _Trial(model)
         try:
-            yield snapshot
+            with trial:
+                yield trial
         finally:
-            snapshot.restore()
+            trial.snapshot.restore()
 
 
 def _agrees(batch: DenseBatch | None, ids: Tensor, forward: Forward, expected: Tensor) -> bool:
