@@ -249,6 +249,17 @@ def short() -> str:
     return f"{figures}\n\n{setting_of(run)}."
 
 
+def cards() -> str:
+    run = stored("cards")
+    times: dict[tuple[str, ...], dict[str, str]] = {}
+    for x in run["results"]:
+        path = x["path"] + (", stock" if x["engine"] == "stock" else "")
+        row = times.setdefault((path, f"`{x['model']}`", x["dtype"]), {"chat": "-", "batch": "-"})
+        row[x["workload"]] = f"{x['seconds']:.3f}"
+    rows = ([*names, *row.values()] for names, row in times.items())
+    return f"{table('Path|Model|Type|`chat`, s|`batch`, s', rows)}\n\n{setting_of(run)}."
+
+
 def limits() -> str:
     rows = []
     for limit in LIMITS:
@@ -275,6 +286,7 @@ def rendered(page: Path) -> str:
         "scheduling": workloads(*(f"{name}_h100" for name in SCHEDULING_RUNS)),
         "loaded": loaded(),
         "short": short(),
+        "cards": cards(),
         "limits": limits(),
         "speculation": speculation(),
         "family_accuracy": family_accuracy(),

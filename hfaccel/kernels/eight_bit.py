@@ -36,6 +36,8 @@ def dequantize_8bit(codes: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         else:  # These bits are an fp16 with a bias that is 8 larger.
             halves = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & ~0x407F
             values = halves.to(tl.float16, bitcast=True) * 256
+            if tl.bfloat16 == DTYPE:  # Triton 3.9's direct conversion does not compile for Turing.
+                values = values.to(tl.float32)
     elif codes.dtype == tl.int8 and tl.bfloat16 != DTYPE:
         # The card's integer conversion is slower than its memory; adding to 1.5 * 2^23 is not.
         values = (codes.to(tl.int32) + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0

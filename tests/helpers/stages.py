@@ -48,8 +48,10 @@ def in_stages(*first_layers):
         return tuple(stages)
 
     def labelled_spec(stages, head_device, **others):
+        if head_device == stages[-1].device:
+            head_device = _label(head_device, len(stages) - 1)
         stages = tuple(x._replace(device=_label(x.device, i)) for i, x in enumerate(stages))
-        return ModelSpec(stages=stages, head_device=stages[-1].device, **others)
+        return ModelSpec(stages=stages, head_device=head_device, **others)
 
     with mock.patch.multiple(extraction, extract_stages=extract_each, ModelSpec=labelled_spec):
         yield

@@ -193,7 +193,7 @@ def launch_every_variant():
     for dtype in (torch.bfloat16, torch.float32):
         launch_experts(dtype, 8, TRITON.prefill_ops)
     for form in (torch.uint8, torch.int8):
-        for rows in (1, 64, 200, 257):
+        for rows in (1, 8, 64, 200, 257):
             launch_projections(torch.bfloat16, rows, rank=0, form=form)
     launch_projections(torch.float32, 16, rank=0, form=torch.uint8)
     launch_experts(torch.float32, 8, TRITON.prefill_ops, torch.int8)
