@@ -4,6 +4,7 @@ import numpy as np
 
 from hfaccel.cache.batch_info import split_metadata
 from hfaccel.cache.spec import CacheGroup
+from hfaccel.kernels import runtime
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.runtime import joined_ranges
 
@@ -11,7 +12,10 @@ MIN_SAVED_BYTES = 72 << 20  # Per layer. Fewer come from L2 in the time of the e
 
 
 def can_share(group: CacheGroup) -> bool:
-    return group.spec.sliding_window is None and not group.spec.latent_dim
+    """Only the kernels do, and only with tensor cores; see `shared_tile`."""
+    spec = group.spec
+    has_kernel = not spec.single_slab and runtime.gpu_properties(spec.device).has_fast_dot
+    return has_kernel and spec.sliding_window is None and not spec.latent_dim
 
 
 def mark_shared_prefixes(

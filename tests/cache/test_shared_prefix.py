@@ -8,9 +8,16 @@ from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.spec import CacheGroup, CacheSpec
 from tests.helpers.attention import metadata_for
+from tests.helpers.cards import has_fast_dot
 from tests.helpers.pairs import DEVICE
 
 BLOCK_BYTES = 2 * 64 * 4 * 4  # In one layer.
+
+
+@pytest.fixture(autouse=True)
+def a_card_that_shares():
+    if not has_fast_dot():
+        pytest.skip("on Turing each token reads all its blocks")
 
 
 def runs_of(rows, window=None, new=1):
