@@ -97,7 +97,7 @@ def load_model(
     adapter = {} if base == name else _adapter_weights(name)
     if for_images and not (_is_vision(config) or _encodes_images(config)):
         raise CommandError(
-            f"--image needs a model that reads pictures, and {name!r} is a {config.model_type} one"
+            f"--image needs a vision model, and {name!r} is a {config.model_type} model"
         )
     if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
         hfaccel.register_mxfp4()
