@@ -1,6 +1,7 @@
 """The public functions. Patching swaps instances' classes for subclasses, and no more."""
 
 import os
+import weakref
 from typing import Any, TypeVar
 
 from accelerate.utils import convert_file_size_to_int
@@ -17,6 +18,7 @@ from hfaccel.patches.model.in_flight import PATCHING_LOCK, stay_patched, unpatch
 from hfaccel.patches.model.report import Report
 from hfaccel.patches.model.state import PATCH_STATES, Options, PatchState
 from hfaccel.patches.model.subclasses import swap_class
+from hfaccel.patches.modes.forward.entry import OWNERS
 from hfaccel.patches.modes.windows import encoder_members, window_encoder
 from hfaccel.quantization.convert import quantize_model
 from hfaccel.quantization.damage import check_undamaged
@@ -36,6 +38,7 @@ def patch(
     kv_memory: int | str | None = None,
     batch_threads: bool = False,
     speculate: bool = True,
+    forward: bool = False,
 ) -> Model:
     """Make `model.generate()` fast, in place, and return `model`.
 
@@ -47,7 +50,8 @@ def patch(
     `executor`, "fused" or "generic", insists on one. Otherwise the fastest exact one is used.
     `kv_memory`, a size, limits a call's KV; a larger batch runs in waves. By default it is what
     is free. With `batch_threads`, concurrent calls share steps. With `speculate`, tokens that
-    repeat the context are verified several at a time.
+    repeat the context are verified several at a time. With `forward`, plain calls under
+    `torch.no_grad()` are accelerated too: scoring, and decoding loops written by hand.
     """
     if executor not in (None, "fused", "generic"):
         raise ValueError(f'executor is {executor!r}, not "fused", "generic" or None')
@@ -71,11 +75,21 @@ def patch(
             swap_class(module, members)
             if members is model_members:
                 PATCH_STATES[module] = state
+                if swaps.get(base := getattr(module, "model", None)) is base_model_members:
+                    OWNERS[base] = weakref.ref(module)
     tree = state.options.prefix_tree
     if budget != (tree.budget if tree else None):
         tree = PrefixTree(budget) if budget else None
     state.options = Options(
-        strict, executor, bool(kv_cache), scales, tree, max_kv_bytes, batch_threads, speculate
+        strict,
+        executor,
+        bool(kv_cache),
+        scales,
+        tree,
+        max_kv_bytes,
+        batch_threads,
+        speculate,
+        forward,
     )
     return model
 
@@ -101,7 +115,7 @@ def unpatch(model: Model) -> Model:
 
 
 def report(model: object) -> Report:
-    """Say how this thread's latest `model.generate()` ran, or if it has made none, any thread's."""
+    """Say how this thread's latest call of the model ran, or if it has made none, any thread's."""
     inner = unwrap_model(model)
     if state := PATCH_STATES.get(inner):
         latest = state.latest.report or state.latest.of_any_thread

@@ -6,6 +6,7 @@ read on import, such as HF_HOME and CUDA_VISIBLE_DEVICES.
 
 import functools
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -50,6 +51,7 @@ class AutoPatch:
         for name in _ENTRY_POINTS:
             register_post_import_hook(self._wrap_entry_points, name)
         register_post_import_hook(_register_models_on_demand, _AUTO_CONFIG_MODULE)
+        register_post_import_hook(self._wrap_plain_calls, "transformers.modeling_utils")
         register_post_import_hook(self._wrap_patch, "hfaccel.api")
         self.tally.follow_forks()
         start = BaseProcess.start
@@ -70,6 +72,50 @@ class AutoPatch:
         for name in names:
             setattr(owner, name, self._patching(getattr(owner, name), name))
 
+    def _wrap_plain_calls(self, modeling: Any) -> None:
+        """Patch a model at its first plain call, with `forward`. Without it, time such calls."""
+        stock = modeling.PreTrainedModel.__call__
+
+        @functools.wraps(stock)
+        def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._is_plain_call(model):
+                return stock(model, *args, **kwargs)
+            if self.options.get("forward") and self._patch_once(model):
+                return type(model).__call__(model, *args, **kwargs)
+            start = time.perf_counter()
+            self._thread.is_in_call = True
+            try:
+                return stock(model, *args, **kwargs)
+            finally:
+                self._thread.is_in_call = False
+                if "forward" not in self.options:
+                    self.tally.add_plain_time(time.perf_counter() - start)
+
+        modeling.PreTrainedModel.__call__ = call
+
+    def _is_plain_call(self, model: Any) -> bool:
+        """Whether this thread's call of the model is one that `forward=True` would take."""
+        import torch
+
+        if torch.is_grad_enabled() or torch.compiler.is_compiling():
+            return False
+        from hfaccel.patches.call.serving import is_serving
+
+        is_inside = getattr(self._thread, "is_in_call", False)
+        return not (is_inside or is_serving()) and hasattr(model, "generate")
+
+    def _counting_plain_calls(self, method: Method) -> Method:
+        from hfaccel.patches.model.state import PATCH_STATES
+
+        counted = self._counting(method)
+
+        @functools.wraps(method)
+        def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+            state = PATCH_STATES.get(model) if self._is_plain_call(model) else None
+            return (counted if state and state.options.forward else method)(model, *args, **kwargs)
+
+        return call
+
     def _wrap_patch(self, api: Any) -> None:
         """Count at the patched classes too, since their methods need not call stock's."""
         from hfaccel.inspection import USER_CLASS
@@ -86,6 +132,7 @@ class AutoPatch:
                 self._met.add(cls)
                 for name in _METHOD_NAMES & vars(cls).keys():
                     setattr(cls, name, self._counting(getattr(cls, name)))
+                cls.__call__ = self._counting_plain_calls(cls.__call__)
             return patched
 
         api.patch = patch_and_count

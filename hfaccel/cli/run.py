@@ -22,6 +22,7 @@ PATCH_OPTIONS: dict[str, dict[str, Any]] = {
     "kv_scales": {"metavar": "PATH", "help": "a JSON file or a checkpoint folder with its scales"},
     "batch_threads": _SWITCH | {"help": "batch together the calls of several threads"},
     "speculate": _SWITCH | {"help": "guess tokens ahead and verify them; on unless switched off"},
+    "forward": _SWITCH | {"help": "also speed up calls under no_grad, such as scoring"},
     "executor": {"choices": ["fused", "generic"], "help": "insist on this executor"},
     "strict": {"action": "store_true", "help": "raise an error where a call would fall back"},
 }

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 import threading
+import time
 import uuid
 from collections import Counter
 from contextlib import suppress
@@ -17,6 +18,7 @@ from hfaccel.cli import printable
 ACCELERATED = ""  # Counted in place of a reason for falling back.
 SLOW = "no CUDA graphs: "  # Before the cause, for a call that hfaccel ran without them on a GPU.
 MAX_REASONS = 5
+MIN_PLAIN_SECONDS = 5  # In plain calls, and a quarter of the run, for the summary to mention them.
 
 
 class Tally:
@@ -30,6 +32,8 @@ class Tally:
         """Only a worker is given a `folder`."""
         self.is_wanted, self._folder = is_wanted, folder
         self._begin(is_worker=folder is not None)
+        self._started = time.perf_counter()
+        self._plain_seconds = 0.0
 
     def _begin(self, is_worker: bool) -> None:
         self._counts, self._lock = Counter[str](), threading.RLock()
@@ -57,6 +61,10 @@ class Tally:
                 file.with_suffix(".new").write_text(json.dumps(self._counts))
                 file.with_suffix(".new").replace(file)
 
+    def add_plain_time(self, seconds: float) -> None:
+        """Count time in calls that `--forward` would take. Only the first process's is shown."""
+        self._plain_seconds += seconds
+
     def finish(self) -> None:
         """In the first process, print the summary of all of them."""
         if self._file_name:
@@ -71,7 +79,13 @@ class Tally:
             sys.stdout.flush()
         with suppress(OSError, ValueError):
             if self.is_wanted and sys.__stderr__:
-                sys.__stderr__.write(printable(summary(counts)) + "\n")
+                sys.__stderr__.write(printable(summary(counts)) + "\n" + self._advice())
+
+    def _advice(self) -> str:
+        seconds = self._plain_seconds
+        if seconds < max(MIN_PLAIN_SECONDS, (time.perf_counter() - self._started) / 4):
+            return ""
+        return f"  {seconds:.0f} s went to plain calls, such as scoring; add --forward\n"
 
 
 def outcome_of(report: Any) -> str:

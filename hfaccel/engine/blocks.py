@@ -53,6 +53,14 @@ class Blocks(Memory):
         if self._prefix_tree is not None:
             self.prefix_cache = PrefixCache(self._prefix_tree, self.executor)
 
+    def kept_states(self) -> PrefixCache | None:
+        """Return the prefix cache's part that has hidden states, for a pass with no callbacks."""
+        if self._prefix_tree is None:
+            return None
+        kept = PrefixCache(self._prefix_tree, self.executor, has_states=True)
+        kept.is_trusted = True
+        return kept
+
     def close_prefix_cache(self) -> None:
         if self.prefix_cache:
             self.prefix_cache.close()

@@ -1,5 +1,7 @@
 """One call's use of the prefix tree: what it takes from there, and what it leaves."""
 
+from collections.abc import Hashable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,7 +16,9 @@ from hfaccel.kernels.runtime import ceil_div
 
 
 class PrefixCache:
-    def __init__(self, tree: PrefixTree, executor: Executor) -> None:
+    def __init__(self, tree: PrefixTree, executor: Executor, has_states: bool = False) -> None:
+        """If it `has_states`, its nodes also hold their tokens' final hidden states."""
+        self._has_states = has_states
         self.tree = tree
         self.executor = executor
         self.key = self._key()
@@ -32,7 +36,7 @@ class PrefixCache:
             for x, other in zip(sequences, previous, strict=False)
             if not (other and x.repeats(other))
         ]
-        labels = [_labels(x, max(len(x.ids) - x.num_outputs, 0)) for x in own]
+        labels = [known_labels(x, max(len(x.ids) - x.num_outputs, 0)) for x in own]
         matches = [self.tree.match(self.key, x) for x in labels]
         lengths = np.min(self.executor.ranks.gather([length for _, length in matches]), 0).tolist()
         paths = {}
@@ -55,11 +59,23 @@ class PrefixCache:
                 postponed.append(sequence)
         return postponed
 
-    def store(self, sequence: Sequence) -> None:
+    def restore_with_states(
+        self, sequences: list[Sequence], least: list[int]
+    ) -> list[tuple[Sequence, Tensor]]:
+        """Fill the empty sequences for which it has so many tokens. Returns their states."""
+        matches = (self.tree.match(self.key, known_labels(x, len(x.ids))) for x in sequences)
+        found = zip(sequences, matches, least, strict=True)
+        hits = [(x, nodes, length) for x, (nodes, length), count in found if length >= count]
+        _restore([x for x, _, _ in hits], [nodes for _, nodes, _ in hits])
+        for sequence, _, length in hits:
+            sequence.seq_len = length
+        return [(x, torch.cat([node.kv[-1] for node in nodes])[:n]) for x, nodes, n in hits]
+
+    def store(self, sequence: Sequence, states: Tensor | None = None) -> None:
         """Offer the tree whatever the sequence has computed since it last did."""
         if sequence.seq_len <= sequence.num_stored:
             return
-        labels = _labels(sequence, min(sequence.seq_len, len(sequence.ids)))
+        labels = known_labels(sequence, min(sequence.seq_len, len(sequence.ids)))
         if len(labels) <= sequence.num_stored:
             return
 
@@ -67,7 +83,8 @@ class PrefixCache:
             tables = sequence.block_tables
             if any(table.blocks[index] == NO_BLOCK for table in tables):
                 return None
-            return [table.pool.view(table.blocks[index], num_tokens) for table in tables]
+            kv = [table.pool.view(table.blocks[index], num_tokens) for table in tables]
+            return kv if states is None else [*kv, states.narrow(0, index * BLOCK_SIZE, num_tokens)]
 
         self._is_unconfirmed |= not self.is_trusted
         sequence.num_stored = len(labels)
@@ -85,11 +102,11 @@ class PrefixCache:
         if self._is_unconfirmed:
             self.tree.discard(self.key)
 
-    def _key(self) -> tuple[bytes, ...]:
-        return tuple(self.executor.ranks.gather(self.executor.kv_checksum()))
+    def _key(self) -> tuple[Hashable, ...]:
+        return (self._has_states, *self.executor.ranks.gather(self.executor.kv_checksum()))
 
 
-def _labels(sequence: Sequence, count: int) -> np.ndarray:
+def known_labels(sequence: Sequence, count: int) -> np.ndarray:
     """Label the first tokens. Stop at a gap: that changes KV, and labels do not show it."""
     count = min(count, sequence.gaps[0][0]) if sequence.gaps else count
     return labels_of(np.array(sequence.ids[:count]), sequence.positions_of(0, count))

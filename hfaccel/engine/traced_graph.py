@@ -114,19 +114,27 @@ class TracedGraph:
         cache.num_unshown += 1
         return logits
 
+    @property
+    def may_be_kept(self) -> bool:
+        is_small = self._captured.nbytes <= self._max_idle_bytes
+        return self._kept is not None and is_small and not self._has_callbacks
+
+    @property
+    def _max_idle_bytes(self) -> int:
+        return MAX_IDLE_SOURCE_BYTES if self.inputs.source else MAX_IDLE_BYTES
+
     def close(self, cache_is_needed: bool) -> None:
         """Leave the graph to later calls, if it is small. A callback might hold its buffers."""
         self._cache.settle()
         kept = self._kept
-        limit = MAX_IDLE_SOURCE_BYTES if self.inputs.source else MAX_IDLE_BYTES
-        if kept is None or self._has_callbacks or self._captured.nbytes > limit:
+        if kept is None or not self.may_be_kept:
             return
         if cache_is_needed:
             self.inputs.detach()
         with self._graphs.turn(self.executor.device):
             if kept.steps.get(self._key) is self.step:
                 remember(kept.idle, self._key, self._captured, MAX_PLANS)
-            while sum(x.nbytes for x in kept.idle.values()) > limit:
+            while sum(x.nbytes for x in kept.idle.values()) > self._max_idle_bytes:
                 del kept.idle[next(iter(kept.idle))]
 
     def _reuse(self, step: TracedStep) -> None:

@@ -16,6 +16,7 @@ from hfaccel.patches.model.report import Report, joined
 from hfaccel.patches.model.state import PATCH_STATES, PatchState
 from hfaccel.patches.modes.batching.entry import init_manager
 from hfaccel.patches.modes.decoding import run_decoding
+from hfaccel.patches.modes.forward.entry import plain_call
 from hfaccel.patches.modes.images import generate_codes
 from hfaccel.patches.modes.windows import encoding_once, is_in_windows
 from hfaccel.quantization.idle_offloading import drop_idle_offloading
@@ -90,9 +91,9 @@ def base_model_members(user_class: Any) -> dict[str, Any]:
         if server := server_of(kwargs):
             return server.forward_pass(self, stock_call, args, kwargs)
         if _is_stock_managers_pass(self, kwargs):  # It runs outside any generate().
-            with staying_packed(self):
+            with in_flight(self), staying_packed(self):
                 return stock_call(*args, **kwargs)
-        return stock_call(*args, **kwargs)
+        return plain_call(self, stock_call, args, kwargs)
 
     return {"__call__": __call__}
 

@@ -11,7 +11,7 @@ import pytest
 
 import hfaccel
 from hfaccel.cli import run
-from hfaccel.cli.tally import ACCELERATED, outcome_of, summary
+from hfaccel.cli.tally import ACCELERATED, Tally, outcome_of, summary
 from hfaccel.patches.model.report import Report
 from tests.helpers.pairs import build_model
 from tests.helpers.processes import ROOT, cpu_only, launch
@@ -72,6 +72,32 @@ def test_run_patches_whisper_and_counts_a_long_call_once(script):
         "whisper().generate(**audio(310), return_timestamps=True, max_new_tokens=6)"
     )
     assert hfaccel_run(script).stderr.endswith("hfaccel: 1 call accelerated, 0 fell back\n")
+
+
+SCORING = """
+import sys, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+ids = torch.ones(1, 9, dtype=torch.long)
+model(ids, labels=ids).loss.backward()
+with torch.no_grad():
+    model(ids), model(ids), model.generate(ids, max_new_tokens=3)
+"""
+
+
+@pytest.mark.exhaustive
+def test_run_counts_plain_calls_with_forward(script, folder):
+    script.write_text(SCORING)
+    for flags, count in (["--forward"], "3 calls"), ([], "1 call"):
+        result = hfaccel_run(*flags, script, folder)
+        assert f"hfaccel: {count} accelerated, 0 fell back\n" in result.stderr
+
+
+def test_the_summary_suggests_forward_after_long_scoring(capfd):
+    for seconds in (1, 60):
+        tally = Tally()
+        tally.add_plain_time(seconds)
+        tally.finish()
+        assert ("add --forward" in capfd.readouterr().err) == (seconds == 60)
 
 
 LIKE_PYTHON = {

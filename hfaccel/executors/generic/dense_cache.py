@@ -4,6 +4,7 @@ The cache's layers stay transformers' own and always hold the right tensors, as 
 buffers. So whatever reads, reorders or crops the cache needs to know nothing of this.
 """
 
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from hfaccel.errors import Uncapturable
@@ -21,6 +23,7 @@ from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 MIN_SPARE_COLUMNS, SPARE_TOKENS = 128, 1024
 SLIDING_SLACK = 256  # Columns that a window moves along its buffer before it is copied back.
 _KV_NAMES = ("keys", "values")
+_LENT = WeakIdKeyDictionary()  # By a layer's keys: their buffers, and a reference to its values.
 _APPENDS, _SLIDES = (
     object() if is_foreign(cls.update) else cls.update
     for cls in (DynamicLayer, DynamicSlidingWindowLayer)
@@ -344,6 +347,24 @@ class DenseCache:
         for kv in self.filled_layers() if num_columns > 0 else ():
             kv.reserve(0)
             kv.rewind(kv.end - num_columns)
+
+    def lend(self) -> None:
+        """End a call, and leave the spare room to the next that finds these very tensors."""
+        self.settle()
+        for kv in self._by_layer.values():
+            if kv.window or not kv.is_in_place:  # A window's buffers are written over.
+                kv.compact()
+            elif kv.buffers:
+                _LENT[kv.layer.keys] = (kv.buffers, weakref.ref(kv.layer.values))
+
+    def reclaim(self) -> None:
+        """Go on in the buffers that `lend` has left. Only one call can, so branches get copies."""
+        for kv in self.filled_layers():
+            buffers, values = _LENT.pop(kv.layer.keys, ((), lambda: None))
+            is_alike = buffers and buffers[0].is_inference() == torch.is_inference_mode_enabled()
+            if is_alike and values() is kv.layer.values:
+                kv.end = kv.layer.keys.shape[2]
+                kv.move_to(buffers)
 
     def forget(self) -> None:
         """Leave the buffers to the layers alone, so that each is freed with its layer."""

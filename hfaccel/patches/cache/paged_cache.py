@@ -17,6 +17,15 @@ from hfaccel.patches.cache.dense_copies import copy_from_dense, extend_dense
 from hfaccel.patches.cache.padded_batch import PaddedBatch
 
 
+def page_in_place(cache: Any) -> PagedCache:
+    """Make the user's own `DynamicCache` a paged one, so that later calls need not copy it."""
+    if type(cache) is not PagedCache:
+        paged = PagedCache(copy.copy(cache))
+        cache.__dict__ = vars(paged)
+        cache.__class__ = PagedCache
+    return cache
+
+
 class PagedCache(DynamicCache):
     """A paged batch in front of one of transformers' caches, `dense`, which lags behind it.
 

@@ -37,6 +37,11 @@ def serving(cache: Any, server: Server) -> Iterator[None]:
         _SERVED.caches = earlier
 
 
+def is_serving() -> bool:
+    """Whether this thread is making a pass of hfaccel's own."""
+    return bool(_SERVED.caches)
+
+
 def server_of(kwargs: dict[str, Any]) -> Server | None:
     # A plain forward that is being compiled must not depend on what threads are doing.
     if torch.compiler.is_compiling() and not isinstance(kwargs.get(CACHE_KEYWORD), PagedCache):

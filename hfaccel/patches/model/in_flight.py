@@ -36,13 +36,18 @@ def state_of(model: Any) -> PatchState | None:
     return _CALLS.by_thread.get(threading.get_ident(), {}).get(model) or PATCH_STATES.get(model)
 
 
+def is_calling(model: Any) -> bool:
+    """Whether this thread is inside a call of the model."""
+    return model in _CALLS.by_thread.get(threading.get_ident(), ())
+
+
 @contextmanager
 def in_flight(model: Any) -> Iterator[PatchState | None]:
     """Keep the model patched for this thread until its call ends."""
     thread = threading.get_ident()
     with PATCHING_LOCK:
         state = state_of(model)
-        is_outermost = state is not None and model not in _CALLS.by_thread.get(thread, ())
+        is_outermost = state is not None and not is_calling(model)
         if state and is_outermost:
             _CALLS.by_thread.setdefault(thread, {})[model] = state
     try:

@@ -30,6 +30,7 @@ class Options:
     kv_memory: int | None = None
     batch_threads: bool = False
     speculate: bool = True
+    forward: bool = False
 
 
 @dataclass

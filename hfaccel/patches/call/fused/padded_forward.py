@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.paged_runner import PagedRunner
+from hfaccel.engine.scoring import compute_all
 from hfaccel.engine.sequence import UNKNOWN_ID, Request
 from hfaccel.engine.usage import Usage
 from hfaccel.kernels.runtime import upload
@@ -31,7 +32,10 @@ class PaddedForward:
         usage: Usage,
         kv_memory: int | None,
         prompt_columns: int,
+        is_scoring: bool = False,
     ) -> None:
+        """If it `is_scoring`, it gives every column's output, and no callback follows."""
+        self._is_scoring = is_scoring
         self.runner = runner
         self.cache = cache
         self.prompt_columns = prompt_columns
@@ -107,7 +111,7 @@ class PaddedForward:
         mask = mask[:, past:]
         if inputs_embeds is not None or abs(positions).max() >= MAX_LABELLED_POSITION:
             runner.memory.close_prefix_cache()
-        elif not any(sequence.seq_len for sequence in batch.sequences):
+        elif not (self._is_scoring or any(sequence.seq_len for sequence in batch.sequences)):
             runner.memory.open_prefix_cache()
         usage = self._request.usage
         if is_step:
@@ -177,8 +181,14 @@ class PaddedForward:
         engine = Engine(self.runner)
         # An earlier past has to survive, in case a later chunk fails.
         engine.scheduler.evicts = is_first = not any(x.seq_len for x in sequences)
-        with memory.trusting_weights(is_first):
-            packed = engine.compute(sequences)
+        has_labels = inputs.ndim == 2 and abs(positions).max() < MAX_LABELLED_POSITION
+        may_share = is_first and has_labels and executor.supports_prefix_caching
+        if self._is_scoring and may_share and mask.any():
+            filled = [sequence for sequence in sequences if sequence.ids]
+            packed: Tensor | None = compute_all(self.runner, filled, memory.kept_states())
+        else:
+            with memory.trusting_weights(is_first):
+                packed = engine.compute(sequences)
         self._request.usage.prefill_tokens -= int(mask[distinct, in_prompt:].sum())
         for sequence in sequences:
             sequence.embeds = None

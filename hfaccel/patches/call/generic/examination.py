@@ -44,6 +44,7 @@ class Facts:
     max_columns: float  # The positions that its config names.
     pad_token_id: int | None
     probed: Probed | None = None
+    step_obstacle: str | None = None  # Why the steps of the user's own loop get no graph.
     pads_source: bool = True  # Until a step has shown that the model needs exact shapes.
 
     def call_of(self, model: Any) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from hfaccel.patches.call.generic.context import joinable_runner
 from hfaccel.patches.call.plan import Arguments, Saving, plan_call
 from hfaccel.patches.compat.stock_code import has_own_steps
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
+from hfaccel.patches.model.in_flight import in_flight
 from hfaccel.patches.model.state import PatchState
 from hfaccel.patches.model.traits import ModelTraits, fused_traits
 from hfaccel.patches.modes.executors import on_fastest_executor
@@ -46,7 +47,8 @@ def batching_runner(state: PatchState, model: Any, batching: Any) -> Runner:
         runner = joinable_runner(state, options, model, facts, CACHE_KEYWORD)
         return runner, probed.row_bytes(_block_size(batching))
 
-    with torch.autocast(model.device.type, enabled=False):  # It does not reach stock's thread.
+    # Autocast does not reach stock's thread.
+    with in_flight(model), torch.autocast(model.device.type, enabled=False):
         (runner, block_bytes), not_fused = on_fastest_executor(model, options, on_fused, on_generic)
     runner.notes += filter(None, [not_fused])
     budget = runner.memory.budget

@@ -1,0 +1,1 @@
+"""Plain calls of a model that need no gradient, with `forward=True`."""
