@@ -75,8 +75,8 @@ def patch(
             swap_class(module, members)
             if members is model_members:
                 PATCH_STATES[module] = state
-                if swaps.get(base := getattr(module, "model", None)) is base_model_members:
-                    OWNERS[base] = weakref.ref(module)
+                if swaps.get(getattr(module, "model", None)) is base_model_members:
+                    OWNERS[module.model] = weakref.ref(module)
     tree = state.options.prefix_tree
     if budget != (tree.budget if tree else None):
         tree = PrefixTree(budget) if budget else None

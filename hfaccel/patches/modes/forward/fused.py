@@ -41,7 +41,7 @@ def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
     if supplied is not None:
         cache = page_in_place(supplied)
     inputs = {name: given.get(name) for name in _INPUTS}
-    query_len = given.get("inputs_embeds", inputs["input_ids"]).shape[1]
+    query_len = _tokens_of(given).shape[1]
     past = cache.get_seq_length()
     # The host need not read a step's token, and the report counts it as no prompt.
     prompt_columns = past if past and query_len == 1 else past + query_len
@@ -105,7 +105,7 @@ def _check_call(model: Any, executor: Executor, given: dict[str, Any], cache: Pa
         raise Unsupported(f"the attention mask has {mask.ndim} dimensions")
     if executor.embedding_is_observed:
         raise Unsupported("the embedding has a hook, or is a module of yours")
-    inputs = given.get("inputs_embeds", given.get("input_ids"))
+    inputs = _tokens_of(given)
     if inputs.device != executor.device:
         raise Unsupported("the inputs are on another device than the model")
     check_forward(model, executor, (), given | {CACHE_KEYWORD: cache}, is_beneath_wrappers=False)
@@ -121,6 +121,10 @@ def _check_call(model: Any, executor: Executor, given: dict[str, Any], cache: Pa
     wants_cache = CACHE_KEYWORD in given or given.get("use_cache")
     if executor.state_groups and wants_cache and not is_before_end.all():
         raise Unsupported("recurrent layers would keep a state from after right padding")
+
+
+def _tokens_of(given: dict[str, Any]) -> Tensor:
+    return given["inputs_embeds" if "inputs_embeds" in given else "input_ids"]
 
 
 def _refuse_state() -> None:
