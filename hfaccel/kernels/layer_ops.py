@@ -23,7 +23,7 @@ from hfaccel.kernels.gemm.packed.reference import round_activations_reference
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
 from hfaccel.kernels.gemm.skinny import linear_reference, skinny_gemm
 from hfaccel.kernels.gemm.weights import OpaqueModule, dequantize, dequantize_reference, storage_of
-from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
+from hfaccel.kernels.moe.experts import MIN_TOKENS_TO_UNPACK, apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.moe.routing import route, route_reference
 from hfaccel.kernels.moe.sorted_pairs import SortedPairs
@@ -113,7 +113,7 @@ class LayerOps(NamedTuple):
         needs_fp32 &= not (self.skinny and len(x) == 1)  # A GEMV multiplies in fp32 anyway.
         routed = x if router_input is None else router_input
         router_args = (self.linear(routed.float() if needs_fp32 else routed, router), experts.rule)
-        if self.triton and (self.skinny or _kernels_prefill_faster(experts, x.device)):
+        if self.triton and (self.skinny or _kernels_prefill_faster(experts, x)):
             routing = route(*router_args, seq_lens if self.skinny else None)
             addends = apply_experts(x, experts, routing, self.skinny)
         else:
@@ -194,9 +194,10 @@ class LayerOps(NamedTuple):
         return tiles.gemm_tile(len(x), problem, runtime.gpu_properties(x.device))
 
 
-def _kernels_prefill_faster(experts: Experts, device: torch.device) -> bool:
-    """On Turing only torch's GEMM has tensor cores, which repays a launch for each expert."""
-    return runtime.gpu_properties(device).has_fast_dot or not experts.are_plain
+def _kernels_prefill_faster(experts: Experts, x: Tensor) -> bool:
+    """On Turing only torch's GEMM has tensor cores. Its loop waits, which a graph cannot."""
+    may_wait = len(x) >= MIN_TOKENS_TO_UNPACK
+    return runtime.gpu_properties(x.device).has_fast_dot or not (experts.are_plain and may_wait)
 
 
 def _gemm(x: Tensor, linears: Sequence[Linear], tile: Any, **fused: Any) -> Tensor:

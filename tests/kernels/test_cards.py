@@ -1,16 +1,22 @@
 """What differs between cards. Run it with each HFACCEL_TEST_CARD too."""
 
 import os
+from unittest import mock
 
 import pytest
 import torch
 
 import hfaccel
 from hfaccel.bench.models import random_model
-from hfaccel.kernels import runtime
+from hfaccel.engine.step_graph import MAX_CAPTURED_PREFILL_TOKENS
+from hfaccel.kernels import layer_ops, runtime
 from hfaccel.kernels.activation import act_and_mul
 from hfaccel.kernels.attention.flash import bundled_varlen
+from hfaccel.kernels.backend import TRITON
 from hfaccel.kernels.gemm.tiles import GemmProblem, gemm_tile
+from hfaccel.kernels.moe.operands import Experts, RoutingRule
+from hfaccel.kernels.operands import Linear
+from hfaccel.kernels.residual import Residual
 from tests.helpers.cards import CARDS, has_fast_dot
 from tests.helpers.models import assert_on_graphs
 from tests.helpers.pairs import DEVICE, WITH_LOGITS, generate
@@ -36,6 +42,20 @@ def test_turing_leaves_batches_to_torch_only_where_that_has_tensor_cores():
 
     assert has_tile(1, torch.float16) and not has_tile(2, torch.float16)
     assert has_tile(16, torch.bfloat16) and not has_tile(17, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("extra", "waits"), [(0, False), (1, True)])
+def test_turing_loops_over_experts_only_beyond_a_prefill_graph(extra, waits, monkeypatch):
+    monkeypatch.setattr(runtime, "gpu_properties", lambda device: CARDS[75])
+    kernels = {name: mock.Mock() for name in ("route", "apply_experts", "apply_experts_reference")}
+    stack = torch.zeros(2, 8, 8)
+    router = Linear(torch.zeros(2, 8), None, torch.float32)
+    experts = Experts(router, (stack,) * 3, torch.zeros(3, 2), True, RoutingRule(1, True))
+    x = torch.zeros(MAX_CAPTURED_PREFILL_TOKENS + extra, 8)
+    with mock.patch.multiple(layer_ops, **kernels):
+        TRITON.prefill_ops.add_experts(Residual(x), x, experts, None)
+    assert kernels["apply_experts_reference"].called == waits
+    assert kernels["apply_experts"].called != waits
 
 
 @pytest.mark.gpu
