@@ -39,6 +39,7 @@ TWO_EXPERTS = {
     "qwen3_moe": {"num_experts": 2},
     "qwen2_moe": {"num_experts": 2},
     "deepseek_v3": {"n_routed_experts": 2, "num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    "gemma4_moe": {"num_experts": 2, "top_k_experts": 2},
 }
 
 
@@ -67,7 +68,8 @@ def test_int4_takes_stacked_experts_and_the_saved_model_loads_without_hfaccel(
     assert torch.equal(experts_of(stock).down_proj[1], after)
     check(Pair(stock, model), **prompts(9, 4), max_new_tokens=4)
     assert type(experts_of(model)) is Int4Experts
-    assert_fused(model, in_graphs=not ON_GPU)  # In fp32 a card has no kernel for them.
+    if not ON_GPU:  # In fp32 a card has no kernel for them.
+        assert_fused(model, in_graphs=True)
     # Gemma's checkpoints have no names for single experts, and transformers unpacks no stack.
     keys = [x for x in load_file(tmp_path / "packed/model.safetensors") if ".experts." in x]
     assert any(x.endswith("weight_packed") for x in keys) == (family != "gemma4_moe")
@@ -83,9 +85,10 @@ def test_int4_experts_run_unpatched_and_as_a_copy(tmp_path):
 
 
 @pytest.mark.parametrize("lengths", [(5,), (5, 3)], ids=str)
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("gemma4_moe", marks=pytest.mark.gpu)])
 @exhaustive
-def test_int4_experts_on_the_kernels(lengths, tmp_path, launches):
-    model = sparse_model("qwen3_moe", **TWO_EXPERTS["qwen3_moe"]).to(HALF)
+def test_int4_experts_on_the_kernels(family, lengths, tmp_path, launches):
+    model = sparse_model(family, **TWO_EXPERTS[family]).to(HALF)
     hfaccel.quantize(hfaccel.patch(model), "int4").save_pretrained(tmp_path)
     check_within_rounding(Pair(load(tmp_path), model), launches, lengths)
     assert_fused(model)
@@ -153,7 +156,7 @@ def test_gptqmodel_experts_that_transformers_has_dropped_are_refused(method, tmp
 
 
 def test_a_packed_models_spec_is_extracted_once(monkeypatch):
-    model = hfaccel.patch(hfaccel.quantize(sparse_model("qwen3_moe"), "int4"))
+    model = hfaccel.patch(hfaccel.quantize(sparse_model("qwen3_moe").to(HALF), "int4"))
     extractions = mock.Mock(wraps=kept.extract_model)
     monkeypatch.setattr(kept, "extract_model", extractions)
     answers = [generate(model, **prompts(5), max_new_tokens=2) for _ in range(3)]

@@ -6,6 +6,7 @@ import torch
 
 from hfaccel.errors import Uncapturable
 from hfaccel.executors.generic.cross_kv import SPREAD
+from hfaccel.executors.generic.decompositions import decomposed
 from hfaccel.executors.generic.fusion import fuse
 from hfaccel.executors.generic.operations import Operation, Program, View, needed_for
 from hfaccel.executors.generic.recorder import Branch
@@ -64,6 +65,7 @@ def make_plan(trace: Trace) -> Plan:
     if trace.source:
         _check_source([*operations, *(x for own, _ in conditions for x in own)], trace.source)
     if trace.uses_triton:
+        operations = decomposed(operations, trace.outputs)
         operations = fuse(operations, trace.outputs, trace.device, trace.host_buffers)
     return Plan(
         Program(operations, trace.outputs),

@@ -88,8 +88,6 @@ class Rewriter:
             elif operation.function in (aten._grouped_mm.default, aten.bmm.default):
                 rules = (self._experts, self._by_kv_head, self._by_input)
                 operation = next(filter(None, (rule(operation) for rule in rules)), operation)
-            elif operation.function is aten.stack.default:
-                operation = _as_concatenation(operation)
             rewritten.append(operation)
         return self._with_gemvs(rewritten) if self._uses_triton else rewritten
 
@@ -327,18 +325,6 @@ class Rewriter:
 
 def _masks_added(mask: Tensor, bias: Tensor) -> Tensor:
     return (mask + bias).to(bias.dtype).contiguous()
-
-
-def _as_concatenation(stack: Operation) -> Operation:
-    named = stack.named_arguments()
-    dim = named["dim"] % len(stack.output.shape)
-    parts = tuple(
-        x._replace(
-            shape=(*x.shape[:dim], 1, *x.shape[dim:]), stride=(*x.stride[:dim], 1, *x.stride[dim:])
-        )
-        for x in named["tensors"]
-    )
-    return Operation(aten.cat.default, (parts, dim), (), stack.outputs)
 
 
 def gemv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:

@@ -55,6 +55,15 @@ def layer_norm(x, weight):
     return centred * (centred.pow(2).mean(-1, keepdim=True) + 1e-5).pow(-0.5) * weight
 
 
+def torch_layer_norm_after_a_residual(x, weight):
+    residual = x + x.sigmoid()
+    return residual, F.layer_norm(residual, weight.shape, weight, weight * 2)
+
+
+def torch_layer_norm_without_weights(x, weight):
+    return F.layer_norm(x, weight.shape, eps=0.1) * weight
+
+
 def two_norms_and_a_residual(x, weight):
     residual = x + rms_norm(x * 3, 1 + weight)
     return residual, rms_norm(residual, weight)
@@ -86,6 +95,8 @@ def activations(x, weight):
     [
         rms_norm,
         layer_norm,
+        torch_layer_norm_after_a_residual,
+        torch_layer_norm_without_weights,
         two_norms_and_a_residual,
         norm_of_heads_and_rope,
         repeated_heads,
@@ -95,6 +106,27 @@ def activations(x, weight):
 def test_one_launch(function, dtype):
     torch.manual_seed(0)
     assert fused(function, random(3, 1, 40, dtype=dtype), random(40, dtype=dtype)) == 1
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(1, 1, 1280), (3, 1, 8192), (2, 5, 1, 64)], ids=str)
+def test_layer_norms_of_real_sizes(shape, dtype):
+    x, weight = random(*shape, dtype=dtype), random(shape[-1], dtype=dtype, scale=0.5)
+    assert fused(torch_layer_norm_after_a_residual, x, weight) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: F.layer_norm(x, x.shape[1:]),
+        lambda x: F.layer_norm(x.transpose(1, 2), x.shape[1:2]),
+        lambda x: torch.native_layer_norm(x, x.shape[2:], None, None, 1e-5),
+    ],
+    ids=["two dimensions", "strided", "with statistics"],
+)
+def test_other_layer_norms_stay_torchs(function):
+    (launch,) = checked_launches(function, random(2, 3, 20, dtype=torch.float32))
+    assert launch.function is torch.ops.aten.native_layer_norm.default
 
 
 @each_dtype

@@ -46,6 +46,7 @@ def test_logits_are_stocks(kind, lengths):
     report = hfaccel.report(model)
     assert (report.cuda_graph, report.backend) == (True, "triton"), report
     assert any(isinstance(function, GeneratedKernel) for function in launches(model))
+    assert torch.ops.aten.native_layer_norm.default not in launches(model)
 
 
 @pytest.mark.gpu
