@@ -78,11 +78,11 @@ def main(target: str, *names: str) -> None:
         model = random_model(name, device)
         for is_batch in (False, True):
             hfaccel.patch(model, strict=True)
-            first, *later = (timed(call_of(model, is_batch), device) for _ in range(1 + REPEATS))
+            _, *later = (timed(call_of(model, is_batch), device) for _ in range(1 + REPEATS))
             report = hfaccel.report(model)
             assert report.cuda_graph and report.steps == NEW_TOKENS - 1, report
             stock = timed(call_of(hfaccel.unpatch(model), is_batch), device)
-            seconds = {"first": first, "hfaccel": statistics.median(later), "stock": stock}
+            seconds = {"hfaccel": statistics.median(later), "stock": stock}
             results.append({"model": name, "is_batch": is_batch, "seconds": seconds})
             print(results[-1], flush=True)
     record = environment(device) | {"results": results}

@@ -76,7 +76,7 @@ def test_errors_are_measured_from_the_same_weights_in_fp32(kind):
     inputs_in_fp32 = {name: x.float() if x.is_floating_point() else x for name, x in inputs.items()}
     wide = copy.deepcopy(model).float()
     expected = wide.generate(**inputs_in_fp32, max_new_tokens=3, **WITH_LOGITS)
-    exact = comparison._logits(model, inputs, expected.sequences).exact
+    exact = comparison._logits(model, inputs, expected.sequences, 3).exact
     torch.testing.assert_close(exact, torch.stack(expected.logits, 1), **TOLERANCE)
     assert model.dtype == torch.bfloat16
 
@@ -167,7 +167,7 @@ def test_check_out_of_memory_is_one_line(folder, capsys, monkeypatch):
     def exhausted(*args):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(decoder, "forward", exhausted)
+    monkeypatch.setattr(decoder, "run_stage", exhausted)
     assert main(["check", folder, *SHORT]) == 1
     assert capsys.readouterr().err.splitlines()[-1].startswith("hfaccel: out of memory; use fewer")
 
