@@ -59,9 +59,11 @@ def build(shape: str, name: str, **overrides: Any) -> Any:
 
 def run(case: str) -> dict[str, Any]:
     shape, name = case.split(":")
+    gc.collect()
+    before = torch.cuda.memory_allocated()
     model = build(shape, name)
     gc.collect()
-    result = {"model": shape, "format": name, "bytes": torch.cuda.memory_allocated()}
+    result = {"model": shape, "format": name, "bytes": torch.cuda.memory_allocated() - before}
     for workload in ("chat", "batch"):
         timing = measure(model, WORKLOADS[workload], "hfaccel", repeats=1)
         result[f"{workload}_seconds"] = timing.seconds
