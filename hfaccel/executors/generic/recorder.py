@@ -58,13 +58,18 @@ def _traits(function: Any) -> _Traits:
     )
 
 
+def _puts_a_host_number(target: Tensor, indices: list, value: Tensor, *options: bool) -> bool:
+    """Whether it is `target[indices] = 1` on a GPU, for which torch makes a tensor on the host."""
+    return value.is_cpu and not target.is_cpu and (value.ndim, value.dtype) == (0, target.dtype)
+
+
 def _fills_by_mask(target: Tensor, indices: list, value: Tensor, accumulate: bool = False) -> bool:
     """Whether it is `target[mask] = value`, with the same at each place, so none is counted."""
     mask = indices[0] if len(indices) == 1 else None
     if mask is None or mask.dtype != torch.bool or mask.device != target.device:
         return False
-    most_dims = target.ndim - mask.ndim if value.device == target.device else 0
-    is_one_value = value.ndim <= most_dims and value.dtype == target.dtype
+    is_alike = (value.device, value.dtype) == (target.device, target.dtype)
+    is_one_value = is_alike and value.ndim <= target.ndim - mask.ndim
     return is_one_value and not accumulate and mask.shape == target.shape[: mask.ndim]
 
 
@@ -117,11 +122,14 @@ class Recorder(TorchDispatchMode):
         if traits.is_composite and torch.is_inference_mode_enabled():  # Only then is it whole.
             with self:
                 return function._op_dk(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if function is aten.index_put_.default and _puts_a_host_number(*args):
+            target, indices, value, *others = args
+            with self:  # A graph cannot copy it from the host.
+                value = target.new_full((), value.item())
+                return function(target, indices, value, *others, **kwargs)
         if function is aten.index_put_.default and _fills_by_mask(*args, **kwargs):
             target, (mask,), value = args[:3]
             with self:
-                if value.device != target.device:  # A graph cannot copy it from the host.
-                    value = target.new_full((), value.item())
                 mask = mask[(..., *[None] * (target.ndim - mask.ndim))]
                 return target.copy_(torch.where(mask, value, target))
         if function is aten.lift_fresh.default:  # A constant, which the step may go on to change.
