@@ -249,6 +249,27 @@ def short() -> str:
     return f"{figures}\n\n{setting_of(run)}."
 
 
+def encoder_decoders() -> str:
+    run, rows = stored("encoder_decoders_h200"), []
+    for x in run["results"]:
+        stock, own = (x["seconds"][name] * 1000 for name in ("stock", "hfaccel"))
+        case = [f"`{x['model']}`", "batch" if x["is_batch"] else "one row"]
+        rows.append([*case, f"{stock:,.0f}", f"{own:,.0f}", f"{stock / own:.1f}×"])
+    return f"{table('Model|Input|Stock, ms|hfaccel, ms|Speed-up', rows)}\n\n{setting_of(run)}."
+
+
+def plain_calls() -> str:
+    run, rows = stored("plain_calls_h200"), []
+    for x in run["results"]:
+        stock, own = (x[name]["seconds"] * 1000 for name in ("stock", "hfaccel"))
+        peaks = [f"{x[name]['peak_bytes'] / 2**30:.2f}" for name in ("stock", "hfaccel")]
+        rows.append(
+            [f"`{x['case']}`", f"{stock:,.0f}", f"{own:.0f}", f"{stock / own:.2f}×", *peaks]
+        )
+    header = "Case|Stock, ms|hfaccel, ms|Speed-up|Stock's peak, GiB|hfaccel's peak, GiB"
+    return f"{table(header, rows)}\n\n{setting_of(run)}."
+
+
 def cards() -> str:
     run = stored("cards")
     times: dict[tuple[str, ...], dict[str, str]] = {}
@@ -286,6 +307,8 @@ def rendered(page: Path) -> str:
         "scheduling": workloads(*(f"{name}_h100" for name in SCHEDULING_RUNS)),
         "loaded": loaded(),
         "short": short(),
+        "encoder_decoders": encoder_decoders(),
+        "plain_calls": plain_calls(),
         "cards": cards(),
         "limits": limits(),
         "speculation": speculation(),
@@ -301,6 +324,7 @@ def rendered(page: Path) -> str:
         "expert_formats": weight_formats("expert_formats_h200"),
         "generic": generic(),
         "model_types": model_types("model_types"),
+        "encoder_decoder_types": model_types("encoder_decoder_types"),
         "fp8_kv": fp8_kv(),
         "first_token": first_token(),
         "tensor_parallel": tensor_parallel(),
