@@ -32,6 +32,8 @@ class BatchInfo(NamedTuple):
     states: Sequence[StateMetadata] = ()  # Per group of recurrent layers.
     # A decode step that shares a prefill's pass. Its tokens come before those described above.
     decodes: "BatchInfo | None" = None
+    # [all tokens, layers, hidden_size] What images add to the outputs of the first layers.
+    deep_features: Tensor | None = None
 
     def cu_seqlens_q(self, device: torch.device) -> Tensor:
         """See `AttentionMetadata`. Every group has it, so a stage can read its own device's."""

@@ -20,6 +20,7 @@ from hfaccel.cache.shared_prefix import mark_shared_prefixes
 from hfaccel.engine import drafts, graph_capture, step_graph
 from hfaccel.engine.blocks import Blocks
 from hfaccel.engine.graphs import Graphs
+from hfaccel.engine.prompt_inputs import prompt_inputs
 from hfaccel.engine.runner import Batch, Runner, Step
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.step_graph import GraphInputs, GraphShape, StepGraph, padded_size
@@ -81,21 +82,23 @@ class PagedRunner(Runner):
         executor = self.executor
         batch = step.prompts
         assert batch is not None
-        inputs = self._chunks(batch)
         ends = batch.query_lens.cumsum()
         num_outputs = batch.num_outputs()
         wanted = joined_ranges(ends - num_outputs, num_outputs)
         positions = _positions(batch)
         count = 0
+        decoded = None
         if step.decodes and tokens is not None:
             count = len(tokens)
-            inputs = torch.cat([tokens[:, 0], inputs])
+            decoded = tokens[:, 0]
             wanted = np.concatenate([np.arange(count), wanted + count])
             positions = np.concatenate([_next_positions(step.decodes), positions])
+        inputs, positions, deep_features = prompt_inputs(batch, positions, decoded, executor)
         cos_sin = executor.cos_sin(positions, max(int(positions.max()), self.max_position))
-        if not step.decodes and self._has_prefill_graph(batch, wanted):
+        if not step.decodes and deep_features is None and self._has_prefill_graph(batch, wanted):
             return self._replay_prefill(batch, inputs, cos_sin)[: len(wanted)]
         batch_info = self._describe(Phase.PREFILL, batch, cos_sin[count:])
+        batch_info = batch_info._replace(deep_features=deep_features)
         if step.decodes:
             decodes = self._describe(Phase.DECODE, step.decodes, cos_sin[:count])
             batch_info = batch_info._replace(decodes=decodes)
@@ -166,14 +169,6 @@ class PagedRunner(Runner):
                 self._step_graphs[shape] = graph
         except Uncapturable as obstacle:
             self.executor.graph_obstacle = str(obstacle)
-
-    def _chunks(self, batch: Batch) -> Tensor:
-        """Return the chunks' packed ids or embeddings, in a tensor that may be overwritten."""
-        pairs = list(zip(batch.sequences, batch.query_lens.tolist(), strict=True))
-        if embeds := [x.embeds[-x.num_missing :][:n] for x, n in pairs if x.embeds is not None]:
-            return torch.cat(embeds)
-        ids = np.concatenate([x.ids[x.seq_len : x.seq_len + count] for x, count in pairs])
-        return upload(ids, self.device)
 
     def _packed(self, inputs: Tensor) -> Tensor:
         """Pack ids [rows, tokens] or their embeddings. Ids stay ids if a graph can look them up."""

@@ -6,7 +6,7 @@ import math
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,9 +17,25 @@ from hfaccel.engine.drafts import Drafter
 from hfaccel.engine.sampler import Sampler
 from hfaccel.engine.usage import Usage
 
-UNKNOWN_ID = -1  # Of a token that was given as an embedding, or that the host has never read.
+UNKNOWN_ID = -1  # Of a token that the host has never read. Lower ids are those of `Embedded`.
 NO_SLOT = -1
 _NO_POSITIONS = np.zeros(0, np.int64)
+
+
+class Embedded(NamedTuple):
+    """Those of a sequence's tokens that were given as embeddings, such as an image's."""
+
+    tokens: np.ndarray  # Their places in the sequence, in order.
+    embeds: Tensor  # [tokens, embedding_size]
+    axes: np.ndarray | None  # [tokens, 3] Their positions, for multimodal RoPE.
+    deep_features: Tensor | None  # See `BatchInfo`.
+
+    def between(self, begin: int, end: int) -> Embedded:
+        own = slice(*self.tokens.searchsorted([begin, end]).tolist())
+        return Embedded._make(None if x is None else x[own] for x in self)  # type: ignore[index]
+
+    def moved(self, distance: int) -> Embedded:
+        return self._replace(tokens=self.tokens + distance)
 
 
 @dataclass(eq=False, frozen=True)
@@ -57,7 +73,7 @@ class Sequence:
     ids: array[int] = field(default_factory=lambda: array("q"))  # The prompt, then the answer.
     prompt_len: int = 0
     positions: np.ndarray = field(default_factory=lambda: _NO_POSITIONS)  # Later ones count on.
-    embeds: Tensor | None = None  # [tokens, hidden_size] Of the prompt's end, until that has KV.
+    embedded: Embedded | None = None  # For as long as those tokens may have to be computed.
     num_outputs: int = 1  # Hidden states are wanted for so many of the last tokens.
     slot: int = NO_SLOT  # Where the device has the newest token, until that reaches `ids`.
     # Each (token, size): before that token, a sliding window counts `size` tokens that are absent.
@@ -169,7 +185,7 @@ class Sequence:
         del self.ids[num_tokens:]
         self.prompt_len = len(self.ids)
         self.positions = self.positions[:num_tokens]
-        self.embeds = None
+        self.embedded = None
         if self.gaps:
             self.gaps = tuple(gap for gap in self.gaps if gap[0] < num_tokens)
 

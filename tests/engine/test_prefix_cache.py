@@ -136,7 +136,7 @@ def test_other_positions_embeddings_and_holes():
     embeds = -pair.stock.model.embed_tokens(inputs["input_ids"]).detach()
     assert computed(pair, **inputs, inputs_embeds=embeds) == 70
     assert computed(pair, **inputs) == 70
-    assert computed(pair, **inputs, inputs_embeds=embeds) == 70
+    assert computed(pair, **inputs, inputs_embeds=embeds) == 1
     assert computed(pair, **inputs, position_ids=2 * inputs["attention_mask"].cumsum(1)) == 70
     holed = {name: joined(x[:, :30], x[:, :9] * 0, x[:, 30:]) for name, x in inputs.items()}
     assert computed(pair, **holed) == 40

@@ -23,6 +23,7 @@ def test_a_plain_call_takes_the_free_loop_and_every_saving(traits, arguments):
         (FUSED, {"whole_criterion": "x", "cache_is_kept": True}, Loop.IN_STEP, "SHARE"),
         (FUSED, {"cache_is_kept": True}, Loop.FREE, "WAIT LEAVE DRAFT SHARE"),
         (FUSED, {"has_media": True}, Loop.FREE, "LEAVE DRAFT"),
+        (FUSED, {"has_media": True, "media_can_wait": True}, Loop.FREE, "WAIT LEAVE DRAFT SHARE"),
         (FUSED, {"mode": "_beam_search", "is_plain_search": True}, Loop.BEAM, ""),
         (FUSED, {"mode": "_assisted_decoding"}, Loop.STOCK, ""),
         (FUSED._replace(is_split=True), {}, Loop.IN_STEP, "LEAVE"),

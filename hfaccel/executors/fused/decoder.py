@@ -48,11 +48,15 @@ def run_stage(
     residual = Residual(hidden_states)
 
     decoder = StageDecoder(spec, stage, ops, batch_info, layer_inputs, is_warm_up)
+    deep_features = _deep_features(spec, index, batch_info)
     for layer in stage.layers:
         if layer.skips:
             apply_skips(layer.skips, residual, saved)
         wanted = output_tokens if selects_early and layer is stage.layers[-1] else None
         residual = decoder.layer(layer, residual, wanted)
+        if deep_features:
+            features = deep_features.pop(0).to(stage.device)
+            residual.materialize().add_(features if wanted is None else features[wanted])
 
     if norm is None:
         return _handover(spec, _Carried(residual.materialize(), saved, layer_inputs))
@@ -76,6 +80,14 @@ def _from_embeds(spec: ModelSpec, ops: LayerOps, embeds: Tensor) -> _Carried:
         )
     first = embeds[:, : spec.hidden_size].contiguous()
     return _Carried(first, {}, spec.layer_inputs.compute(ops, first, embeds[:, spec.hidden_size :]))
+
+
+def _deep_features(spec: ModelSpec, index: int, batch_info: BatchInfo) -> list[Tensor]:
+    """List those for a stage's layers, from its first on."""
+    if batch_info.deep_features is None:
+        return []
+    first = sum(len(stage.layers) for stage in spec.stages[:index])
+    return list(batch_info.deep_features.unbind(1)[first:])
 
 
 def _handover(spec: ModelSpec, carried: _Carried) -> Tensor:

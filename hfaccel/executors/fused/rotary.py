@@ -38,8 +38,9 @@ class RotarySpec(NamedTuple):
     query_growth: QueryGrowth | None  # Its factors follow the last pair in `cos_sin`.
 
     def cos_sin(self, like: Tensor, position_ids: Tensor) -> Tensor:
-        """Turn [tokens] into [tokens, 2, pairs]."""
-        position_ids = position_ids.expand(3, 1, -1) if self.is_multimodal else position_ids[None]
+        """Turn [tokens], or [3, tokens] if it is multimodal, into [tokens, 2, pairs]."""
+        position_ids = position_ids[..., None, :]
+        position_ids = position_ids.expand(3, 1, -1) if self.is_multimodal else position_ids
         parts = []
         for layer_type in self.layer_types:
             result = self.module(like, position_ids, *([layer_type] if layer_type else []))
@@ -66,7 +67,8 @@ class Rotary:
 
     def cos_sin(self, positions: np.ndarray, max_position: int) -> Tensor:
         """Return [tokens, 2, pairs]. See `Executor.cos_sin`."""
-        position_ids = upload(np.append(positions, max_position), self._like.device)
+        highest = np.full((*positions.shape[:-1], 1), max_position)
+        position_ids = upload(np.concatenate([positions, highest], -1), self._like.device)
         return self.spec.cos_sin(self._like, position_ids)[:-1].to(self._like.device)
 
     def look_up(self, positions: np.ndarray) -> Tensor:

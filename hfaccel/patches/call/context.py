@@ -91,8 +91,8 @@ class CallContext(ABC):
         """Prepare for rows to wait their turn, if they have to or gain by it. Returns them."""
 
     @abstractmethod
-    def shared_rows(self, call: Call) -> list[Sequence]:
-        """Prepare for the rows to run on a worker's runner, and return them."""
+    def shared_rows(self, call: Call) -> list[Sequence] | None:
+        """Return the rows, ready to run on a worker's runner. None if they cannot."""
 
     @abstractmethod
     def sharing(self) -> tuple[Hashable, Callable[[], Runner]]:

@@ -45,6 +45,7 @@ class Arguments(NamedTuple):
     cache_is_kept: bool = False
     cache_is_static: bool = False
     has_media: bool = False  # Images or embeddings.
+    media_can_wait: bool = False  # The towers can run first, and their features be kept.
     whole_input: str | None = None  # One that cannot be split by row.
     has_only_prompts: bool = True  # Left-padded ids, with their positions.
     pads_finished_rows: bool = False
@@ -259,10 +260,10 @@ LIMITS = (
         "generic",
     ),
     Limit(
-        "Images, `inputs_embeds`",
-        lambda model, call: call.has_media,
+        "`inputs_embeds`; images on Gemma, or with hooks, `prefill_chunk_size` or a returned cache",
+        lambda model, call: call.has_media and (call.cache_is_kept or not call.media_can_wait),
         Saving.WAIT | Saving.SHARE,
-        "images and `inputs_embeds` cannot be computed again; pass fewer rows",
+        "these images or `inputs_embeds` cannot be computed again; pass fewer rows",
         "fused",
     ),
     Limit(
@@ -327,7 +328,8 @@ def plan_call(model: ModelTraits, call: Arguments) -> CallPlan:
             reasons.setdefault(Saving.LEAVE, f"the cache is kept, and {in_step}")
         if call.num_rows > 1:
             reasons.setdefault(Saving.DRAFT, in_step)
-        if model.executor == "generic":  # Its rows cannot sit a pass out.
+        # The generic executor's rows cannot sit a pass out, and images cannot leave a worker.
+        if model.executor == "generic" or call.has_media:
             reasons.setdefault(Saving.SHARE, in_step)
     return CallPlan(model.executor, _choose_loop(call, reasons), reasons)
 

@@ -11,13 +11,21 @@ from hfaccel.patches.call.arguments import Call
 def unpadded_rows(call: Call, has_sliding_window: bool) -> list[Sequence]:
     """Return a sequence for each row of plain ids. Equal neighbours repeat one another."""
     ids = call.input_ids.cpu().numpy().astype(np.int64)
-    mask = host_mask(call.kwargs.get("attention_mask"), *ids.shape)
     given = call.kwargs["position_ids"]
     given = given[-1] if given.ndim == 3 else given  # For text, RoPE's axes are equal.
     positions = np.broadcast_to(given[:, -ids.shape[1] :].cpu().numpy().astype(np.int64), ids.shape)
+    return sequences_of(call, ids, positions, has_sliding_window)
+
+
+def sequences_of(
+    call: Call, ids: np.ndarray, positions: np.ndarray, has_sliding_window: bool
+) -> list[Sequence]:
+    """`ids` are those to compute, in which an image's tokens differ from the call's own."""
+    shown_ids = call.input_ids.cpu().numpy().astype(np.int64)
+    mask = host_mask(call.kwargs.get("attention_mask"), *ids.shape)
     gaps = gaps_in(mask) if has_sliding_window else {}
     sequences = []
-    for row, shown in enumerate(shown_prompts(ids, mask, positions)):
+    for row, shown in enumerate(shown_prompts(shown_ids, ids, mask, positions)):
         sequence = Sequence(row=row, shown_prompt=shown, gaps=gaps.get(row, ()))
         sequence.give(ids[row, mask[row]], positions[row, mask[row]])
         sequences.append(sequence)

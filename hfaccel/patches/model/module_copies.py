@@ -1,7 +1,7 @@
 """Copies of a model's modules that share its weights' memory, and that the user never sees."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from types import MethodType
 from typing import Any
@@ -42,8 +42,14 @@ def call_after_embedding(module: Any, embeds: Tensor, kwargs: dict[str, Any]) ->
 
     The modules around the embedding have been entered, so hooks that they have got since stay out.
     """
-    embedding = module.get_input_embeddings()
-    path = next(name for name, x in module.named_modules() if x is embedding)
+    return call_around(module, module.get_input_embeddings(), lambda ids: embeds, kwargs)
+
+
+def call_around(
+    module: Any, inner: Any, forward: Callable[..., Any], kwargs: dict[str, Any]
+) -> Any:
+    """Call stock's `module` with another forward for `inner`, and no hooks on the way there."""
+    path = next(name for name, x in module.named_modules() if x is inner)
     copies = [_shallow_copy(module)]
     for name in path.split("."):
         children = copies[-1]._modules
@@ -52,7 +58,7 @@ def call_after_embedding(module: Any, embeds: Tensor, kwargs: dict[str, Any]) ->
     for copy in copies:
         copy.__class__ = unpatched(type(copy))
         vars(copy).pop("forward", None)  # A wrapper would call the original.
-    vars(copies[-1])["forward"] = lambda ids: embeds
+    vars(copies[-1])["forward"] = forward
     with without_hooks(copies):
         return copies[0](**kwargs)
 

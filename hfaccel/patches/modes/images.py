@@ -110,6 +110,7 @@ def generate_codes(
         callbacks.emits_first = path is not None
     try:
         logits = passes.forward(inputs_embeds=condition.to(executor.dtype), attention_mask=mask)
+        passes.close_prefix_cache()  # Only a caption is worth keeping.
         sequences = passes.forward.batch.sequences
         request = Request(usage, callbacks.sampler)
         for row, sequence in enumerate(sequences):

@@ -25,9 +25,10 @@ from hfaccel.patches.modes.free_rows import FreeRows
 def generate_text(context: CallContext, call: Call) -> Any:
     plan = context.plan
     callbacks = context.callbacks(call)
-    if context.options.batch_threads and plan.allows(Saving.SHARE):
+    may_share = context.options.batch_threads and plan.allows(Saving.SHARE)
+    if may_share and (shared := context.shared_rows(call)):
         share = _share_freely if plan.allows(Saving.FREE_ROWS) else _share_in_step
-        ids = share(context, call, callbacks)
+        ids = share(context, callbacks, shared)
     elif plan.allows(Saving.WAIT) and (queued := context.queue(call, callbacks.tokens_left)):
         ids = _run_freely(context, callbacks, queued, None)
     elif plan.loop is Loop.FREE:
@@ -65,8 +66,9 @@ def _run_freely(
         return rows.finish()
 
 
-def _share_freely(context: CallContext, call: Call, callbacks: TextCallbacks) -> Tensor:
-    sequences = context.shared_rows(call)
+def _share_freely(
+    context: CallContext, callbacks: TextCallbacks, sequences: list[Sequence]
+) -> Tensor:
     with FreeRows(context, callbacks, sequences) as rows:
         rows.request.notify = rows.post
         with _joining(context, callbacks, sequences) as worker:
@@ -103,10 +105,12 @@ def _run_in_step(
     return callbacks.after_loop()
 
 
-def _share_in_step(context: CallContext, call: Call, callbacks: TextCallbacks) -> Tensor:
+def _share_in_step(
+    context: CallContext, callbacks: TextCallbacks, sequences: list[Sequence]
+) -> Tensor:
     """Call the callbacks in this thread, on logits from the shared worker."""
+    num_columns = callbacks.input_ids.shape[1]
     callbacks.start_in_step()
-    sequences = context.shared_rows(call)
     request = Request(context.usage)
     for sequence in sequences:
         sequence.request = request
@@ -118,7 +122,7 @@ def _share_in_step(context: CallContext, call: Call, callbacks: TextCallbacks) -
             return callbacks.sequences()
         # Callbacks may have changed the model, so that nothing can be left for later.
         context.fetch(steps.worker, sequences, may_exceed=True)
-    new_tokens = callbacks.sequences()[:, call.input_ids.shape[1] : -1]
+    new_tokens = callbacks.sequences()[:, num_columns:-1]
     context.complete_cache(new_tokens.cpu().numpy(), may_wait=False)
     return callbacks.after_loop()
 

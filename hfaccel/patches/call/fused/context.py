@@ -19,6 +19,7 @@ from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.worker import Worker
 from hfaccel.errors import Unsupported
+from hfaccel.executors.base import Executor
 from hfaccel.guards import Guard
 from hfaccel.inspection import has_hooks
 from hfaccel.patches.cache.paged_cache import PagedCache
@@ -35,17 +36,21 @@ from hfaccel.patches.call.fused.eligibility import (
 )
 from hfaccel.patches.call.fused.examination import Examined, examine
 from hfaccel.patches.call.fused.guidance import page_guidance
-from hfaccel.patches.call.fused.multimodal import needs_own_prefill
+from hfaccel.patches.call.fused.labelling import labelled
+from hfaccel.patches.call.fused.merging import can_merge, merged_prompt
+from hfaccel.patches.call.fused.multimodal import has_media, host_positions
 from hfaccel.patches.call.fused.passes import Passes
 from hfaccel.patches.call.fused.restart import may_restart
 from hfaccel.patches.call.plan import Arguments, CallPlan, Loop, plan_call
-from hfaccel.patches.call.prompts import host_mask, unpadded_rows
+from hfaccel.patches.call.prompts import host_mask, sequences_of, unpadded_rows
 from hfaccel.patches.compat.stock_code import has_own_steps, loop_guard
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.model.path_to_model import path_to_model
 from hfaccel.patches.model.report import Report
 from hfaccel.patches.model.state import Options, PatchState
 from hfaccel.patches.model.traits import fused_traits
+
+_OWN_DECODER = "prefix_cache was not used: the model's own decoder has to read its images"
 
 
 class _Planned(NamedTuple):
@@ -77,8 +82,6 @@ class FusedCall(CallContext):
         self.cache = self._paged_cache(examined)
         self.passes = passes = Passes(state, options, examined, self.cache, columns, self.usage)
         passes.has_media = has_images
-        if options.prefix_tree and has_images:
-            self.notes.append("prefix_cache was not used: the prompt has more than text")
 
         # With images, the model's own forward calls modules that the executor knows nothing of.
         runs_hooks = has_images and any(map(has_hooks, call.model.modules()))
@@ -114,7 +117,8 @@ class FusedCall(CallContext):
         return self.passes.forward_pass(module, stock_call, args, kwargs)
 
     def report(self) -> Report:
-        return self.passes.report(self.notes)
+        is_unused = self.options.prefix_tree and self.passes.ran_own_decoder
+        return self.passes.report([*self.notes, *[_OWN_DECODER] * bool(is_unused)])
 
     def close(self, has_failed: bool) -> None:
         cache = self.cache
@@ -147,7 +151,8 @@ class FusedCall(CallContext):
     def queue(self, call: Call, tokens_left: float) -> list[Sequence] | None:
         if (budget := self._budget_if_exceeded(call, tokens_left)) is None:
             return None
-        sequences = self.shared_rows(call)
+        if (sequences := self.shared_rows(call)) is None:
+            return None
         batch = self.passes.forward.batch
         batch.adopt(sequences)
         max_len = int(max(x.prompt_len for x in sequences) + tokens_left)
@@ -156,7 +161,9 @@ class FusedCall(CallContext):
         self.passes.forward.count_columns(0)
         return sequences
 
-    def shared_rows(self, call: Call) -> list[Sequence]:
+    def shared_rows(self, call: Call) -> list[Sequence] | None:
+        if self.passes.has_media:
+            return self._merged_rows(call)
         self.runner.check_ids(call.input_ids.cpu().numpy())
         self._open_empty_batch(self._mask(call))
         return unpadded_rows(call, self.passes.executor.has_sliding_window)
@@ -243,6 +250,23 @@ class FusedCall(CallContext):
         exceeds = is_many or memory.most_bytes(executor, final_lens, evicts) > budget
         return budget if exceeds else None
 
+    def _merged_rows(self, call: Call) -> list[Sequence] | None:
+        """Run the towers on the whole batch. None if the model's own decoder has to read it."""
+        executor = self.passes.executor
+        inputs = self.model.prepare_inputs_for_generation(
+            call.input_ids, next_sequence_length=None, is_first_iteration=True, **call.model_kwargs
+        )
+        if (prompt := merged_prompt(self.model, executor, inputs | {"return_dict": True})) is None:
+            return None
+        mask = self._mask(call)
+        positions, axes = host_positions(inputs["position_ids"], mask.shape)
+        ids, embedded = labelled(prompt, mask, axes, executor)
+        self._open_empty_batch(mask)
+        sequences = sequences_of(call, ids, positions, executor.has_sliding_window)
+        for sequence, own in zip(sequences, embedded, strict=True):
+            sequence.embedded = own
+        return sequences
+
     def _open_empty_batch(self, mask: np.ndarray) -> None:
         """Give the cache the prompt's columns, with sequences that have yet to get their tokens."""
         self.passes.forward.open(mask, 0).append(mask)
@@ -260,7 +284,7 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
     cache = call.kwargs.get(CACHE_KEYWORD)
     columns = check_call(call, executor)
     past = 0 if cache is None else int(cache.get_seq_length())
-    has_images = needs_own_prefill(model, call.input_ids, call.kwargs, executor.vocab_size)
+    has_images = has_media(model, call.input_ids, call.kwargs, executor.vocab_size)
     guard = loop_guard(model, call.mode == "_beam_search")
     traits = fused_traits(executor)._replace(
         is_wrapped=not examined.outer.skipped,
@@ -268,6 +292,7 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
         has_own_loop=guard is None,
     )
     arguments = call.arguments(cache)
+    has_embeds = call.kwargs.get("inputs_embeds") is not None
     dense = cache.dense if type(cache) is PagedCache else cache
     is_given = arguments.cache_is_supplied or getattr(dense, "_is_user_defined", False)
     path = None
@@ -277,7 +302,8 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
         may_restart=may_restart(model, *columns),
         cache_has_past=bool(is_given or past),
         cache_is_static=dense is not None and dense.is_compileable,
-        has_media=has_images or call.kwargs.get("inputs_embeds") is not None,
+        has_media=has_images or has_embeds,
+        media_can_wait=has_images and not has_embeds and _towers_may_run_first(call, executor),
         path_to_model=path,
     )
     plan = plan_call(traits, arguments)
@@ -289,6 +315,12 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
         is_unwatched = plan.loop in (Loop.BEAM, Loop.STOCK)
         check_without_cache(executor, is_unwatched and (bool(call.user_callbacks) or guard is None))
     return _Planned(arguments, plan, columns, has_images, guard), (plan.loop, past)
+
+
+def _towers_may_run_first(call: Call, executor: Executor) -> bool:
+    """Whether they can run by themselves, with no hook that might change the decoder."""
+    is_observed = any(map(has_hooks, call.model.modules()))
+    return can_merge(call.model, executor) and not (is_observed or call.config.prefill_chunk_size)
 
 
 def _inputs_of(call: Call) -> tuple[Any, ...]:

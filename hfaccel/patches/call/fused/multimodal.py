@@ -1,9 +1,10 @@
-"""Vision-language models: their own forward prefills a prompt with images, and hfaccel decodes."""
+"""Vision-language models: which prompts have more than text, and their positions."""
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from hfaccel.executors.fused.families import family_of, wrapper_of
@@ -18,6 +19,11 @@ _TEXT_ARGUMENTS = {
 _NOT_ONLY_FOR_PREFILL = {"image_hidden_states", "per_layer_inputs"}
 
 
+class HostPositions(NamedTuple):
+    positions: np.ndarray  # [rows, columns] Those of the first axis.
+    axes: np.ndarray | None = None  # [3, rows, columns] If they differ anywhere.
+
+
 def media_arguments(model: Any) -> frozenset[str]:
     """Name the arguments of the model's forward that describe a prompt's images and sounds."""
     return _media_arguments(family_of(model)[1]) if wrapper_of(model) else frozenset()
@@ -26,6 +32,13 @@ def media_arguments(model: Any) -> frozenset[str]:
 def takes_three_positions(model: Any) -> bool:
     """Whether `position_ids` may be [axes, rows, columns], as multimodal RoPE has them."""
     return family_of(model)[0].multimodal_rope
+
+
+def host_positions(position_ids: Tensor, shape: tuple[int, ...]) -> HostPositions:
+    axes = position_ids.cpu().numpy().astype(np.int64)
+    axes = axes[-3:] if axes.ndim == 3 else axes[None]
+    axes = np.broadcast_to(axes, (len(axes), *shape))
+    return HostPositions(axes[0], None if (axes == axes[0]).all() else axes)
 
 
 def rope_positions(position_ids: Tensor) -> Tensor | None:
@@ -39,10 +52,8 @@ def rope_positions(position_ids: Tensor) -> Tensor | None:
     return axes[0] if (axes == axes[0]).all() else None
 
 
-def needs_own_prefill(
-    model: Any, input_ids: Tensor, kwargs: dict[str, Any], vocab_size: int
-) -> bool:
-    """Whether the prompt has more than text, so that only the model's own forward can read it."""
+def has_media(model: Any, input_ids: Tensor, kwargs: dict[str, Any], vocab_size: int) -> bool:
+    """Whether the prompt has more than text, which only the model's own forward can read."""
     if wrapper_of(model) is None:
         return False
     for name in media_arguments(model) & kwargs.keys():

@@ -10,12 +10,14 @@ from torch import Tensor
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.engine.scoring import compute_all
-from hfaccel.engine.sequence import UNKNOWN_ID, Request
+from hfaccel.engine.sequence import UNKNOWN_ID, Embedded, Request
 from hfaccel.engine.usage import Usage
 from hfaccel.kernels.runtime import upload
 from hfaccel.patches.cache.padded_batch import PaddedBatch
 from hfaccel.patches.cache.paged_cache import PagedCache
-from hfaccel.patches.call.fused.multimodal import rope_positions
+from hfaccel.patches.call.fused.labelling import labelled
+from hfaccel.patches.call.fused.merging import MergedPrompt
+from hfaccel.patches.call.fused.multimodal import HostPositions, host_positions
 from hfaccel.patches.call.prompts import host_mask
 
 MAX_VERIFY_TOKENS = 64  # More than these run as prefill, without a graph.
@@ -81,35 +83,44 @@ class PaddedForward:
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         logits_to_keep: int = 1,
+        merged: MergedPrompt | None = None,
         **ignored: Any,
     ) -> Tensor:
         """Add columns to the cache. Returns the last ones' logits, [rows, kept, vocab_size]."""
-        inputs = input_ids if inputs_embeds is None else inputs_embeds
+        if merged is None and inputs_embeds is not None:
+            merged = MergedPrompt(inputs_embeds)
+        inputs = merged.embeds if merged else input_ids
         assert inputs is not None
         runner = self.runner
         num_rows, query_len = inputs.shape[:2]
         past = self.cache.get_seq_length()
         num_kept = min(max(logits_to_keep, 1), query_len)
         mask = host_mask(attention_mask, num_rows, past + query_len)
-        given = (
-            past + np.arange(query_len) if position_ids is None else host_positions(position_ids)
+        shape = (num_rows, query_len)
+        positions, axes = (
+            HostPositions(np.broadcast_to(past + np.arange(query_len), shape))
+            if position_ids is None
+            else host_positions(position_ids, shape)
         )
-        positions = np.broadcast_to(given.astype(np.int64), (num_rows, query_len))
         # Two columns: an assistant model catching up with an accepted draft.
         is_draft = query_len <= max(num_kept, 2) and num_rows * query_len <= MAX_VERIFY_TOKENS
         is_draft &= not runner.executor.state_groups
         is_step = bool(past and (query_len == 1 or is_draft) and mask[:, past:].all())
+        is_step &= axes is None and not (merged and merged.deep_features)
         in_prompt = max(self.prompt_columns - past, 0)
         needs_ids = in_prompt or runner.memory.prefix_cache or not is_step
-        ids = np.full(positions.shape, UNKNOWN_ID)
-        if inputs_embeds is None and needs_ids:
+        ids = np.full(shape, UNKNOWN_ID)
+        embedded: list[Embedded | None] = [None] * num_rows
+        if merged and not is_step:
+            ids, embedded = labelled(merged, mask[:, past:], axes, runner.executor)
+        elif needs_ids and not merged:
             ids = inputs.cpu().numpy().astype(np.int64, copy=False)
             if in_prompt:
                 runner.check_ids(ids)
 
         batch = self.open(mask, past)
         mask = mask[:, past:]
-        if inputs_embeds is not None or abs(positions).max() >= MAX_LABELLED_POSITION:
+        if (merged and is_step) or abs(positions).max() >= MAX_LABELLED_POSITION:
             runner.memory.close_prefix_cache()
         elif not (self._is_scoring or any(sequence.seq_len for sequence in batch.sequences)):
             runner.memory.open_prefix_cache()
@@ -118,8 +129,8 @@ class PaddedForward:
             logits = self._step(inputs, ids, positions)[:, -num_kept:]
             usage.prefill_tokens += int(mask[:, :in_prompt].sum())
         else:
-            runner.max_position = int(positions.max())
-            logits = self._prefill(inputs, ids, mask, positions, num_kept, in_prompt)
+            runner.max_position = int((positions if axes is None else axes).max())
+            logits = self._prefill(embedded, ids, mask, positions, num_kept, in_prompt)
         batch.append(mask)
         self.count_columns(0)
         return logits
@@ -135,7 +146,7 @@ class PaddedForward:
         """Take a prompt that the model's own forward has computed into the dense cache."""
         batch = self.open(mask, mask.shape[1])
         batch.kv_cache.budget.check(0)
-        last = np.broadcast_to(host_positions(position_ids[..., -1:])[:, 0], len(batch))
+        last = host_positions(position_ids[..., -1:], (len(batch), 1)).positions[:, 0]
         for sequence, position in zip(batch.sequences, last.tolist(), strict=True):
             sequence.positions = np.full(sequence.seq_len, position)  # Only the last is read.
         self.count_columns(0)
@@ -149,7 +160,7 @@ class PaddedForward:
 
     def _prefill(
         self,
-        inputs: Tensor,
+        embedded: list[Embedded | None],
         ids: np.ndarray,
         mask: np.ndarray,
         positions: np.ndarray,
@@ -160,13 +171,9 @@ class PaddedForward:
         batch = self.batch
         executor = self.runner.executor
         memory = self.runner.memory
-        contents = ids
-        if inputs.ndim == 3:  # Embeddings are compared with the row above, where copies are.
-            inputs = inputs.to(executor.device)
-            contents = (inputs != inputs.roll(1, 0)).flatten(1).any(1).cumsum(0).cpu().numpy()
         originals = np.arange(len(mask))
         if executor.tokens_are_independent and len(mask) > 1:
-            originals = _first_equal_rows(batch, contents, mask, positions)
+            originals = _first_equal_rows(batch, ids, mask, positions)
         distinct, copies = np.unique(originals, return_inverse=True)
         kept = mask[distinct, -num_kept:]
 
@@ -175,13 +182,13 @@ class PaddedForward:
             own = mask[row]
             sequence.request = self._request
             sequence.num_outputs = count
+            if given := embedded[row]:
+                sequence.embedded = given.moved(len(sequence.ids))
             sequence.give(ids[row, own], positions[row, own])
-            if inputs.ndim == 3:
-                sequence.embeds = inputs[row, upload(np.flatnonzero(own), executor.device)]
         engine = Engine(self.runner)
         # An earlier past has to survive, in case a later chunk fails.
         engine.scheduler.evicts = is_first = not any(x.seq_len for x in sequences)
-        has_labels = inputs.ndim == 2 and abs(positions).max() < MAX_LABELLED_POSITION
+        has_labels = abs(positions).max() < MAX_LABELLED_POSITION
         may_share = is_first and has_labels and executor.supports_prefix_caching
         if self._is_scoring and may_share and mask.any():
             filled = [sequence for sequence in sequences if sequence.ids]
@@ -191,7 +198,7 @@ class PaddedForward:
                 packed = engine.compute(sequences)
         self._request.usage.prefill_tokens -= int(mask[distinct, in_prompt:].sum())
         for sequence in sequences:
-            sequence.embeds = None
+            sequence.embedded = None
         batch.select(originals)
         memory.evict(batch.sequences)
         memory.shrink_sliding_pools()
@@ -215,12 +222,6 @@ class PaddedForward:
         padded = packed.new_zeros(mask.size, packed.shape[1])
         padded.index_copy_(0, upload(np.flatnonzero(mask), packed.device), packed)
         return padded.unflatten(0, mask.shape)
-
-
-def host_positions(position_ids: Tensor) -> np.ndarray:
-    positions = rope_positions(position_ids.cpu())
-    assert positions is not None
-    return positions.numpy()
 
 
 def _first_equal_rows(batch: PaddedBatch, *arrays: np.ndarray) -> np.ndarray:

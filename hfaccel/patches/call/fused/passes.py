@@ -18,11 +18,13 @@ from transformers.modeling_outputs import CausalLMOutputWithPast, MoeModelOutput
 from hfaccel.engine.usage import Usage
 from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
+from hfaccel.executors.fused.families import decoder_of
 from hfaccel.patches.cache.eligibility import check_cache
 from hfaccel.patches.cache.padded_batch import PaddedBatch
 from hfaccel.patches.cache.paged_cache import PagedCache
 from hfaccel.patches.call.fused.eligibility import check_forward
 from hfaccel.patches.call.fused.examination import Examined, examine
+from hfaccel.patches.call.fused.merging import MergedPrompt, can_merge, run_towers
 from hfaccel.patches.call.fused.padded_forward import PaddedForward
 from hfaccel.patches.call.prompts import host_mask
 from hfaccel.patches.compat.outer_call import autocast_on
@@ -58,6 +60,7 @@ class Passes:
         self.checksum: bytes | None = None
         self.has_changed = False  # The model is no longer as the call found it.
         self.has_media = False  # Only the model's own forward can read the prompt.
+        self.ran_own_decoder = False  # On the prompt, and not only its towers.
         self.fallback_reason: str | None = None  # Why stock had to take over during the call.
         self._state = state
         self._options = options
@@ -120,7 +123,7 @@ class Passes:
             (kwargs["input_ids"],) = args
         is_in_prompt = self.cache.get_seq_length() < self.forward.prompt_columns
         if self.has_media and is_in_prompt and not is_base:
-            return self._own_prefill(stock_call, kwargs)
+            return self._prefill_media(stock_call, kwargs)
         if not self.executor.embedding_is_observed or kwargs.get("inputs_embeds") is not None:
             return self._run_layers(module, kwargs)
         embeds = self.executor.embed(kwargs["input_ids"].to(self.executor.device))
@@ -148,13 +151,38 @@ class Passes:
         # It has every field that any family's outer forward reads.
         return MoeModelOutputWithPast(last_hidden_state=hidden_states, **cache)
 
-    def _own_prefill(self, stock_call: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
-        """Run some of the prompt through the model's own forward, and page it once it is whole."""
+    def _prefill_media(self, stock_call: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
+        """Let the model's own forward read the images. If possible, take over at its decoder."""
         cache = self.cache
-        dense = cache.unpage()
         past = cache.get_seq_length()
-        logits = stock_call(**kwargs | {CACHE_KEYWORD: dense}).logits
-        self.has_changed |= self.watch is not None and self.watch.has_changed(compare_buffers=True)
+        decoder = decoder_of(self.model)
+
+        def with_dense_cache(inputs: dict[str, Any]) -> dict[str, Any]:
+            return inputs | {CACHE_KEYWORD: cache.unpage()}
+
+        if can_merge(self.model, self.executor):
+            output = run_towers(
+                self.model,
+                self.executor,
+                kwargs,
+                may_stop=lambda: not self._hooks_have_changed_model(),
+                otherwise=lambda inputs: decoder(**with_dense_cache(inputs)),
+            )
+        else:
+            output = stock_call(**with_dense_cache(kwargs))
+        if isinstance(output, MergedPrompt):
+            return self._run_layers(self.model, kwargs | {"merged": output})
+        return self._after_own_prefill(output.logits, past, kwargs)
+
+    def _hooks_have_changed_model(self) -> bool:
+        return self.watch is not None and self.watch.has_changed(compare_buffers=True)
+
+    def _after_own_prefill(self, logits: Tensor, past: int, kwargs: dict[str, Any]) -> Any:
+        """Page a prompt that the model's own decoder has computed, once it is whole."""
+        cache = self.cache
+        dense = cache.dense
+        self.ran_own_decoder = True
+        self.has_changed |= self._hooks_have_changed_model()
         mask = host_mask(kwargs.get("attention_mask"), len(logits), cache.get_seq_length())
         self._usage.prefill_tokens += int(mask[:, past : self.forward.prompt_columns].sum())
         if mask.shape[1] >= self.forward.prompt_columns:

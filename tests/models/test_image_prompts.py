@@ -1,0 +1,331 @@
+"""Prompts with images go through hfaccel's prefill: packed, shared, in waves and cached."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import hfaccel
+from hfaccel.engine import scheduler
+from hfaccel.engine.blocks import Blocks
+from hfaccel.executors.fused.families import decoder_of
+from hfaccel.patches.call.fused import labelling
+from hfaccel.patches.modes import text
+from tests.helpers.pairs import (
+    DEVICE,
+    TIMEOUT_S,
+    WITH_LOGITS,
+    Pair,
+    assert_same,
+    check,
+    check_scenario,
+    generate,
+    generate_unseeded,
+)
+from tests.helpers.stages import in_stages
+from tests.helpers.tiny_models import (
+    IMAGE_TOKEN,
+    QWEN_TOKENS,
+    VISION,
+    image_prompts,
+    text_model,
+    text_prompts,
+    vision_model,
+)
+
+OPTIONS = {"max_new_tokens": 4, "suppress_tokens": [IMAGE_TOKEN, IMAGE_TOKEN + 1]}
+QUICK = ("smolvlm", "qwen3_vl")
+OTHERS = ("llava", "idefics3", "mistral3", "qwen2_vl", "qwen2_5_vl")
+CACHEABLE = [*QUICK, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in OTHERS)]
+each_kind = pytest.mark.parametrize("kind", [*CACHEABLE, "qwen3_5"])
+
+
+def pair_of(kind, **options):
+    return Pair(vision_model(kind), hfaccel.patch(vision_model(kind), **options))
+
+
+def computed(pair):
+    return hfaccel.report(pair.fast).prefill_tokens
+
+
+def other_pixels(inputs):
+    pixels = inputs["pixel_values"].clone()
+    pixels.view(-1)[0] += 1
+    return inputs | {"pixel_values": pixels}
+
+
+@each_kind
+@pytest.mark.parametrize(
+    "copies", [{"do_sample": True}, {"num_beams": 3}], ids=["samples", "beams"]
+)
+def test_copies_share_a_prompt_without_its_padding(kind, copies):
+    pair = pair_of(kind)
+    check(pair, **image_prompts(kind, 30, 24), **OPTIONS, **copies, num_return_sequences=3)
+    assert computed(pair) == 30 + 24
+
+
+@each_kind
+def test_equal_ids_with_other_images_are_other_prompts(kind):
+    inputs = image_prompts(kind, 24, 24)
+    inputs["input_ids"][1] = inputs["input_ids"][0]
+    check(pair := pair_of(kind), **inputs, **OPTIONS)
+    assert computed(pair) == 2 * 24
+
+
+@each_kind
+def test_a_pass_may_end_within_an_image(kind, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 3)
+    monkeypatch.setattr(labelling, "MAX_VALUES", 200)
+    check(pair_of(kind), **image_prompts(kind, 23, 21), **OPTIONS)
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen3_vl"])
+def test_one_row_in_graphs(kind, graphs):
+    check(pair := pair_of(kind), **image_prompts(kind, 24), **OPTIONS)
+    assert hfaccel.report(pair.fast).cuda_graph
+
+
+@pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])
+def test_videos(kind):
+    inputs = image_prompts(kind, 30, 24)
+    ids = inputs["input_ids"]
+    ids[ids == IMAGE_TOKEN] = QWEN_TOKENS["video_token_id"]
+    inputs["mm_token_type_ids"] *= 2
+    inputs["pixel_values_videos"] = inputs.pop("pixel_values")
+    inputs["video_grid_thw"] = inputs.pop("image_grid_thw")
+    check(pair := pair_of(kind), **inputs, **OPTIONS, do_sample=True, num_return_sequences=2)
+    assert computed(pair) == 30 + 24
+
+
+@each_kind
+def test_many_rows_run_in_waves(kind):
+    inputs = image_prompts(kind, *[50, 61, 24] * 3)
+    options = OPTIONS | {"max_new_tokens": 20, "do_sample": True, "num_return_sequences": 2}
+    pair = pair_of(kind)
+    generate(pair.fast, **inputs, **options)
+    hfaccel.patch(pair.fast, kv_memory=hfaccel.report(pair.fast).peak_kv_bytes // 4)
+    check_scenario(pair, lambda model: generate(model, **inputs, **options))
+    assert hfaccel.report(pair.fast).peak_rows < 18
+
+
+@each_kind
+def test_threads_share_steps(kind, monkeypatch):
+    def ask(inputs):
+        ids = generate_unseeded(pair.fast, **inputs, **OPTIONS | {"max_new_tokens": 30})
+        return ids, hfaccel.report(pair.fast)
+
+    def joining_together(*args, join=text._joining):
+        start.wait()
+        return join(*args)
+
+    pair, start = pair_of(kind, batch_threads=True), threading.Barrier(3, timeout=TIMEOUT_S)
+    monkeypatch.setattr(text, "_joining", joining_together)
+    calls = [image_prompts(kind, 30), image_prompts(kind, 24, seed=1), text_prompts(9)]
+    with ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(ask, calls))
+    for inputs, (ids, report) in zip(calls, results, strict=True):
+        assert_same(ids, generate(pair.stock, **inputs, **OPTIONS | {"max_new_tokens": 30}))
+        assert not report.notes and report.prefill_tokens == inputs["input_ids"].numel()
+
+
+@pytest.mark.parametrize("kind", CACHEABLE)
+def test_a_second_question_does_not_read_the_picture_again(kind):
+    def ask(inputs):
+        options = inputs | OPTIONS | WITH_LOGITS
+        return check_scenario(pair, lambda model: generate(model, **options)).sequences
+
+    pair, first = pair_of(kind, prefix_cache="4MiB"), image_prompts(kind, 40)
+    ids = torch.cat([ask(first), text_prompts(5, seed=1)["input_ids"]], 1)
+    second = first | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    if "mm_token_type_ids" in first:
+        second["mm_token_type_ids"] = (ids == IMAGE_TOKEN).long()
+    ask(second)
+    assert computed(pair) == 1 + 5 and not hfaccel.report(pair.fast).notes
+
+    before_image = int((ids[0] == IMAGE_TOKEN).nonzero()[0])
+    ask(other_pixels(second))
+    assert computed(pair) == ids.shape[1] - before_image
+    for model in pair:
+        own = set(decoder_of(model).parameters())
+        for weight in (x for x in model.model.parameters() if x not in own):
+            weight.data.mul_(1.01)
+    ask(second)
+    assert computed(pair) == ids.shape[1] - before_image
+
+
+def test_features_for_deeper_layers_alone_are_a_miss():
+    pair, inputs = pair_of("qwen3_vl", prefix_cache="4MiB"), image_prompts("qwen3_vl", 24)
+    for _ in range(2):
+        check(pair, **inputs, **OPTIONS)
+        for model in pair:
+            model.model.visual.deepstack_merger_list[0].linear_fc2.weight.data.mul_(-3)
+
+
+def test_embeddings_use_the_prefix_cache_too():
+    pair = Pair(text_model("llama"), hfaccel.patch(text_model("llama"), prefix_cache="4MiB"))
+    embeds = pair.stock.get_input_embeddings()(text_prompts(20)["input_ids"]).detach()
+    for place, count in ((0, 20), (15, 5)):
+        embeds[0, place, 0] += 1
+        options = {"inputs_embeds": embeds, "max_new_tokens": 3} | WITH_LOGITS
+        check_scenario(pair, lambda model, options=options: generate(model, **options))
+        assert computed(pair) == count
+
+
+@each_kind
+def test_too_many_image_tokens_raise_stocks_error(kind):
+    pair, inputs = pair_of(kind, prefix_cache="4MiB"), image_prompts(kind, 24)
+    ids = inputs["input_ids"].clone()
+    ids[0, -2] = IMAGE_TOKEN
+    errors = []
+    for model in pair:
+        with pytest.raises((ValueError, RuntimeError)) as raised:
+            generate(model, **inputs | {"input_ids": ids}, **OPTIONS)
+        errors.append((raised.type, str(raised.value)))
+    assert errors[0] == errors[1]
+    check(pair, **inputs, **OPTIONS)
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize("changes_decoder", [False, True])
+def test_a_hook_on_the_tower(changes_decoder):
+    def scenario(model):
+        calls = []
+
+        def hook(module, args, output):
+            calls.append(None)
+            if changes_decoder:
+                decoder_of(model).layers[0].mlp.register_forward_hook(lambda *args: args[2] * 2)
+
+        model.model.vision_model.register_forward_hook(hook)
+        inputs = image_prompts("smolvlm", 24) | OPTIONS | WITH_LOGITS
+        return generate(model, **inputs, do_sample=True, num_return_sequences=2).logits, len(calls)
+
+    check_scenario(pair := pair_of("smolvlm"), scenario, may_fall_back=changes_decoder)
+    assert changes_decoder or computed(pair) == 24
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize("place", ["instance", "class"])
+def test_replaced_code_for_deeper_layers_is_run(place, monkeypatch):
+    pair = pair_of("qwen3_vl")
+    options = image_prompts("qwen3_vl", 24) | OPTIONS | WITH_LOGITS
+    generate(pair.fast, **options)
+    for decoder in map(decoder_of, pair):
+        owner = decoder if place == "instance" else type(decoder)
+        monkeypatch.setattr(owner, "_deepstack_process", lambda *args: args[-3] * 2)
+    assert_same(*(generate(model, **options).logits for model in pair))
+
+
+def test_gemmas_own_decoder_reads_its_images():
+    pair = pair_of("gemma3", prefix_cache="4MiB")
+    check(pair, **image_prompts("gemma3", 24), **OPTIONS)
+    assert "prefix_cache was not used" in hfaccel.report(pair.fast).notes[0]
+
+
+def with_a_second_image(model, inputs, kind):
+    first = generate(model, **inputs, **OPTIONS, return_dict_in_generate=True)
+    reply = image_prompts(kind, 22, 22, seed=1)
+    answered = torch.ones_like(first.sequences[:, -4:])
+    turn = reply | {
+        "input_ids": torch.cat([first.sequences, reply["input_ids"]], 1),
+        "attention_mask": torch.cat(
+            [inputs["attention_mask"], answered, reply["attention_mask"]], 1
+        ),
+    }
+    if (name := "mm_token_type_ids") in inputs:
+        turn[name] = torch.cat([inputs[name], answered * 0, reply[name]], 1)
+        both = turn | {"image_grid_thw": reply["image_grid_thw"].repeat(2, 1)}
+        turn["position_ids"] = model.model.get_rope_index(**both)[0]
+    return turn | {"past_key_values": first.past_key_values}
+
+
+def with_a_row_of_text(model, inputs, kind):
+    inputs = inputs | image_prompts(kind, 30)
+    words = text_prompts(30, 11)
+    rows = {name: torch.cat([x[1:], inputs[name]]) for name, x in words.items()}
+    if (name := "mm_token_type_ids") in inputs:
+        rows[name] = torch.cat([inputs[name] * 0, inputs[name]])
+    return inputs | rows
+
+
+def with_holes(model, inputs, kind):
+    mask = inputs["attention_mask"].clone()
+    mask[0, 2:5] = 0
+    return inputs | {"attention_mask": mask}
+
+
+def as_embeddings(model, inputs, kind):
+    return inputs | {"inputs_embeds": model.get_input_embeddings()(inputs["input_ids"]).detach()}
+
+
+def with_a_hook_on_the_embedding(model, inputs, kind):
+    model.get_input_embeddings().register_forward_hook(lambda module, args, output: output * 1.5)
+    return inputs
+
+
+def with_prompt_lookup(model, inputs, kind):
+    inputs = image_prompts(kind, 40)
+    inputs["input_ids"][0, [2, -1]] = 7
+    return inputs | {"prompt_lookup_num_tokens": 3}
+
+
+def in_a_static_cache(model, inputs, kind):
+    return inputs | {"cache_implementation": "static", "disable_compile": True}
+
+
+def in_train_mode(model, inputs, kind):
+    model.train()
+    return inputs
+
+
+@pytest.mark.parametrize("kind", CACHEABLE)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(with_a_second_image, with_a_row_of_text, with_holes, as_embeddings, with_prompt_lookup),
+        *(with_a_hook_on_the_embedding, in_a_static_cache, in_train_mode),
+    ],
+)
+def test_other_ways_to_ask(kind, arguments):
+    def scenario(model):
+        inputs = arguments(model, image_prompts(kind, 30, 24), kind)
+        return generate(model, **inputs, **OPTIONS, **WITH_LOGITS)
+
+    check_scenario(pair := pair_of(kind, prefix_cache="4MiB"), scenario)
+    assert hfaccel.report(pair.fast).executor == "fused"
+
+
+def test_features_reach_the_layers_of_later_stages(monkeypatch):
+    tower = VISION["qwen3_vl"][2]
+    monkeypatch.setitem(tower, "depth", 4)
+    monkeypatch.setitem(tower, "deepstack_visual_indexes", [0, 1, 2, 3])
+    with in_stages(1, 3):
+        check(pair_of("qwen3_vl"), **image_prompts("qwen3_vl", 30, 24), **OPTIONS)
+
+
+@pytest.mark.parametrize("kind", QUICK)
+def test_rows_that_are_preempted_compute_their_images_again(kind, monkeypatch):
+    inputs = image_prompts(kind, *[61, 62, 63] * 2) | OPTIONS | {"max_new_tokens": 8}
+    monkeypatch.setattr(Blocks, "num_admissible", lambda self, running, waiting: len(waiting))
+    pair = pair_of(kind)
+    generate(pair.fast, **inputs)
+    hfaccel.patch(pair.fast, kv_memory=hfaccel.report(pair.fast).peak_kv_bytes * 2 // 3)
+    check_scenario(pair, lambda model: generate(model, **inputs))
+    assert computed(pair) > inputs["attention_mask"].sum()
+
+
+@pytest.mark.parametrize("kind", ["llava", "qwen3_vl"])
+@pytest.mark.parametrize("is_autocast", [False, True])
+def test_bf16_is_as_accurate_as_stock(kind, is_autocast):
+    def first_logits(model):
+        options = image_prompts(kind, 30, 24) | WITH_LOGITS | {"max_new_tokens": 1}
+        options["pixel_values"] = options["pixel_values"].to(model.dtype)
+        return generate(model, **options).logits[0]
+
+    pair = pair_of(kind, prefix_cache="4MiB")
+    exact = first_logits(pair.stock)
+    with torch.autocast(DEVICE.type, torch.bfloat16, enabled=is_autocast):
+        stock, own = (first_logits(x if is_autocast else x.bfloat16()) for x in pair)
+    assert (own - exact).norm() < 1.5 * (stock - exact).norm()
+    assert hfaccel.report(pair.fast).executor == "fused" and not hfaccel.report(pair.fast).notes
