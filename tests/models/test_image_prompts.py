@@ -17,6 +17,7 @@ from tests.helpers.pairs import (
     TIMEOUT_S,
     WITH_LOGITS,
     Pair,
+    add_lora,
     assert_same,
     check,
     check_scenario,
@@ -215,6 +216,29 @@ def test_replaced_code_for_deeper_layers_is_run(place, monkeypatch):
         owner = decoder if place == "instance" else type(decoder)
         monkeypatch.setattr(owner, "_deepstack_process", lambda *args: args[-3] * 2)
     assert_same(*(generate(model, **options).logits for model in pair))
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize("kind", QUICK)
+@pytest.mark.parametrize("place", ["model", "base", "decoder", "layer", "head"])
+def test_a_hook_elsewhere_is_called_once_a_pass(kind, place):
+    def scenario(model):
+        decoder, calls = decoder_of(model), []
+        modules = {"model": model, "base": model.model, "decoder": decoder, "head": model.lm_head}
+        modules.get(place, decoder.layers[1]).register_forward_hook(lambda *x: calls.append(None))
+        options = image_prompts(kind, 24) | OPTIONS | WITH_LOGITS
+        return generate(model, **options).logits, len(calls)
+
+    check_scenario(pair_of(kind), scenario, may_fall_back=True)
+
+
+@pytest.mark.parametrize("kind", QUICK)
+def test_an_adapter_on_the_tower_and_the_decoder(kind):
+    pair = Pair(*(add_lora(model) for model in pair_of(kind, prefix_cache="4MiB")))
+    inputs = image_prompts(kind, 30, 24) | OPTIONS
+    check(pair, **inputs)
+    with pair.stock.disable_adapter(), pair.fast.disable_adapter():
+        check(pair, **inputs)
 
 
 def test_gemmas_own_decoder_reads_its_images():

@@ -105,7 +105,8 @@ class FusedCall(CallContext):
         if self._is_filled and self.arguments.cache_is_supplied and passes.watch:
             self.borrowed.enter_context(filled_on_demand(self.cache))
         is_stocks_search = self.plan.loop is Loop.STOCK and call.mode == "_beam_search"
-        if is_stocks_search and passes.examined.outer.skipped and not passes.watch:
+        is_unread = passes.examined.outer.skipped and not (passes.watch or passes.has_media)
+        if is_stocks_search and is_unread:
             # Stock's loop extends these at every step, and only the host reads them.
             for name in ("attention_mask", "position_ids"):
                 if call.kwargs.get(name) is not None:
