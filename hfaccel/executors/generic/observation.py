@@ -14,7 +14,7 @@ from hfaccel.guards import home_of_code
 
 _LAUNCHERS = {"triton", "ctypes"}
 # Their frames count as their caller's.
-_HELPERS = {*sys.stdlib_module_names, *_LAUNCHERS, "numpy", "packaging"}
+_HELPERS = {*sys.stdlib_module_names, *_LAUNCHERS, "numpy", "packaging", "pydantic"}
 _HELPERS_AND_TORCH = _HELPERS | {"torch"}
 # Called wherever a tensor happens to die.
 _FINALISERS = {"WeakKeyDictionary.__init__.<locals>.remove", "finalize.__call__"}
