@@ -309,7 +309,7 @@ def test_two_images_with_one_prompt_and_a_prefix_cache():
     first = check(pair, **inputs, **SAMPLED)
     other = inputs | {"pixel_values": -3 * inputs["pixel_values"]}
     assert not torch.equal(check(pair, **other, **SAMPLED), first)
-    assert "prefix_cache was not used" in str(hfaccel.report(pair.fast))
+    assert hfaccel.report(pair.fast).prefill_tokens == 1  # `check` makes each call twice.
 
 
 def llama_vision():
