@@ -14,14 +14,17 @@ def unpadded_rows(call: Call, has_sliding_window: bool) -> list[Sequence]:
     given = call.kwargs["position_ids"]
     given = given[-1] if given.ndim == 3 else given  # For text, RoPE's axes are equal.
     positions = np.broadcast_to(given[:, -ids.shape[1] :].cpu().numpy().astype(np.int64), ids.shape)
-    return sequences_of(call, ids, positions, has_sliding_window)
+    return sequences_of(call, ids, ids, positions, has_sliding_window)
 
 
 def sequences_of(
-    call: Call, ids: np.ndarray, positions: np.ndarray, has_sliding_window: bool
+    call: Call,
+    shown_ids: np.ndarray,
+    ids: np.ndarray,
+    positions: np.ndarray,
+    has_sliding_window: bool,
 ) -> list[Sequence]:
-    """`ids` are those to compute, in which an image's tokens differ from the call's own."""
-    shown_ids = call.input_ids.cpu().numpy().astype(np.int64)
+    """`shown_ids` are the call's own. In `ids`, which are computed, an image's tokens differ."""
     mask = host_mask(call.kwargs.get("attention_mask"), *ids.shape)
     gaps = gaps_in(mask) if has_sliding_window else {}
     sequences = []

@@ -119,7 +119,7 @@ class FusedCall(CallContext):
 
     def report(self) -> Report:
         is_unused = self.options.prefix_tree and self.passes.ran_own_decoder
-        return self.passes.report([*self.notes, *[_OWN_DECODER] * bool(is_unused)])
+        return self.passes.report([*self.notes, _OWN_DECODER] if is_unused else self.notes)
 
     def close(self, has_failed: bool) -> None:
         cache = self.cache
@@ -263,7 +263,8 @@ class FusedCall(CallContext):
         positions, axes = host_positions(inputs["position_ids"], mask.shape)
         ids, embedded = labelled(prompt, mask, axes, executor)
         self._open_empty_batch(mask)
-        sequences = sequences_of(call, ids, positions, executor.has_sliding_window)
+        shown_ids = call.input_ids.cpu().numpy().astype(np.int64)
+        sequences = sequences_of(call, shown_ids, ids, positions, executor.has_sliding_window)
         for sequence, own in zip(sequences, embedded, strict=True):
             sequence.embedded = own
         return sequences
