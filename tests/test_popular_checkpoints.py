@@ -9,7 +9,7 @@ import pytest
 
 import hfaccel
 from hfaccel.engine.paged_runner import PagedRunner
-from tests.helpers.models import TINY
+from tests.helpers.models import TINY, speed_notes
 from tests.helpers.pairs import build_model, check, prompts
 from tests.helpers.tiny_models import (
     AUDIO,
@@ -34,7 +34,7 @@ def test_text_models_are_fused(family, tmp_path):
     for lengths in ((30,), (30, 4)):
         check(pair, **prompts(*lengths), max_new_tokens=4)
         assert_in_graphs(pair.fast, "fused")
-        assert not hfaccel.report(pair.fast).notes
+        assert not speed_notes(hfaccel.report(pair.fast))
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "gemma4_moe"])

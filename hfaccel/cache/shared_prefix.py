@@ -6,6 +6,7 @@ from hfaccel.cache.batch_info import split_metadata
 from hfaccel.cache.spec import CacheGroup
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
+from hfaccel.kernels.attention.segments import whole_segments
 from hfaccel.kernels.runtime import joined_ranges
 
 MIN_SAVED_BYTES = 72 << 20  # Per layer. Fewer come from L2 in the time of the extra launch.
@@ -39,9 +40,10 @@ def mark_shared_prefixes(
     bounds = np.flatnonzero(np.concatenate([[True], ~is_linked, [True]]))
     sizes, links = np.diff(bounds), np.append(np.where(is_linked, common, len(table)), len(table))
     shared = np.minimum.reduceat(links, bounds[:-1]) * (sizes > 1)
-    if shared @ (sizes - 1) <= min_saved:
+    shared = whole_segments(shared * BLOCK_SIZE)
+    if shared @ (sizes - 1) <= min_saved * BLOCK_SIZE:
         return False
-    parts.shared_lens[:, :num_tokens] = (shared * BLOCK_SIZE).repeat(sizes)
+    parts.shared_lens[:, :num_tokens] = shared.repeat(sizes)
     parts.run_starts[:, :num_tokens] = bounds[:-1].repeat(sizes)
     parts.run_ends[:, :num_tokens] = bounds[1:].repeat(sizes)
     return True

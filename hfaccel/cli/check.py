@@ -19,6 +19,7 @@ from hfaccel.cli.comparison import Comparison, check_stock, compare
 from hfaccel.cli.diagnosis import explained, explained_generation
 from hfaccel.cli.loading import load_model, load_processor
 from hfaccel.cli.prompts import add_image_argument, encode, read_images, read_prompts, tokenizer_of
+from hfaccel.cli.sameness import print_sameness
 from hfaccel.cli.sources import made_up_inputs, reads_text
 from hfaccel.patches.compat.wrappers import unwrap_model
 
@@ -115,6 +116,9 @@ def run(arguments: argparse.Namespace) -> None:
                 answers = stock_ids[title][:, -count:]
                 if comparison := compare(model, inputs, answers, arguments.repeats, eos):
                     comparisons[title] = comparison
+            is_text = inputs.keys() == {"input_ids", "attention_mask"}
+            if comparisons and is_text and not inner.config.is_encoder_decoder:
+                print_sameness(model, inputs, count)
     _print_verdict(comparisons)
 
 

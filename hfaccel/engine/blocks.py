@@ -18,6 +18,7 @@ from hfaccel.engine.runner import Batch, Memory, Step
 from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
+from hfaccel.kernels.delta_rule.tiles import MAX_CHUNK
 from hfaccel.kernels.runtime import ceil_div
 
 
@@ -30,6 +31,10 @@ class Blocks(Memory):
         self._prefix_tree = prefix_tree if executor.supports_prefix_caching else None
         self.is_shared_out = False  # Sequences wait for blocks, so none stay free for long.
         self._has_evicted = False
+
+    @property
+    def replays_answers(self) -> bool:  # type: ignore[override]
+        return self.executor.keeps_forms
 
     def share_out(self, budget: float, max_len: int, kv_cache: KVCache | None = None) -> None:
         """Prepare for sequences that wait their turn, in this empty cache or in one of its own."""
@@ -130,11 +135,15 @@ class Blocks(Memory):
     def cut(self, prompts: Iterable[Sequence], max_tokens: int) -> list[int]:
         """Only a prompt that is longer than a pass is cut: FlashAttention cannot read blocks."""
         room = max_tokens if self.executor.tokens_are_independent else math.inf
+        replays_answers = self.replays_answers
+        multiple = MAX_CHUNK if replays_answers and self.executor.state_groups else 1
         counts: list[int] = []
         for sequence in prompts:
-            if counts and sequence.num_missing > room:
+            wanted = sequence.num_missing - replays_answers * sequence.num_answered
+            if counts and wanted > room:
                 break
-            counts.append(int(min(sequence.num_missing, room)))
+            most = wanted if wanted <= room else max(int(room) // multiple, 1) * multiple
+            counts.append(min(wanted, most))
             room -= counts[-1]
         return counts
 

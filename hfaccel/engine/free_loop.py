@@ -84,6 +84,8 @@ class FreeLoop:
         """Queue the pass. Returns logits, and the tokens to choose from them."""
         decoding = step.decodes.sequences if step.decodes else []
         slots = Slots.one_each(decoding)
+        if self.scheduler.memory.replays_answers:  # Those that are behind have their next token.
+            slots = slots.take([i for i, x in enumerate(decoding) if x.num_missing == 1])
         output = self.engine.launch(step, self._newest_tokens(decoding) if decoding else None)
         if step.prompts is None:
             return output[:, 0], slots
@@ -100,7 +102,7 @@ class FreeLoop:
         sampled = self._in_flight.tokens if self._in_flight else None
         if sampled is not None and places == list(range(len(places))):
             return sampled[: len(places), None].to(device)
-        known = np.array([x.ids[-1] for x in sequences if x.slot < 0], np.int64)
+        known = np.array([x.ids[-x.num_missing] for x in sequences if x.slot < 0], np.int64)
         if sampled is None:
             return upload(known[:, None], device)
         index = np.array(places)
@@ -118,7 +120,7 @@ class FreeLoop:
             return False
         self.drain()
         sequences = self.scheduler.sort_running()[0]
-        if len(sequences) < len(self.scheduler.running):
+        if sum(x.num_missing == 1 for x in sequences) < len(self.scheduler.running):
             return False
         if not (launched := self.engine.launch_drafts([x.ids[-1] for x in sequences])):
             return False

@@ -36,7 +36,7 @@ class PrefixCache:
             for x, other in zip(sequences, previous, strict=False)
             if not (other and x.repeats(other))
         ]
-        labels = [known_labels(x, max(len(x.ids) - x.num_outputs, 0)) for x in own]
+        labels = [self._labels(x, max(len(x.ids) - x.num_outputs, 0)) for x in own]
         matches = [self.tree.match(self.key, x) for x in labels]
         lengths = np.min(self.executor.ranks.gather([length for _, length in matches]), 0).tolist()
         paths = {}
@@ -75,7 +75,7 @@ class PrefixCache:
         """Offer the tree whatever the sequence has computed since it last did."""
         if sequence.seq_len <= sequence.num_stored:
             return
-        labels = known_labels(sequence, min(sequence.seq_len, len(sequence.ids)))
+        labels = self._labels(sequence, min(sequence.seq_len, len(sequence.ids)))
         if len(labels) <= sequence.num_stored:
             return
 
@@ -101,6 +101,11 @@ class PrefixCache:
     def close(self) -> None:
         if self._is_unconfirmed:
             self.tree.discard(self.key)
+
+    def _labels(self, sequence: Sequence, count: int) -> np.ndarray:
+        """An answer may be another row's prompt, whose KV has to be that of a prefill."""
+        is_limited = self.executor.keeps_forms
+        return known_labels(sequence, min(count, sequence.prompt_len) if is_limited else count)
 
     def _key(self) -> tuple[Hashable, ...]:
         return (self._has_states, *self.executor.ranks.gather(self.executor.kv_checksum()))

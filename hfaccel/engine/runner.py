@@ -44,6 +44,8 @@ class Memory(ABC):
     budget: Budget
     # Prompts cannot share a pass with decoding, and letting sequences join costs a copy of all KV.
     joining_is_costly = False
+    # After a preemption only the prompt is prefilled. The answer so far is fed to decode steps.
+    replays_answers = False
 
     @abstractmethod
     def num_admissible(self, running: list[Sequence], waiting: list[Sequence]) -> int:

@@ -91,10 +91,12 @@ class Scheduler:
         """List those that are ready to decode, and those that have some prompt to compute."""
         decoding = []
         prefilling = []
+        replays_answers = self.memory.replays_answers
         for sequence in self.running:
             length = len(sequence.ids) + (sequence.slot >= 0)
             num_answered = length - sequence.prompt_len
-            if length - sequence.seq_len > (num_answered > 0):
+            num_decoded = num_answered if replays_answers else num_answered > 0
+            if length - sequence.seq_len > num_decoded:
                 prefilling.append(sequence)
             elif length > sequence.seq_len and num_answered < sequence.request.max_new_tokens:
                 decoding.append(sequence)

@@ -60,7 +60,10 @@ class Executor(ABC):
     rope_depends_on_length: bool  # On the highest position in the batch.
     supports_prefix_caching: bool
     rounds_kv: bool  # The model's own code does, and the blocks can hold only rounded values.
-    notes: tuple[str, ...]  # What costs speed, for the report.
+    keeps_bits: bool  # A row's logits depend only on its tokens and the weights.
+    # For that, a prompt's tokens have to be prefilled and an answer's decoded, also a second time.
+    keeps_forms: bool
+    notes: tuple[str, ...]  # What costs speed or those bits, for the report.
     num_layers: int
     has_experts: bool
 

@@ -24,7 +24,6 @@ from hfaccel.kernels.sampling import sampler
 class Backend(NamedTuple):
     name: str
     follows_addresses: bool  # Always. The references do so only in a graph, with padded keys.
-    # Prefill keeps to torch's GEMM, so that no prompt length compiles a kernel.
     prefill_ops: LayerOps
     decode_ops: LayerOps
     rope_and_write_kv: Callable[..., tuple[Tensor, Tensor | None]]

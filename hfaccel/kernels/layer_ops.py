@@ -10,25 +10,24 @@ from torch import Tensor
 from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import Activation, act_and_mul, act_and_mul_reference
 from hfaccel.kernels.gemm import tiles
+from hfaccel.kernels.gemm.linear import gemm, lora_hidden
 from hfaccel.kernels.gemm.packed.activations import rounded_input
 from hfaccel.kernels.gemm.packed.linear import (
     Tile,
     choose_tile,
-    faster_as_packed,
     packed_gemm,
     packed_linear,
-    takes_norm,
 )
 from hfaccel.kernels.gemm.packed.reference import round_activations_reference
-from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
-from hfaccel.kernels.gemm.skinny import linear_reference, skinny_gemm
+from hfaccel.kernels.gemm.packed.weight import InputRounding, PackedWeight
+from hfaccel.kernels.gemm.reference import linear_reference
 from hfaccel.kernels.gemm.weights import OpaqueModule, dequantize, dequantize_reference, storage_of
 from hfaccel.kernels.moe.experts import MIN_TOKENS_TO_UNPACK, apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.moe.routing import route, route_reference
 from hfaccel.kernels.moe.sorted_pairs import SortedPairs
 from hfaccel.kernels.moe.unsorted_pairs import UnsortedPairs
-from hfaccel.kernels.operands import Linear, RMSNorm
+from hfaccel.kernels.operands import Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.residual_norm import add_rms_norm, add_rms_norm_reference
 
@@ -36,19 +35,24 @@ from hfaccel.kernels.residual_norm import add_rms_norm, add_rms_norm_reference
 class LayerOps(NamedTuple):
     """Picks a kernel or torch for each operation. With neither flag, all are the references."""
 
-    triton: bool  # Norms, activations and experts are kernels.
-    skinny: bool  # So are the GEMMs, where there are few enough rows.
+    triton: bool  # Norms, activations, experts and products on tensor cores are kernels.
+    skinny: bool  # There may be few rows. Then products without tensor cores are kernels too.
     captured: bool = False  # The references are in a graph, so the host reads nothing.
 
     def norm(self, residual: Residual, norm: RMSNorm | None, dtype: torch.dtype) -> Tensor:
         return (add_rms_norm if self.triton else add_rms_norm_reference)(residual, norm, dtype)
 
+    def settle(self, residual: Residual) -> Tensor:
+        """Do what is pending, rounding as the next norm would. Returns the residual's tensor."""
+        return self.norm(residual, None, residual.hidden_states.dtype)
+
     def act_and_mul(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         return (act_and_mul if self.triton else act_and_mul_reference)(gate, up, activation)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        linear = self._with_one_adapter(linear)
         if tile := self._tile(x, [linear], x.dtype):
-            return _gemm(x, [linear], tile)[0]
+            return _multiply(x, [linear], tile)[0]
         return self._unfused(x, linear)
 
     def norm_linears(
@@ -56,10 +60,10 @@ class LayerOps(NamedTuple):
     ) -> Sequence[Tensor]:
         """Return linear(norm(residual)) for each linear."""
         if tile := self._tile(residual.hidden_states, linears, linears[0].dtype):
-            joined = self._norm_skinny_gemm(residual, norm, linears, tile, None)
+            joined = self._norm_multiply(residual, norm, linears, tile, None)
             return joined.split([linear.out_features for linear in linears], dim=1)
         x = self.norm(residual, norm, linears[0].dtype)
-        return [self._unfused(x, linear) for linear in linears]
+        return [self.linear(x, linear) for linear in linears]
 
     def norm_glu(
         self,
@@ -70,31 +74,28 @@ class LayerOps(NamedTuple):
     ) -> Tensor:
         """Return activation(gate(x)) * up(x), where x = norm(residual). One linear may be both."""
         dtype = gate_up[0].dtype
-        if self.skinny:
-            gate_up = faster_as_packed(len(residual.hidden_states), gate_up)
         if len(gate_up) == 1:
             gate, up = self.norm_linears(residual, norm, gate_up)[0].chunk(2, 1)
         elif tile := self._tile(residual.hidden_states, gate_up, dtype, gated=True):
-            return self._norm_skinny_gemm(residual, norm, gate_up, tile, activation)
+            return self._norm_multiply(residual, norm, gate_up, tile, activation)
         else:
             x = self.norm(residual, norm, dtype)
-            gate, up = (self._unfused(x, linear) for linear in gate_up)
+            gate, up = (self.linear(x, linear) for linear in gate_up)
         return self.act_and_mul(gate, up, activation)
 
     def add_linear(
         self, residual: Residual, x: Tensor, linear: Linear, post_norm: RMSNorm | None = None
     ) -> None:
         """Add post_norm(linear(x)) to the residual."""
+        linear = self._with_one_adapter(linear)
         tile = self._tile(x, [linear], x.dtype, allow_split_k=True)
         residual.post_norm = post_norm
-        if tile is None and post_norm is None and self._can_add_product(residual, x, linear):
-            residual.hidden_states.addmm_(x, dequantize(linear.weight, linear.dtype).T)
-        elif tile is None:
+        if tile is None:
             residual.add(self._unfused(x, linear)[None], linear.all_reduce)
         elif tile.split_k == 1 and linear.all_reduce is None and post_norm is None:
-            _gemm(x, [linear], tile, add_to=residual.hidden_states)
+            _multiply(x, [linear], tile, add_to=residual.hidden_states)
         else:
-            residual.add(_gemm(x, [linear], tile), linear.all_reduce)
+            residual.add(_multiply(x, [linear], tile), linear.all_reduce)
 
     def add_experts(
         self,
@@ -107,12 +108,8 @@ class LayerOps(NamedTuple):
         """Add the experts' output for x to the residual. `seq_lens` is 0 for padding rows."""
         if isinstance(experts, OpaqueModule):
             return residual.add(experts.function(x)[None])
-        # A router that computes in fp32 may have fp32 weights, which a half product would round.
-        router, is_wider = experts.router, experts.router.dtype != x.dtype
-        needs_fp32 = is_wider and getattr(router.weight, "dtype", None) == torch.float32
-        needs_fp32 &= not (self.skinny and len(x) == 1)  # A GEMV multiplies in fp32 anyway.
         routed = x if router_input is None else router_input
-        router_args = (self.linear(routed.float() if needs_fp32 else routed, router), experts.rule)
+        router_args = (self.linear(routed, experts.router), experts.rule)
         if self.triton and (self.skinny or _kernels_prefill_faster(experts, x)):
             routing = route(*router_args, seq_lens if self.skinny else None)
             addends = apply_experts(x, experts, routing, self.skinny)
@@ -121,7 +118,7 @@ class LayerOps(NamedTuple):
             addends = apply_experts_reference(x, experts, route_reference(*router_args), pairs_type)
         residual.add(addends, experts.all_reduce)
 
-    def rounded_input(self, x: Tensor, weight: PackedWeight) -> Tensor:
+    def rounded_input(self, x: Tensor, weight: PackedWeight | InputRounding) -> Tensor:
         return (rounded_input if self.triton else round_activations_reference)(x, weight)
 
     def merged_weight(self, linear: Linear) -> Tensor:
@@ -133,22 +130,20 @@ class LayerOps(NamedTuple):
             weight = torch.addmm(weight.to(a.dtype), b, a, alpha=scale)
         return weight.to(linear.dtype)
 
-    def _can_add_product(self, residual: Residual, x: Tensor, linear: Linear) -> bool:
-        """Whether torch's GEMM can add to the residual itself, which spares the next norm that."""
-        weight, bias, dtype, adapters, all_reduce, scale = linear
-        is_plain = bias is None and not adapters and all_reduce is None and scale == 1
-        if not (self.triton and is_plain and x.dtype == dtype == residual.hidden_states.dtype):
-            return False
-        if isinstance(weight, PackedWeight):
-            return dtype in HALF_DTYPES and weight.dtype in (None, dtype) and not weight.activations
-        return not isinstance(weight, OpaqueModule)
+    def _with_one_adapter(self, linear: Linear) -> Linear:
+        """Join several adapters into one of a higher rank, for the kernels."""
+        if len(linear.adapters) < 2 or not self.triton:
+            return linear
+        a = torch.cat([adapter.a.float() for adapter in linear.adapters])
+        b = torch.cat([adapter.b.float() * adapter.scale for adapter in linear.adapters], 1)
+        return linear._replace(adapters=(Lora(a, b, 1.0),))
 
     def _unfused(self, x: Tensor, linear: Linear) -> Tensor:
         if not self.triton:
             return linear_reference(x, linear)
         return linear_reference(x, linear, dequantize, partial(packed_linear, skinny=self.skinny))
 
-    def _norm_skinny_gemm(
+    def _norm_multiply(
         self,
         residual: Residual,
         norm: RMSNorm | None,
@@ -156,11 +151,11 @@ class LayerOps(NamedTuple):
         tile: Tile,
         activation: Activation | None,
     ) -> Tensor:
-        x, is_packed = residual.hidden_states, isinstance(linears[0].weight, PackedWeight)
-        if residual.is_current and (takes_norm(x, linears, norm) if is_packed else tile.m == 1):
-            return _gemm(x, linears, tile, norm=norm, activation=activation)[0]
+        is_plain = residual.is_current and not any(linear.adapters for linear in linears)
+        if is_plain and isinstance(tile, tiles.GemmTile) and tile.m == 1:
+            return gemm(residual.hidden_states, linears, tile, norm=norm, activation=activation)[0]
         x = self.norm(residual, norm, linears[0].dtype)
-        return _gemm(x, linears, tile, activation=activation)[0]
+        return _multiply(x, linears, tile, activation=activation)[0]
 
     def _tile(
         self,
@@ -170,28 +165,27 @@ class LayerOps(NamedTuple):
         gated: bool = False,
         allow_split_k: bool = False,
     ) -> Tile | None:
-        """Choose the skinny GEMM's tile for a product in `dtype`, or None for torch's GEMM."""
+        """Choose the tile of one launch, for an input in `dtype`. None if there is no such."""
+        if not self.triton or any(isinstance(linear.weight, OpaqueModule) for linear in linears):
+            return None
         adapters = {adapter.a.dtype for linear in linears for adapter in linear.adapters}
         if len(adapters) > 1 or any(len(linear.adapters) > 1 for linear in linears):
             return None
-        if self.triton and any(isinstance(linear.weight, PackedWeight) for linear in linears):
-            return choose_tile(x, linears, self.skinny, gated, allow_split_k)
-        if not self.skinny or any(isinstance(linear.weight, OpaqueModule) for linear in linears):
-            return None
+        gpu = runtime.gpu_properties(x.device)
+        if any(isinstance(linear.weight, PackedWeight) for linear in linears):
+            return choose_tile(x, linears, self.skinny or gpu.has_fast_dot, gated, allow_split_k)
         weight_dtype, *others = {storage_of(linear.weight).values.dtype for linear in linears}
         if others:
             return None
         out_features = sum(linear.out_features for linear in (linears[:1] if gated else linears))
         problem = tiles.GemmProblem(
-            out_features,
-            x.shape[1],
-            weight_dtype,
-            dtype,
-            gated,
-            allow_split_k,
-            len(linears) > 1 and not adapters,
+            out_features, x.shape[1], weight_dtype, dtype, gated, allow_split_k
         )
-        return tiles.gemm_tile(len(x), problem, runtime.gpu_properties(x.device))
+        if not gpu.keeps_bits(dtype):
+            return tiles.multiply_add_tile(len(x), problem, gpu) if self.skinny else None
+        if weight_dtype == linears[0].dtype == torch.float32:  # A router that is kept in fp32.
+            return tiles.narrow_tile(gpu)
+        return tiles.gemm_tile(len(x), problem, gpu)
 
 
 def _kernels_prefill_faster(experts: Experts, x: Tensor) -> bool:
@@ -200,6 +194,7 @@ def _kernels_prefill_faster(experts: Experts, x: Tensor) -> bool:
     return runtime.gpu_properties(x.device).has_fast_dot or not (experts.are_plain and may_wait)
 
 
-def _gemm(x: Tensor, linears: Sequence[Linear], tile: Any, **fused: Any) -> Tensor:
-    gemm = packed_gemm if isinstance(linears[0].weight, PackedWeight) else skinny_gemm
-    return gemm(x, linears, tile, **fused)
+def _multiply(x: Tensor, linears: Sequence[Linear], tile: Any, **fused: Any) -> Tensor:
+    launch = packed_gemm if isinstance(linears[0].weight, PackedWeight) else gemm
+    x = x.contiguous()
+    return launch(x, linears, tile, lora_hidden(x, linears), **fused)

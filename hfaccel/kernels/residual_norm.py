@@ -43,7 +43,7 @@ def add_rms_norm(residual: Residual, norm: RMSNorm | None, dtype: torch.dtype) -
         USE_PDL=use_pdl,
         num_warps=min(max(padded_size // 256, 1), 16),
         launch_pdl=use_pdl,
-        enable_fp_fusion=True,
+        enable_fp_fusion=False,
     )
     return hidden_states if normed is None else normed
 

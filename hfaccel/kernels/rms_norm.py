@@ -39,3 +39,12 @@ def load_norm_weight(norm: tl.tuple, channel: tl.tensor, mask: tl.tensor) -> tl.
         if norm[2] is not None:
             weight += norm[2]
     return weight
+
+
+@jit()
+def ordered_sum(x: tl.tensor) -> tl.tensor:
+    """Sum [rows, n] to [rows, 1] in pairs. The order of a longer `tl.sum` depends on the layout."""
+    for _ in tl.static_range(16):
+        if x.shape[1] > 1:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return x

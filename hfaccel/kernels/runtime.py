@@ -18,8 +18,9 @@ try:
     import triton
     import triton.language as tl
     from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+    from triton.tools.tensor_descriptor import TensorDescriptor
 except ImportError:
-    triton = tl = None
+    triton = tl = gdc_launch_dependents = gdc_wait = TensorDescriptor = None
 
 LOG2_E = 1.4426950408889634
 
@@ -77,6 +78,11 @@ class GPUProperties(NamedTuple):
         return self.capability >= 90
 
     @property
+    def has_tma(self) -> bool:
+        """Whether it has the copy engine that brings whole tiles into shared memory."""
+        return self.capability >= 90
+
+    @property
     def has_fast_dot(self) -> bool:
         """Whether `tl.dot` uses tensor cores. On Turing it is multiply-add, and only torch does."""
         return self.capability >= 80
@@ -93,6 +99,13 @@ class GPUProperties(NamedTuple):
     def min_dot_rows(self) -> int:
         """Tensor cores take 16 rows anyway. Without them, each row of padding costs its time."""
         return 16 if self.has_fast_dot else 2
+
+    def keeps_bits(self, dtype: torch.dtype) -> bool:
+        """Whether every product in `dtype` is hfaccel's own, which sums in a fixed order.
+
+        Without tensor cores those would be slow, so prefill uses torch's.
+        """
+        return self.has_fast_dot and dtype.itemsize == 2
 
 
 @functools.cache

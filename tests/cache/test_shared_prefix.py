@@ -42,7 +42,9 @@ def runs_of(rows, window=None, new=1):
     [
         (["abc", "abd", "abe", "x", "", "yz", "yz"], [(0, 3, 2), (5, 7, 2)]),
         (["sabc", "sabc", "sdef", "sdef"], [(0, 2, 4), (2, 4, 4)]),
-        (["sa", "sa", "sd", "s"], [(0, 4, 1)]),
+        (["stab", "stab", "stde", "st"], [(0, 4, 2)]),
+        (["sa", "sd"], None),  # Less than a segment.
+        (["abcdefghijk"] * 2, [(0, 2, 8)]),
         (["ab", "cd", "ab"], None),
         (["ab"], None),
     ],
@@ -54,6 +56,6 @@ def test_runs(rows, runs, monkeypatch):
 
 def test_a_draft_shares_its_context_if_that_saves_enough(monkeypatch):
     monkeypatch.setattr(shared_prefix, "MIN_SAVED_BYTES", 5 * BLOCK_BYTES)
-    assert runs_of(["abc"], new=2) is None
-    assert runs_of(["abc"], new=3) == [(0, 3, 3)]
-    assert runs_of(["abc"], new=3, window=1000) is None
+    assert runs_of(["abcd"], new=2) is None
+    assert runs_of(["abcd"], new=3) == [(0, 3, 4)]
+    assert runs_of(["abcd"], new=3, window=1000) is None

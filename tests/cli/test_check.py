@@ -12,15 +12,16 @@ import torch
 import transformers
 
 from hfaccel.bench.floor import Ceilings
-from hfaccel.cli import comparison, loading, main
+from hfaccel.cli import comparison, loading, main, sameness
 from hfaccel.cli.prompts import read_prompts
 from hfaccel.engine.sampler import Sampler
 from hfaccel.executors.fused import decoder
 from hfaccel.executors.fused.executor import FusedExecutor
 from hfaccel.patches.call.generic.batch import DenseBatch
 from tests.cli.test_bad_input import error_line, with_fields
+from tests.helpers.cards import has_fast_dot
 from tests.helpers.models import ON_GPU
-from tests.helpers.pairs import TOLERANCE, WITH_LOGITS, build_model
+from tests.helpers.pairs import TOLERANCE, WITH_LOGITS, build_model, prompts
 from tests.helpers.processes import ROOT
 from tests.helpers.tiny_models import image_prompts, text_model, text_prompts, vision_model
 
@@ -36,6 +37,33 @@ def test_check_prints_every_finding(folder, dtype, capsys):
         assert output.count(heading) == 2
     assert output.count("stock's speed") == 2
     assert dtype != "float32" or "4 of 4 answers identical" in output
+
+
+@pytest.mark.parametrize("depends_on_the_batch", [False, True])
+def test_check_counts_the_rows_that_keep_their_bits(
+    folder, depends_on_the_batch, capsys, monkeypatch
+):
+    compute_logits = FusedExecutor.compute_logits
+
+    def coarse(self, hidden_states):
+        """On a CPU, only rounding makes rows equal. One case adds a trace of the batch."""
+        logits = compute_logits(self, hidden_states)
+        return logits.round() + depends_on_the_batch * 1e-3 * hidden_states[..., 0].numel()
+
+    monkeypatch.setattr(FusedExecutor, "compute_logits", coarse)
+    monkeypatch.setattr(sameness, "_why_not_promised", lambda model: None)
+    sameness.print_sameness(build_model(), prompts(3, 7), 4)
+    lines = capsys.readouterr().out.splitlines()[2:]
+    assert [line.split()[0] for line in lines] == ["0" if depends_on_the_batch else "2"] * 3
+
+
+def test_check_says_whether_the_same_bits_hold(folder, capsys):
+    assert main(["check", folder, "--dtype", "bfloat16", *SHORT]) == 0
+    output = capsys.readouterr().out
+    if ON_GPU and has_fast_dot():
+        assert output.count("  4 of 4 ") >= 3 and "4 of 4 with speculation" in output
+    else:
+        assert "Same bits: not promised" in output
 
 
 def test_check_shows_each_timing_on_stderr(folder, capsys):

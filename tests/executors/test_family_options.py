@@ -7,7 +7,7 @@ import transformers
 import hfaccel
 from hfaccel.patches.call.fused.restart import restarts_whole
 from tests.helpers.fixtures import with_and_without_graphs
-from tests.helpers.models import TINY
+from tests.helpers.models import TINY, speed_notes
 from tests.helpers.pairs import Pair, build_pair, check, generate, prompts
 
 pytestmark = with_and_without_graphs
@@ -60,7 +60,7 @@ def test_the_prefix_cache_is_used_or_a_note_says_why_not(family):
     if family == "qwen3_5":
         assert report.prefill_tokens == 70 and "recurrent layers" in report.notes[0]
     else:
-        assert report.prefill_tokens == 1 and not report.notes
+        assert report.prefill_tokens == 1 and not speed_notes(report)
 
 
 @pytest.mark.parametrize("family", ["gemma4", "olmo2", "phi3", "qwen3_5", "deepseek_v3"])

@@ -7,6 +7,7 @@ import transformers
 import hfaccel
 from hfaccel.bench.accuracy import logits_along
 from tests.helpers.cards import has_fast_dot
+from tests.helpers.models import speed_notes
 from tests.helpers.pairs import DEVICE, prompts
 
 _GEMMA_26B = {
@@ -44,7 +45,7 @@ def test_bf16_is_as_accurate_as_stock(model_type):
         ids = hfaccel.patch(model).generate(**inputs, max_new_tokens=16)
         report = hfaccel.report(model)
         assert (report.executor, report.cuda_graph) == ("fused", True)
-        assert len(report.notes) == (not has_fast_dot())  # On Turing, one suggests fp16.
+        assert len(speed_notes(report)) == (not has_fast_dot())  # On Turing, one suggests fp16.
         logits = logits_along(model, inputs, ids)
         # The median token's, since rounding gives a few tokens other experts.
         own, stock = ((x - logits.exact).abs().mean(2).median() for x in logits[:2])

@@ -54,7 +54,7 @@ def test_samples_read_their_prompt_together_beside_a_padding_row(monkeypatch):
     monkeypatch.setattr(shared_prefix, "MIN_SAVED_BYTES", 0)
     monkeypatch.setattr(decode, "attend_to_shared", spy := mock.Mock(wraps=decode.attend_to_shared))
     pair = build_pair(num_hidden_layers=1, intermediate_size=32)
-    check_on_triton(pair, **prompts(66), do_sample=True, num_return_sequences=3)
+    check_on_triton(pair, **prompts(130), do_sample=True, num_return_sequences=3)
     assert spy.called == has_fast_dot()
 
 

@@ -2,6 +2,7 @@
 
 import sys
 
+import numpy as np
 import torch
 
 from tests.helpers.ptx import run_inline_asm
@@ -32,6 +33,24 @@ def repair_interpreter():
         rounded = torch.tensor(source.data).bfloat16().view(torch.uint16).numpy()
         return interpreter.TensorHandle(rounded, dtype.scalar)
 
+    def dot_in_order(self, a, b, acc, *options):
+        """As tensor cores do, add half-precision products to the sum 16 at a time.
+
+        numpy's order would depend on the shapes, and it has no bf16.
+        """
+        if a.dtype.scalar not in (interpreter.tl.float16, interpreter.tl.bfloat16):
+            return dot(self, a, b, acc, *options)
+        left, right = (
+            x.data.astype(np.float64)
+            if x.data.dtype == np.float16
+            else (x.data.astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+            for x in (a, b)
+        )
+        total = acc.data
+        for k in range(0, len(right), 16):
+            total = (total + left[:, k : k + 16] @ right[k : k + 16]).astype(np.float32)
+        return interpreter.TensorHandle(total, acc.dtype.scalar)
+
     def patch_once_per_launch(function):
         """Triton patches its language again for each nested call, which is most of the time."""
         if sys._getframe(1).f_locals.get("self").__class__ is interpreter.GridExecutor:
@@ -41,6 +60,8 @@ def repair_interpreter():
         patched_modules.add(function.__module__)
         return patch_language(function)
 
+    dot = interpreter.InterpreterBuilder.create_dot
+    interpreter.InterpreterBuilder.create_dot = dot_in_order
     interpreter.InterpreterBuilder.create_inline_asm = run_inline_asm
     interpreter.tl.tuple.__radd__ = lambda self, other: (*other, *self)  # As the compiler allows.
     interpreter._patch_lang_tensor = patch_with_index

@@ -7,6 +7,7 @@ import torch
 
 import hfaccel
 from hfaccel.engine import graph_capture
+from hfaccel.executors.fused.bits import bits_note
 from tests.helpers.pairs import DEVICE, assert_accelerated, prompts
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 48}
@@ -139,3 +140,8 @@ def same_state(first, second):
 def assert_on_graphs(model):
     assert_accelerated(model)
     assert hfaccel.report(model).cuda_graph == graph_capture.works_on(DEVICE)
+
+
+def speed_notes(report):
+    """Leave out the note on rounding, which every model in fp32 has on a GPU."""
+    return [note for note in report.notes if not note.startswith(bits_note(""))]

@@ -13,7 +13,7 @@ from hfaccel.kernels import layer_ops, runtime
 from hfaccel.kernels.activation import act_and_mul
 from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import TRITON
-from hfaccel.kernels.gemm.tiles import GemmProblem, gemm_tile
+from hfaccel.kernels.gemm.tiles import GemmProblem, multiply_add_tile
 from hfaccel.kernels.moe.operands import Experts, RoutingRule
 from hfaccel.kernels.operands import Linear
 from hfaccel.kernels.residual import Residual
@@ -38,7 +38,9 @@ def test_which_cards_have_kernels(hip, capability, words, monkeypatch):
 
 def test_turing_leaves_batches_to_torch_only_where_that_has_tensor_cores():
     def has_tile(rows, dtype):
-        return gemm_tile(rows, GemmProblem(4096, 4096, dtype, dtype, False, False), CARDS[75])
+        return multiply_add_tile(
+            rows, GemmProblem(4096, 4096, dtype, dtype, False, False), CARDS[75]
+        )
 
     assert has_tile(1, torch.float16) and not has_tile(2, torch.float16)
     assert has_tile(16, torch.bfloat16) and not has_tile(17, torch.bfloat16)

@@ -12,6 +12,7 @@ from hfaccel.engine.blocks import Blocks
 from hfaccel.executors.fused.families import decoder_of
 from hfaccel.patches.call.fused import labelling
 from hfaccel.patches.modes import text
+from tests.helpers.models import speed_notes
 from tests.helpers.pairs import (
     DEVICE,
     TIMEOUT_S,
@@ -127,7 +128,7 @@ def test_threads_share_steps(kind, monkeypatch):
         results = list(pool.map(ask, calls))
     for inputs, (ids, report) in zip(calls, results, strict=True):
         assert_same(ids, generate(pair.stock, **inputs, **OPTIONS | {"max_new_tokens": 30}))
-        assert not report.notes and report.prefill_tokens == inputs["input_ids"].numel()
+        assert not speed_notes(report) and report.prefill_tokens == inputs["input_ids"].numel()
 
 
 @pytest.mark.parametrize("kind", CACHEABLE)
@@ -142,7 +143,7 @@ def test_a_second_question_does_not_read_the_picture_again(kind):
     if "mm_token_type_ids" in first:
         second["mm_token_type_ids"] = (ids == IMAGE_TOKEN).long()
     ask(second)
-    assert computed(pair) == 1 + 5 and not hfaccel.report(pair.fast).notes
+    assert computed(pair) == 1 + 5 and not speed_notes(hfaccel.report(pair.fast))
 
     before_image = int((ids[0] == IMAGE_TOKEN).nonzero()[0])
     ask(other_pixels(second))
@@ -352,4 +353,6 @@ def test_bf16_is_as_accurate_as_stock(kind, is_autocast):
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=is_autocast):
         stock, own = (first_logits(x if is_autocast else x.bfloat16()) for x in pair)
     assert (own - exact).norm() < 1.5 * (stock - exact).norm()
-    assert hfaccel.report(pair.fast).executor == "fused" and not hfaccel.report(pair.fast).notes
+    assert hfaccel.report(pair.fast).executor == "fused" and not speed_notes(
+        hfaccel.report(pair.fast)
+    )

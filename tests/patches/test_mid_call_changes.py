@@ -23,7 +23,7 @@ from hfaccel.patches.model import watch as model_watch
 from tests.helpers import changes
 from tests.helpers.changes import CALLBACKS, FOLLOWED, LEFT_TO_STOCK, calling
 from tests.helpers.fixtures import with_and_without_graphs
-from tests.helpers.models import RETURNED, TINY, assert_on_graphs, ids_of
+from tests.helpers.models import RETURNED, TINY, assert_on_graphs, ids_of, speed_notes
 from tests.helpers.pairs import (
     DEVICE,
     TIMEOUT_S,
@@ -523,6 +523,6 @@ def test_a_late_hook_sees_stocks_finished_rows(pair, where, batch_threads):
 def test_rows_leave_unless_a_callback_could_hook_the_model(pair, steps):
     options = prompts(9, 4, 9) | stopping_at(10, 99, 12)
     check_scenario(pair, lambda model: generate(model, **options, streamer=RecordingStreamer()))
-    assert steps[-1] == (1, 1) and hfaccel.report(pair.fast).notes == ()
+    assert steps[-1] == (1, 1) and not speed_notes(hfaccel.report(pair.fast))
     generate(pair.fast, **options, **calling("streamer", {3: pair.fast.parameters}))
     assert steps[-1] == (3, 1) and "a `LlamaForCausalLM`" in hfaccel.report(pair.fast).notes[0]

@@ -13,7 +13,7 @@ from hfaccel.engine import scheduler
 from hfaccel.engine.free_loop import FreeLoop
 from hfaccel.engine.paged_runner import PagedRunner
 from tests.helpers.changes import calling, change_a_setting, unpatch
-from tests.helpers.models import RETURNED, TINY
+from tests.helpers.models import RETURNED, TINY, speed_notes
 from tests.helpers.pairs import (
     DEVICE,
     VOCAB_SIZE,
@@ -143,7 +143,7 @@ def test_what_needs_the_whole_batch_is_named(executor, options, cause):
 def test_the_report_names_what_kept_finished_rows_in(pair):
     report = check_call(pair, **MANY, **STOPPING, **calling("processor", {}))
     assert report.notes[0].startswith("finished rows kept running: your `processor`")
-    assert check_call(pair, **MANY, **STOPPING).notes == ()
+    assert not speed_notes(check_call(pair, **MANY, **STOPPING))
 
 
 @pytest.mark.parametrize(
@@ -204,7 +204,7 @@ def test_rows_leave_a_returned_cache_that_is_whole_at_once(
     expected = generate(pair.stock, **options)
     output = generate(pair.fast, **options)
     change_the_weights(pair.fast)
-    assert steps[-1][0] < 12 and hfaccel.report(pair.fast).notes == ()
+    assert steps[-1][0] < 12 and not speed_notes(hfaccel.report(pair.fast))
     assert_same(output, expected)
     fed_back = expected.sequences[:, MANY["input_ids"].shape[1] : -1]
     has_ended = torch.isin(fed_back, torch.tensor(STOPPING["eos_token_id"], device=DEVICE)).cumsum(

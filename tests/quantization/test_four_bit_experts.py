@@ -15,7 +15,7 @@ import hfaccel
 from hfaccel.kernels.gemm.weights import dequantize_reference
 from hfaccel.patches.model import kept
 from hfaccel.quantization.int4_experts import Int4Experts
-from tests.helpers.models import ON_GPU, TINY
+from tests.helpers.models import ON_GPU, TINY, speed_notes
 from tests.helpers.pairs import DEVICE, Pair, assert_same, check, generate, prompts
 from tests.quantization.checkpoints import aligned, load, small_model, write_gptqmodel
 from tests.quantization.test_packed_formats import HALF, check_within_rounding
@@ -92,7 +92,7 @@ def test_int4_experts_on_the_kernels(family, lengths, tmp_path, launches):
     hfaccel.quantize(hfaccel.patch(model), "int4").save_pretrained(tmp_path)
     check_within_rounding(Pair(load(tmp_path), model), launches, lengths)
     assert_fused(model)
-    assert not hfaccel.report(model).notes
+    assert not speed_notes(hfaccel.report(model))
 
 
 def write_with_gptqmodel(folder, family, method):
@@ -145,7 +145,7 @@ def test_gptqmodel_experts_on_the_kernels(family, method, tmp_path, load_with_gp
     stock, fast = (load_with_gptqmodel(tmp_path) for _ in range(2))
     check_within_rounding(Pair(stock, hfaccel.patch(aligned(fast))), launches, (3, 2))
     assert_fused(fast)
-    assert not hfaccel.report(fast).notes
+    assert not speed_notes(hfaccel.report(fast))
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq"])

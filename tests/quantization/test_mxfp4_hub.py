@@ -6,7 +6,7 @@ from transformers import Mxfp4Config
 
 import hfaccel
 from hfaccel.quantization.formats.mxfp4_hub import read_experts
-from tests.helpers.models import ON_GPU, TINY
+from tests.helpers.models import ON_GPU, TINY, speed_notes
 from tests.helpers.pairs import Pair, check, prompts
 from tests.quantization import checkpoints, mxfp4_hub
 from tests.quantization.checkpoints import small_model
@@ -47,7 +47,7 @@ def test_each_cards_layout_is_read_in_place(card, tmp_path, monkeypatch, graphs)
     assert_read_as_transformers_reads(pair.fast, tmp_path)
     check(pair, **prompts(9, 4), max_new_tokens=3)
     assert_fused(pair.fast, in_graphs=True)
-    assert experts_of(pair.fast).down_proj is held and not hfaccel.report(pair.fast).notes
+    assert experts_of(pair.fast).down_proj is held and not speed_notes(hfaccel.report(pair.fast))
 
 
 @pytest.mark.gpu
@@ -65,7 +65,7 @@ def check_accuracy(load, folder, lengths):
     exact, stock, own = (logits_of(model, lengths) for model in models)
     assert (own - exact).norm() < 1.5 * (stock - exact).norm()
     assert_fused(models[2])
-    assert not hfaccel.report(models[2]).notes
+    assert not speed_notes(hfaccel.report(models[2]))
 
 
 @pytest.mark.filterwarnings("ignore:hfaccel is slow")

@@ -18,7 +18,7 @@ from hfaccel.kernels.gemm.packed.reference import packed_reference
 from hfaccel.patches.model.state import PATCH_STATES
 from hfaccel.quantization.formats.compressed import is_compressed
 from hfaccel.quantization.packed import read_packed
-from tests.helpers.models import ON_GPU, TINY
+from tests.helpers.models import ON_GPU, TINY, speed_notes
 from tests.helpers.pairs import (
     DEVICE,
     WITH_LOGITS,
@@ -59,7 +59,7 @@ def launches(monkeypatch):
         monkeypatch.setattr(generic, "triton_runs_on", lambda device: True)
         monkeypatch.setattr(flash, "bundled_is_faster", lambda shape: False)
     # A cache of size 0 only counts. The generic executor would notice a spy in Python.
-    names = ("packed_skinny_gemm", "eight_bit_gemm", "_channel_gemv")
+    names = ("packed_skinny_gemm", "eight_bit_gemm", "segmented_gemm")
     spies = [lru_cache(maxsize=0)(getattr(packed, name)) for name in names]
     for name, spy in zip(names, spies, strict=True):
         monkeypatch.setattr(packed, name, spy)
@@ -164,7 +164,7 @@ def test_a_latent_cache_is_returned_fused_only_if_no_input_is_quantised(name, ex
 
 def test_the_executor_notes_what_has_no_kernel(tmp_path, launches):
     model = load(write_bitsandbytes(tmp_path, "nf4", False, torch.float32))
-    (note,) = FusedExecutor(extract_model(model, Ranks(), None, True)).notes
+    (note,) = speed_notes(FusedExecutor(extract_model(model, Ranks(), None, True)))
     assert note.startswith("Linear4bit (bitsandbytes' nf4) has no kernel in fp32")
 
 

@@ -8,7 +8,7 @@ from hfaccel.executors.fused.extraction import packed as extraction
 from hfaccel.kernels.gemm.packed.reference import packed_reference
 from hfaccel.quantization.formats.compressed import is_compressed
 from hfaccel.quantization.packed import read_packed
-from tests.helpers.models import ON_GPU, TINY
+from tests.helpers.models import ON_GPU, TINY, speed_notes
 from tests.helpers.pairs import (
     DEVICE,
     WITH_LOGITS,
@@ -88,7 +88,7 @@ def test_fp8_checkpoints_run_on_the_kernels(family, lengths, tmp_path, monkeypat
     pair, unquantised = fp8_pair(tmp_path, family, HALF)
     check_rounds_as_stock(pair, unquantised, lengths)
     assert_fused(pair.fast)
-    assert launches() and not hfaccel.report(pair.fast).notes
+    assert launches() and not speed_notes(hfaccel.report(pair.fast))
 
 
 @pytest.mark.skipif(ON_GPU, reason="there, the kernels need half precision")

@@ -51,15 +51,15 @@ def run_stage(
     deep_features = _deep_features(spec, index, batch_info)
     for layer in stage.layers:
         if layer.skips:
-            apply_skips(layer.skips, residual, saved)
+            apply_skips(layer.skips, ops.settle(residual), saved)
         wanted = output_tokens if selects_early and layer is stage.layers[-1] else None
         residual = decoder.layer(layer, residual, wanted)
         if deep_features:
             features = deep_features.pop(0).to(stage.device)
-            residual.materialize().add_(features if wanted is None else features[wanted])
+            ops.settle(residual).add_(features if wanted is None else features[wanted])
 
     if norm is None:
-        return _handover(spec, _Carried(residual.materialize(), saved, layer_inputs))
+        return _handover(spec, _Carried(ops.settle(residual), saved, layer_inputs))
     if output_tokens is not None and not selects_early:
         residual = residual.select(output_tokens)
     return ops.norm(residual, norm, spec.compute_dtype)

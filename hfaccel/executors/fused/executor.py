@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hfaccel.cache.batch_info import BatchInfo
 from hfaccel.executors.base import Executor
-from hfaccel.executors.fused import decoder
+from hfaccel.executors.fused import bits, decoder
 from hfaccel.executors.fused.embedding import Embedding
 from hfaccel.executors.fused.rotary import Rotary
 from hfaccel.executors.fused.spec import ModelSpec
@@ -28,6 +28,12 @@ class FusedExecutor(Executor):
         """With `stops_before_head`, the caller runs the head, and gets hidden states as logits."""
         self.spec, self._stops_before_head = spec, stops_before_head
         self.notes = (*spec.notes, *_card_notes(spec))
+        cause = bits.why_bits_vary(spec, calls_head=stops_before_head or spec.head is None)
+        is_promised = any(x.backend is TRITON or x.device.type != "cpu" for x in spec.stages)
+        if cause and is_promised:
+            self.notes += (bits.bits_note(cause),)
+        self.keeps_bits = cause is None
+        self.keeps_forms = self.keeps_bits and bits.has_two_forms(spec)
         self.rounds_kv = spec.rounds_kv
         backends = [stage.backend for stage in spec.stages]
         self.backend = (TRITON if TRITON in backends else backends[0]).name

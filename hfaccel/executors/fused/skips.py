@@ -2,15 +2,14 @@
 
 from torch import Tensor
 
-from hfaccel.kernels.residual import Residual
 from hfaccel.models.solar.modeling import Skips
 
 NUM_SLOTS = 2
 
 
-def apply_skips(skips: Skips, residual: Residual, saved: dict[int, Tensor]) -> None:
+def apply_skips(skips: Skips, hidden_states: Tensor, saved: dict[int, Tensor]) -> None:
     """Update the residual, and the copies that are `saved` by slot."""
     if skips.saved:
-        saved |= dict.fromkeys(skips.saved, residual.materialize().clone())
+        saved |= dict.fromkeys(skips.saved, hidden_states.clone())
     for slot in skips.blended:
-        residual.materialize().lerp_(saved[slot], skips.saved_weight)
+        hidden_states.lerp_(saved[slot], skips.saved_weight)

@@ -79,6 +79,7 @@ class ModelSpec(NamedTuple):
     tokens_are_independent: bool
     batch_shape: BatchShape
     num_opaque_modules: int
+    casts_inputs: bool  # A packed weight multiplies in another dtype than the model does.
     depends_on_values: bool  # Other values in the same tensors could give another spec.
     rounds_kv: bool  # See `Executor`.
     notes: tuple[str, ...]  # What costs speed, for the report.

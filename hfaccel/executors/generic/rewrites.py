@@ -19,7 +19,7 @@ from hfaccel.kernels.attention.masked import (
     masked_attention_reference,
 )
 from hfaccel.kernels.gemm.grouped import grouped_gemm, grouped_gemm_reference
-from hfaccel.kernels.gemm.skinny import skinny_gemm
+from hfaccel.kernels.gemm.linear import gemm
 from hfaccel.kernels.gemm.tiles import gemv_tile
 from hfaccel.kernels.operands import Linear
 
@@ -332,4 +332,4 @@ def gemv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) 
     sizes, gpu = [len(weight) for weight in weights], runtime.gpu_properties(x.device)
     linears = [Linear(*pair, x.dtype) for pair in zip(weights, biases, strict=True)]
     tile = gemv_tile(sum(sizes), x.shape[1], x.itemsize, False, gpu)
-    return skinny_gemm(x, linears, tile)[0].split(sizes, 1)
+    return gemm(x, linears, tile)[0].split(sizes, 1)

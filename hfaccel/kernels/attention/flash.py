@@ -35,15 +35,9 @@ def casting_to(dtype: torch.dtype, varlen: VarlenFunction) -> VarlenFunction:
 
 
 def bundled_is_faster(layout: BlockLayout) -> bool:
-    """Whether torch's attention beats our kernel.
-
-    It has no Hopper instructions, but it does use Turing's tensor cores, which take only fp16.
-    """
-    gpu = runtime.gpu_properties(layout.device)
-    dtypes = (torch.float16, torch.bfloat16) if gpu.has_fast_dot else (torch.float16,)
-    max_head_dim = 128 if gpu.has_fast_dot else 256
-    suits = layout.dtype in dtypes and layout.head_dim % 8 == 0 and layout.head_dim <= max_head_dim
-    return suits and gpu.capability < 90
+    """Whether torch's attention has tensor cores where our kernel has none: on Turing, in fp16."""
+    suits = layout.dtype == torch.float16 and layout.head_dim % 8 == 0 and layout.head_dim <= 256
+    return suits and not runtime.gpu_properties(layout.device).has_fast_dot
 
 
 def flash_can_serve(params: AttentionParams) -> bool:

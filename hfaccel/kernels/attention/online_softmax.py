@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.attention.paged_kv import slot_pointer
+from hfaccel.kernels.attention.segments import begins_segment, fold
 from hfaccel.kernels.eight_bit import dequantize_8bit
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import jit, tl
@@ -55,17 +56,31 @@ def cap_scores(scores: tl.tensor, scale: tl.tensor, softcap: tl.tensor) -> tl.te
 
 
 @jit()
-def add_sinks(state: tl.tuple, sinks: tl.tensor) -> tl.tuple:
-    """Fold in one more score for each query, which has no value."""
-    running_max, running_sum, acc = state
-    sinks = sinks.to(tl.float32) * 1.4426950408889634
-    new_max = tl.maximum(running_max, sinks)
-    rescale = tl.exp2(running_max - new_max)
-    return new_max, running_sum * rescale + tl.exp2(sinks - new_max), acc * rescale[:, None]
+def normalized(state: tl.tuple, sinks: tl.tensor, value_scale: tl.tensor) -> tl.tensor:
+    """Return the outputs of a whole context's state. `sinks` is one more score for each query."""
+    if sinks is not None:
+        scores = sinks.to(tl.float32) * 1.4426950408889634
+        state = fold(
+            state, (scores, tl.full(scores.shape, 1.0, tl.float32), tl.zeros_like(state[2]))
+        )
+    factors = (1.0 if value_scale is None else value_scale) / state[1]
+    return state[2] * factors[:, None]
+
+
+@jit()
+def row_sums(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Sum weights of at most 1. For half precision it adds integers, which any order suits."""
+    if tl.float32 == DTYPE:
+        sums = tl.sum(weights, 1)
+    else:  # Beside 2, fp32's spacing is 2^-22. The exponents' sum is a multiple of 2^32.
+        units = tl.sum((weights + 2.0).to(tl.uint32, bitcast=True), 1)
+        sums = units.to(tl.float32) * 2.0**-22
+    return sums
 
 
 @jit()
 def online_softmax_loop(
+    total: tl.tuple,
     state: tl.tuple,
     queries: tl.tensor,
     scale: tl.tensor,
@@ -77,27 +92,32 @@ def online_softmax_loop(
     KV_DTYPE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     TILE_KV: tl.constexpr,
+    SEGMENTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> tl.tuple:
-    """Fold the cached tokens [begin, end) into `state`; `begin` is a multiple of TILE_KV.
+    """Attend to the cached tokens [begin, end), where `begin` starts a tile.
 
-    state: each query's running max, running sum and accumulator.
+    total, state: the states of the earlier segments and of the current one. Both are returned.
     scale: includes log2(e), because weights are powers of two, and the keys' FP8 scale.
     kv_source: the sequence's block table, and the head's `kv_offsets`.
     visibility: None if every query sees every token. Otherwise the first token that any
         query sees, then each query's window start and seq_len. Tokens that no query sees are
         not read, since they may hold NaN or lie beyond a small block.
     """
-    running_max, running_sum, acc = state
     block_table, key_offset, value_offset = kv_source
-    if tl.uint8 == KV_DTYPE and queries.dtype == tl.bfloat16:
+    DTYPE: tl.constexpr = queries.dtype
+    if tl.uint8 == KV_DTYPE and tl.bfloat16 == DTYPE:
         # FP8 converts most cheaply to fp16.
         queries = tl.clamp(queries.to(tl.float32), -65504.0, 65504.0).to(tl.float16)
     dim = tl.arange(0, queries.shape[1])[None, :]
     tile_offsets = tl.arange(0, TILE_KV)
     offsets = tile_offsets[:, None] * HEAD_DIM + dim
+    # Following the block table one tile ahead leaves all the pipeline's stages to keys and values.
+    next_slot = slot_pointer(block_table, begin * (begin < end), KV_DTYPE, HEAD_DIM, BLOCK_SIZE)
     for start in range(begin, end, TILE_KV):
-        slot = slot_pointer(block_table, start, KV_DTYPE, HEAD_DIM, BLOCK_SIZE)
+        slot = tl.multiple_of(next_slot, 16)
+        following = tl.where(start + TILE_KV < end, start + TILE_KV, start)
+        next_slot = slot_pointer(block_table, following, KV_DTYPE, HEAD_DIM, BLOCK_SIZE)
         kv_index = start + tile_offsets
         mask = dim < HEAD_DIM
         if visibility is not None:
@@ -108,11 +128,20 @@ def online_softmax_loop(
         if visibility is not None:
             seen = (kv_index[None, :] >= visibility[1]) & (kv_index[None, :] < visibility[2])
             scores = tl.where(seen, scores, float("-inf"))
-        new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
-        weights = tl.exp2(scores * scale - new_max[:, None])
-        rescale = tl.exp2(running_max - new_max)
+        tile_max = tl.maximum(tl.max(scores, 1) * scale, -1e30)
+        # The branch needs the scores, or Triton would move it up and wait for the last tile's dot.
+        if begins_segment(start, SEGMENTS):
+            total = fold(total, state)
+            new_max = tile_max
+            running_sum = tl.zeros_like(state[1])
+            acc = tl.zeros_like(state[2])
+        else:
+            new_max = tl.maximum(state[0], tile_max)
+            rescale = tl.exp2(state[0] - new_max)
+            running_sum = state[1] * rescale
+            acc = state[2] * rescale[:, None]
+        weights = tl.exp2(tl.fma(scores, scale, -new_max[:, None]))
         values = dequantize_8bit(tl.load(slot + value_offset + offsets, mask, 0), queries.dtype)
-        acc *= rescale[:, None]
         acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
-        running_max, running_sum = new_max, running_sum * rescale + tl.sum(weights, 1)
-    return running_max, running_sum, acc
+        state = (new_max, running_sum + row_sums(weights, DTYPE), acc)
+    return total, state

@@ -22,7 +22,6 @@ from torch import Tensor
 
 from hfaccel.kernels.addresses import Vectors
 from hfaccel.kernels.eight_bit import (
-    dequantize_8bit,
     dequantize_8bit_reference,
     quantize_fp8,
     quantize_fp8_reference,
@@ -104,7 +103,7 @@ class AttentionMetadata:
 
     @cached_property
     def split_counters(self) -> Tensor:
-        """Counters for merging splits, [tokens, num_kv_heads]. Each launch leaves them at zero."""
+        """Counters for joining splits, [tokens, num_kv_heads]. Each launch leaves them at zero."""
         shape = (len(self.seq_lens), self.layout.num_kv_heads)
         return self.seq_lens.new_zeros(shape, dtype=torch.int32)
 
@@ -126,7 +125,7 @@ class AttentionMetadata:
 class SharedPrefixes(NamedTuple):
     """Runs of consecutive tokens whose contexts begin with the same blocks. Each is [tokens]."""
 
-    lens: Tensor  # A multiple of `BLOCK_SIZE`; 0 for a token that is in no run.
+    lens: Tensor  # Whole segments; 0 for a token that is in no run.
     run_starts: Tensor
     run_ends: Tensor
 
@@ -379,8 +378,6 @@ def slot_pointer(
 
 
 @jit()
-def write_kv(pointers: tl.tensor, x: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Store keys or values. Returns what the cache now holds, in fp32 and without the scale."""
-    stored = x if scale is None else quantize_fp8(x.to(tl.float32) / scale)
-    tl.store(pointers, stored, mask)
-    return dequantize_8bit(stored, tl.float32)
+def write_kv(pointers: tl.tensor, x: tl.tensor, scale: tl.tensor, mask: tl.tensor) -> None:
+    """Store keys or values."""
+    tl.store(pointers, x if scale is None else quantize_fp8(x.to(tl.float32) / scale), mask)

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import tiles
-from hfaccel.kernels.attention.online_softmax import (
-    add_sinks,
-    online_softmax_loop,
-)
+from hfaccel.kernels.attention.online_softmax import normalized, online_softmax_loop
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, kv_offsets
+from hfaccel.kernels.attention.segments import empty_state, fold, segment_sizes
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, tl
 
@@ -46,10 +44,12 @@ def prefill_attention(
         HEAD_DIM_PADDED=head_dim_padded,
         TILE_Q=tile.q,
         TILE_KV=tile.kv,
+        SEGMENTS=segment_sizes(metadata.window_starts is not None),
         BLOCK_SIZE=BLOCK_SIZE,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
-        enable_fp_fusion=True,
+        maxnreg=tile.registers,
+        enable_fp_fusion=False,
     )
     return result.flatten(1)
 
@@ -77,6 +77,7 @@ def _prefill_attention(
     HEAD_DIM_PADDED: tl.constexpr,
     TILE_Q: tl.constexpr,
     TILE_KV: tl.constexpr,
+    SEGMENTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
 ) -> None:
     head = tl.program_id(0) % NUM_HEADS
@@ -107,29 +108,14 @@ def _prefill_attention(
     kv_head = head // (NUM_HEADS // NUM_KV_HEADS)
     key_offset, value_offset = kv_offsets(block_size, layer, kv_head, NUM_KV_HEADS, HEAD_DIM)
     kv_source = (block_table + tl.load(block_table_starts + first_token), key_offset, value_offset)
-    state = (
-        tl.full((TILE_Q,), -1e30, tl.float32),
-        tl.zeros((TILE_Q,), tl.float32),
-        tl.zeros((TILE_Q, HEAD_DIM_PADDED), tl.float32),
-    )
-    if sinks is not None:
-        state = add_sinks(state, tl.load(sinks + head))
+    total = empty_state(TILE_Q, HEAD_DIM_PADDED)
+    state = total
     if window_starts is None:
         begin = first_seq_len // TILE_KV * TILE_KV
-        state = online_softmax_loop(
-            state,
-            queries,
-            scale,
-            softcap,
-            kv_source,
-            0,
-            begin,
-            None,
-            KV_DTYPE,
-            HEAD_DIM,
-            TILE_KV,
-            BLOCK_SIZE,
-        )
+        total, state = online_softmax_loop(
+            total, state, queries, scale, softcap, kv_source, 0, begin, None,
+            KV_DTYPE, HEAD_DIM, TILE_KV, SEGMENTS, BLOCK_SIZE,
+        )  # fmt: skip
         visibility = (0, 0, first_seq_len + tile_offsets)
     else:
         first = tl.load(window_starts + first_token).to(tl.int32)
@@ -138,20 +124,10 @@ def _prefill_attention(
         begin = first // TILE_KV * TILE_KV
         visibility = (first, starts, first_seq_len + tile_offsets)
     end = first_seq_len + num_queries - 1
-    _, running_sum, acc = online_softmax_loop(
-        state,
-        queries,
-        scale,
-        softcap,
-        kv_source,
-        begin,
-        end,
-        visibility,
-        KV_DTYPE,
-        HEAD_DIM,
-        TILE_KV,
-        BLOCK_SIZE,
-    )
-    if value_scale is not None:
-        acc *= value_scale
-    tl.store(result + offsets, acc / running_sum[:, None], query_mask)
+    total, state = online_softmax_loop(
+        total, state, queries, scale, softcap, kv_source, begin, end, visibility,
+        KV_DTYPE, HEAD_DIM, TILE_KV, SEGMENTS, BLOCK_SIZE,
+    )  # fmt: skip
+    if sinks is not None:
+        sinks = tl.load(sinks + head + tl.zeros((TILE_Q,), tl.int32))
+    tl.store(result + offsets, normalized(fold(total, state), sinks, value_scale), query_mask)

@@ -23,7 +23,12 @@ from hfaccel.kernels.attention.paged_kv import (
     write_kv,
 )
 from hfaccel.kernels.operands import AttentionParams, RMSNorm
-from hfaccel.kernels.rms_norm import load_norm_weight, norm_arguments, rms_norm_reference
+from hfaccel.kernels.rms_norm import (
+    load_norm_weight,
+    norm_arguments,
+    ordered_sum,
+    rms_norm_reference,
+)
 from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
 
 
@@ -97,7 +102,7 @@ def rope_and_write_kv(
         BLOCK_SIZE=BLOCK_SIZE,
         USE_PDL=use_pdl,
         launch_pdl=use_pdl,
-        enable_fp_fusion=True,
+        enable_fp_fusion=False,
     )
     return rotated_query, rotated_key
 
@@ -161,7 +166,7 @@ def load_heads(
             mean_square = _mean_square(row, STRIDES[1], NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED)
         else:
             first_weight, weight_mask = 0, dim_mask
-            mean_square = tl.sum(heads * heads, 1)[:, None] / HEAD_DIM
+            mean_square = ordered_sum(heads * heads) / HEAD_DIM
         scale = tl.rsqrt(mean_square + norm[1])
         heads *= scale * load_norm_weight(norm, first_weight + dim, weight_mask)
 
@@ -178,7 +183,7 @@ def load_heads(
         cos_sin += token * ROPE[1] + pair
         cos = tl.load(cos_sin, turns, 1.0).to(tl.float32)
         sin = tl.load(cos_sin + ROPE[2], turns, 0.0).to(tl.float32)
-        heads = heads * cos + others * tl.where(is_first, -sin, sin)
+        heads = tl.fma(heads, cos, others * tl.where(is_first, -sin, sin))
     return heads.to(x.dtype.element_ty)
 
 
@@ -198,7 +203,7 @@ def _mean_square(
         mask = (head < NUM_HEADS) & (dim < HEAD_DIM)
         values = tl.load(row + head * HEAD_STRIDE + dim, mask, 0.0).to(tl.float32)
         squares += values * values
-    return tl.sum(squares) / (NUM_HEADS * HEAD_DIM)
+    return ordered_sum(tl.trans(ordered_sum(squares))) / (NUM_HEADS * HEAD_DIM)
 
 
 @jit("layer")

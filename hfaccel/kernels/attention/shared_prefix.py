@@ -1,24 +1,36 @@
 """Attention of several tokens to the blocks that they share, which are read only once.
 
-The results are splits for `decode_attention`, which attends to the rest of each context and merges.
-Only the device knows the runs, so there are programs for each token. Those of a tile of tokens
-divide the shared blocks among them, and each takes all the tile's queries.
+The results are pieces for `decode_attention`, which goes on with the rest of each context. Only the
+device knows the runs, so there are programs for each token. Those of a tile of tokens divide the
+shared segments among them, and each takes all the tile's queries.
 """
 
 from __future__ import annotations
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime
+from hfaccel.kernels.attention import tiles
 from hfaccel.kernels.attention.online_softmax import online_softmax_loop
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, kv_offsets
 from hfaccel.kernels.attention.rope import head_arguments, load_heads
-from hfaccel.kernels.attention.tiles import SharedTile
+from hfaccel.kernels.attention.segments import (
+    Pieces,
+    empty_pieces,
+    empty_state,
+    fold,
+    piece_bounds,
+    plan_pieces,
+    segment_sizes,
+    store_piece,
+)
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, ceil_div, jit, next_power_of_two, pdl_wait, tl
 
-MAX_SPLITS = 32
+MAX_SPLITS = 64
 _QUERY_ARGUMENTS = (
     "query",
     "cos_sin",
@@ -30,9 +42,10 @@ _QUERY_ARGUMENTS = (
 )
 
 
-def max_shared_splits(tile: SharedTile, programs: int) -> int:
-    """`programs` is tokens times KV heads."""
-    return min(max(tile.tokens * tile.num_programs // programs, 1), MAX_SPLITS)
+class SharedPieces(NamedTuple):
+    lens: Tensor  # [tokens] How much of each context they cover.
+    counts: Tensor  # [tokens]
+    pieces: Pieces
 
 
 def attend_to_shared(
@@ -40,24 +53,29 @@ def attend_to_shared(
     cos_sin: Tensor | None,
     params: AttentionParams,
     metadata: AttentionMetadata,
-    tile: SharedTile,
-    split_outputs: Tensor,
-    split_lse: Tensor,
-) -> Tensor:
-    """Fill each token's first splits. Returns how many those are, [tokens]."""
+    head_dim_padded: int,
+) -> SharedPieces | None:
+    """Attend to each token's shared segments. None if no tile has room for two tokens."""
     assert metadata.shared is not None
-    num_tokens, num_kv_heads, capacity, group_size, head_dim_padded = split_outputs.shape
-    programs, use_pdl = num_tokens * num_kv_heads, runtime.gpu_properties(query.device).supports_pdl
-    max_splits = max_shared_splits(tile, programs)
+    num_tokens = len(query)
+    num_kv_heads = metadata.layout.num_kv_heads
+    group_size_padded = next_power_of_two(query.shape[1] // num_kv_heads)
+    gpu = runtime.gpu_properties(query.device)
+    is_fp8 = bool(metadata.layout.scales)
+    tile = tiles.shared_tile(group_size_padded, head_dim_padded, query.itemsize, is_fp8, gpu)
+    if tile is None:
+        return None
+    programs = num_tokens * num_kv_heads
+    max_splits = min(max(tile.tokens * tile.num_programs // programs, 1), MAX_SPLITS)
     turns = min(ceil_div(tile.num_programs, programs), max_splits)
     arguments = head_arguments(query, None, None, cos_sin, params)
-    split_counts = query.new_empty(num_tokens, dtype=torch.int32)
+    pieces = empty_pieces(query, head_dim_padded, max_splits)
+    counts = query.new_empty(num_tokens, dtype=torch.int32)
     _attend_to_shared[(num_tokens, num_kv_heads, turns)](
         **{name: arguments[name] for name in _QUERY_ARGUMENTS},
-        split_outputs=split_outputs,
-        split_lse=split_lse,
-        split_counts=split_counts,
-        split_capacity=capacity,
+        pieces=pieces[:3],
+        counts=counts,
+        capacity=pieces.capacity,
         max_splits=max_splits,
         block_size=metadata.block_size,
         block_table=metadata.block_table,
@@ -68,28 +86,28 @@ def attend_to_shared(
         softcap=params.softcap,
         kv_scales=metadata.layout.scales_of(params.layer),
         NUM_KV_HEADS=num_kv_heads,
-        GROUP_SIZE_PADDED=next_power_of_two(group_size),
+        GROUP_SIZE_PADDED=group_size_padded,
         HEAD_DIM_PADDED=head_dim_padded,
         TILE=tile,
+        SEGMENTS=segment_sizes(False),
         BLOCK_SIZE=BLOCK_SIZE,
-        USE_PDL=use_pdl,
+        USE_PDL=gpu.supports_pdl,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
-        launch_pdl=use_pdl,
-        enable_fp_fusion=True,
+        launch_pdl=gpu.supports_pdl,
+        enable_fp_fusion=False,
     )
-    return split_counts
+    return SharedPieces(metadata.shared.lens, counts, pieces)
 
 
-@jit("split_capacity", "max_splits", "layer")
+@jit("capacity", "max_splits", "layer")
 def _attend_to_shared(
     query: tl.tensor,
     cos_sin: tl.tensor,
     query_norm: tl.tuple,
-    split_outputs: tl.tensor,
-    split_lse: tl.tensor,
-    split_counts: tl.tensor,
-    split_capacity: tl.tensor,
+    pieces: tl.tuple,
+    counts: tl.tensor,
+    capacity: tl.tensor,
     max_splits: tl.tensor,
     block_size: tl.tensor,
     block_table: tl.tensor,
@@ -107,6 +125,7 @@ def _attend_to_shared(
     HEAD_DIM_PADDED: tl.constexpr,
     ROPE: tl.constexpr,
     TILE: tl.constexpr,
+    SEGMENTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
@@ -118,15 +137,18 @@ def _attend_to_shared(
     count = tl.minimum(tl.load(shared[2] + token).to(tl.int32) - first_token, TILE_TOKENS)
     wanted = count * TILE.num_programs // (tl.num_programs(0) * NUM_KV_HEADS)
     wanted = tl.minimum(tl.maximum(wanted, 1), max_splits)
-    span = tl.maximum(tl.cdiv(shared_len // TILE_KV, wanted), 1) * TILE_KV
-    num_splits, split = tl.cdiv(shared_len, span), turn * count + token - first_token
+    first = shared_len * 0
+    num_pieces, num_splits, second_segment = plan_pieces(
+        first, shared_len, wanted, capacity, SEGMENTS
+    )
+    split = turn * count + token - first_token
     block_table += tl.load(block_table_starts + token)
     key_offset, value_offset = kv_offsets(block_size, layer, kv_head, NUM_KV_HEADS, HEAD_DIM)
     writes_count, is_idle = (kv_head == 0) & (turn == 0), (shared_len == 0) | (split >= num_splits)
     if is_idle & (not writes_count):  # Before the wait, so that it makes room for the others.
         return
     pdl_wait(USE_PDL, EAGER=False)
-    tl.store(split_counts + token, num_splits, writes_count)
+    tl.store(counts + token, tl.where(shared_len == 0, 0, num_pieces), writes_count)
     if is_idle:
         return
 
@@ -135,36 +157,20 @@ def _attend_to_shared(
         scale *= kv_scales[0]
     GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
     ROWS: tl.constexpr = TILE_TOKENS * GROUP_SIZE_PADDED
-    row = tl.arange(0, ROWS)[:, None]
-    member, group_head = row // GROUP_SIZE_PADDED, row % GROUP_SIZE_PADDED
-    tokens = (first_token + tl.minimum(member, count - 1)).to(tl.int64)
-    row_mask = (member < count) & (group_head < GROUP_SIZE)
+    row = tl.arange(0, ROWS)
+    member = row % GROUP_SIZE_PADDED
+    tokens = (first_token + tl.minimum(row // GROUP_SIZE_PADDED, count - 1)).to(tl.int64)
+    row_mask = (row // GROUP_SIZE_PADDED < count) & (member < GROUP_SIZE)
     queries = load_heads(
-        query, tokens, kv_head * GROUP_SIZE + group_head, row_mask, query_norm, cos_sin,
-        QUERY_STRIDES, NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED, False, ROPE,
+        query, tokens[:, None], kv_head * GROUP_SIZE + member[:, None], row_mask[:, None],
+        query_norm, cos_sin, QUERY_STRIDES, NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED, False, ROPE,
     )  # fmt: skip
-    running_max, running_sum, acc = online_softmax_loop(
-        (
-            tl.full((ROWS,), -1e30, tl.float32),
-            tl.zeros((ROWS,), tl.float32),
-            tl.zeros((ROWS, HEAD_DIM_PADDED), tl.float32),
-        ),
-        queries,
-        scale,
-        softcap,
-        (block_table, key_offset, value_offset),
-        split * span,
-        tl.minimum((split + 1) * span, shared_len),
-        None,
-        KV_DTYPE,
-        HEAD_DIM,
-        TILE_KV,
-        BLOCK_SIZE,
-    )
-    acc /= running_sum[:, None]
-    if kv_scales[1] is not None:
-        acc *= kv_scales[1]
-    places = ((tokens * NUM_KV_HEADS + kv_head) * split_capacity + split) * GROUP_SIZE + group_head
-    tl.store(split_lse + places, (running_max + tl.log2(running_sum))[:, None], row_mask)
-    dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
-    tl.store(split_outputs + places * HEAD_DIM_PADDED + dim, acc, row_mask)
+    first_places = (tokens * NUM_KV_HEADS + kv_head) * capacity * GROUP_SIZE + member
+    for piece in range(split, num_pieces, tl.where(split == 0, num_pieces, num_splits - 1)):
+        empty = empty_state(ROWS, HEAD_DIM_PADDED)
+        begin, end = piece_bounds(piece, second_segment, first, shared_len, SEGMENTS)
+        total, state = online_softmax_loop(
+            empty, empty, queries, scale, softcap, (block_table, key_offset, value_offset),
+            begin, end, None, KV_DTYPE, HEAD_DIM, TILE_KV, SEGMENTS, BLOCK_SIZE,
+        )  # fmt: skip
+        store_piece(pieces, first_places + piece * GROUP_SIZE, fold(total, state), row_mask)

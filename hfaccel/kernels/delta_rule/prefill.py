@@ -103,14 +103,13 @@ def _scan_chunks(
     state = tl.load(source + state_offsets, state_mask & (source_address != 0), 0.0)
     weight = tl.load(norm_weight + value_dim, value_mask, 0.0)
     seq_start, seq_end = tl.load(cu_seqlens_q + seq), tl.load(cu_seqlens_q + seq + 1)
-    scale = _scale_for_fp16(state, peaks + head * num_tokens, seq_start, seq_end, KEY_DIM)
-    state *= scale
 
     row, key_head, member = token[:, None], head // GROUP_SIZE, head % GROUP_SIZE
     query_key += key_head * (2 * KEY_DIM)
     value += head * VALUE_DIM
     z += key_head * Z_STRIDES[1] + member * Z_STRIDES[2]
     decays += head * num_tokens
+    peaks += head * num_tokens
     key_offsets = row * (NUM_KEY_HEADS * 2 * KEY_DIM) + key_dim
     value_offsets = row * (NUM_HEADS * VALUE_DIM) + value_dim
     matrix_offsets = row * (NUM_HEADS * CHUNK) + token
@@ -133,21 +132,25 @@ def _scan_chunks(
         if TILE_V >= VALUE_DIM:
             gate = tl.load(z + first * Z_STRIDES[0] + z_offsets, is_token & value_mask, 0.0)
 
+        scale = _scale_for_fp16(state, tl.load(peaks + first + token, token < count, 0.0), KEY_DIM)
+        inverse_scale = 1.0 / scale
+
         # From here on, tokens are columns.
+        state *= scale
         rounded_state = state.to(DTYPE)
         recalled = tl.dot(rounded_state, k.T, input_precision="ieee") * from_start
         error = v.T.to(tl.float32) * scale - recalled
         output = tl.dot(rounded_state, q.T, input_precision="ieee") * from_start
         delta = _fine_dot(error, chunk_transform.T, None, IS_FP16)
         output = tl.dot(delta.to(DTYPE), chunk_scores.T, output, input_precision="ieee")
-        state = _fine_dot(delta * to_end, k, state * chunk_decay, IS_FP16)
+        state = _fine_dot(delta * to_end, k, state * chunk_decay, IS_FP16) * inverse_scale
 
-        output = output.T * (KEY_DIM**-0.5 / scale)
+        output = (output * (KEY_DIM**-0.5 * inverse_scale)).T
         if TILE_V >= VALUE_DIM:
             output = gated_rms_norm(output, gate, weight, eps, VALUE_DIM)
         tl.store(values + value_offsets, output, is_token & value_mask)
     target = layer_pointer(target_address, layer, LAYER_SIZE)
-    tl.store(target + state_offsets, state * (1.0 / scale), state_mask)
+    tl.store(target + state_offsets, state, state_mask)
 
 
 @jit()
@@ -160,17 +163,11 @@ def _fine_dot(x: tl.tensor, y: tl.tensor, acc: tl.tensor, IS_FP16: tl.constexpr)
 
 
 @jit()
-def _scale_for_fp16(
-    state: tl.tensor, peaks: tl.tensor, start: tl.tensor, end: tl.tensor, KEY_DIM: tl.constexpr
-) -> tl.tensor:
-    """Choose a factor for the state and the values that keeps the whole scan in fp16's range.
+def _scale_for_fp16(state: tl.tensor, peaks: tl.tensor, KEY_DIM: tl.constexpr) -> tl.tensor:
+    """Choose a factor for each channel's state and values that keeps a chunk in fp16's range.
 
     The recurrence is linear in them, and a token lengthens a channel's state by at most its value.
+    Nothing is carried from chunk to chunk but the state, so a pass may end after any of them.
     """
-    TILE: tl.constexpr = 1024
-    growth = tl.zeros((TILE,), tl.float32)
-    for first in range(start, end, TILE):
-        token = first + tl.arange(0, TILE)
-        growth += tl.load(peaks + token, token < end, 0.0)
-    bound = tl.max(tl.max(tl.abs(state), 1)) * KEY_DIM**0.5 + tl.sum(growth)
-    return 16384.0 / tl.maximum(bound, 1e-20)
+    bound = tl.max(tl.abs(state), 1) * KEY_DIM**0.5 + tl.max(peaks) * peaks.shape[0]
+    return 16384.0 / tl.maximum(bound, 1e-20)[:, None]

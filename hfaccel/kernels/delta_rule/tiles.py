@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from hfaccel.kernels.runtime import next_power_of_two
 
+MAX_CHUNK = 32  # Tokens. Every tile's chunk divides it.
+
 
 class DecodeTile(NamedTuple):
     values: int  # The channels of a value head that one program serves.
@@ -37,6 +39,6 @@ def prefill_tile(key_dim: int, value_dim: int, itemsize: int) -> PrefillTile:
         values, scan_warps = (32, 4) if key_dim <= 128 else (16, 8)
         return PrefillTile(16, 4, 255, min(value_dim, values), scan_warps, 1)
     if key_dim > 128 or value_dim > 128:
-        return PrefillTile(32, 8, 255, min(value_dim, 64), 4, 1)
+        return PrefillTile(MAX_CHUNK, 8, 255, min(value_dim, 64), 4, 1)
     # Scanning a head of 128 in halves gains more than the norm's own launch costs.
-    return PrefillTile(32, 4, 168, min(value_dim, 64), 4, 2)
+    return PrefillTile(MAX_CHUNK, 4, 168, min(value_dim, 64), 4, 2)

@@ -1,4 +1,4 @@
-"""What follows a product with a few rows: bias, LoRA update, gated activation and residual add.
+"""What follows a product: bias, LoRA update, gated activation and residual add.
 
 One launch serves several linears, its *parts*. Their outputs lie side by side, unless they are a
 gate and an up projection that an activation combines.
@@ -9,9 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import Activation, activate_and_mul
 from hfaccel.kernels.operands import Linear
 from hfaccel.kernels.runtime import ceil_div, jit, tl
@@ -23,6 +23,8 @@ class EpiloguePlan(NamedTuple):
     sizes: tuple[int, ...]  # Each part's outputs.
     ranks: tuple[int, ...]  # Of each part's adapter, or 0.
     all_ranks: int
+    lora_splits: int  # The adapters' hidden values come as so many addends.
+    lora_in_bf16: bool  # See `_add_lora_update`.
     num_columns: int  # Of the result.
     activation: Activation | None
     adds: bool
@@ -43,8 +45,7 @@ def prepare_epilogue(
     sizes = tuple(linear.out_features for linear in linears)
     num_columns = sizes[0] if activation else sum(sizes)
     if add_to is None:
-        dtype = linears[0].dtype if split_k == 1 else torch.float32
-        result = x.new_empty((split_k, len(x), num_columns), dtype=dtype)
+        result = x.new_empty((split_k, len(x), num_columns), dtype=linears[0].dtype)
     else:
         result = add_to[None]
     adapters = [linear.adapters[0] if linear.adapters else None for linear in linears]
@@ -57,8 +58,28 @@ def prepare_epilogue(
         tuple(float(adapter.scale) if adapter else 0.0 for adapter in adapters),
         None if linears[0].scale == 1 else float(linears[0].scale),
     )
-    adds = add_to is not None
-    return arguments, EpiloguePlan(sizes, ranks, sum(ranks), num_columns, activation, adds)
+    return arguments, EpiloguePlan(
+        sizes,
+        ranks,
+        sum(ranks),
+        lora_splits=0 if lora_hidden is None else len(lora_hidden),
+        lora_in_bf16=runtime.gpu_properties(x.device).keeps_bits(linears[0].dtype),
+        num_columns=num_columns,
+        activation=activation,
+        adds=add_to is not None,
+    )
+
+
+@jit()
+def tile_of_program(
+    num_rows: tl.tensor, OUTPUT_TILES: tl.constexpr, TILE_M: tl.constexpr
+) -> tl.tuple:
+    """Return the program's tile of rows, and its tile of outputs."""
+    GROUP: tl.constexpr = 2048 // TILE_M  # These go through the weights together, and meet in L2.
+    first = tl.program_id(0) // (GROUP * OUTPUT_TILES) * GROUP
+    height = tl.minimum(tl.cdiv(num_rows, TILE_M) - first, GROUP)
+    program = tl.program_id(0) % (GROUP * OUTPUT_TILES)
+    return first + program % height, program // height
 
 
 @jit()
@@ -107,22 +128,19 @@ def finish(
             wanted = n_mask & (tl.program_id(2) == 0)
             if not GATED:
                 wanted &= part == index
-            extra = tl.zeros_like(acc)
+            own = up_acc if GATED and index == 1 else acc
             if epilogue[1][index] is not None:
-                extra += tl.load(epilogue[1][index] + n_offsets, wanted, 0.0).to(tl.float32)[
-                    :, None
-                ]
+                own += tl.load(epilogue[1][index] + n_offsets, wanted, 0.0).to(tl.float32)[:, None]
             if epilogue[3][index] is not None:
-                hidden = epilogue[2] + m_offsets * PLAN.all_ranks + first_rank
-                update = _lora_update(
-                    hidden, m_mask, epilogue[3][index], n_offsets, wanted, PLAN.ranks[index]
-                )
-                extra += epilogue[4][index] * update
+                own = _add_lora_update(
+                    own, epilogue[2] + first_rank, epilogue[3][index], epilogue[4][index],
+                    n_offsets, wanted, m_offsets, num_rows, tl.constexpr(PLAN.ranks[index]), PLAN,
+                )  # fmt: skip
                 first_rank += PLAN.ranks[index]
             if GATED and index == 1:
-                up_acc += extra
+                up_acc = own
             else:
-                acc += extra
+                acc = own
 
     if GATED:
         acc = activate_and_mul(acc, up_acc, tl.constexpr(PLAN.activation))
@@ -137,24 +155,40 @@ def finish(
 
 
 @jit()
-def _lora_update(
+def _add_lora_update(
+    acc: tl.tensor,
     hidden: tl.tensor,
-    m_mask: tl.tensor,
     b: tl.tensor,
+    scale: tl.tensor,
     n_offsets: tl.tensor,
     wanted: tl.tensor,
+    m_offsets: tl.tensor,
+    num_rows: tl.tensor,
     RANK: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """Multiply LoRA's hidden values by its B matrix. Returns [TILE_N, TILE_M]."""
-    update = tl.zeros((n_offsets.shape[0], hidden.shape[0]), tl.float32)
-    for start in range(0, RANK, 16):
-        rank = start + tl.arange(0, 16)
-        rank_mask = (rank < RANK)[None, :]
-        pointers = b + n_offsets[:, None] * RANK + rank[None, :]
-        weights = tl.load(pointers, wanted[:, None] & rank_mask, 0.0).to(tl.float32)
-        values = tl.load(hidden[:, None] + rank[None, :], m_mask[:, None] & rank_mask, 0.0)
-        if hidden.shape[0] == 1:
-            update += tl.sum(weights * values, 1)[:, None]
+    """Add the product of LoRA's hidden values and its B matrix to [TILE_N, TILE_M].
+
+    For tensor cores each operand is split into two bf16 numbers, which together have 16 bits.
+    """
+    for start in tl.range(0, RANK, 16, num_stages=1):
+        rank = start + tl.arange(0, 16)[None, :]
+        pointers = b + n_offsets[:, None] * RANK + rank
+        weights = tl.load(pointers, wanted[:, None] & (rank < RANK), 0.0).to(tl.float32)
+        values = tl.zeros((m_offsets.shape[0], 16), tl.float32)
+        for split in tl.static_range(tl.constexpr(PLAN.lora_splits)):
+            rows = (split * num_rows + m_offsets).to(tl.int64)[:, None]
+            mask = (m_offsets < num_rows)[:, None] & (rank < RANK)
+            values += tl.load(hidden + rows * PLAN.all_ranks + rank, mask, 0.0)
+        values = tl.trans(values * scale)
+        if PLAN.lora_in_bf16:
+            high_weights = weights.to(tl.bfloat16)
+            high_values = values.to(tl.bfloat16)
+            acc = tl.dot((weights - high_weights.to(tl.float32)).to(tl.bfloat16), high_values, acc)
+            acc = tl.dot(high_weights, (values - high_values.to(tl.float32)).to(tl.bfloat16), acc)
+            acc = tl.dot(high_weights, high_values, acc)
+        elif m_offsets.shape[0] == 1:
+            acc += tl.sum(weights * tl.trans(values), 1)[:, None]
         else:
-            update = tl.dot(weights, tl.trans(values), update, input_precision="ieee")
-    return update
+            acc = tl.dot(weights, values, acc, input_precision="ieee")
+    return acc

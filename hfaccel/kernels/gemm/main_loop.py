@@ -1,9 +1,10 @@
-"""The main loops of the GEMV, skinny GEMM and expert kernels.
+"""The main loops of the GEMV, GEMM and expert kernels.
 
 `weight_rows` [TILE_N, 1] points at the start of each output's row of weights. With GATED, so does
 `up_rows`, and the input is read once for both. 8-bit weights are dequantized in registers, and the
 caller applies their scales. For DeepSpeed's formats, BITS and GROUP_SIZE are set and each of the
-two is a pair: the matrix, and its rows' flat indices.
+two is a pair: the matrix, and its rows' flat indices. With IS_DESCRIBED, they and the input are
+each a tensor descriptor and the tile's first row.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from __future__ import annotations
 from hfaccel.kernels.eight_bit import dequantize_8bit
 from hfaccel.kernels.gemm.deepspeed_fp import load_deepspeed_fp
 from hfaccel.kernels.rms_norm import load_norm_weight
-from hfaccel.kernels.runtime import jit, pdl_wait, tl
+from hfaccel.kernels.runtime import gdc_launch_dependents, jit, pdl_wait, tl
 
 
 @jit()
@@ -114,21 +115,45 @@ def gemm_main_loop(
     TILE_K: tl.constexpr,
     BITS: tl.constexpr = 0,
     GROUP_SIZE: tl.constexpr = 0,
+    IS_DESCRIBED: tl.constexpr = False,
+    IN_FP32: tl.constexpr = False,
+    NUM_SEGMENTS: tl.constexpr = 1,
+    handover: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Multiply rows by the tile's weights, over k in [begin, end). Returns [TILE_N, TILE_M]."""
-    acc = tl.zeros((n_mask.shape[0], x.shape[0]), tl.float32)
-    up_acc = tl.zeros_like(acc)
+    """Multiply rows by the tile's weights, over k in [begin, end). Returns [TILE_N, TILE_M].
+
+    At k = `handover` the next kernel may start. NUM_SEGMENTS is as in `gemm`, and not for GATED.
+    """
+    zeros = tl.zeros((n_mask.shape[0], m_mask.shape[0]), tl.float32)
+    acc = zeros
+    up_acc = zeros
+    total = zeros
     for start in range(begin, tl.minimum(end, K), TILE_K):
-        k_indices = tl.multiple_of(start, TILE_K) + tl.arange(0, TILE_K)[None, :]
-        mask = m_mask[:, None]
-        if K % TILE_K != 0:
-            mask &= k_indices < K
-        x_tile = tl.trans(tl.load(x + k_indices, mask, 0.0))
-        weights = _load_weights(weight_rows, n_mask, start, k_indices, K, BITS, GROUP_SIZE)
-        acc = tl.dot(dequantize_8bit(weights, x_tile.dtype), x_tile, acc, input_precision="ieee")
+        if handover is not None:
+            if start == handover:
+                gdc_launch_dependents()
+        if IS_DESCRIBED:
+            x_tile = x[0].load([x[1], start])
+            weights = weight_rows[0].load([weight_rows[1], start])
+            if GATED:
+                ups = up_rows[0].load([up_rows[1], start])
+        else:
+            k_indices = tl.multiple_of(start, TILE_K) + tl.arange(0, TILE_K)[None, :]
+            mask = m_mask[:, None]
+            if K % TILE_K != 0:
+                mask &= k_indices < K
+            x_tile = tl.load(x + k_indices, mask, 0.0)
+            weights = _load_weights(weight_rows, n_mask, start, k_indices, K, BITS, GROUP_SIZE)
+            if GATED:
+                ups = _load_weights(up_rows, n_mask, start, k_indices, K, BITS, GROUP_SIZE)
+        columns = tl.trans(x_tile.to(tl.float32) if IN_FP32 else x_tile)
+        acc = tl.dot(dequantize_8bit(weights, columns.dtype), columns, acc, input_precision="ieee")
         if GATED:
-            weights = _load_weights(up_rows, n_mask, start, k_indices, K, BITS, GROUP_SIZE)
             up_acc = tl.dot(
-                dequantize_8bit(weights, x_tile.dtype), x_tile, up_acc, input_precision="ieee"
+                dequantize_8bit(ups, columns.dtype), columns, up_acc, input_precision="ieee"
             )
-    return acc, up_acc
+        if NUM_SEGMENTS > 1:
+            if (start + TILE_K) % (K // NUM_SEGMENTS) == 0:
+                total += acc
+                acc = zeros
+    return total if NUM_SEGMENTS > 1 else acc, up_acc

@@ -1,17 +1,16 @@
-"""Tile sizes for GEMV and skinny GEMM, measured on an H100 and reduced to fit smaller cards.
+"""Tile sizes for GEMV and GEMM, measured on Hopper and reduced to fit smaller cards.
 
 Autotuning would slow the user's first call, so these are fixed rules.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
 
 from hfaccel.kernels.runtime import GPUProperties, ceil_div, next_power_of_two
 
-MAX_SKINNY_ROWS = 64
-# Near 384 rows, dequantizing the whole matrix for torch's GEMM costs as little.
-MAX_SKINNY_ROWS_8BIT = 256
+MAX_SPLIT_TILE_K = 256
 
 
 class GemmProblem(NamedTuple):
@@ -21,7 +20,7 @@ class GemmProblem(NamedTuple):
     dtype: torch.dtype  # What they are multiplied in.
     gated: bool  # A program reads a gate's rows and an up projection's.
     allow_split_k: bool
-    saves_launches: bool = False  # It is several linears, and they have no adapters.
+    in_segments: bool = False  # A program has a second accumulator, and takes one matrix at a time.
 
 
 class GemmTile(NamedTuple):
@@ -35,22 +34,135 @@ class GemmTile(NamedTuple):
     split_k: int = 1  # Programs that each sum a part of k.
 
 
-def gemm_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile | None:
-    """Choose the tile for so many rows, or None where torch's GEMM is faster."""
+# Tiles for tensor cores, and the nanoseconds that one program takes for each input.
+_TILES = {
+    GemmTile(16, 64, 256, 4, 4): 1.8,
+    GemmTile(32, 64, 256, 4, 4): 2.0,
+    GemmTile(64, 64, 128, 4, 5): 2.7,
+    GemmTile(128, 64, 128, 4, 4): 3.8,
+    GemmTile(128, 128, 64, 8, 5): 5.6,
+    GemmTile(256, 128, 64, 8, 4): 9.3,
+}
+_GATED_TILES = {
+    GemmTile(16, 64, 64, 4, 4): 2.6,
+    GemmTile(32, 64, 64, 4, 4): 2.8,
+    GemmTile(64, 64, 64, 4, 4): 3.4,
+    GemmTile(128, 64, 64, 4, 6): 5.2,
+    GemmTile(128, 128, 64, 8, 4): 9.3,
+}
+
+
+def split_of(out_features: int, in_features: int, itemsize: int, gpu: GPUProperties) -> int:
+    """Count the splits of a product with too few outputs for the card.
+
+    They set the order of the sum, so the rows have no say. `itemsize` is the bytes per weight.
+    """
+    tiles_per_sm = out_features / 64 / gpu.num_sms
+    if tiles_per_sm > 0.5 or in_features < 1024:
+        return 1
+    # A split costs prefill a few per cent. A square half-precision matrix gains too little.
+    return 2 if itemsize == 1 or tiles_per_sm <= 0.25 or in_features > out_features else 1
+
+
+def span_of_split(in_features: int, split_k: int) -> int:
+    """Count a split's inputs. They are whole tiles, for any tile."""
+    if split_k == 1:
+        return in_features
+    return ceil_div(in_features, MAX_SPLIT_TILE_K * split_k) * MAX_SPLIT_TILE_K
+
+
+@functools.lru_cache(1024)
+def gemm_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
+    """Choose a tile for tensor cores."""
+    itemsize = problem.weight_dtype.itemsize
+    split_k = 1
+    if problem.allow_split_k:
+        split_k = split_of(problem.out_features, problem.in_features, itemsize, gpu)
+    if itemsize == 1:  # Converting the weights stalls a program, so there have to be more.
+        tile = _eight_bit_tile(rows, problem.gated)._replace(split_k=split_k**2)
+    elif rows <= 8:
+        tile = _few_rows_tile(problem, gpu)._replace(split_k=split_k)
+    else:
+        tile = _fastest_tile(rows, split_k, problem, gpu)
+    return _fitted(tile, problem, gpu)
+
+
+def _few_rows_tile(problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
+    """A warp's sum is one chain of instructions, so each warp gets as few outputs as it can."""
+    if problem.gated:
+        return GemmTile(8, 16, 128, num_warps=1, num_stages=3)
+    if problem.out_features > 64 * gpu.num_sms:  # Several programs share an SM.
+        return GemmTile(8, 32, 128, num_warps=2, num_stages=4)
+    return GemmTile(8, 16, 256, num_warps=1, num_stages=4)
+
+
+def _eight_bit_tile(rows: int, gated: bool) -> GemmTile:
+    """All have 16 rows or more. With fewer, Hopper would sum converted weights in another order."""
+    if rows > 256 and not gated:
+        return GemmTile(128, 128, 64, num_warps=8, num_stages=4)
+    if rows > 64:
+        return GemmTile(128, 64, 64, num_warps=4, num_stages=4)
+    m = max(next_power_of_two(rows), 16)
+    return GemmTile(m, 64, 128 if gated and m == 64 else 256, num_warps=4, num_stages=3)
+
+
+def _fastest_tile(rows: int, split_k: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
+    def waves(tile: GemmTile) -> int:
+        programs = ceil_div(rows, tile.m) * ceil_div(problem.out_features, tile.n) * split_k
+        return ceil_div(programs, gpu.num_sms)
+
+    times = _GATED_TILES if problem.gated and not problem.in_segments else _TILES
+    most_rows = min(next_power_of_two(rows), 128 if problem.in_segments else 256)
+    tile = min((x for x in times if x.m <= max(most_rows, 16)), key=lambda x: waves(x) * times[x])
+    if waves(tile) > 1 and tile.m <= 64 and tile.k > 64:  # Then two programs share an SM.
+        tile = tile._replace(k=tile.k // 2, num_stages=4)
+    return tile._replace(split_k=split_k)
+
+
+def _fitted(tile: GemmTile, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
+    """Reduce a tile to the weight's size, and until three stages fit in shared memory."""
+    num_matrices = 2 if problem.gated and not problem.in_segments else 1
+    bytes_per_input = tile.n * num_matrices * problem.weight_dtype.itemsize + 2 * tile.m
+    room = gpu.shared_memory - 1024  # For the pipeline's barriers.
+    tile_k = min(tile.k, max(next_power_of_two(problem.in_features), 32))
+    tile_k = min(tile_k, 128) if problem.in_segments else tile_k  # It divides a segment.
+    while 3 * bytes_per_input * tile_k > room:
+        tile_k //= 2
+    num_stages = min(tile.num_stages, room // (bytes_per_input * tile_k))
+    return tile._replace(k=tile_k, num_stages=num_stages)
+
+
+def multiply_add_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile | None:
+    """Choose a tile without tensor cores, or None where torch's GEMM is faster."""
     out_features, in_features, weight_dtype, dtype, gated, *_ = problem
-    max_rows = MAX_SKINNY_ROWS_8BIT if weight_dtype.itemsize == 1 else MAX_SKINNY_ROWS
-    if gpu.dot_itemsize(dtype.itemsize) == 4:  # Without tensor cores, arithmetic becomes the cost.
-        max_rows = 1 if weight_dtype == dtype == torch.float16 else 16  # torch's GEMM has them.
     if rows == 1:
         return gemv_tile(out_features, in_features, weight_dtype.itemsize, gated, gpu)
-    return _skinny_tile(rows, problem, gpu) if rows <= max_rows else _tall_tile(rows, problem, gpu)
+    if rows > 16 or weight_dtype == dtype == torch.float16:  # torch's has Turing's tensor cores.
+        return None
+    return GemmTile(
+        m=max(next_power_of_two(rows), gpu.min_dot_rows),
+        n=64 if out_features >= 64 * gpu.num_sms else 32,
+        k=min(gpu.dot_depth(64), max(next_power_of_two(in_features), 16)),
+        num_warps=4,
+        num_stages=3,
+    )
+
+
+def narrow_tile(gpu: GPUProperties) -> GemmTile:
+    """Choose the one tile for a few outputs in fp32, whatever the rows."""
+    return GemmTile(16, 16, gpu.dot_depth(64), num_warps=4, num_stages=3)
+
+
+def lora_tile(in_features: int, gpu: GPUProperties) -> GemmTile:
+    """Choose the tile for A matrices, which have too few outputs to fill the card."""
+    return narrow_tile(gpu)._replace(split_k=min(ceil_div(in_features, 256), 16))
 
 
 def gemv_tile(
     out_features: int, in_features: int, itemsize: int, gated: bool, gpu: GPUProperties
 ) -> GemmTile:
     """Choose the tile for one row. `itemsize` is the bytes per weight."""
-    if out_features < 4 * gpu.num_sms:  # LoRA's A matrix: few programs, so wide ones.
+    if out_features < 4 * gpu.num_sms:  # Few programs, so wide ones.
         return GemmTile(1, 1, min(next_power_of_two(in_features), 4096), num_warps=8, num_stages=1)
     if itemsize == 2 and in_features % 1024 == 512 and out_features >= in_features:
         # Longer tiles would leave half of the last one empty.
@@ -68,45 +180,3 @@ def gemv_tile(
             tile_n = 2  # Long rows on too few programs to fill the card.
     tile_k = min(next_power_of_two(in_features), tile_k)
     return GemmTile(1, tile_n, tile_k, num_warps=4, num_stages=1)
-
-
-def _tall_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile | None:
-    """Choose the tile for more rows, where one launch still beats several of torch's."""
-    is_half = problem.weight_dtype.itemsize == problem.dtype.itemsize == 2
-    is_hopper, is_small = gpu.shared_memory > 200 * 1024, problem.in_features <= 2048
-    max_rows = 128 if problem.gated else 256
-    if not (problem.saves_launches and is_half and is_hopper) or rows > max_rows:
-        return None
-    if rows <= 128 and not problem.gated:
-        return GemmTile(64, 64, 128, 4, 5) if is_small else GemmTile(64, 64, 64, 4, 6)
-    if is_small:
-        return GemmTile(128, 64, 64, 4, 6)
-    return GemmTile(128, 128, 64, 8, 4 if problem.gated else 5)
-
-
-def _skinny_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
-    out_features, in_features, weight_dtype, dtype, gated, allow_split_k, _ = problem
-    itemsize = gpu.dot_itemsize(max(weight_dtype.itemsize, dtype.itemsize))
-    tile_n = 64 if allow_split_k or out_features >= 16 * gpu.num_sms else 32
-    tile_k, num_stages = 256 // itemsize, 3 if gated or out_features > 128 * gpu.num_sms else 5
-    programs = gpu.num_sms
-    if gated and itemsize == 2 and programs < out_features / tile_n < 1.5 * programs:
-        tile_k, num_stages = 64, 6  # Most SMs have one program, which needs more in flight.
-    if itemsize == 2 and in_features <= 2048 and not allow_split_k and out_features >= 512:
-        tile_n, tile_k, num_stages = 64, 64, 6  # Short rows end before longer tiles are in flight.
-    if weight_dtype.itemsize == 1 and itemsize < 4:
-        # Dequantizing stalls a program, so there have to be more of them.
-        tile_n, tile_k, num_stages = (32, 128, 5) if gated else (64, 256, 3)
-        programs = 2 * programs // ceil_div(rows, 128)
-        if allow_split_k and in_features <= 4096:  # A split ends before longer tiles are in flight.
-            tile_k, num_stages = 128, 5
-        if rows > MAX_SKINNY_ROWS:  # Each tile of rows dequantizes anew, so tiles are tall.
-            tile_n, tile_k, num_stages = (64, 64, 4) if gated else (64, 128, 3)
-    rows = min(max(next_power_of_two(rows), gpu.min_dot_rows), 128)
-    tile_k, split_k = min(gpu.dot_depth(tile_k), max(next_power_of_two(in_features), 16)), 1
-    if allow_split_k:
-        wanted = programs // ceil_div(out_features, tile_n)
-        split_k = max(min(wanted, in_features // min(4 * tile_k, 256), 4), 1)
-    stage_bytes = (tile_n * (1 + gated) * weight_dtype.itemsize + rows * dtype.itemsize) * tile_k
-    num_stages = min(num_stages, gpu.shared_memory // stage_bytes)
-    return GemmTile(rows, tile_n, tile_k, 4, num_stages, split_k)

@@ -3,14 +3,19 @@
 1. Write the entries, and take each head's query into the latent's space.
 2. Attend to the entries. A program serves a tile of heads, over one split of one token's context.
 3. Take each split's output out of the latent's space, and merge the splits.
+
+A context's splits follow from its length alone, so a token's bits do not depend on the batch.
 """
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from hfaccel.kernels import runtime
+from hfaccel.kernels.attention.online_softmax import row_sums
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, slot_pointer
 from hfaccel.kernels.latent_attention import tiles
 from hfaccel.kernels.latent_attention.operands import LatentParams
@@ -21,7 +26,10 @@ from hfaccel.kernels.latent_attention.rope import (
     rope_arguments,
 )
 from hfaccel.kernels.latent_attention.tiles import padded
+from hfaccel.kernels.rms_norm import ordered_sum
 from hfaccel.kernels.runtime import LOG2_E, ceil_div, jit, pdl_wait, tl
+
+TOKENS_AT_ONCE = 128  # Each has room for the most splits, which can be a megabyte.
 
 
 def decode_latent_attention(
@@ -32,12 +40,28 @@ def decode_latent_attention(
     metadata: AttentionMetadata,
 ) -> Tensor:
     """Attend with one or a few new tokens per sequence. Padding rows come out as zeros."""
+    results = []
+    for begin in range(0, len(query), TOKENS_AT_ONCE):
+        own = slice(begin, begin + TOKENS_AT_ONCE)
+        starts = metadata.block_table_starts[own]
+        part = replace(metadata, block_table_starts=starts, seq_lens=metadata.seq_lens[own])
+        results.append(_attend(query[own], compressed_kv[own], cos_sin[own], params, part))
+    return results[0] if len(results) == 1 else torch.cat(results)
+
+
+def _attend(
+    query: Tensor,
+    compressed_kv: Tensor,
+    cos_sin: Tensor,
+    params: LatentParams,
+    metadata: AttentionMetadata,
+) -> Tensor:
     dims, gpu = params.dims(metadata.layout), runtime.gpu_properties(query.device)
     num_tokens, num_heads, use_pdl = len(query), dims.num_heads, gpu.supports_pdl
     absorb = tiles.absorb_tile(num_tokens, dims, gpu.dot_itemsize(query.itemsize))
     attend = tiles.attend_tile(num_tokens, dims, query.itemsize, gpu)
     project = tiles.project_tile(num_tokens, dims, query.itemsize, gpu)
-    options = {"USE_PDL": use_pdl, "launch_pdl": use_pdl, "enable_fp_fusion": True}
+    options = {"USE_PDL": use_pdl, "launch_pdl": use_pdl, "enable_fp_fusion": False}
 
     absorbed_query = query.new_empty(num_tokens, num_heads, dims.latent)
     rotated_query = query.new_empty(num_tokens, num_heads, dims.rope)
@@ -198,7 +222,11 @@ def _absorb_queries(
 @jit()
 def _split_len(seq_len: tl.tensor, max_splits: tl.tensor, tile_kv: tl.tensor) -> tl.tensor:
     """Return how many tokens of a context each split takes. Later splits may be empty."""
-    return tl.maximum(tl.cdiv(seq_len, max_splits * tile_kv), 1) * tile_kv
+    balanced = tl.sqrt(seq_len.to(tl.float32) * 16).to(tl.int32)  # Their number grows as fast.
+    return (
+        tl.maximum(tl.cdiv(tl.maximum(balanced, tl.cdiv(seq_len, max_splits)), tile_kv), 1)
+        * tile_kv
+    )
 
 
 @jit("layer")
@@ -265,7 +293,7 @@ def _attend_to_entries(
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(running_max - new_max)
         acc *= rescale[:, None]
         acc = tl.dot(weights.to(DTYPE), latents, acc, input_precision="ieee")
-        running_max, running_sum = new_max, running_sum * rescale + tl.sum(weights, 1)
+        running_max, running_sum = new_max, running_sum * rescale + row_sums(weights, DTYPE)
 
     mine = row * tl.num_programs(1) + split
     tl.store(split_lse + mine, (running_max + tl.log2(running_sum))[:, None], head_mask)
@@ -325,8 +353,10 @@ def _project_and_merge(
         lse = tl.reshape(lse, (TILE_TOKENS, TILE_SPLITS))
         new_max = tl.maximum(running_max, tl.max(lse, 1))
         shares, rescale = tl.exp2(lse - new_max[:, None]), tl.exp2(running_max - new_max)
-        acc = acc * rescale[None, :] + tl.sum(values * shares[None, :, :], 2)
-        running_max, running_sum = new_max, running_sum * rescale + tl.sum(shares, 1)
+        weighted = tl.reshape(values * shares[None, :, :], (TILE_VALUE * TILE_TOKENS, TILE_SPLITS))
+        acc = acc * rescale[None, :] + tl.reshape(ordered_sum(weighted), acc.shape)
+        running_sum = running_sum * rescale + tl.reshape(ordered_sum(shares), (TILE_TOKENS,))
+        running_max = new_max
 
     token = first_token + tl.arange(0, TILE_TOKENS)[None, :]
     output = acc / tl.where(running_sum == 0, 1.0, running_sum)[None, :]

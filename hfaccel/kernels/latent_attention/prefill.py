@@ -6,15 +6,17 @@ sequence, so that one GEMM expands them into keys and values.
 
 from __future__ import annotations
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
+from hfaccel.kernels.attention.online_softmax import row_sums
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, slot_pointer
 from hfaccel.kernels.latent_attention import tiles
 from hfaccel.kernels.latent_attention.operands import LatentParams
 from hfaccel.kernels.latent_attention.rope import layer_offset, rope_and_write_entry, rope_arguments
 from hfaccel.kernels.latent_attention.tiles import padded
+from hfaccel.kernels.layer_ops import LayerOps
+from hfaccel.kernels.operands import Linear
 from hfaccel.kernels.runtime import LOG2_E, jit, tl
 
 _GATHERED_TOKENS = 16  # By one program. It divides BLOCK_SIZE.
@@ -39,7 +41,8 @@ def prefill_latent_attention(
     )
 
     entries = _gather(params.layer, metadata)
-    expanded = F.linear(entries[:, : dims.latent], params.up_projection.to(query.dtype))
+    expansion = Linear(params.up_projection, None, query.dtype)
+    expanded = LayerOps(triton=True, skinny=False).linear(entries[:, : dims.latent], expansion)
 
     tile = tiles.prefill_tile(dims, query.itemsize, runtime.gpu_properties(query.device))
     num_seqs = len(metadata.cu_seqlens_q) - 1
@@ -68,7 +71,7 @@ def prefill_latent_attention(
         TILE_KV=tile.kv,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
-        enable_fp_fusion=True,
+        enable_fp_fusion=False,
     )
     return result
 
@@ -209,12 +212,13 @@ def _attend_to_expanded(
                 seen = kv_index[None, :] < first_seq_len + query_offsets
                 scores = tl.where(seen, scores, float("-inf"))
             new_max = tl.maximum(running_max, tl.max(scores, 1) * scale)
-            weights = tl.exp2(scores * scale - new_max[:, None])
+            weights = tl.exp2(tl.fma(scores, scale, -new_max[:, None]))
             rescale = tl.exp2(running_max - new_max)
             values = tl.load(heads + NOPE_DIM + dim, (dim < VALUE_DIM) & exists, 0.0)
             acc *= rescale[:, None]
             acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
-            running_max, running_sum = new_max, running_sum * rescale + tl.sum(weights, 1)
+            running_sum = tl.fma(running_sum, rescale, row_sums(weights, values.dtype))
+            running_max = new_max
 
     result += (token * NUM_HEADS + head) * VALUE_DIM + dim
     tl.store(result, acc / running_sum[:, None], query_mask & (dim < VALUE_DIM))

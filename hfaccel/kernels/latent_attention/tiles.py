@@ -46,33 +46,29 @@ def absorb_tile(num_tokens: int, dims: LatentDims, itemsize: int) -> AbsorbTile:
 
 
 def attend_tile(num_tokens: int, dims: LatentDims, itemsize: int, gpu: GPUProperties) -> AttendTile:
-    def num_splits(heads: int, programs_per_sm: int) -> int:
-        programs = num_tokens * ceil_div(dims.num_heads, heads)
-        return min(max(programs_per_sm * gpu.num_sms // programs, 1), 128)
-
+    num_splits = 32 if dims.num_heads <= 32 else 16 if dims.num_heads <= 64 else 8
     if not gpu.has_fast_dot:
-        return AttendTile(4, 16, 8, 1, num_splits(4, 2))
+        return AttendTile(4, 16, 8, 1, num_splits)
     if padded(dims.latent) * itemsize > 1024:
-        return AttendTile(16, 16, 8, 1, num_splits(16, 2))
+        return AttendTile(16, 16, 8, 1, num_splits)
     # The accumulators of more than 64 heads do not fit in an SM's registers.
     if num_tokens > 8 and dims.num_heads > 32 and gpu.shared_memory > 200 * 1024:
-        return AttendTile(64, 32, 8, 3, num_splits(64, 1))
+        return AttendTile(64, 32, 8, 3, num_splits)
     if num_tokens > 8 and dims.num_heads > 16:
-        return AttendTile(32, 32, 4, 2, num_splits(32, 2))
-    # With few rows a split is about one tile long, and there is nothing to pipeline.
-    return AttendTile(16, 32, 4, 2 if num_tokens <= 8 else 3, num_splits(16, 2))
+        return AttendTile(32, 32, 4, 2, num_splits)
+    return AttendTile(16, 32, 4, 3, num_splits)
 
 
 def project_tile(
     num_tokens: int, dims: LatentDims, itemsize: int, gpu: GPUProperties
 ) -> ProjectTile:
-    """Choose a tile. The more tokens there are, the fewer splits each one has."""
+    """Choose a tile. The splits of a round set the order of their sum, so they are fixed."""
     num_outputs = num_tokens * dims.num_heads
     rows, value = 32, 32 if num_outputs <= 32 else 64
     if gpu.dot_itemsize(itemsize) == 4:
         rows = value = 16 if gpu.has_fast_dot else 8
-    tokens = min(next_power_of_two(ceil_div(num_outputs, 128)), rows)
-    return ProjectTile(tokens, rows // tokens, min(value, padded(dims.value)))
+    tokens = min(next_power_of_two(ceil_div(num_outputs, 128)), rows // 8)
+    return ProjectTile(tokens, 8, min(value, padded(dims.value)))
 
 
 def prefill_tile(dims: LatentDims, itemsize: int, gpu: GPUProperties) -> PrefillTile:

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels import runtime
-from hfaccel.kernels.activation import ACTIVATIONS, act_and_mul
+from hfaccel.kernels.activation import ACTIVATIONS, Activation, act_and_mul
 from hfaccel.kernels.gemm.packed.activations import rounded_input
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
-from hfaccel.kernels.gemm.packed.tiles import max_packed_rows, packed_expert_tile
+from hfaccel.kernels.gemm.packed.segmented import Segments, segmented_gemm
+from hfaccel.kernels.gemm.packed.tiles import MAX_PACKED_ROWS, max_packed_rows, packed_expert_tile
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
 from hfaccel.kernels.gemm.weights import as_packed
 from hfaccel.kernels.moe import tiles
@@ -26,9 +27,10 @@ from hfaccel.kernels.moe.packed_gemm import packed_grouped_gemm
 from hfaccel.kernels.moe.routing import Routing
 from hfaccel.kernels.moe.row_tiles import group_by_expert
 from hfaccel.kernels.moe.sorted_pairs import SortedPairs
+from hfaccel.kernels.operands import Linear
 
-# With so many rows for each expert, and so many products for each of its matrices, torch's GEMM
-# repays a copy of the matrix and the host's launches.
+# With so many rows for each expert, and so many products for each of its matrices, a GEMM of its
+# own repays a copy of the matrix and the host's launches.
 MIN_ROWS_TO_UNPACK = 256
 MIN_PRODUCTS_TO_UNPACK = 1 << 33
 MIN_TOKENS_TO_UNPACK = 513  # It waits for the device, and a shorter prompt may be in a graph.
@@ -81,8 +83,7 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
         and (is_long or x.dtype not in HALF_DTYPES)
     ):
         return _apply_unpacked_experts(x, experts, routing)
-    # DeepSpeed's formats have a taller tile for prefill.
-    if packed_gate and packed_down and (gate is packed_gate or skinny):
+    if packed_gate and packed_down:
         return _apply_packed_experts(x, experts, routing, skinny, (packed_gate, packed_down))
     transposed = experts.clamped is not None
     problems = (
@@ -116,23 +117,30 @@ def _repays_unpacking(
 
 
 def _apply_unpacked_experts(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
-    """Unpack one matrix at a time."""
+    """Unpack one expert at a time."""
     top_k, (gate, up, down) = routing.topk_ids.shape[1], experts.matrices
     pairs, result = SortedPairs(routing, experts.addresses.shape[1]), x.new_empty(top_k, *x.shape)
 
-    def multiply(rows: Tensor, matrix: Any) -> Tensor:
-        packed = as_packed(matrix, x.dtype)
-        assert packed is not None
-        return F.linear(rounded_input(rows, packed), dequantize_packed(packed, x.dtype))
+    keeps_bits = runtime.gpu_properties(x.device).keeps_bits(x.dtype)
+
+    def multiply(rows: Tensor, matrices: list[Any], activation: Activation | None) -> Tensor:
+        weights: list[Any] = [as_packed(matrix, x.dtype) for matrix in matrices]
+        rows = rounded_input(rows, weights[0])
+        if keeps_bits:  # Down is weighted before it is rounded.
+            linears = [Linear(w, None, x.dtype if activation else torch.float32) for w in weights]
+            tile = packed_expert_tile(None, weights[0], activation is not None, MAX_PACKED_ROWS)
+            return segmented_gemm(rows, linears, Segments(tile.warps_k), activation=activation)[0]
+        products = [F.linear(rows, dequantize_packed(weight, x.dtype)) for weight in weights]
+        return act_and_mul(products[0], products[1], activation) if activation else products[0]
 
     for expert, own in enumerate(pairs.order.split(pairs.counts.tolist())):
         if len(own):
             tokens, choices = own // top_k, own % top_k
-            rows = x[tokens]
-            gates, ups = (multiply(rows, role[expert]) for role in (gate, up))
-            inner = act_and_mul(gates, ups, experts.activation)
+            inner = multiply(x[tokens], [gate[expert], up[expert]], experts.activation)
             weights = routing.topk_weights[tokens, choices, None]
-            result[choices, tokens] = multiply(inner, down[expert]).mul_(weights)
+            result[choices, tokens] = (
+                multiply(inner, [down[expert]], None).mul_(weights).to(x.dtype)
+            )
     return result
 
 

@@ -74,7 +74,7 @@ def grouped_gemm(
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         launch_pdl=use_pdl,
-        enable_fp_fusion=True,
+        enable_fp_fusion=tile.m == 1,
     )
 
 

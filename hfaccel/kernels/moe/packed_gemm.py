@@ -57,7 +57,7 @@ def packed_grouped_gemm(
         num_warps=tile.num_warps,
         num_stages=1,
         launch_pdl=use_pdl,
-        enable_fp_fusion=True,
+        enable_fp_fusion=False,
     )
 
 
@@ -115,11 +115,8 @@ def _packed_grouped_gemm(
         source,
         rows,
         matrices,
-        (None, None, None),
         n_start,
-        0,
         N,
-        K,
         K,
         LOAD,
         UNPACK,

@@ -18,7 +18,7 @@ class Report:
     cuda_graph: bool = False  # Decode steps were replayed from a graph.
     prefill_tokens: int = 0  # Prompt tokens that were computed.
     executor: str | None = None  # "fused" or "generic".
-    notes: tuple[str, ...] = ()  # What cost the call speed.
+    notes: tuple[str, ...] = ()  # What cost the call speed, or let its rounding vary.
     steps: int = 0  # Forward passes after prefill.
     peak_rows: int = 0  # The most sequences in one of those, other threads' included.
     peak_kv_bytes: int = 0  # The most KV and recurrent state that was held at once.

@@ -34,13 +34,13 @@ def random_norm(width, dtype, zero_centered=False):
 @pytest.fixture
 def compare(monkeypatch):
     """Run `operation(projections, *operands)` on both backends; the kernel has to run."""
-    launches, launch = [], projection.skinny_gemm
+    launches, launch = [], projection.gemm
 
     def counted(*args, **kwargs):
         launches.append(args)
         return launch(*args, **kwargs)
 
-    monkeypatch.setattr(projection, "skinny_gemm", counted)
+    monkeypatch.setattr(projection, "gemm", counted)
 
     def compare(operation, x, *operands):
         kernels, references = TRITON.decode_ops, TORCH.decode_ops
@@ -184,22 +184,3 @@ def test_scaled_weights(compare, dtype, rows, form):
 def test_fp32_weights_under_autocast(compare, rows):
     linear = random_linear(64, 128, torch.float32, bias=True)._replace(dtype=torch.float16)
     compare(lambda ops, *rest: ops.linear(*rest), random(rows, 128, dtype=torch.float16), linear)
-
-
-@each_dtype
-@pytest.mark.parametrize("form", ["plain", "int8", "bias", "lora", "scaled", "post-norm"])
-def test_torchs_gemm_adds_a_plain_product_to_the_stream_itself(dtype, form):
-    def add(ops, total, x, linear, norm):
-        residual = Residual(total.clone())
-        ops.add_linear(residual, x, linear, norm if form == "post-norm" else None)
-        assert residual.is_current == (ops.triton and form in ("plain", "int8"))
-        return residual.materialize()
-
-    linear = random_linear(48, 72, dtype, bias=form == "bias", rank=8 * (form == "lora"))
-    linear = linear._replace(scale=0.3 if form == "scaled" else 1.0)
-    if form == "int8":
-        linear = linear._replace(weight=scaled(linear.weight, form))
-    total, x = random(70, 48, dtype=dtype), random(70, 72, dtype=dtype)
-    operands = (total, x, linear, random_norm(48, dtype))
-    actual, rounded = (add(ops.prefill_ops, *operands) for ops in (TRITON, TORCH))
-    assert_as_accurate(actual, rounded, add(TORCH.prefill_ops, *in_fp32(operands)))

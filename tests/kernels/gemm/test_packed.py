@@ -20,7 +20,7 @@ from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.routing import route_reference
 from hfaccel.kernels.residual import Residual
 from tests.helpers.cards import has_fast_dot
-from tests.helpers.kernels import assert_as_accurate, in_fp32, random, scaled
+from tests.helpers.kernels import assert_as_accurate, in_fp32, random
 from tests.helpers.packed import WEIGHT_ONLY, WITH_ACTIVATIONS, packed_experts, packed_weight
 from tests.helpers.pairs import DEVICE
 from tests.kernels.gemm.test_layer_ops import random_linear, random_norm
@@ -92,11 +92,11 @@ def test_unpacking(name, dtype):
 @pytest.mark.parametrize(
     ("name", "rows", "tile"),
     [
-        ("w4-zeros", 3, tiles.PackedTile(8, 2, 2, 2, 1, split_k=2)),
+        ("w4-zeros", 3, tiles.PackedTile(8, 2, 2, 2, 1)),
         exhaustive("gptq", 13, tiles.PackedTile(16, 8, 1, 2, 2)),
         exhaustive("gptq8", 5, tiles.PackedTile(8, 8, 1, 4, 1)),
         exhaustive("w8-zeros", 5, tiles.PackedTile(8, 8, 1, 4, 1)),
-        exhaustive("awq", 40, tiles.PackedTile(32, 8, 1, 2, 1, split_k=3)),
+        exhaustive("awq", 40, tiles.PackedTile(32, 8, 1, 2, 1)),
     ],
     ids=str,
 )
@@ -147,32 +147,6 @@ def test_an_mlp(compare, name, rows, dtype):
 
 
 @half_dtypes
-@pytest.mark.parametrize("name", ["w4-zeros", "nf4"])
-def test_a_prefills_product_is_added_to_the_stream_by_torchs_gemm(name, dtype):
-    def add(ops, total, x, linear):
-        residual = Residual(total.clone())
-        ops.add_linear(residual, x, linear)
-        assert residual.is_current == ops.triton
-        return residual.materialize()
-
-    total, x = random(9, 32, dtype=dtype), random(9, 64, dtype=dtype)
-    operands = (total, x, packed_linear(name, 32, 64, dtype))
-    actual, rounded = (add(backend.prefill_ops, *operands) for backend in (TRITON, TORCH))
-    assert_as_accurate(actual, rounded, add(TORCH.prefill_ops, *in_fp32(operands)))
-
-
-@pytest.mark.parametrize("form", ["fp8", exhaustive("int8")])
-def test_channel_scaled_gate_and_up_take_the_packed_kernel(compare, form):
-    plain = (random_linear(16, 64, FP16) for _ in range(2))
-    gate_up = tuple(linear._replace(weight=scaled(linear.weight, form)) for linear in plain)
-
-    def glu(ops, x, gate_up):
-        return ops.norm_glu(Residual(x), None, gate_up, "silu")
-
-    assert compare(glu, random(20, 64, dtype=FP16), gate_up) == 1
-
-
-@half_dtypes
 @pytest.mark.parametrize("name", WITH_ACTIVATIONS)
 def test_activations_get_the_references_codes(name, dtype):
     weight, x = packed_weight(name, 16, 480, dtype, DEVICE), random(5, 480, dtype=dtype)
@@ -203,7 +177,7 @@ def test_products_with_quantised_activations(name, rows, skinny, dtype, launches
     )
     assert_as_accurate(actual, reference, torch.nn.functional.silu(gate) * up)
     is_unpacked = not (has_fast_dot() or (skinny and has_kernel(rows, dtype)))
-    assert len(launches) == (not is_unpacked and name != "fp8-static")  # Static scales may differ.
+    assert len(launches) == (0 if is_unpacked else 2 if name == "fp8-static" else 1)
 
 
 @half_dtypes

@@ -8,14 +8,14 @@ from transformers import Qwen2MoeConfig
 from transformers.models.qwen2_moe.modeling_qwen2_moe import Qwen2MoeExperts
 
 from hfaccel.kernels.gemm.deepspeed_fp import encode
-from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, dequantize_reference, storage_of
+from hfaccel.kernels.gemm.packed import dequantize
+from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, storage_of
 from hfaccel.kernels.moe import experts as expert_kernels
 from hfaccel.kernels.moe.experts import apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.operands import Experts, RoutingRule
 from hfaccel.kernels.moe.routing import Routing, route, route_reference
 from hfaccel.kernels.moe.row_tiles import group_by_expert
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random, scaled
-from tests.helpers.models import ON_GPU
 from tests.helpers.packed import packed_experts
 from tests.helpers.pairs import DEVICE
 
@@ -143,9 +143,7 @@ def test_quantised_experts(dtype, form, tokens, skinny):
 def test_a_long_prefill_unpacks_each_chosen_matrix_once(bits, monkeypatch):
     for limit in ("ROWS", "PRODUCTS", "TOKENS"):
         monkeypatch.setattr(expert_kernels, f"MIN_{limit}_TO_UNPACK", 4)
-    # The interpreter cannot run the kernel in bf16.
-    unpack = mock.Mock(wraps=expert_kernels.dequantize_packed if ON_GPU else dequantize_reference)
-    monkeypatch.setattr(expert_kernels, "dequantize_packed", unpack)
+    monkeypatch.setattr(dequantize, "_launch", unpack := mock.Mock(wraps=dequantize._launch))
     experts = random_experts(4, 32, 64, torch.bfloat16, grouped(bits, 64))
     x, logits = random(9, 64, dtype=torch.bfloat16), random(9, 4, dtype=torch.float32)
     logits[:, 2] = -100

@@ -28,6 +28,9 @@ def compile_instead_of_launching(capability, compiled):
 
     def compile_only(self, *args, grid, warmup, **kwargs):
         assert "enable_fp_fusion" in kwargs, self  # Its default differs between releases.
+        # Triton 3.6 compiles a tuple of descriptors, but cannot launch it.
+        nested = [x for arg in args if isinstance(arg, tuple) for x in arg]
+        assert not any(isinstance(x, runtime.TensorDescriptor) for x in nested)
         compiled.append(run(self, *args, grid=grid, warmup=True, **kwargs))
 
     triton.JITFunction.run = compile_only

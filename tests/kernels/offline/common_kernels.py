@@ -17,13 +17,14 @@ from hfaccel.kernels.attention.masked import masked_attention
 from hfaccel.kernels.attention.paged_kv import SharedPrefixes
 from hfaccel.kernels.backend import TRITON
 from hfaccel.kernels.gemm.grouped import grouped_gemm
-from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight
+from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight, dequantize
 from hfaccel.kernels.moe.operands import Experts, RoutingRule
 from hfaccel.kernels.operands import AttentionParams, Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.sampling.noise import draw_layout, philox_noise
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 from tests.helpers.attention import metadata_for
+from tests.helpers.cards import has_fast_dot
 
 KERNELS = {
     "_act_and_mul",
@@ -34,6 +35,7 @@ KERNELS = {
     "_choose_token",
     "_decode_attention",
     "_dequantize",
+    "_gemm",
     "_generated",
     "_group_by_expert",
     "_grouped_gemm",
@@ -45,7 +47,6 @@ KERNELS = {
     "_reorder_kv",
     "_rope_and_write_kv",
     "_route",
-    "_skinny_gemm",
     "_summarize_groups",
 }
 
@@ -155,7 +156,7 @@ def launch_generated():
 def launch_each_kernel():
     for rows in (1, 64):
         launch_projections(torch.bfloat16, rows, rank=0)
-    launch_projections(torch.bfloat16, 257, rank=0, form=torch.uint8)
+    dequantize(stored(torch.uint8, 64, 512), torch.bfloat16)
     launch_attention(torch.bfloat16, 128, windowed=False)
     launch_experts(torch.bfloat16, 8, TRITON.prefill_ops)
     TRITON.checksums([torch.empty(64)])
@@ -172,10 +173,10 @@ def launch_every_variant():
     launch_masked_attention(torch.bfloat16, 128, 128, 1, tail_dim=64)
     launch_masked_attention(torch.float16, 128, 256, 64, tail_dim=128)
     launch_grouped_gemm(torch.float32, 128)
-    for rows in (1, 16, 32, 64, 128, 256):
+    for rows in (16, 32, 128, 256, 2048 if has_fast_dot() else 2):
         launch_projections(torch.bfloat16, rows, rank=0)
     launch_projections(torch.float16, 1, rank=16)
-    launch_projections(torch.float16, 64, rank=16)
+    launch_projections(torch.float16, 2048 if has_fast_dot() else 2, rank=16)
     launch_projections(torch.float32, 16, rank=0)
     launch_attention(torch.bfloat16, 64, windowed=False)
     launch_attention(torch.bfloat16, 128, windowed=False)
@@ -192,9 +193,8 @@ def launch_every_variant():
         launch_experts(torch.bfloat16, tokens, TRITON.decode_ops)
     for dtype in (torch.bfloat16, torch.float32):
         launch_experts(dtype, 8, TRITON.prefill_ops)
-    for form in (torch.uint8, torch.int8):
-        for rows in (1, 8, 64, 200, 257):
-            launch_projections(torch.bfloat16, rows, rank=0, form=form)
+    for form, rows in ((torch.uint8, 1), (torch.int8, 8), (torch.uint8, 64), (torch.int8, 200)):
+        launch_projections(torch.bfloat16, rows, rank=0, form=form)
     launch_projections(torch.float32, 16, rank=0, form=torch.uint8)
     launch_experts(torch.float32, 8, TRITON.prefill_ops, torch.int8)
     for form in (torch.uint8, 8, 6):
@@ -202,6 +202,6 @@ def launch_every_variant():
         launch_experts(torch.bfloat16, 128, TRITON.decode_ops, form)
         launch_experts(torch.bfloat16, 8, TRITON.prefill_ops, form)
     launch_experts(torch.float32, 128, TRITON.decode_ops, 8)
-    launch_projections(torch.float16, 200, rank=16, form=torch.uint8)
+    launch_projections(torch.float16, 257, rank=16, form=torch.uint8)
     launch_attention(torch.bfloat16, 128, windowed=False, scales=((1.0, 1.0),))
     launch_attention(torch.float16, 256, windowed=True, scales=((1.0, 1.0),))

@@ -9,6 +9,7 @@ from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
 from hfaccel.kernels.gemm.weights import as_packed
 from hfaccel.kernels.operands import Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
+from tests.helpers.cards import has_fast_dot
 from tests.helpers.packed import WEIGHT_ONLY, WITH_ACTIVATIONS, packed_experts, packed_weight
 from tests.kernels.offline.experts import launch
 
@@ -23,9 +24,6 @@ KERNELS = {
 
 def linear(name, outputs, inputs, dtype, rank=0):
     weight = replace(packed_weight(name, 128, 128, dtype, "cpu", 128), shape=(outputs, inputs))
-    if not weight.packing.group_size:  # The plain GEMV goes by the codes' own shape.
-        codes, *scales = weight.tensors
-        weight = replace(weight, tensors=(codes.new_empty(weight.shape), *scales))
     adapters = (Lora(torch.empty(rank, inputs), torch.empty(outputs, rank), 2.0),) * bool(rank)
     return Linear(weight, None, dtype, adapters)
 
@@ -62,6 +60,8 @@ def launch_each_kernel():
 def launch_every_variant():
     for rows in (1, 16, 32):
         launch_layer("w4-zeros", rows)
+    if has_fast_dot():  # Otherwise the CPU would really multiply.
+        launch_layer("w4-channel", 1024, parts=["gate_up", "down"])
     launch_layer("nf4-nested", 1, torch.float16, rank=16)
     for name in WEIGHT_ONLY:
         launch_layer(name, 1, torch.float16, parts=["down"])

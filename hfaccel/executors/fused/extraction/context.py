@@ -47,6 +47,7 @@ class Context:
         self.weights_are_known = self.tokens_are_independent = True
         self.graph_obstacle: str | None = None
         self.num_opaque_modules = 0
+        self.casts_inputs = False
         self.depends_on_values = False
         self.rounds_kv = False
         self.packed_modules: set[nn.Module] = set()  # Those whose packed weights are read.

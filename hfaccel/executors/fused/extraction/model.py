@@ -35,7 +35,7 @@ from hfaccel.guards import Guard, guard_for, is_foreign
 from hfaccel.inspection import MODULE_METHODS, call_alteration, instance_forward
 from hfaccel.kernels.attention import flash
 from hfaccel.kernels.backend import TRITON, backend_for
-from hfaccel.kernels.gemm.skinny import linear_reference
+from hfaccel.kernels.gemm.reference import linear_reference
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear
 from hfaccel.quantization.formats.compressed import is_compressed
@@ -124,6 +124,7 @@ def extract_model(
         graph_obstacle=context.graph_obstacle,
         tokens_are_independent=context.tokens_are_independent,
         num_opaque_modules=context.num_opaque_modules,
+        casts_inputs=context.casts_inputs,
         depends_on_values=context.depends_on_values,
         rounds_kv=context.rounds_kv,
         notes=context.notes,

@@ -13,10 +13,8 @@ from hfaccel.executors.fused.extraction.tensors import (
 )
 from hfaccel.inspection import has_hooks, is_unpacking_hook
 from hfaccel.kernels import runtime
-from hfaccel.kernels.gemm.packed.activations import rounded_input
-from hfaccel.kernels.gemm.packed.reference import round_activations_reference
+from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES
-from hfaccel.kernels.gemm.skinny import linear_reference
 from hfaccel.kernels.gemm.weights import OpaqueModule
 from hfaccel.kernels.operands import Linear
 from hfaccel.quantization.formats.compressed import is_compressed, read_unpacked
@@ -38,6 +36,7 @@ def extract_packed(context: Context, module: Any) -> Linear | None:
             " precision; if memory allows, load with CompressedTensorsConfig(dequantize=True)"
         )
     context.packed_modules.add(module)
+    context.casts_inputs |= weight.dtype not in (None, dtype)
     context.depends_on_values |= hasattr(module, "g_idx")  # GPTQ's order of the inputs.
     context.graph_key += (weight.packing, weight.activations, weight.dtype, module.bias is None)
     for tensor in weight.all_tensors:
@@ -60,11 +59,10 @@ def extract_unpacked(context: Context, module: Any) -> Linear | None:
         return plain
     if rounding.input_scale is not None:
         extract_small_tensor(context, rounding.input_scale)
-    has_kernels = runtime.triton_runs_on(context.device)
-    round_input = rounded_input if has_kernels else round_activations_reference
+    ops = backend_for(context.device).decode_ops
 
     def multiply(x: Tensor) -> Tensor:
-        return linear_reference(round_input(x.to(dtype).contiguous(), rounding), plain)
+        return ops.linear(ops.rounded_input(x.to(dtype).contiguous(), rounding), plain)
 
     return Linear(OpaqueModule(multiply, tuple(matrix.shape)), None, dtype)
 

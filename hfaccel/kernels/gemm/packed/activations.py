@@ -9,29 +9,23 @@ from hfaccel.kernels import runtime
 from hfaccel.kernels.eight_bit import dequantize_8bit, quantize_fp8
 from hfaccel.kernels.gemm.packed.reference import round_activations_reference
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, InputRounding, PackedWeight
-from hfaccel.kernels.operands import RMSNorm
-from hfaccel.kernels.rms_norm import load_norm_weight, norm_arguments
 from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
 
 
-def quantize_activations(
-    x: Tensor, weight: PackedWeight, norm: RMSNorm | None = None
-) -> tuple[Tensor, Tensor]:
-    """Return the codes of norm(x), as in `eight_bit`, and their [tokens, groups] fp32 scales."""
+def quantize_activations(x: Tensor, weight: PackedWeight) -> tuple[Tensor, Tensor]:
+    """Return the codes of `x`, as in `eight_bit`, and their [tokens, groups] fp32 scales."""
     assert weight.activations
     codes = torch.empty_like(x, dtype=weight.tensors[0].dtype)
     num_groups = x.shape[1] // (weight.activations.group_size or x.shape[1])
     scales = x.new_empty((len(x), num_groups), dtype=torch.float32)
-    _launch(x, weight, norm, codes, scales)
+    _launch(x, weight, codes, scales)
     return codes, scales
 
 
-def round_activations(
-    x: Tensor, weight: PackedWeight | InputRounding, norm: RMSNorm | None = None
-) -> Tensor:
+def round_activations(x: Tensor, weight: PackedWeight | InputRounding) -> Tensor:
     """Return the values that `quantize_activations` stands for, in the type of `x`."""
     result = torch.empty_like(x)
-    _launch(x, weight, norm, result, None)
+    _launch(x, weight, result, None)
     return result
 
 
@@ -45,7 +39,6 @@ def rounded_input(x: Tensor, weight: PackedWeight | InputRounding) -> Tensor:
 def _launch(
     x: Tensor,
     weight: PackedWeight | InputRounding,
-    norm: RMSNorm | None,
     result: Tensor,
     scales: Tensor | None,
 ) -> None:
@@ -53,7 +46,6 @@ def _launch(
     size, use_pdl = next_power_of_two(x.shape[1]), runtime.gpu_properties(x.device).supports_pdl
     _quantize_activations[(len(x),)](
         x,
-        norm_arguments(norm),
         weight.input_scale,
         result,
         scales,
@@ -72,7 +64,6 @@ def _launch(
 @jit()
 def _quantize_activations(
     x: tl.tensor,
-    norm: tl.tuple,
     input_scale: tl.tensor,
     result: tl.tensor,
     scales: tl.tensor,
@@ -87,14 +78,9 @@ def _quantize_activations(
     ROUNDED: tl.constexpr = DTYPE if SCHEME.rounds else tl.float32
     token, group = tl.program_id(0).to(tl.int64), tl.arange(0, K_PADDED // GROUP_SIZE)[:, None]
     k = group * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
-    if norm[1] is not None:
-        norm_weight = load_norm_weight(norm, k, k < K)
     pdl_wait(USE_PDL, EAGER=scales is None)
 
     values = tl.load(x + token * K + k, k < K, 0.0).to(tl.float32)
-    if norm[1] is not None:
-        values *= tl.rsqrt(tl.sum(values * values) / K + norm[1]) * norm_weight
-        values = values.to(DTYPE).to(tl.float32)
     largest = tl.max(tl.abs(values), 1, keep_dims=True)
     if SCHEME.kind == "fp4":
         divisor = tl.load(input_scale).to(tl.float32)

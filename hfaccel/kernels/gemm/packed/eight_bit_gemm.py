@@ -10,13 +10,11 @@ from torch import Tensor
 from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import Activation
 from hfaccel.kernels.eight_bit import dequantize_8bit
-from hfaccel.kernels.gemm.epilogue import find_part, finish, pick, prepare_epilogue
+from hfaccel.kernels.gemm.epilogue import find_part, finish, pick, prepare_epilogue, tile_of_program
 from hfaccel.kernels.gemm.packed.scaled_bytes import load_scales
-from hfaccel.kernels.gemm.tiles import GemmTile
+from hfaccel.kernels.gemm.tiles import GemmTile, span_of_split
 from hfaccel.kernels.operands import Linear
 from hfaccel.kernels.runtime import ceil_div, jit, pdl_wait, prefetch, tl
-
-GROUP_M = 16  # Row tiles that go through the weights together, sharing them in L2.
 
 
 def eight_bit_gemm(
@@ -29,7 +27,7 @@ def eight_bit_gemm(
     activation: Activation | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    """Do as `skinny_gemm` does, for the result of `quantize_activations` and any number of rows.
+    """Do as `gemm` does, for the result of `quantize_activations`.
 
     `tile.n` divides each linear's outputs, and `tile.k` divides the groups of both operands.
     """
@@ -51,16 +49,15 @@ def eight_bit_gemm(
         PACKING=weights[0].packing,
         INPUT_GROUP=weights[0].activations.group_size,
         OUTPUT_TILES=output_tiles,
-        GROUP_M=GROUP_M,
         TILE_M=tile.m,
         TILE_N=tile.n,
         TILE_K=tile.k,
-        SPLIT_K=tile.split_k,
+        K_SPAN=span_of_split(in_features, tile.split_k),
         USE_PDL=use_pdl,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         launch_pdl=use_pdl,
-        enable_fp_fusion=True,
+        enable_fp_fusion=False,
     )
     return epilogue[0]
 
@@ -77,23 +74,19 @@ def _eight_bit_gemm(
     PACKING: tl.constexpr,
     INPUT_GROUP: tl.constexpr,
     OUTPUT_TILES: tl.constexpr,
-    GROUP_M: tl.constexpr,
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
-    SPLIT_K: tl.constexpr,
+    K_SPAN: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     GATED: tl.constexpr = PLAN.activation is not None
-    first_row_tile = tl.program_id(0) // (GROUP_M * OUTPUT_TILES) * GROUP_M
-    height = tl.minimum(tl.cdiv(num_rows, TILE_M) - first_row_tile, GROUP_M)
-    program = tl.program_id(0) % (GROUP_M * OUTPUT_TILES)
-    part, tile, _, first_column = find_part(program // height, PLAN, TILE_N)
+    row_tile, output_tile = tile_of_program(num_rows, OUTPUT_TILES, TILE_M)
+    part, tile, _, first_column = find_part(output_tile, PLAN, TILE_N)
     matrix, up_matrix = weights[0] if GATED else pick(weights, part), weights[len(weights) - 1]
-    m_offsets = (first_row_tile + program % height) * TILE_M + tl.arange(0, TILE_M)
+    m_offsets = row_tile * TILE_M + tl.arange(0, TILE_M)
     m, n = tl.minimum(m_offsets, num_rows - 1).to(tl.int64), tile * TILE_N + tl.arange(0, TILE_N)
-    k_per_split: tl.constexpr = (K + TILE_K * SPLIT_K - 1) // (TILE_K * SPLIT_K) * TILE_K
-    begin = tl.program_id(2) * k_per_split
+    begin = tl.program_id(2) * K_SPAN
     if USE_PDL and TILE_M <= 64:
         lines = n[:, None] * K + tl.minimum(begin + tl.arange(0, 8) * 128, K - 1)[None, :]
         prefetch(matrix[0] + lines)
@@ -105,7 +98,7 @@ def _eight_bit_gemm(
     sums_integers: tl.constexpr = PACKING.kind == "int8" and not has_groups
     acc = tl.zeros((TILE_N, TILE_M), tl.int32 if sums_integers else tl.float32)
     up_acc = acc
-    for start in range(begin, tl.minimum(begin + k_per_split, K), TILE_K):
+    for start in range(begin, tl.minimum(begin + K_SPAN, K), TILE_K):
         x = tl.trans(_load_codes(codes + m[:, None] * K, start, K, TILE_K))
         factors = (
             None
@@ -158,7 +151,7 @@ def _add_product(
             product *= load_scales(matrix, n, tl.cast(start, tl.int32), K, PACKING).to(tl.float32)[
                 :, None
             ]
-        acc += product if factors is None else product * factors
+        acc = acc + product if factors is None else tl.fma(product, factors, acc)
     elif x.dtype == tl.int8:
         acc = tl.dot(codes, x, acc, out_dtype=tl.int32)
     else:  # Hopper's FP8 sums keep only about 14 bits, so each tile's is added in fp32.

@@ -3,13 +3,14 @@
 A warp takes 8 * ROWS outputs and 128 inputs at a time: lane 4 g + c has the g-th ROWS outputs and
 the c-th run of inputs. A sum may take its terms in any order, so each lane's own run serves as its
 share of the `mma` instructions' inputs. A program has WARPS_N warps side by side, and WARPS_K of
-those sets take turns along the inputs.
+those sets take turns along the inputs. A set's inputs are a *segment*, and the segments' sums are
+added in order. `segmented` repeats that order for many rows.
 """
 
 from __future__ import annotations
 
 from hfaccel.kernels.gemm.packed.inputs import load_input_run, row_start
-from hfaccel.kernels.gemm.packed.ptx import load_vector, mma, multiply, multiply_add, pair_of
+from hfaccel.kernels.gemm.packed.ptx import mma
 from hfaccel.kernels.runtime import jit, pdl_wait, tl
 
 
@@ -24,12 +25,9 @@ def packed_main_loop(
     source: tl.tensor,
     rows: tl.tuple,
     matrices: tl.tuple,
-    norm: tl.tuple,
     n_start: tl.tensor,
-    k_begin: tl.tensor,
     N: tl.tensor,
     K: tl.constexpr,
-    K_SPAN: tl.constexpr,
     LOAD: tl.constexpr,
     UNPACK: tl.constexpr,
     PACKING: tl.constexpr,
@@ -37,31 +35,30 @@ def packed_main_loop(
     USE_PDL: tl.constexpr,
     ARRANGED: tl.constexpr = False,
 ) -> tl.tuple:
-    """Return [TILE.n, 8 * len(rows)] for each matrix, summed over K_SPAN inputs from `k_begin`.
+    """Return [TILE.n, 8 * len(rows)] for each matrix.
 
     `rows` has each thread's `own_row` in `source`, for each eight rows. A matrix is its format's
-    tensors. `norm` is the `norm_arguments` of the RMSNorm before a single row, if any.
+    tensors.
     """
     DTYPE: tl.constexpr = source.dtype.element_ty
     ROWS: tl.constexpr = TILE.rows
     DEPTH: tl.constexpr = TILE.depth
     STEP: tl.constexpr = 128 * TILE.warps_k
-    IS_RAGGED: tl.constexpr = K % K_SPAN != 0 or K_SPAN % (STEP * DEPTH) != 0
+    IS_RAGGED: tl.constexpr = K % (STEP * DEPTH) != 0
     thread = tl.arange(0, 32 * TILE.warps_n * TILE.warps_k)
     n = n_start + thread % (32 * TILE.warps_n) // 4 * ROWS
-    k = k_begin + thread // (32 * TILE.warps_n) * 128 + thread % 4 * 32
-    k_end, starts = tl.minimum(k_begin + K_SPAN, K), ()
+    k = thread // (32 * TILE.warps_n) * 128 + thread % 4 * 32
+    starts = ()
     for index in tl.static_range(len(rows)):
         starts += (row_start(source, rows[index], K, ARRANGED),)
 
     # Each thread loads `depth` runs ahead. Past the end it loads the last run again.
     loaded = ()
     for turn in tl.static_range(DEPTH):
-        ahead = tl.minimum(k + turn * STEP, k_end - 32)
+        ahead = tl.minimum(k + turn * STEP, K - 32)
         loaded += (_load(matrices, n, ahead, N, K, ROWS, LOAD, PACKING),)
     pdl_wait(USE_PDL, EAGER=False)
-    x = _load_inputs(starts, norm, tl.minimum(k, k_end - 32), ARRANGED)
-    inverse = 1.0 if norm[1] is None else _inverse_rms(source, norm[1], K)
+    x = _load_inputs(starts, tl.minimum(k, K - 32), ARRANGED)
 
     zero, acc = tl.zeros(thread.shape, tl.float32), ()
     for _ in tl.static_range(len(matrices) * ROWS // 2 * len(rows)):
@@ -69,26 +66,20 @@ def packed_main_loop(
     # Triton may recompute the code of a `for` loop in another layout, in which `mma` would mix the
     # wrong threads. It leaves a `while` loop alone.
     done = tl.zeros((), tl.int32)
-    while done < K_SPAN:
+    while done < K:
         done, reloaded = done + STEP * DEPTH, ()
         for turn in tl.static_range(DEPTH):
-            inputs = x if norm[1] is None else _normed(x, norm, inverse, DTYPE)
-            if IS_RAGGED:
-                inputs = _zero_unless(k < k_end, inputs)
+            inputs = _zero_unless(k < K, x) if IS_RAGGED else x
             acc = _multiply(loaded[turn], inputs, acc, matrices, n, N, ROWS, UNPACK, PACKING, DTYPE)
-            x = _load_inputs(starts, norm, tl.minimum(k + STEP, k_end - 32), ARRANGED)
-            ahead = tl.minimum(k + DEPTH * STEP, k_end - 32)
+            x = _load_inputs(starts, tl.minimum(k + STEP, K - 32), ARRANGED)
+            ahead = tl.minimum(k + DEPTH * STEP, K - 32)
             reloaded += (_load(matrices, n, ahead, N, K, ROWS, LOAD, PACKING),)
             k += STEP
         loaded = reloaded
 
     results = ()
     for index in tl.static_range(len(matrices)):
-        result = _gather_sums(acc, index, len(rows), ROWS, TILE.warps_n, TILE.warps_k)
-        if norm[1] is not None:  # Undo the divisor's rounding.
-            rounded = tl.cast(inverse, DTYPE).to(tl.float32)
-            result *= tl.where(rounded > 0, inverse / rounded, 1.0)
-        results += (result,)
+        results += (_gather_sums(acc, index, len(rows), ROWS, TILE.warps_n, TILE.warps_k),)
     return results
 
 
@@ -110,38 +101,12 @@ def _load(
 
 
 @jit()
-def _load_inputs(rows: tl.tuple, norm: tl.tuple, k: tl.tensor, ARRANGED: tl.constexpr) -> tl.tuple:
-    """Load a run's 16 pairs for each eight rows, and then those of the norm's weight."""
+def _load_inputs(rows: tl.tuple, k: tl.tensor, ARRANGED: tl.constexpr) -> tl.tuple:
+    """Load a run's 16 pairs for each eight rows."""
     x = ()
     for index in tl.static_range(len(rows)):
         x += (load_input_run(rows[index], k, ARRANGED),)
-    if norm[0] is not None:
-        x += (load_vector(norm[0] + k, 16),)
     return x
-
-
-@jit()
-def _inverse_rms(row: tl.tensor, eps: tl.tensor, K: tl.constexpr) -> tl.tensor:
-    squares = tl.zeros((2048,), tl.float32)
-    for start in tl.static_range(0, K, 2048):
-        k = start + tl.arange(0, 2048)
-        values = tl.load(row + k, k < K, 0.0).to(tl.float32)
-        squares += values * values
-    return tl.rsqrt(tl.sum(squares) / K + eps)
-
-
-@jit()
-def _normed(x: tl.tuple, norm: tl.tuple, inverse: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
-    factor, pairs = pair_of(inverse + tl.zeros(x[0][0].shape, tl.float32), DTYPE), ()
-    for index in tl.static_range(16):
-        pair = multiply(x[0][index], factor, DTYPE)
-        if norm[0] is not None:
-            if norm[2] is None:
-                pair = multiply(pair, x[1][index], DTYPE)
-            else:
-                pair = multiply_add(pair, x[1][index], pair, DTYPE)
-        pairs += (pair,)
-    return (pairs,)
 
 
 @jit()
@@ -203,11 +168,19 @@ def _gather_sums(
     shape: tl.constexpr = (ROWS // 2, TILES, 2, 2, WARPS_K, 8 * WARPS_N, 4)
     sums = tl.permute(tl.reshape(stack(registers), shape), (1, 6, 3, 5, 0, 2, 4))
     # `tl.sum` across warps has bank conflicts that take longer than a small product does.
+    segments = (sums,)
     for _ in tl.static_range(4):
-        if sums.numel > 64 * TILES * WARPS_N * ROWS:
-            first, second = tl.split(tl.reshape(sums, (sums.numel // 2, 2)))
-            sums = first + second
-    return tl.trans(tl.reshape(sums, (8 * TILES, 8 * WARPS_N * ROWS)))
+        if len(segments) < WARPS_K:
+            evens, odds = (), ()
+            for index in tl.static_range(len(segments)):
+                even, odd = tl.split(tl.reshape(segments[index], (segments[index].numel // 2, 2)))
+                evens += (even,)
+                odds += (odd,)
+            segments = evens + odds
+    total = segments[0]
+    for index in tl.static_range(1, WARPS_K):
+        total += segments[index]
+    return tl.trans(tl.reshape(total, (8 * TILES, 8 * WARPS_N * ROWS)))
 
 
 @jit()

@@ -13,8 +13,7 @@ from hfaccel.kernels.gemm.epilogue import find_part, finish, pick, prepare_epilo
 from hfaccel.kernels.gemm.packed.inputs import arrange_inputs
 from hfaccel.kernels.gemm.packed.main_loop import own_row, packed_main_loop
 from hfaccel.kernels.gemm.packed.tiles import PackedTile
-from hfaccel.kernels.operands import Linear, RMSNorm
-from hfaccel.kernels.rms_norm import norm_arguments
+from hfaccel.kernels.operands import Linear
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
 
@@ -24,27 +23,24 @@ def packed_skinny_gemm(
     tile: PackedTile,
     lora_hidden: Tensor | None = None,
     *,
-    norm: RMSNorm | None = None,
     activation: Activation | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    """Do as `skinny_gemm` does, for packed weights of one kind and a half-precision `x`."""
+    """Do as `gemm` does, for packed weights of one kind and a half-precision `x`."""
     num_rows, in_features = x.shape
     weights: list[Any] = [linear.weight for linear in linears]
-    epilogue, plan = prepare_epilogue(x, linears, tile.split_k, lora_hidden, activation, add_to)
+    epilogue, plan = prepare_epilogue(x, linears, 1, lora_hidden, activation, add_to)
     format, packing = weights[0].format, weights[0].packing
     use_pdl = runtime.gpu_properties(x.device).supports_pdl
     is_arranged = tile.m > 8
     # The rows come first, so that programs which share weights run together.
-    _packed_skinny_gemm[(plan.output_tiles(tile.n) * ceil_div(num_rows, tile.m), 1, tile.split_k)](
+    _packed_skinny_gemm[(plan.output_tiles(tile.n) * ceil_div(num_rows, tile.m),)](
         arrange_inputs(x) if is_arranged else x,
         tuple(weight.tensors for weight in weights),
-        norm_arguments(norm),
         epilogue,
         num_rows,
         PLAN=plan,
         K=in_features,
-        K_SPAN=min(ceil_div(in_features, 128 * tile.split_k) * 128, in_features),
         LOAD=format.load,
         UNPACK=format.unpack,
         LOAD_SCALES=None if packing.group_size else format.load_output_scales,
@@ -55,7 +51,7 @@ def packed_skinny_gemm(
         num_warps=tile.num_warps,
         num_stages=1,
         launch_pdl=use_pdl,
-        enable_fp_fusion=True,
+        enable_fp_fusion=False,
     )
     return epilogue[0]
 
@@ -64,12 +60,10 @@ def packed_skinny_gemm(
 def _packed_skinny_gemm(
     x: tl.tensor,
     weights: tl.tuple,
-    norm: tl.tuple,
     epilogue: tl.tuple,
     num_rows: tl.tensor,
     PLAN: tl.constexpr,
     K: tl.constexpr,
-    K_SPAN: tl.constexpr,
     LOAD: tl.constexpr,
     UNPACK: tl.constexpr,
     LOAD_SCALES: tl.constexpr,
@@ -95,12 +89,9 @@ def _packed_skinny_gemm(
         x,
         rows,
         matrices,
-        norm,
         tile * TILE_N,
-        tl.program_id(2) * K_SPAN,
         size,
         K,
-        K_SPAN,
         LOAD,
         UNPACK,
         PACKING,

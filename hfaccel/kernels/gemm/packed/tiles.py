@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 
 from hfaccel.kernels.gemm.packed.weight import PackedWeight
-from hfaccel.kernels.gemm.tiles import GemmTile
+from hfaccel.kernels.gemm.tiles import GemmTile, split_of
 from hfaccel.kernels.runtime import GPUProperties, ceil_div, next_power_of_two
 
-# Each 32 rows unpack the weights anew. With more, unpacking them once for torch's GEMM is faster.
+# Each 32 rows unpack the weights anew. With more, unpacking them once is faster.
 MAX_PACKED_ROWS = 192
 
 
@@ -19,9 +19,12 @@ class PackedTile(NamedTuple):
     m: int  # 8, 16 or 32 rows.
     rows: int  # A thread's outputs, of each matrix.
     warps_n: int
-    warps_k: int
+    warps_k: int  # It sets the order of the sum, so it never depends on the rows.
     depth: int  # The runs that a thread loads ahead.
-    split_k: int = 1
+
+    @property
+    def split_k(self) -> int:
+        return 1
 
     @property
     def n(self) -> int:
@@ -37,36 +40,17 @@ def max_packed_rows(dtype: torch.dtype, gpu: GPUProperties) -> int:
     return MAX_PACKED_ROWS if gpu.has_fast_dot or dtype == torch.float16 else 8
 
 
-def packed_tile(
-    rows: int,
-    weight: PackedWeight,
-    sizes: tuple[int, ...],
-    gated: bool,
-    allow_split_k: bool,
-    gpu: GPUProperties,
-) -> PackedTile:
+def packed_tile(rows: int, weight: PackedWeight, sizes: tuple[int, ...], gated: bool) -> PackedTile:
     """Choose the tile for weights of one kind, with these numbers of outputs."""
     m = min(max(next_power_of_two(rows), 8), 32)
-    is_wide = weight.format.min_rows > 2 or weight.packing.bits == 8  # A thread loads more at once.
-    if m > 8 and gated:
-        tile = PackedTile(m, 4, 1, 2, 1) if is_wide else PackedTile(m, 2, 4, 1, 2)
-    elif m > 8 and allow_split_k:
-        wanted = 2 * gpu.num_sms // ceil_div(sizes[0], 64) // ceil_div(rows, m)
-        tile = PackedTile(m, 4, 2, 2, 2, split_k=min(max(wanted, 1), 4))
-        if weight.packing.kind == "awq":
-            tile = PackedTile(m, 4, 2, 4, 1, split_k=ceil_div(tile.split_k, 2))
+    if weight.packing.kind == "awq":  # It takes 64 outputs to use all of a memory sector.
+        tile = PackedTile(m, 4, 2 if gated or m == 8 else 1, 4 if gated else 8, 1)
     elif m > 8:
-        tile = PackedTile(m, 4, 1, 4, 2)
-    elif weight.packing.kind == "awq":  # It takes 64 outputs to use all of a memory sector.
-        tile = PackedTile(m, 4, 2, 4 if gated else 8, 1, split_k=2 if allow_split_k else 1)
+        tile = PackedTile(m, 4, 1, 4, 1) if gated else PackedTile(m, 4, 1, 8, 2)
     elif gated:
-        tile = PackedTile(m, 2, 1, 4, 1)
-    elif weight.packing.bits == 8:
-        tile = PackedTile(m, 4, 1, 8, 1)
-    elif allow_split_k:
-        tile = PackedTile(m, 2, 1, 16, 1)
+        tile = PackedTile(m, 2, 1, 4, weight.packing.bits // 4)
     else:
-        tile = PackedTile(m, 4, 1, 8, 2) if is_wide else PackedTile(m, 2, 1, 8, 4)
+        tile = PackedTile(m, 2, 1, 8, 2 if weight.format.min_rows > 2 else 4)
     return fitted(tile, weight, sizes)
 
 
@@ -80,17 +64,18 @@ def eight_bit_tile(
 ) -> GemmTile:
     """Choose the tile for quantised activations; None stands for any prefill."""
     assert weight.activations
-    if rows is None:
-        tile = GemmTile(128, 64 if gated else 128, 128, num_warps=4, num_stages=3)
-    else:
+    groups = math.gcd(weight.packing.group_size, weight.activations.group_size)
+    if rows is not None:
         m = min(max(next_power_of_two(rows), 16), 64)
-        tile = GemmTile(m, 64, 128 if gated else 256, 4, 4 if gated else 5)
+        tile = GemmTile(m, 64, 128, 4, 4 if gated and m > 16 else 6)
+    elif groups:  # Scaling each tile's sum takes more registers.
+        tile = GemmTile(64, 64 if gated else 128, 128, num_warps=4, num_stages=4)
+    else:
+        tile = GemmTile(128, 64 if gated else 128, 128, num_warps=4, num_stages=3)
     tile_n = math.gcd(tile.n, *sizes)
-    tile_k = math.gcd(tile.k, weight.packing.group_size, weight.activations.group_size)
-    tile_k, split_k = min(tile_k, next_power_of_two(weight.shape[1])), 1
-    if allow_split_k and rows is not None:
-        wanted = gpu.num_sms // (sizes[0] // tile_n)
-        split_k = max(min(wanted, weight.shape[1] // (4 * tile_k), 4), 1)
+    tile_k = math.gcd(tile.k, groups)  # It sets the order of the sum.
+    tile_k = min(tile_k, next_power_of_two(weight.shape[1]))
+    split_k = split_of(sizes[0], weight.shape[1], 1, gpu) if allow_split_k else 1
     stage_bytes = (tile_n * (1 + gated) + tile.m) * tile_k
     # Cards without FP8 tensor cores also hold a stage of both operands in fp16.
     num_stages = min(tile.num_stages, gpu.shared_memory // stage_bytes - (gpu.capability < 90))
@@ -103,12 +88,13 @@ def packed_expert_tile(
     """Choose the tile for `rows` per expert on average; None stands for any prefill."""
     m = min(32 if rows is None or rows > 10 else 16 if rows > 4 else 8, max_rows)
     own_rows = 2 if gated else 4
+    warps_k = 4 if weight.shape[1] > 1024 else 2
     if m == 32:
-        tile = PackedTile(m, 2 * own_rows, 2, 1, 1)
+        tile = PackedTile(m, 2 * own_rows, 1, warps_k, 1)
+    elif rows is not None and rows < 1:
+        tile = PackedTile(m, 2, 1, warps_k, 1 if gated else 2)
     else:
-        tile = PackedTile(m, own_rows, 2, 2, 1) if m == 16 else PackedTile(m, own_rows, 1, 2, 2)
-    if rows is not None and rows < 1:
-        tile = PackedTile(m, 2, 1, 4 if gated else 8, 1)
+        tile = PackedTile(m, own_rows, 1, warps_k, 1)
     return fitted(tile, weight, weight.shape[:1])
 
 
@@ -119,8 +105,6 @@ def fitted(tile: PackedTile, weight: PackedWeight, sizes: tuple[int, ...]) -> Pa
         halved = "warps_n" if tile.warps_n > 1 else "rows"
         tile = tile._replace(**{halved: getattr(tile, halved) // 2})
     chunks = ceil_div(weight.shape[1], 128)
-    split_k = max(min(tile.split_k, chunks // (tile.warps_k * tile.depth)), 1)
-    split_k = ceil_div(chunks, ceil_div(chunks, split_k))  # None is empty.
     warps_k = min(tile.warps_k, max(next_power_of_two(chunks), 2))
     depth = min(tile.depth, ceil_div(chunks, warps_k))
-    return tile._replace(warps_k=warps_k, depth=depth, split_k=split_k)
+    return tile._replace(warps_k=warps_k, depth=depth)

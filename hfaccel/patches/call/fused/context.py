@@ -20,6 +20,7 @@ from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.worker import Worker
 from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
+from hfaccel.executors.fused.bits import bits_note
 from hfaccel.guards import Guard
 from hfaccel.inspection import has_hooks
 from hfaccel.patches.cache.paged_cache import PagedCache
@@ -119,7 +120,10 @@ class FusedCall(CallContext):
 
     def report(self) -> Report:
         is_unused = self.options.prefix_tree and self.passes.ran_own_decoder
-        return self.passes.report([*self.notes, _OWN_DECODER] if is_unused else self.notes)
+        notes = [*self.notes, _OWN_DECODER] if is_unused else [*self.notes]
+        if self.passes.has_media and self.passes.executor.keeps_bits:
+            notes.append(bits_note("the model's own code reads the images and sounds"))
+        return self.passes.report(notes)
 
     def close(self, has_failed: bool) -> None:
         cache = self.cache
