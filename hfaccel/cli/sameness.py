@@ -17,12 +17,15 @@ def print_sameness(model: Any, inputs: dict[str, Tensor], count: int) -> None:
     if cause := _why_not_promised(model):
         print(printable(f"\nSame bits: not promised, since {cause}."))
         return
-    same = dict.fromkeys(("alone", "with speculation", "prefilled in place of decoded"), 0)
+    ways = {  # Whether it speculates, and how many tokens it generates.
+        "alone": (False, count),
+        "with speculation": (True, count),
+        "prefilled in place of decoded": (False, 1),
+    }
+    same = dict.fromkeys(ways, 0)
     for row, mask in enumerate(inputs["attention_mask"]):
         text = torch.cat([ids[row, :-count][mask.bool()], ids[row, -count:]])[None]
-        for name, speculate, num_new in zip(
-            same, (False, True, False), (count, count, 1), strict=True
-        ):
+        for name, (speculate, num_new) in ways.items():
             prompt = text[:, :-num_new]
             own = {"input_ids": prompt, "attention_mask": torch.ones_like(prompt)}
             _, logits = _answers(hfaccel.patch(model, speculate=speculate), own, num_new)

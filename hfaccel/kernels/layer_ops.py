@@ -109,13 +109,14 @@ class LayerOps(NamedTuple):
         if isinstance(experts, OpaqueModule):
             return residual.add(experts.function(x)[None])
         routed = x if router_input is None else router_input
-        router_args = (self.linear(routed, experts.router), experts.rule)
+        logits = self._router_logits(routed, experts.router)
         if self.triton and (self.skinny or _kernels_prefill_faster(experts, x)):
-            routing = route(*router_args, seq_lens if self.skinny else None)
+            routing = route(logits, experts.rule, seq_lens if self.skinny else None)
             addends = apply_experts(x, experts, routing, self.skinny)
         else:
             pairs_type = UnsortedPairs if self.captured else SortedPairs
-            addends = apply_experts_reference(x, experts, route_reference(*router_args), pairs_type)
+            routing = route_reference(logits[0], experts.rule)
+            addends = apply_experts_reference(x, experts, routing, pairs_type)
         residual.add(addends, experts.all_reduce)
 
     def rounded_input(self, x: Tensor, weight: PackedWeight | InputRounding) -> Tensor:
@@ -129,6 +130,18 @@ class LayerOps(NamedTuple):
         for a, b, scale in linear.adapters:
             weight = torch.addmm(weight.to(a.dtype), b, a, alpha=scale)
         return weight.to(linear.dtype)
+
+    def _router_logits(self, x: Tensor, router: Linear) -> Tensor:
+        """Return [addends, tokens, experts]. Only fp32 weights in a half model give several."""
+        is_fp32 = getattr(router.weight, "dtype", None) == router.dtype == torch.float32
+        if (
+            self.triton
+            and is_fp32
+            and (gpu := runtime.gpu_properties(x.device)).keeps_bits(x.dtype)
+        ):
+            tile = tiles.narrow_tile(len(x), x.shape[1], gpu)
+            return _multiply(x, [self._with_one_adapter(router)], tile)
+        return self.linear(x, router)[None]
 
     def _with_one_adapter(self, linear: Linear) -> Linear:
         """Join several adapters into one of a higher rank, for the kernels."""
@@ -183,8 +196,6 @@ class LayerOps(NamedTuple):
         )
         if not gpu.keeps_bits(dtype):
             return tiles.multiply_add_tile(len(x), problem, gpu) if self.skinny else None
-        if weight_dtype == linears[0].dtype == torch.float32:  # A router that is kept in fp32.
-            return tiles.narrow_tile(gpu)
         return tiles.gemm_tile(len(x), problem, gpu)
 
 

@@ -40,9 +40,7 @@ def test_check_prints_every_finding(folder, dtype, capsys):
 
 
 @pytest.mark.parametrize("depends_on_the_batch", [False, True])
-def test_check_counts_the_rows_that_keep_their_bits(
-    folder, depends_on_the_batch, capsys, monkeypatch
-):
+def test_check_counts_the_rows_that_keep_their_bits(depends_on_the_batch, capsys, monkeypatch):
     compute_logits = FusedExecutor.compute_logits
 
     def coarse(self, hidden_states):

@@ -113,8 +113,9 @@ class Rows:
     def generate(self, prompts, padding=0, new_tokens=NEW_TOKENS, **options):
         width = max(map(len, prompts)) + padding
         ids = torch.tensor([[PAD] * (width - len(x)) + x for x in prompts], device=DEVICE)
+        mask = torch.tensor([[0] * (width - len(x)) + [1] * len(x) for x in prompts], device=DEVICE)
         return self.model.generate(
-            input_ids=ids, attention_mask=(ids != PAD).long(), max_new_tokens=new_tokens, **options
+            input_ids=ids, attention_mask=mask, max_new_tokens=new_tokens, **options
         )
 
     def compare(self, text, logits):
@@ -166,6 +167,9 @@ def check_schedule(rows, draw, has_two_forms, monkeypatch):
 @pytest.mark.parametrize("case", list(cases()))
 def test_any_schedule_gives_the_same_bits(case, monkeypatch):
     model = build_model(case.family, **TINY.get(case.family, {}) | case.settings).to(case.dtype)
+    for module in model.modules():  # As DeepSeek's and GLM's are loaded.
+        if type(module).__name__.endswith("TopkRouter"):
+            module.float()
     if case.scheme:
         hfaccel.quantize(model, case.scheme)
     if case.has_lora:
@@ -222,14 +226,19 @@ def test_a_preempted_answer_is_decoded_again_and_not_prefilled(family, monkeypat
     assert all(end == last or (end < last and end % multiple == 0) for end, last, _ in chunks)
 
 
+class Doubling(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
         (lambda model: model.float(), "fp32"),
         (lambda model: model.lm_head.register_forward_hook(lambda *_: None), "head"),
         (
-            lambda model: model.model.layers[0].mlp.up_proj.register_forward_hook(lambda *_: None),
-            "own",
+            lambda model: setattr(model.model.layers[0].mlp.up_proj, "__class__", Doubling),
+            "layers",
         ),
         (lambda model: None, None),
     ],

@@ -353,6 +353,5 @@ def test_bf16_is_as_accurate_as_stock(kind, is_autocast):
     with torch.autocast(DEVICE.type, torch.bfloat16, enabled=is_autocast):
         stock, own = (first_logits(x if is_autocast else x.bfloat16()) for x in pair)
     assert (own - exact).norm() < 1.5 * (stock - exact).norm()
-    assert hfaccel.report(pair.fast).executor == "fused" and not speed_notes(
-        hfaccel.report(pair.fast)
-    )
+    report = hfaccel.report(pair.fast)
+    assert report.executor == "fused" and not speed_notes(report)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.activation import Activation, activate_and_mul
+from hfaccel.kernels.gemm.main_loop import split_dot
 from hfaccel.kernels.operands import Linear
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
@@ -24,7 +25,7 @@ class EpiloguePlan(NamedTuple):
     ranks: tuple[int, ...]  # Of each part's adapter, or 0.
     all_ranks: int
     lora_splits: int  # The adapters' hidden values come as so many addends.
-    lora_in_bf16: bool  # See `_add_lora_update`.
+    lora_in_bf16: bool  # Their B matrices take `split_dot`.
     num_columns: int  # Of the result.
     activation: Activation | None
     adds: bool
@@ -167,10 +168,7 @@ def _add_lora_update(
     RANK: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
-    """Add the product of LoRA's hidden values and its B matrix to [TILE_N, TILE_M].
-
-    For tensor cores each operand is split into two bf16 numbers, which together have 16 bits.
-    """
+    """Add the product of LoRA's hidden values and its B matrix to [TILE_N, TILE_M]."""
     for start in tl.range(0, RANK, 16, num_stages=1):
         rank = start + tl.arange(0, 16)[None, :]
         pointers = b + n_offsets[:, None] * RANK + rank
@@ -182,11 +180,7 @@ def _add_lora_update(
             values += tl.load(hidden + rows * PLAN.all_ranks + rank, mask, 0.0)
         values = tl.trans(values * scale)
         if PLAN.lora_in_bf16:
-            high_weights = weights.to(tl.bfloat16)
-            high_values = values.to(tl.bfloat16)
-            acc = tl.dot((weights - high_weights.to(tl.float32)).to(tl.bfloat16), high_values, acc)
-            acc = tl.dot(high_weights, (values - high_values.to(tl.float32)).to(tl.bfloat16), acc)
-            acc = tl.dot(high_weights, high_values, acc)
+            acc = split_dot(weights, values, acc)
         elif m_offsets.shape[0] == 1:
             acc += tl.sum(weights * tl.trans(values), 1)[:, None]
         else:

@@ -56,6 +56,7 @@ def gemm(
     stored = [storage_of(linear.weight) for linear in linears]
     weights = tuple(matrix.values for matrix in stored)
     is_fp32 = weights[0].dtype == linears[0].dtype == torch.float32
+    precision = "input" if not is_fp32 else "bf16x2" if gpu.keeps_bits(x.dtype) else "fp32"
     descriptors = [None] * (1 + MAX_DESCRIBED_WEIGHTS)
     if gpu.has_tma and tile.m > 8 and not is_fp32 and _suit_tma(x, weights):
         descriptors[0] = _describe(x, tile.m, tile.k)
@@ -75,7 +76,7 @@ def gemm(
         K_SPAN=tiles.span_of_split(in_features, tile.split_k),
         OUTPUT_TILES=output_tiles,
         MASK_N=any(size % tile.n for size in plan.sizes),
-        IN_FP32=is_fp32,
+        PRECISION=precision,
         NUM_SEGMENTS=num_segments,
         TILE=tile,
         PREFETCHED=PREFETCHED_BYTES // input_bytes if tile.m < 128 else 0,
@@ -94,7 +95,7 @@ def lora_hidden(x: Tensor, linears: Sequence[Linear]) -> Tensor | None:
     lora_a = [Linear(each.adapters[0].a, None, torch.float32) for each in linears if each.adapters]
     if not lora_a:
         return None
-    return gemm(x, lora_a, tiles.lora_tile(x.shape[1], runtime.gpu_properties(x.device)))
+    return gemm(x, lora_a, tiles.narrow_tile(len(x), x.shape[1], runtime.gpu_properties(x.device)))
 
 
 def _suit_tma(x: Tensor, weights: Sequence[Tensor]) -> bool:
@@ -128,7 +129,7 @@ def _gemm(
     K_SPAN: tl.constexpr,
     OUTPUT_TILES: tl.constexpr,
     MASK_N: tl.constexpr,
-    IN_FP32: tl.constexpr,
+    PRECISION: tl.constexpr,
     NUM_SEGMENTS: tl.constexpr,
     TILE: tl.constexpr,
     PREFETCHED: tl.constexpr,
@@ -180,12 +181,12 @@ def _gemm(
         TOGETHER: tl.constexpr = GATED and NUM_SEGMENTS == 1
         acc, up_acc = gemm_main_loop(
             rows, m_offsets < num_rows, weight_rows, up_rows, n_mask, begin, begin + K_SPAN,
-            K, TOGETHER, TILE_K, 0, 0, x_descriptor is not None, IN_FP32, NUM_SEGMENTS, handover,
+            K, TOGETHER, TILE_K, 0, 0, x_descriptor is not None, PRECISION, NUM_SEGMENTS, handover,
         )  # fmt: skip
         if GATED and not TOGETHER:
             up_acc = gemm_main_loop(
                 rows, m_offsets < num_rows, up_rows, up_rows, n_mask, begin, begin + K_SPAN,
-                K, False, TILE_K, 0, 0, x_descriptor is not None, IN_FP32, NUM_SEGMENTS,
+                K, False, TILE_K, 0, 0, x_descriptor is not None, PRECISION, NUM_SEGMENTS,
             )[0]  # fmt: skip
 
     if weight_scales[0] is not None:

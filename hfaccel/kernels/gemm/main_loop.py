@@ -102,6 +102,27 @@ def gemv_main_loop(
 
 
 @jit()
+def split_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
+    """Multiply on tensor cores, with each operand as two bf16 numbers that have 16 bits in all."""
+    high_a = a.to(tl.bfloat16)
+    high_b = b.to(tl.bfloat16)
+    acc = tl.dot((a.to(tl.float32) - high_a.to(tl.float32)).to(tl.bfloat16), high_b, acc)
+    if b.dtype != tl.bfloat16:
+        acc = tl.dot(high_a, (b.to(tl.float32) - high_b.to(tl.float32)).to(tl.bfloat16), acc)
+    return tl.dot(high_a, high_b, acc)
+
+
+@jit()
+def _dot(weights: tl.tensor, x: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    if PRECISION == "bf16x2":
+        acc = split_dot(weights, x, acc)
+    else:
+        x = x.to(tl.float32) if PRECISION == "fp32" else x
+        acc = tl.dot(dequantize_8bit(weights, x.dtype), x, acc, input_precision="ieee")
+    return acc
+
+
+@jit()
 def gemm_main_loop(
     x: tl.tensor,
     m_mask: tl.tensor,
@@ -116,12 +137,13 @@ def gemm_main_loop(
     BITS: tl.constexpr = 0,
     GROUP_SIZE: tl.constexpr = 0,
     IS_DESCRIBED: tl.constexpr = False,
-    IN_FP32: tl.constexpr = False,
+    PRECISION: tl.constexpr = "input",
     NUM_SEGMENTS: tl.constexpr = 1,
     handover: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Multiply rows by the tile's weights, over k in [begin, end). Returns [TILE_N, TILE_M].
 
+    PRECISION is the input's dtype, "fp32", or "bf16x2" for `split_dot`.
     At k = `handover` the next kernel may start. NUM_SEGMENTS is as in `gemm`, and not for GATED.
     """
     zeros = tl.zeros((n_mask.shape[0], m_mask.shape[0]), tl.float32)
@@ -146,12 +168,9 @@ def gemm_main_loop(
             weights = _load_weights(weight_rows, n_mask, start, k_indices, K, BITS, GROUP_SIZE)
             if GATED:
                 ups = _load_weights(up_rows, n_mask, start, k_indices, K, BITS, GROUP_SIZE)
-        columns = tl.trans(x_tile.to(tl.float32) if IN_FP32 else x_tile)
-        acc = tl.dot(dequantize_8bit(weights, columns.dtype), columns, acc, input_precision="ieee")
+        acc = _dot(weights, tl.trans(x_tile), acc, PRECISION)
         if GATED:
-            up_acc = tl.dot(
-                dequantize_8bit(ups, columns.dtype), columns, up_acc, input_precision="ieee"
-            )
+            up_acc = _dot(ups, tl.trans(x_tile), up_acc, PRECISION)
         if NUM_SEGMENTS > 1:
             if (start + TILE_K) % (K // NUM_SEGMENTS) == 0:
                 total += acc

@@ -148,14 +148,12 @@ def multiply_add_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> Ge
     )
 
 
-def narrow_tile(gpu: GPUProperties) -> GemmTile:
-    """Choose the one tile for a few outputs in fp32, whatever the rows."""
-    return GemmTile(16, 16, gpu.dot_depth(64), num_warps=4, num_stages=3)
-
-
-def lora_tile(in_features: int, gpu: GPUProperties) -> GemmTile:
-    """Choose the tile for A matrices, which have too few outputs to fill the card."""
-    return narrow_tile(gpu)._replace(split_k=min(ceil_div(in_features, 256), 16))
+def narrow_tile(rows: int, in_features: int, gpu: GPUProperties) -> GemmTile:
+    """Choose the tile for outputs that are too few to fill the card: LoRA's A, or a router."""
+    split_k = min(ceil_div(in_features, MAX_SPLIT_TILE_K), 16)
+    m, num_warps = (8, 1) if rows <= 8 else (32, 2)
+    # `split_dot` sums a tile's small terms first, so the tile's depth sets the order.
+    return GemmTile(m, 16, gpu.dot_depth(64), num_warps, num_stages=5, split_k=split_k)
 
 
 def gemv_tile(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -47,8 +48,11 @@ def _outside_top_groups(choice: Tensor, rule: RoutingRule) -> Tensor:
 
 
 def route(logits: Tensor, rule: RoutingRule, seq_lens: Tensor | None = None) -> Routing:
-    """Choose each token's experts. `seq_lens` [tokens] is 0 for padding rows."""
-    num_tokens, num_experts = logits.shape
+    """Choose each token's experts. `seq_lens` [tokens] is 0 for padding rows.
+
+    `logits` is [tokens, experts], or several such addends.
+    """
+    *addends, num_tokens, num_experts = logits.shape
     routing = Routing(
         *(logits.new_empty(num_tokens, rule.top_k, dtype=t) for t in (torch.int32, torch.float))
     )
@@ -61,6 +65,7 @@ def route(logits: Tensor, rule: RoutingRule, seq_lens: Tensor | None = None) -> 
         seq_lens,
         *routing,
         float(rule.scale),
+        NUM_ADDENDS=math.prod(addends),
         NUM_GROUPS=num_groups,
         NUM_GROUPS_PADDED=next_power_of_two(num_groups),
         GROUP_SIZE=num_experts // num_groups,
@@ -86,6 +91,7 @@ def _route(
     topk_ids: tl.tensor,
     topk_weights: tl.tensor,
     scale: tl.tensor,
+    NUM_ADDENDS: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     NUM_GROUPS_PADDED: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -108,6 +114,9 @@ def _route(
     is_live = True if seq_lens is None else tl.load(seq_lens + token) > 0
     row = logits + token.to(tl.int64) * num_experts
     scores = tl.load(row + expert, exists, float("-inf")).to(tl.float32)
+    for _ in tl.static_range(1, NUM_ADDENDS):
+        row += tl.num_programs(0) * num_experts
+        scores += tl.load(row + expert, exists, 0.0).to(tl.float32)
     if SIGMOID:
         scores = 1.0 / (1.0 + tl.exp(-scores))
     else:

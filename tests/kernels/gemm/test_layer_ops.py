@@ -6,6 +6,8 @@ import torch
 from hfaccel.kernels import layer_ops as projection
 from hfaccel.kernels.activation import act_and_mul, act_and_mul_reference
 from hfaccel.kernels.backend import TORCH, TRITON
+from hfaccel.kernels.moe.operands import RoutingRule
+from hfaccel.kernels.moe.routing import route, route_reference
 from hfaccel.kernels.operands import Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.residual_norm import add_rms_norm, add_rms_norm_reference
@@ -184,3 +186,14 @@ def test_scaled_weights(compare, dtype, rows, form):
 def test_fp32_weights_under_autocast(compare, rows):
     linear = random_linear(64, 128, torch.float32, bias=True)._replace(dtype=torch.float16)
     compare(lambda ops, *rest: ops.linear(*rest), random(rows, 128, dtype=torch.float16), linear)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_router_in_fp32_is_not_rounded_to_the_models_dtype(dtype, rows):
+    router, x = random_linear(24, 600, torch.float32, bias=True), random(rows, 600, dtype=dtype)
+    rule = RoutingRule(3, False)
+    actual = route(TRITON.decode_ops._router_logits(x, router), rule)
+    expected = route_reference(TORCH.decode_ops.linear(x, router), rule)
+    assert torch.equal(actual.topk_ids, expected.topk_ids)
+    torch.testing.assert_close(actual.topk_weights, expected.topk_weights, rtol=5e-5, atol=0)
