@@ -19,9 +19,16 @@ from hfaccel.kernels.gemm.packed.linear import (
     packed_linear,
 )
 from hfaccel.kernels.gemm.packed.reference import round_activations_reference
+from hfaccel.kernels.gemm.packed.scaled_bytes import scaled_bytes
 from hfaccel.kernels.gemm.packed.weight import InputRounding, PackedWeight
 from hfaccel.kernels.gemm.reference import linear_reference
-from hfaccel.kernels.gemm.weights import OpaqueModule, dequantize, dequantize_reference, storage_of
+from hfaccel.kernels.gemm.weights import (
+    ChannelScaledWeight,
+    OpaqueModule,
+    dequantize,
+    dequantize_reference,
+    storage_of,
+)
 from hfaccel.kernels.moe.experts import MIN_TOKENS_TO_UNPACK, apply_experts, apply_experts_reference
 from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.moe.routing import route, route_reference
@@ -50,7 +57,7 @@ class LayerOps(NamedTuple):
         return (act_and_mul if self.triton else act_and_mul_reference)(gate, up, activation)
 
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
-        linear = self._with_one_adapter(linear)
+        linear = self._for_kernels(linear)
         if tile := self._tile(x, [linear], x.dtype):
             return _multiply(x, [linear], tile)[0]
         return self._unfused(x, linear)
@@ -59,6 +66,7 @@ class LayerOps(NamedTuple):
         self, residual: Residual, norm: RMSNorm | None, linears: Sequence[Linear]
     ) -> Sequence[Tensor]:
         """Return linear(norm(residual)) for each linear."""
+        linears = [*map(self._for_kernels, linears)]
         if tile := self._tile(residual.hidden_states, linears, linears[0].dtype):
             joined = self._norm_multiply(residual, norm, linears, tile, None)
             return joined.split([linear.out_features for linear in linears], dim=1)
@@ -74,6 +82,7 @@ class LayerOps(NamedTuple):
     ) -> Tensor:
         """Return activation(gate(x)) * up(x), where x = norm(residual). One linear may be both."""
         dtype = gate_up[0].dtype
+        gate_up = [*map(self._for_kernels, gate_up)]
         if len(gate_up) == 1:
             gate, up = self.norm_linears(residual, norm, gate_up)[0].chunk(2, 1)
         elif tile := self._tile(residual.hidden_states, gate_up, dtype, gated=True):
@@ -87,7 +96,7 @@ class LayerOps(NamedTuple):
         self, residual: Residual, x: Tensor, linear: Linear, post_norm: RMSNorm | None = None
     ) -> None:
         """Add post_norm(linear(x)) to the residual."""
-        linear = self._with_one_adapter(linear)
+        linear = self._for_kernels(linear)
         tile = self._tile(x, [linear], x.dtype, allow_split_k=True)
         residual.post_norm = post_norm
         if tile is None:
@@ -140,16 +149,24 @@ class LayerOps(NamedTuple):
             and (gpu := runtime.gpu_properties(x.device)).keeps_bits(x.dtype)
         ):
             tile = tiles.narrow_tile(len(x), x.shape[1], gpu)
-            return _multiply(x, [self._with_one_adapter(router)], tile)
+            return _multiply(x, [self._for_kernels(router)], tile)
         return self.linear(x, router)[None]
 
-    def _with_one_adapter(self, linear: Linear) -> Linear:
-        """Join several adapters into one of a higher rank, for the kernels."""
-        if len(linear.adapters) < 2 or not self.triton:
+    def _for_kernels(self, linear: Linear) -> Linear:
+        """Describe 8-bit weights as packed ones, and join several adapters into one."""
+        weight = linear.weight
+        if not self.triton:
             return linear
-        a = torch.cat([adapter.a.float() for adapter in linear.adapters])
-        b = torch.cat([adapter.b.float() * adapter.scale for adapter in linear.adapters], 1)
-        return linear._replace(adapters=(Lora(a, b, 1.0),))
+        if isinstance(weight, ChannelScaledWeight):
+            packed = scaled_bytes(weight.codes, weight.scales, (1, 0))
+            has_tensor_cores = runtime.gpu_properties(weight.codes.device).keeps_bits(linear.dtype)
+            if has_tensor_cores and packed and packed.is_readable:
+                linear = linear._replace(weight=packed)
+        if len(linear.adapters) > 1:
+            a = torch.cat([adapter.a.float() for adapter in linear.adapters])
+            b = torch.cat([adapter.b.float() * adapter.scale for adapter in linear.adapters], 1)
+            linear = linear._replace(adapters=(Lora(a, b, 1.0),))
+        return linear
 
     def _unfused(self, x: Tensor, linear: Linear) -> Tensor:
         if not self.triton:
@@ -181,8 +198,7 @@ class LayerOps(NamedTuple):
         """Choose the tile of one launch, for an input in `dtype`. None if there is no such."""
         if not self.triton or any(isinstance(linear.weight, OpaqueModule) for linear in linears):
             return None
-        adapters = {adapter.a.dtype for linear in linears for adapter in linear.adapters}
-        if len(adapters) > 1 or any(len(linear.adapters) > 1 for linear in linears):
+        if len({adapter.a.dtype for linear in linears for adapter in linear.adapters}) > 1:
             return None
         gpu = runtime.gpu_properties(x.device)
         if any(isinstance(linear.weight, PackedWeight) for linear in linears):

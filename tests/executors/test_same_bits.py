@@ -138,16 +138,17 @@ def check_call(rows, chosen, num_given, padding, in_step):
 
 def check_schedule(rows, draw, has_two_forms, monkeypatch):
     model = rows.model
-    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", draw.choice([33, 100, 700, 8192, 8192]))
-    monkeypatch.setattr(scheduler, "MAX_RUNNING_ROWS", draw.choice([2, 1024, 1024]))
+    count = draw.choice([1, 1, 1, 2, 3, 5, 12, 40, 140] if ON_GPU else [1, 3])
+    chunk = draw.choice([33, 100, 700, 8192, 8192])  # Many rows in small passes would take long.
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", chunk * (1 if count <= 3 else count // 2))
+    monkeypatch.setattr(scheduler, "MAX_RUNNING_ROWS", draw.choice([2 + count // 2, 1024, 1024]))
     monkeypatch.setattr(shared_prefix, "MIN_SAVED_BYTES", draw.choice([0, 0, 1 << 40]))
-    count = draw.choice([1, 1, 2, 5, 12, 40, 140] if ON_GPU else [1, 3])
     chosen = draw.choices(range(len(LENGTHS)), k=count)
     if draw.random() < 0.5:  # Equal rows share their blocks.
         chosen.sort()
     in_step = draw.random() < 0.3
     has_threads = draw.random() < 0.2
-    is_tight = not in_step and count <= 12 and draw.random() < 0.4
+    is_tight = not in_step and count <= 5 and draw.random() < 0.4
     hfaccel.patch(
         model,
         speculate=draw.random() < 0.5,

@@ -1,5 +1,7 @@
 """A row gets the same bits from each kernel, whatever its neighbours and its tile."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -34,6 +36,10 @@ def only_quick(quick, names):
 
 def linear_in(form, outputs, inputs, **extras):
     linear = random_linear(outputs, inputs, DTYPE, **extras)
+    if form == "fp8-unaligned":  # The kernels for packed weights cannot read it.
+        weight = scaled(linear.weight, "fp8")
+        scales = weight.scales.repeat(2, 1)[1 : 1 + outputs]
+        return linear._replace(weight=replace(weight, scales=scales))
     if form in ("fp8", "int8"):
         return linear._replace(weight=scaled(linear.weight, form))
     if form == "autocast":
@@ -44,7 +50,16 @@ def linear_in(form, outputs, inputs, **extras):
     return linear._replace(weight=packed_weight(form, outputs, inputs, DTYPE, DEVICE, group))
 
 
-FORMS = ("plain", "autocast", "fp8", "int8", *WEIGHT_ONLY, *WITH_ACTIVATIONS, "nvfp4-inputs")
+FORMS = (
+    "plain",
+    "autocast",
+    "fp8",
+    "fp8-unaligned",
+    "int8",
+    *WEIGHT_ONLY,
+    *WITH_ACTIVATIONS,
+    "nvfp4-inputs",
+)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +68,10 @@ FORMS = ("plain", "autocast", "fp8", "int8", *WEIGHT_ONLY, *WITH_ACTIVATIONS, "n
         ("plain", True),
         ("w4-channel", True),
         *(pytest.param(form, False, marks=pytest.mark.exhaustive) for form in FORMS),
-        *(pytest.param(form, True, marks=pytest.mark.exhaustive) for form in ("fp8", "fp8-fine")),
+        *(
+            pytest.param(form, True, marks=pytest.mark.exhaustive)
+            for form in ("fp8", "fp8-unaligned", "autocast", "fp8-fine")
+        ),
     ],
 )
 def test_a_feed_forward(form, extras, monkeypatch):

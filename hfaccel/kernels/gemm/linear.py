@@ -25,9 +25,10 @@ from hfaccel.kernels.rms_norm import norm_arguments
 from hfaccel.kernels.runtime import ceil_div, gdc_wait, jit, prefetch, tl
 
 # With few rows a launch is short, and memory would idle between two. So a kernel lets the next one
-# start this many bytes of weights before its end, and that one prefetches so many of its own.
-HANDOVER_BYTES = 5 << 20
-PREFETCHED_BYTES = 3 << 20
+# start before its last weights, and that one prefetches its first. Each is about a tenth of them.
+MAX_HANDOVER_BYTES = 5 << 20
+MIN_PREFETCHED_BYTES = 3 << 20
+MAX_PREFETCHED_BYTES = 6 << 20
 MAX_DESCRIBED_WEIGHTS = 4  # Each has an argument, since Triton 3.6 launches no tuple of them.
 
 
@@ -56,12 +57,14 @@ def gemm(
     stored = [storage_of(linear.weight) for linear in linears]
     weights = tuple(matrix.values for matrix in stored)
     is_fp32 = weights[0].dtype == linears[0].dtype == torch.float32
-    precision = "input" if not is_fp32 else "bf16x2" if gpu.keeps_bits(x.dtype) else "fp32"
+    precision = None if not is_fp32 else "bf16x2" if gpu.keeps_bits(x.dtype) else "fp32"
     descriptors = [None] * (1 + MAX_DESCRIBED_WEIGHTS)
     if gpu.has_tma and tile.m > 8 and not is_fp32 and _suit_tma(x, weights):
         descriptors[0] = _describe(x, tile.m, tile.k)
         descriptors[1 : 1 + len(weights)] = (_describe(each, tile.n, tile.k) for each in weights)
-    input_bytes = sum(plan.sizes) * weights[0].itemsize * tile.split_k  # For one of each split.
+    input_bytes = sum(plan.sizes) * weights[0].itemsize * tile.split_k or 1  # Of one k in each.
+    tenth = sum(weight.nbytes for weight in weights) // 10
+    prefetched = min(max(tenth, MIN_PREFETCHED_BYTES), MAX_PREFETCHED_BYTES) if tile.m < 128 else 0
     output_tiles = plan.output_tiles(tile.n)
     _gemm[(output_tiles * ceil_div(num_rows, tile.m), 1, tile.split_k)](
         x,
@@ -79,8 +82,8 @@ def gemm(
         PRECISION=precision,
         NUM_SEGMENTS=num_segments,
         TILE=tile,
-        PREFETCHED=PREFETCHED_BYTES // input_bytes if tile.m < 128 else 0,
-        HANDOVER=ceil_div(HANDOVER_BYTES, input_bytes),
+        PREFETCHED=prefetched // input_bytes,
+        HANDOVER=min(tenth, MAX_HANDOVER_BYTES) // input_bytes + 1,
         USE_PDL=gpu.supports_pdl,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,

@@ -113,6 +113,17 @@ def split_dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor) -> tl.tensor:
 
 
 @jit()
+def waited_for(acc: tl.tensor) -> tl.tensor:
+    """Make Hopper finish a dot whose first operand was computed, before the loop goes on.
+
+    Triton 3.6 leaves it running while the next tile overwrites its registers (triton#9433).
+    """
+    if tl.target_info.cuda_capability_geq(9, 0):
+        acc += 0.0
+    return acc
+
+
+@jit()
 def _dot(weights: tl.tensor, x: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     if PRECISION == "bf16x2":
         acc = split_dot(weights, x, acc)
@@ -137,13 +148,13 @@ def gemm_main_loop(
     BITS: tl.constexpr = 0,
     GROUP_SIZE: tl.constexpr = 0,
     IS_DESCRIBED: tl.constexpr = False,
-    PRECISION: tl.constexpr = "input",
+    PRECISION: tl.constexpr = None,
     NUM_SEGMENTS: tl.constexpr = 1,
     handover: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Multiply rows by the tile's weights, over k in [begin, end). Returns [TILE_N, TILE_M].
 
-    PRECISION is the input's dtype, "fp32", or "bf16x2" for `split_dot`.
+    PRECISION is None for the input's dtype, "fp32", or "bf16x2" for `split_dot`.
     At k = `handover` the next kernel may start. NUM_SEGMENTS is as in `gemm`, and not for GATED.
     """
     zeros = tl.zeros((n_mask.shape[0], m_mask.shape[0]), tl.float32)
@@ -171,6 +182,9 @@ def gemm_main_loop(
         acc = _dot(weights, tl.trans(x_tile), acc, PRECISION)
         if GATED:
             up_acc = _dot(ups, tl.trans(x_tile), up_acc, PRECISION)
+        if BITS != 0 or weights.dtype != x_tile.dtype:
+            acc = waited_for(acc)
+            up_acc = waited_for(up_acc) if GATED else up_acc
         if NUM_SEGMENTS > 1:
             if (start + TILE_K) % (K // NUM_SEGMENTS) == 0:
                 total += acc

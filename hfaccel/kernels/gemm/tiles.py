@@ -78,8 +78,8 @@ def gemm_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
     split_k = 1
     if problem.allow_split_k:
         split_k = split_of(problem.out_features, problem.in_features, itemsize, gpu)
-    if itemsize == 1:  # Converting the weights stalls a program, so there have to be more.
-        tile = _eight_bit_tile(rows, problem.gated)._replace(split_k=split_k**2)
+    if itemsize == 1:  # With smaller tiles, Hopper would sum converted weights in another order.
+        tile = GemmTile(min(max(next_power_of_two(rows), 16), 128), 64, 64, 4, 4, split_k)
     elif rows <= 8:
         tile = _few_rows_tile(problem, gpu)._replace(split_k=split_k)
     else:
@@ -92,18 +92,8 @@ def _few_rows_tile(problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
     if problem.gated:
         return GemmTile(8, 16, 128, num_warps=1, num_stages=3)
     if problem.out_features > 64 * gpu.num_sms:  # Several programs share an SM.
-        return GemmTile(8, 32, 128, num_warps=2, num_stages=4)
+        return GemmTile(8, 16, 256, num_warps=1, num_stages=3)
     return GemmTile(8, 16, 256, num_warps=1, num_stages=4)
-
-
-def _eight_bit_tile(rows: int, gated: bool) -> GemmTile:
-    """All have 16 rows or more. With fewer, Hopper would sum converted weights in another order."""
-    if rows > 256 and not gated:
-        return GemmTile(128, 128, 64, num_warps=8, num_stages=4)
-    if rows > 64:
-        return GemmTile(128, 64, 64, num_warps=4, num_stages=4)
-    m = max(next_power_of_two(rows), 16)
-    return GemmTile(m, 64, 128 if gated and m == 64 else 256, num_warps=4, num_stages=3)
 
 
 def _fastest_tile(rows: int, split_k: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:

@@ -5,7 +5,7 @@ They return [TILE_N, TILE_M] for `matrix`, and with GATED also for `up_matrix`.
 
 from __future__ import annotations
 
-from hfaccel.kernels.gemm.main_loop import gemm_main_loop, gemv_main_loop
+from hfaccel.kernels.gemm.main_loop import gemm_main_loop, gemv_main_loop, waited_for
 from hfaccel.kernels.runtime import jit, pdl_wait, tl
 
 
@@ -55,6 +55,8 @@ def columns_main_loop(
         weights = tl.load(columns + k[:, None] * stride_k, weight_mask, 0.0).to(x_tile.dtype)
         if weights_first:
             acc = tl.dot(tl.trans(weights), tl.trans(x_tile), acc, input_precision="ieee")
+            if matrix.dtype.element_ty != x_tile.dtype:
+                acc = waited_for(acc)
         else:
             acc = tl.dot(x_tile, weights, acc, input_precision="ieee")
     if weights_first:

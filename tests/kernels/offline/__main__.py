@@ -42,6 +42,12 @@ def check_lanes(ttgir):
         assert f"{layout} = #ttg.blocked<{{sizePerThread = [1], threadsPerWarp = [32]," in ttgir
 
 
+def check_waits(ttgir):
+    """A dot that reads registers must not be left running; see `waited_for`."""
+    for name in re.findall(r"(%\w+) = ttng.warp_group_dot .*: tensor<\w+, #ttg\.dot_op", ttgir):
+        assert not re.search(rf"warp_group_dot_wait {name},.*pendings = [1-9]", ttgir)
+
+
 if __name__ == "__main__":
     part = importlib.import_module(f"tests.kernels.offline.{sys.argv[1]}")
     capability, kernels = int(sys.argv[2]), []
@@ -51,5 +57,6 @@ if __name__ == "__main__":
         part.launch_every_variant()
     for kernel in kernels:
         check_lanes(kernel.asm["ttgir"])
+        check_waits(kernel.asm["ttgir"])
     needs = [(kernel.name, kernel.metadata.shared) for kernel in kernels]
     print(json.dumps({"limit": CARDS[capability].shared_memory, "kernels": needs}))

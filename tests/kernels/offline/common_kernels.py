@@ -193,15 +193,17 @@ def launch_every_variant():
         launch_experts(torch.bfloat16, tokens, TRITON.decode_ops)
     for dtype in (torch.bfloat16, torch.float32):
         launch_experts(dtype, 8, TRITON.prefill_ops)
-    for form, rows in ((torch.uint8, 1), (torch.int8, 8), (torch.uint8, 64), (torch.int8, 200)):
+    for form, rows in ((torch.uint8, 1), (torch.int8, 8)):
         launch_projections(torch.bfloat16, rows, rank=0, form=form)
     launch_projections(torch.float32, 16, rank=0, form=torch.uint8)
+    launch_projections(torch.bfloat16, 128 if has_fast_dot() else 2, rank=0, form=torch.float32)
+    odd = Linear(stored(torch.uint8, 100, 4104), None, torch.bfloat16)
+    TRITON.decode_ops.linear(torch.empty(70, 4104, dtype=torch.bfloat16), odd)
     launch_experts(torch.float32, 8, TRITON.prefill_ops, torch.int8)
     for form in (torch.uint8, 8, 6):
         launch_experts(torch.bfloat16, 1, TRITON.decode_ops, form)
         launch_experts(torch.bfloat16, 128, TRITON.decode_ops, form)
         launch_experts(torch.bfloat16, 8, TRITON.prefill_ops, form)
     launch_experts(torch.float32, 128, TRITON.decode_ops, 8)
-    launch_projections(torch.float16, 257, rank=16, form=torch.uint8)
     launch_attention(torch.bfloat16, 128, windowed=False, scales=((1.0, 1.0),))
     launch_attention(torch.float16, 256, windowed=True, scales=((1.0, 1.0),))
