@@ -227,7 +227,8 @@ def _exponential(generator: torch.Generator, *shape: int) -> Tensor:
 
 
 def _philox_matches(device: torch.device) -> bool:
-    return _resolves_small(device) is not None
+    has_kernel = device.type == "cuda" and runtime.triton_runs_on(device)
+    return has_kernel and _resolves_small(device) is not None
 
 
 def _layout(device: torch.device, num_rows: int, vocab_size: int) -> DrawLayout:
@@ -240,8 +241,6 @@ def _resolves_small(device: torch.device) -> bool | None:
 
     The draw is large enough for a thread to make several rounds.
     """
-    if device.type != "cuda" or not runtime.triton_runs_on(device):
-        return None
     seed = 2**63 + 5
     shape = (48, 30_011)
     generator = torch.Generator(device)

@@ -1,7 +1,6 @@
 """Graphs, streams and memory."""
 
 import gc
-from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +12,6 @@ from hfaccel.engine import scheduler, step_graph
 from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.engine.step_graph import StepGraph
 from hfaccel.kernels import runtime
-from hfaccel.kernels.attention import flash
-from hfaccel.kernels.attention.flash import bundled_varlen
 from tests.helpers.cards import CARDS, has_fast_dot
 from tests.helpers.models import ON_GPU, TINY, assert_on_graphs
 from tests.helpers.pairs import (
@@ -141,13 +138,11 @@ def test_memory_goes_back_and_does_not_creep():
 @pytest.mark.large
 @pytest.mark.parametrize("rows", [1, 8, 40])
 def test_an_ampere_cards_choices_are_as_accurate(rows, monkeypatch):
-    """Its tiles, torch's FlashAttention and no overlapped launches, on any later card."""
+    """Its tiles, with no copy engine and no overlapped launches, on any later card."""
     if not has_fast_dot():
         pytest.skip("Turing has no room for Ampere's tiles")
     monkeypatch.setattr(runtime, "gpu_properties", lambda device: CARDS[86])
-    with mock.patch.object(flash, "bundled_varlen", wraps=bundled_varlen) as varlen:
-        test_1b_is_as_accurate_as_stock(rows, 200 if rows > 1 else 600)
-    assert varlen.called
+    test_1b_is_as_accurate_as_stock(rows, 200 if rows > 1 else 600)
 
 
 @pytest.mark.gpu

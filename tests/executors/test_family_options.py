@@ -58,7 +58,7 @@ def test_the_prefix_cache_is_used_or_a_note_says_why_not(family):
     check(pair, **prompts(70))
     report = hfaccel.report(pair.fast)
     if family == "qwen3_5":
-        assert report.prefill_tokens == 70 and "recurrent layers" in report.notes[0]
+        assert report.prefill_tokens == 70 and "recurrent layers" in speed_notes(report)[0]
     else:
         assert report.prefill_tokens == 1 and not speed_notes(report)
 

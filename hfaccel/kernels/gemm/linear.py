@@ -104,7 +104,7 @@ def lora_hidden(x: Tensor, linears: Sequence[Linear]) -> Tensor | None:
 def _suit_tma(x: Tensor, weights: Sequence[Tensor]) -> bool:
     """Whether the copy engine can read them: every row has to begin at a multiple of 16 bytes."""
     return len(weights) <= MAX_DESCRIBED_WEIGHTS and all(
-        len(matrix) and (matrix.data_ptr() | x.shape[1] * matrix.itemsize) % 16 == 0
+        matrix.numel() and (matrix.data_ptr() | x.shape[1] * matrix.itemsize) % 16 == 0
         for matrix in (x, *weights)
     )
 

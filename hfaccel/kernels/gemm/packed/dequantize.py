@@ -110,4 +110,5 @@ def _dequantize_packed(
             tl.store(scales + outputs, LOAD_SCALES(tensors, outputs, PACKING), k_start == 0)
         elif LOAD_SCALES is not None:
             values = values.to(tl.float32) * LOAD_SCALES(tensors, outputs, PACKING)[:, None]
-        tl.store(result + outputs[:, None] * NUM_COLUMNS + columns[None, :], values, mask)
+        rows = result + outputs.to(tl.int64)[:, None] * NUM_COLUMNS
+        tl.store(rows + columns[None, :], values, mask)

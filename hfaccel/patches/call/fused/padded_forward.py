@@ -206,10 +206,10 @@ class PaddedForward:
         hidden_states = self._padded(packed, kept)
         if len(distinct) == len(originals):
             return executor.compute_logits(hidden_states)
-        copy_index = upload(copies, hidden_states.device)
         if executor.head_is_observed:
-            return executor.compute_logits(hidden_states[copy_index])
-        return executor.compute_logits(hidden_states)[copy_index]
+            return executor.compute_logits(hidden_states[upload(copies, hidden_states.device)])
+        logits = executor.compute_logits(hidden_states)
+        return logits[upload(copies, logits.device)]
 
     def _padded(self, packed: Tensor | None, mask: np.ndarray) -> Tensor:
         """Spread packed hidden states over the places that `mask` keeps, with zeros between."""
