@@ -28,7 +28,7 @@ NAMES = (
     *BENCH_OPTIONS,
     *("scenarios", "fewer_bytes", "per_kernel", "shard_times", "arctic_accuracy"),
     *("family_accuracy", "packed_weights", "generic", "loaded", "short"),
-    *("real_model", "perplexity", "speculation"),  # These download their models.
+    *("real_model", "perplexity", "speculation", "same"),  # These download their models.
 )
 CHOICES = (*NAMES, "against_stock")  # That is `against_vllm` without vLLM.
 

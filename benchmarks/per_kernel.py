@@ -75,13 +75,14 @@ def projections(rows: int) -> Iterator[Row]:
         ops.add_linear(residual, ops.norm_glu(residual, norm, (gate, up), "silu"), down)
 
     for name, launch, weights in (("norm + q/k/v", norm_qkv, qkv), ("MLP", feed_forward, mlp)):
+        size = sum(linear.weight.nbytes for linear in weights[0])  # Also the FLOPs of a row.
         yield {
             "kernel": name,
             "case": f"{rows} rows",
-            "bytes": sum(linear.weight.nbytes for linear in weights[0]),
+            **({"flops": rows * size} if rows > 256 else {"bytes": size}),
             "microseconds": microseconds(partial(launch, TRITON.decode_ops)),
-            "peer": "cuBLAS",
-            "peer_microseconds": microseconds(partial(launch, TRITON.prefill_ops)),
+            "peer": "PyTorch",
+            "peer_microseconds": microseconds(partial(launch, TORCH.decode_ops)),
         }
 
 
@@ -172,7 +173,7 @@ def main(target: str) -> None:
     contexts = ((1, 16_384), (32, 1024), (64, 4096))
     results = [
         *(row for case in contexts for row in decode_attention(*case)),
-        *(row for rows in (1, 8, 32, 64) for row in projections(rows)),
+        *(row for rows in (1, 8, 32, 64, 4096) for row in projections(rows)),
         *(prefill_attention(*case) for case in ((8, 1024), (1, 16_384))),
         *(sampler(rows, *draw) for rows in (1, 64) for draw in draws.items()),
     ]
