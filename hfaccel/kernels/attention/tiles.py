@@ -47,8 +47,9 @@ def decode_tile(
     keys = keys_per_tile(head_dim, itemsize, gpu)
     head_bytes = head_dim * itemsize
     num_splits = _splits(4, programs, gpu)
-    if not gpu.has_fast_dot:
-        return DecodeTile(keys, 4 if head_dim <= 256 and group_size <= 16 else 8, 1, num_splits)
+    if not gpu.has_fast_dot:  # Its bits vary anyway, and decoding has registers for more keys.
+        num_warps = 4 if head_dim <= 256 and group_size <= 16 else 8
+        return DecodeTile(2 * keys if head_dim <= 128 else keys, num_warps, 1, num_splits)
     if head_bytes > 1024:  # There is no room for a second tile.
         return DecodeTile(keys, 8, 1, num_splits)
     if head_bytes > 512 or group_size > 16:  # These need the registers.
