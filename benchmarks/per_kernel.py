@@ -21,7 +21,6 @@ from hfaccel.cache.batch_info import pack_metadata, view_metadata
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.cache.block_table import BlockTable, allocate_slots
 from hfaccel.cache.spec import CacheGroup, CacheSpec
-from hfaccel.kernels.attention.flash import bundled_varlen, flash_attention
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata, VarlenMetadata
 from hfaccel.kernels.backend import TORCH, TRITON
 from hfaccel.kernels.operands import AttentionParams, Linear, RMSNorm
@@ -135,6 +134,10 @@ def prefill_attention(rows: int, length: int) -> Row:
     _pool, metadata = filled_cache(rows, length, length)
     query, key, value = (random(rows * length, heads, 128) for heads in (32, 8, 8))
     heads = AttentionParams(0, 128**-0.5)
+    bounds = metadata.cu_seqlens_int32
+    flash = partial(
+        torch.ops.aten._flash_attention_forward, query, key, value, bounds, bounds, length, length
+    )
     return {
         "kernel": "prefill attention",
         "case": f"{rows} × {length}",
@@ -142,7 +145,7 @@ def prefill_attention(rows: int, length: int) -> Row:
         "microseconds": microseconds(lambda _: TRITON.prefill_attention(query, heads, metadata)),
         "peer": "torch's FlashAttention-2",
         "peer_microseconds": microseconds(
-            lambda _: flash_attention(bundled_varlen, query, key, value, heads, metadata)
+            lambda _: flash(dropout_p=0.0, is_causal=True, return_debug_mask=False)
         ),
     }
 

@@ -286,7 +286,7 @@ class Rewriter:
         return None
 
     def _with_gemvs(self, operations: list[Operation]) -> list[Operation]:
-        """Use the GEMV for one row, with a single launch for the products that share an input."""
+        """Use `gemm` for one row, with a single launch for the products that share an input."""
         by_input: dict[Any, list[int]] = defaultdict(list)
         for index, operation in enumerate(operations):
             if self._is_gemv(operation):

@@ -57,43 +57,24 @@ def bundled_varlen(
     softmax_scale: float,
     causal: bool,
     window_size: tuple[int, int] = (-1, -1),
-) -> Any:
-    """Call torch's FlashAttention-2, or on Turing its memory-efficient attention.
-
-    The public wrapper's arguments differ between releases.
-    """
-    if not runtime.gpu_properties(query.device).has_fast_dot:
-        group_size = query.shape[1] // key.shape[1]
-        output, *_ = torch.ops.aten._efficient_attention_forward(
-            query[None],
-            key.repeat_interleave(group_size, 1)[None],
-            value.repeat_interleave(group_size, 1)[None],
-            None,
-            cu_seqlens_q,
-            cu_seqlens_k,
-            max_seqlen_q,
-            max_seqlen_k,
-            dropout_p=0.0,
-            custom_mask_type=int(causal),
-            scale=softmax_scale,
-            window_size=window_size[0] + 1,  # It counts the query's own token, and 0 is none.
-        )
-        return output[0]
-    return torch.ops.aten._flash_attention_forward(
-        query,
-        key,
-        value,
+) -> Tensor:
+    """Call torch's memory-efficient attention, which has no public wrapper for packed prompts."""
+    group_size = query.shape[1] // key.shape[1]
+    output, *_ = torch.ops.aten._efficient_attention_forward(
+        query[None],
+        key.repeat_interleave(group_size, 1)[None],
+        value.repeat_interleave(group_size, 1)[None],
+        None,
         cu_seqlens_q,
         cu_seqlens_k,
         max_seqlen_q,
         max_seqlen_k,
         dropout_p=0.0,
-        is_causal=causal,
-        return_debug_mask=False,
+        custom_mask_type=int(causal),
         scale=softmax_scale,
-        window_size_left=window_size[0],
-        window_size_right=window_size[1],
+        window_size=window_size[0] + 1,  # It counts the query's own token, and 0 is none.
     )
+    return output[0]
 
 
 def flash_attention(

@@ -1,1 +1,1 @@
-"""GEMV and skinny GEMM, for plain and quantised weights."""
+"""Matrix products, for plain and quantised weights."""

@@ -281,8 +281,8 @@ def test_a_layer_that_reads_anothers_kv(dtype, name):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("window", [None, 70])
-def test_bundled_flash_attention(window):
-    case = Case([3, 150, 1, 33], torch.bfloat16, Shape(8, 2, 64, window))
+def test_bundled_attention(window):
+    case = Case([3, 150, 1, 33], torch.float16, Shape(8, 2, 64, window))
 
     def attend(backend, *operands):
         query, key = backend.rope_and_write_kv(*operands)
