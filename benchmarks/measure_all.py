@@ -26,9 +26,9 @@ BENCH_OPTIONS = {
 NAMES = (
     "against_vllm",  # Before scenarios, which needs Triton's cache filled.
     *BENCH_OPTIONS,
-    *("scenarios", "fewer_bytes", "per_kernel", "shard_times", "arctic_accuracy"),
+    *("scenarios", "fewer_bytes", "shard_times", "arctic_accuracy"),
     *("family_accuracy", "packed_weights", "generic", "loaded", "short"),
-    *("real_model", "perplexity", "speculation", "same"),  # These download their models.
+    *("real_model", "perplexity", "speculation"),  # These download their models.
 )
 CHOICES = (*NAMES, "against_stock")  # That is `against_vllm` without vLLM.
 

@@ -158,8 +158,8 @@ def cpu() -> str:
 
 
 def kernels() -> str:
-    rows = []
-    for x in stored("per_kernel_h100")["results"]:
+    run, rows = stored("per_kernel_h200"), []
+    for x in run["results"]:
         time, rate = x["microseconds"], "-"
         if "bytes" in x:
             rate = f"{x['bytes'] / time / 1e6:.2f} TB/s"
@@ -167,7 +167,27 @@ def kernels() -> str:
             rate = f"{x['flops'] / time / 1e6:.0f} TFLOP/s"
         peer = [x["peer"], f"{x['peer_microseconds']:.1f}"] if "peer" in x else ["-", "-"]
         rows.append([x["kernel"], x["case"], f"{time:.1f}", rate, *peer])
-    return table("Kernel|Case|µs|Rate|Peer|Peer, µs", rows)
+    return f"{table('Kernel|Case|µs|Rate|Peer|Peer, µs', rows)}\n\n{setting_of(run)}."
+
+
+def same() -> str:
+    run = stored("same_h200")
+    changes = {
+        "batch": "Each prompt alone, or all in one batch",
+        "speculation": "Speculation off or on",
+        "kv_memory": "One seed, with all free memory or with 32 MiB for KV",
+    }
+    rows = ([changes[x["change"]], f"{x['differ']} of {x['answers']}"] for x in run["results"])
+    return f"{table('Compared|Answers that differ', rows)}\n\n{setting_of(run)}."
+
+
+def same_cost() -> str:
+    run = stored("same_cost_h200")
+    rows: dict[str, list[str]] = {}
+    for x in run["results"]:
+        row = rows.setdefault(x["workload"], [f"`{x['workload']}`"])
+        row += [f"{x['seconds']:.3f}", f"{x['seconds'] / x['baseline_seconds'] - 1:+.1%}"]
+    return f"{table('Workload|`8b`, s|Cost|`1b`, s|Cost', rows.values())}\n\n{setting_of(run)}."
 
 
 def perplexity() -> str:
@@ -319,6 +339,8 @@ def rendered(page: Path) -> str:
         "accuracy": accuracy(),
         "cpu": cpu(),
         "kernels": kernels(),
+        "same": same(),
+        "same_cost": same_cost(),
         "perplexity": perplexity(),
         "weight_formats": weight_formats("packed_weights_h100"),
         "expert_formats": weight_formats("expert_formats_h200"),

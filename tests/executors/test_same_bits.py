@@ -14,7 +14,8 @@ import torch
 
 import hfaccel
 from hfaccel.cache import shared_prefix
-from hfaccel.engine import free_loop, scheduler
+from hfaccel.engine import free_loop, memory, scheduler
+from hfaccel.engine.engine import Engine
 from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.executors.fused import bits
 from hfaccel.kernels import runtime
@@ -225,6 +226,28 @@ def test_a_preempted_answer_is_decoded_again_and_not_prefilled(family, monkeypat
     assert any(num_answered > 1 for _, _, num_answered in chunks)
     multiple = 32 if family == "qwen3_5" else 1
     assert all(end == last or (end < last and end % multiple == 0) for end, last, _ in chunks)
+
+
+@pytest.mark.parametrize("executor", ["fused", "generic"])
+def test_free_memory_does_not_move_a_batch_that_fits(executor, monkeypatch):
+    monkeypatch.setattr(runtime, "triton_runs_on", lambda device: False)
+    monkeypatch.setattr(memory, "SURELY_FREE_BYTES", 0)
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 100)
+    schedules = []
+    launch = Engine.launch
+
+    def recording(self, step, *others):
+        parts = (step.prompts, step.decodes)
+        schedules[-1].append([x and [y.seq_len for y in x.sequences] for x in parts])
+        return launch(self, step, *others)
+
+    monkeypatch.setattr(Engine, "launch", recording)
+    for free in (1 << 40, 64 << 20):
+        monkeypatch.setattr(memory, "free_bytes", lambda device, free=free: free)
+        schedules.append([])
+        model = hfaccel.patch(build_model(), executor=executor)
+        generate(model, **prompts(50, 60, 30, 55, 9), max_new_tokens=20)
+    assert len(schedules[0]) >= 19 and schedules[0] == schedules[1]
 
 
 class Doubling(torch.nn.Linear):
