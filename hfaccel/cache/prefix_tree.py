@@ -2,6 +2,9 @@
 
 A token's *label* is an int64 that stands for its id and position. Blocks are copied in and out
 and never change, so a call pins nothing, and the budget holds whatever calls are running.
+
+Recurrent state cannot be cut back, so it is kept only at the ends of some blocks. It is that
+block's child, with no tokens, and is evicted like any leaf.
 """
 
 from __future__ import annotations
@@ -40,6 +43,10 @@ class RadixNode:
     def __len__(self) -> int:
         return len(self.labels) // LABEL_BYTES
 
+    @property
+    def has_state(self) -> bool:
+        return bool(self.children) and not self.children[0].labels
+
 
 class PrefixTree:
     """The kept prefixes. Each `key`, which stands for a state of the weights, has its own root."""
@@ -75,22 +82,43 @@ class PrefixTree:
             self._touch(path)
         return path, length
 
+    def match_states(self, key: Hashable, labels: np.ndarray) -> dict[int, RadixNode]:
+        """Return the recurrent states that are kept for prefixes of `labels`, by their lengths."""
+        with self._changing():
+            path, length = _walk(self._roots.get(key, []), labels)
+            whole = enumerate(path[: length // BLOCK_SIZE], 1)
+            states = {count * BLOCK_SIZE: x.children[0] for count, x in whole if x.has_state}
+            self._touch([*path, *list(states.values())[-1:]])
+        return states
+
     def insert(
-        self, key: Hashable, labels: np.ndarray, views_of: Callable[[int, int], list[Tensor] | None]
+        self,
+        key: Hashable,
+        labels: np.ndarray,
+        views_of: Callable[[int, int], list[Tensor] | None],
+        state: list[Tensor] | None = None,
     ) -> None:
-        """Keep copies of `views_of(block, tokens)`, until it gives None or the budget is full."""
+        """Keep copies of `views_of(block, tokens)`, until it gives None or the budget is full.
+
+        `state` is the recurrent state after `labels`, which are then whole blocks.
+        """
         with self._changing():
             root = self._roots.setdefault(key, [])
             path, length = _walk(root, labels)
             self._touch(path)
-            if length < len(labels):
+            is_new = length < len(labels)
+            if is_new:
                 partial = path.pop() if length % BLOCK_SIZE else None
                 outgrown = partial if partial and len(partial) == length % BLOCK_SIZE else None
                 self._extend(root, path, outgrown, labels, views_of)
+            if state and len(path) * BLOCK_SIZE == len(labels) and not path[-1].has_state:
+                is_new = True
+                if sum(self._sizes[x] for x in path) + sum(x.nbytes for x in state) <= self.budget:
+                    self._append(root, path, b"", state)
+            if is_new:
                 self._touch(path)
-                for tensor in path[-1].kv if path else ():
-                    if tensor.is_cuda:  # The next reader may be on another stream.
-                        torch.cuda.current_stream(tensor.device).synchronize()
+                for device in {x.device for node in path[-2:] for x in node.kv if x.is_cuda}:
+                    torch.cuda.current_stream(device).synchronize()  # Readers may use another.
             self._roots = {key: root for key, root in self._roots.items() if root}
 
     def discard(self, key: Hashable) -> None:
@@ -117,19 +145,26 @@ class PrefixTree:
             own = labels[begin : begin + BLOCK_SIZE]
             if (views := views_of(begin // BLOCK_SIZE, len(own))) is None:
                 return
-            size = sum(view.nbytes for view in views)
-            if (path_bytes := path_bytes + size) > self.budget:
+            path_bytes += sum(view.nbytes for view in views)
+            if path_bytes > self.budget:
                 return
             if outgrown and outgrown in self._sizes:
                 self._remove(outgrown)
-            while self.nbytes + size > self.budget:
-                self._remove(next(node for node in self._sizes if node not in path))
-            siblings = path[-1].children if path else root
-            node = RadixNode(own.tobytes(), [view.clone() for view in views])
-            bisect.insort(siblings, node, key=_LABELS)
-            self._sizes[node], self._siblings[node] = size, siblings
-            self.nbytes += size
-            path.append(node)
+            self._append(root, path, own.tobytes(), views)
+
+    def _append(
+        self, root: list[RadixNode], path: list[RadixNode], labels: bytes, views: list[Tensor]
+    ) -> None:
+        """Add a node to the end of `path`, at the cost of others than those."""
+        size = sum(view.nbytes for view in views)
+        while self.nbytes + size > self.budget:
+            self._remove(next(node for node in self._sizes if node not in path))
+        siblings = path[-1].children if path else root
+        node = RadixNode(labels, [view.clone() for view in views])
+        bisect.insort(siblings, node, key=_LABELS)
+        self._sizes[node], self._siblings[node] = size, siblings
+        self.nbytes += size
+        path.append(node)
 
     def _touch(self, path: list[RadixNode]) -> None:
         for node in reversed(path):

@@ -133,13 +133,14 @@ class Blocks(Memory):
         return self.prefix_cache.restore(sequences) if self.prefix_cache and has_room else []
 
     def cut(self, prompts: Iterable[Sequence], max_tokens: int) -> list[int]:
-        """Only a prompt that is longer than a pass is cut: FlashAttention cannot read blocks."""
+        """Cut only at a checkpoint or a pass's limit: FlashAttention cannot read blocks."""
         room = max_tokens if self.executor.tokens_are_independent else math.inf
         replays_answers = self.replays_answers
         multiple = MAX_CHUNK if replays_answers and self.executor.state_groups else 1
         counts: list[int] = []
         for sequence in prompts:
             wanted = sequence.num_missing - replays_answers * sequence.num_answered
+            wanted = int(min(wanted, sequence.num_to_checkpoint))
             if counts and wanted > room:
                 break
             most = wanted if wanted <= room else max(int(room) // multiple, 1) * multiple

@@ -39,16 +39,21 @@ class PrefixCache:
         labels = [self._labels(x, max(len(x.ids) - x.num_outputs, 0)) for x in own]
         matches = [self.tree.match(self.key, x) for x in labels]
         lengths = np.min(self.executor.ranks.gather([length for _, length in matches]), 0).tolist()
+        states = self._rewind_to_states(own, labels, lengths) if self.executor.state_groups else {}
         paths = {}
-        begun = set()
+        leaders: dict[bytes, tuple[Sequence, np.ndarray]] = {}
         for sequence, known, (nodes, _), length in zip(own, labels, matches, lengths, strict=True):
             beginning = known[: length + BLOCK_SIZE].tobytes()
-            if length + BLOCK_SIZE <= len(known) and beginning in begun and not sequence.has_waited:
+            leader, leading = leaders.setdefault(beginning, (sequence, known))
+            is_alike = leader is not sequence and length + BLOCK_SIZE <= len(known)
+            if is_alike and not sequence.has_waited:
                 sequence.has_waited = True
+                if leader.states:
+                    leader.checkpoints.add(_whole_blocks(common_length(leading, known)))
                 continue
-            begun.add(beginning)
             paths[sequence] = nodes[: ceil_div(length, BLOCK_SIZE)]
         _restore(list(paths), list(paths.values()))
+        _restore_states({x: states[x] for x in paths if x in states})
         postponed = []
         first_lengths = dict(zip(own, lengths, strict=True))
         for sequence in sequences:
@@ -88,7 +93,10 @@ class PrefixCache:
 
         self._is_unconfirmed |= not self.is_trusted
         sequence.num_stored = len(labels)
-        self.tree.insert(self.key, labels, views)
+        state = None
+        if len(labels) == sequence.seq_len and len(labels) in sequence.checkpoints:
+            state = [x.pool.whole(x.block_at(len(labels))) for x in sequence.states]
+        self.tree.insert(self.key, labels, views, state)
 
     def finish(self, sequences: list[Sequence]) -> None:
         """Store every answer, and see that no callback has changed the weights meanwhile."""
@@ -102,10 +110,31 @@ class PrefixCache:
         if self._is_unconfirmed:
             self.tree.discard(self.key)
 
+    def _rewind_to_states(
+        self, sequences: list[Sequence], labels: list[np.ndarray], lengths: list[int]
+    ) -> dict[Sequence, tuple[int, RadixNode]]:
+        """Shorten `lengths` to where every rank has a recurrent state, and return those states.
+
+        Each sequence will leave one where it parts from the tree, and one in its last whole block.
+        """
+        kept = [self.tree.match_states(self.key, x) for x in labels]
+        by_rank = self.executor.ranks.gather([set(x) for x in kept])
+        states = {}
+        for index, sequence in enumerate(sequences):
+            sequence.checkpoints = {_whole_blocks(lengths[index]), len(labels[index])}
+            usable = set.intersection(*(own[index] for own in by_rank))
+            length = lengths[index] = max((x for x in usable if x <= lengths[index]), default=0)
+            if length:
+                states[sequence] = (length, kept[index][length])
+        return states
+
     def _labels(self, sequence: Sequence, count: int) -> np.ndarray:
         """An answer may be another row's prompt, whose KV has to be that of a prefill."""
-        is_limited = self.executor.keeps_forms
-        return known_labels(sequence, min(count, sequence.prompt_len) if is_limited else count)
+        if self.executor.state_groups:  # KV is of no use beyond the last state.
+            count = _whole_blocks(min(count, sequence.prompt_len - 1))
+        elif self.executor.keeps_forms:
+            count = min(count, sequence.prompt_len)
+        return known_labels(sequence, count)
 
     def _key(self) -> tuple[Hashable, ...]:
         return (self._has_states, *self.executor.ranks.gather(self.executor.kv_checksum()))
@@ -115,6 +144,15 @@ def known_labels(sequence: Sequence, count: int) -> np.ndarray:
     """Label the first tokens. Stop at a gap: that changes KV, and labels do not show it."""
     count = min(count, sequence.gaps[0][0]) if sequence.gaps else count
     return labels_of(np.array(sequence.ids[:count]), sequence.positions_of(0, count))
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    size = min(len(first), len(second))
+    return int(np.append(first[:size] != second[:size], True).argmax())
+
+
+def _whole_blocks(num_tokens: int) -> int:
+    return max(num_tokens, 0) // BLOCK_SIZE * BLOCK_SIZE
 
 
 def _restore(sequences: list[Sequence], paths: list[list[RadixNode]]) -> None:
@@ -128,6 +166,20 @@ def _restore(sequences: list[Sequence], paths: list[list[RadixNode]]) -> None:
         for sequence, path in zip(sequences, paths, strict=True):
             sequence.block_tables[group].share([blocks[node] for node in path])
         pool.free(list(blocks.values()))  # So that a sole holder may write to its last block.
+
+
+def _restore_states(states: dict[Sequence, tuple[int, RadixNode]]) -> None:
+    """Give each sequence its recurrent state. Those with the same node share a block."""
+    holders: dict[RadixNode, Sequence] = {}
+    for sequence, (length, node) in states.items():
+        holder = holders.setdefault(node, sequence)
+        if holder is not sequence:
+            sequence.states = [table.fork(length) for table in holder.states]
+            continue
+        for table, source in zip(sequence.states, node.kv, strict=True):
+            (table.blocks[length],) = table.pool.allocate(1)
+            table.pool.whole(table.blocks[length]).copy_(source)
+            _keep_until_read([source])
 
 
 def _copy_in(pool: BlockPool, sources: list[Tensor]) -> list[int]:
@@ -145,8 +197,13 @@ def _copy_in(pool: BlockPool, sources: list[Tensor]) -> list[int]:
             target.copy_(source)
     if whole_targets:
         torch._foreach_copy_(whole_targets, whole_sources)
-    if sources[0].is_cuda:  # Another thread may evict them before the copy has run.
+    _keep_until_read(sources)
+    return blocks
+
+
+def _keep_until_read(sources: list[Tensor]) -> None:
+    """Another thread may evict the tree's tensors before the copy has run."""
+    if sources[0].is_cuda:
         stream = torch.cuda.current_stream(sources[0].device)
         for source in sources:
             source.record_stream(stream)
-    return blocks

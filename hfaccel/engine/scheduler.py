@@ -152,7 +152,7 @@ class Scheduler:
         if batch := step.prompts:
             for sequence, count in zip(batch.sequences, batch.query_lens.tolist(), strict=True):
                 sequence.seq_len += count
-                if sequence.seq_len == sequence.prompt_len:
+                if sequence.seq_len in (sequence.prompt_len, *sequence.checkpoints):
                     self.memory.offer(sequence)
                 for copy in step.copies.get(sequence, ()):
                     self.memory.share(copy, sequence)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hfaccel.engine.engine import Engine
-from hfaccel.engine.prefix_cache import PrefixCache, known_labels
+from hfaccel.engine.prefix_cache import PrefixCache, common_length, known_labels
 from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels.runtime import upload
@@ -88,7 +88,7 @@ def _find_beginnings(sequences: list[Sequence]) -> dict[Sequence, _Beginning]:
     beginnings = {}
     chain: list[_Beginning] = []  # Those that compute the latest one's tokens, each from `length`.
     for sequence in sorted(sequences, key=lambda x: labels[x].tobytes()):
-        length = _common_length(labels[sequence], labels[chain[-1].source]) if chain else 0
+        length = common_length(labels[sequence], labels[chain[-1].source]) if chain else 0
         length = length if length >= MIN_SHARED_TOKENS else 0
         while chain and chain[-1].length >= length:
             chain.pop()
@@ -96,8 +96,3 @@ def _find_beginnings(sequences: list[Sequence]) -> dict[Sequence, _Beginning]:
             beginnings[sequence] = _Beginning(chain[-1].source, length)
         chain.append(_Beginning(sequence, length))
     return beginnings
-
-
-def _common_length(first: np.ndarray, second: np.ndarray) -> int:
-    count = min(len(first), len(second))
-    return int(np.append(first[:count] != second[:count], True).argmax())

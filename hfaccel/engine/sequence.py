@@ -85,6 +85,8 @@ class Sequence:
     states: list[StateTable] = field(default_factory=list)  # One per group of recurrent layers.
     rollback_len: int | None = None  # Set if it may be truncated, as far back as this length.
     num_stored: int = 0  # The tokens that the prefix cache has been offered.
+    # The lengths at which a prefill stops, for the prefix cache to take its recurrent state.
+    checkpoints: set[int] = field(default_factory=set)
     has_waited: bool = False  # For another sequence to compute a prefix that they share.
 
     # Its answer.
@@ -119,6 +121,11 @@ class Sequence:
     def num_missing(self) -> int:
         """How many of its tokens have no KV yet. For a sequence that is decoding, one."""
         return len(self.ids) + (self.slot >= 0) - self.seq_len
+
+    @property
+    def num_to_checkpoint(self) -> float:
+        later = (x - self.seq_len for x in self.checkpoints if x > self.seq_len)
+        return min(later, default=math.inf)
 
     def repeats(self, other: Sequence) -> bool:
         """Whether it can take the other's KV, once that has computed the prompt."""

@@ -52,15 +52,12 @@ def test_an_option_that_is_not_covered_goes_to_the_generic_executor(family, over
 
 
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "gpt_oss", "deepseek_v3", "qwen3_5"])
-def test_the_prefix_cache_is_used_or_a_note_says_why_not(family):
+def test_the_prefix_cache_is_used(family):
     pair = pair_of(family)
     hfaccel.patch(pair.fast, prefix_cache="4MiB")
     check(pair, **prompts(70))
     report = hfaccel.report(pair.fast)
-    if family == "qwen3_5":
-        assert report.prefill_tokens == 70 and "recurrent layers" in speed_notes(report)[0]
-    else:
-        assert report.prefill_tokens == 1 and not speed_notes(report)
+    assert report.prefill_tokens == (6 if family == "qwen3_5" else 1) and not speed_notes(report)
 
 
 @pytest.mark.parametrize("family", ["gemma4", "olmo2", "phi3", "qwen3_5", "deepseek_v3"])

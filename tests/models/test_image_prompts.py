@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -129,6 +130,19 @@ def test_threads_share_steps(kind, monkeypatch):
     for inputs, (ids, report) in zip(calls, results, strict=True):
         assert_same(ids, generate(pair.stock, **inputs, **OPTIONS | {"max_new_tokens": 30}))
         assert not speed_notes(report) and report.prefill_tokens == inputs["input_ids"].numel()
+
+
+def test_recurrent_state_is_kept_after_a_picture():
+    pair, first = pair_of("qwen3_5", prefix_cache="4MiB"), image_prompts("qwen3_5", 40)
+    ids = torch.cat([first["input_ids"], text_prompts(40, seed=1)["input_ids"]], 1)
+    inputs = first | {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        "mm_token_type_ids": (ids == IMAGE_TOKEN).long(),
+    }
+    for asked, expected in ((inputs, 80), (inputs, 80 - 64), (other_pixels(inputs), 80)):
+        check_scenario(pair, partial(generate, **asked | OPTIONS | WITH_LOGITS))
+        assert computed(pair) == expected
 
 
 @pytest.mark.parametrize("kind", CACHEABLE)

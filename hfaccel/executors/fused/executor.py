@@ -89,7 +89,6 @@ class FusedExecutor(Executor):
             spec.kv_weights is not None
             and spec.tokens_are_independent
             and not self.rope_depends_on_length
-            and not spec.state_groups
         )
 
     def clone(self) -> "FusedExecutor":

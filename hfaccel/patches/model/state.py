@@ -47,8 +47,6 @@ class PatchState:
     def paged_runner(self, executor: Executor, options: Options) -> PagedRunner:
         runner = PagedRunner(executor, self.graphs, options.prefix_tree)
         notes = runner.notes
-        if options.prefix_tree and executor.state_groups:
-            notes.append("prefix_cache was not used: recurrent layers keep no state for a prefix")
         if options.fp8_kv and not executor.cache_groups[0].scales:
             notes.append('kv_cache="fp8" was not used: latent attention keeps its own precision')
         return runner

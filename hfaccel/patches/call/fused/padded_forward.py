@@ -190,7 +190,7 @@ class PaddedForward:
         engine.scheduler.evicts = is_first = not any(x.seq_len for x in sequences)
         has_labels = abs(positions).max() < MAX_LABELLED_POSITION
         may_share = is_first and has_labels and executor.supports_prefix_caching
-        if self._is_scoring and may_share and mask.any():
+        if self._is_scoring and may_share and not executor.state_groups and mask.any():
             filled = [sequence for sequence in sequences if sequence.ids]
             packed: Tensor | None = compute_all(self.runner, filled, memory.kept_states())
         else:
