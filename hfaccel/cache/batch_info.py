@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -15,11 +15,12 @@ from hfaccel.cache.recurrent_state import StateTable
 from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata, SharedPrefixes, VarlenMetadata
 from hfaccel.kernels.delta_rule.state import StateMetadata
+from hfaccel.kernels.drafts.nodes import Trees
 
 
 class Phase(enum.Enum):
     PREFILL = enum.auto()  # Any number of new tokens per sequence.
-    VERIFY = enum.auto()  # A few, such as a draft to check.
+    VERIFY = enum.auto()  # A few, such as drafts to check.
     DECODE = enum.auto()  # One.
 
 
@@ -48,6 +49,12 @@ class BatchInfo(NamedTuple):
         """Move what all layers read. A group's metadata is on its layers' device already."""
         decodes = self.decodes.to(device) if self.decodes else None
         return self._replace(cos_sin=self.cos_sin.to(device), decodes=decodes)
+
+    def with_trees(self, trees: Mapping[torch.device, Trees]) -> "BatchInfo":
+        """Say that the tokens are drafts. Each group takes the copy on its own device."""
+        attention = [replace(x, trees=trees[x.layout.device]) for x in self.attention]
+        states = [replace(x, trees=trees[x.layout.device], storage=None) for x in self.states]
+        return self._replace(attention=attention, states=states)
 
     def with_padded_keys(self, max_keys: int, groups: Sequence[CacheGroup]) -> "BatchInfo":
         """Describe a graph's step for the references. The copy has none of what they derive."""
@@ -114,6 +121,15 @@ def split_metadata(buffer: Any, num_padded: int) -> MetadataParts:
     return MetadataParts._make((*sections, buffer[..., end : end + 1], buffer[..., end + 2 :]))
 
 
+def set_seq_lens(buffer: Tensor, group: CacheGroup, seq_lens: Tensor) -> None:
+    """Put lengths that only the device knows into its copy of one step from `pack_metadata`."""
+    count = len(seq_lens)
+    parts = split_metadata(buffer, count)
+    parts.seq_lens[:count] = seq_lens
+    if window := group.spec.sliding_window:
+        torch.clamp(parts.seq_lens[:count] - window, min=0, out=parts.window_starts[:count])
+
+
 def view_metadata(
     buffer: Tensor,
     group: CacheGroup,
@@ -162,6 +178,14 @@ def pack_states(
     buffers[:, :count], buffers[:, section : section + count] = addresses[:-1], addresses[1:]
     buffers[:, 2 * section + 1 : 2 * section + 1 + count] = query_lens.cumsum()
     return buffers
+
+
+def pack_node_states(sources: np.ndarray, states: Tensor, num_padded: int) -> np.ndarray:
+    """As `pack_states`, for drafts. Each reads an address, and writes its block of `states`."""
+    buffer = np.zeros((3, _section_size(num_padded)), np.int64)
+    buffer[0, : len(states)] = sources
+    buffer[1, : len(states)] = states.data_ptr() + np.arange(len(states)) * states[0].nbytes
+    return buffer.ravel()
 
 
 def view_states(

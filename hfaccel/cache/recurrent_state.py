@@ -45,9 +45,22 @@ class StateTable:
         self.pool = pool
         # By sequence length, the block that has the state after so many tokens, or is going to.
         self.blocks: dict[int, int] = {}
+        self.ahead: list[int] = []  # For passes with drafts, whose lengths only the device knows.
 
     def block_at(self, seq_len: int) -> int:
         return self.blocks[seq_len] if seq_len else NO_BLOCK
+
+    def newest(self, seq_len: int) -> int:
+        return self.ahead[-1] if self.ahead else self.block_at(seq_len)
+
+    def arrive(self, seq_len: int) -> None:
+        """Learn the length after the oldest pass that is `ahead`."""
+        self.blocks[seq_len] = self.ahead.pop(0)
+        self.keep_only(seq_len)
+
+    def drop_ahead(self) -> None:
+        while self.ahead:
+            self.pool.free([self.ahead.pop()])
 
     def fork(self, seq_len: int) -> StateTable:
         copy = StateTable(self.pool)

@@ -1,15 +1,16 @@
 """The passes of a batch whose rows keep in step, on an engine of its own. See `Steps`.
 
-For a lone row, a draft is verified in one pass, whose logits are kept. While the tokens that the
-loop samples are the draft's, each step takes the next of those logits and runs nothing.
+For a lone row, a tree of drafts is verified in one pass, whose logits are kept. While the tokens
+that the loop samples follow a path of it, each step takes that node's logits and runs nothing.
 """
 
 import sys
-from collections import deque
 
 import numpy as np
 from torch import Tensor
 
+from hfaccel.engine.drafts.speculation import Speculation
+from hfaccel.engine.drafts.walk import TreeWalk
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.runner import Step
 from hfaccel.engine.sampler import Scores
@@ -19,7 +20,12 @@ from hfaccel.kernels.runtime import upload
 
 class BatchSteps:
     def __init__(
-        self, engine: Engine, sequences: list[Sequence], may_run_ahead: bool, rows_leave: bool
+        self,
+        engine: Engine,
+        sequences: list[Sequence],
+        may_run_ahead: bool,
+        rows_leave: bool,
+        speculation: Speculation | None = None,
     ) -> None:
         """The sequences have their prompts' KV, and one request, whose sampler has begun."""
         self.engine = engine
@@ -37,11 +43,12 @@ class BatchSteps:
         self._unfinished = np.ones(len(self._sampler.all_rows), bool)
         self._running: Tensor | None = None  # The running rows on the device, once some have left.
         self._logit_rows = self._sampler.all_rows
-        self._verified: deque[tuple[int, Tensor]] = deque()  # A token, and the logits after it.
+        self._speculation = speculation
+        self._walk: TreeWalk | None = None
         for sequence in sequences:
             sequence.slot = sequence.row  # A token reaches `ids` only with its pass's commit.
         engine.scheduler.add(sequences)
-        engine.draft_lengths()  # Any drafter has to see every token.
+        self._tree_size()  # The row's repeats are followed from its first token on.
 
     @property
     def has_finished_rows(self) -> bool:
@@ -50,7 +57,7 @@ class BatchSteps:
     @property
     def runs_ahead(self) -> bool:
         can = self._may_run_ahead and self.engine.runner.runs_ahead
-        return can and not (self._verified or self.engine.draft_lengths())
+        return can and not self._walk and self._tree_size() == 1
 
     def launch(self, next_inputs: Tensor, tokens_left: float) -> Scores:
         scheduler = self.engine.scheduler
@@ -60,6 +67,8 @@ class BatchSteps:
             return Scores(logits, self._logit_rows)
         self._step = scheduler.schedule()
         assert self._step is not None
+        if self._speculation:
+            self._speculation.count_plain_step()
         if self._running is not None:
             next_inputs = next_inputs.index_select(0, self._running)
         return Scores(self.engine.launch(self._step, next_inputs[:, None])[:, 0], self._logit_rows)
@@ -71,8 +80,8 @@ class BatchSteps:
             self._finish(np.flatnonzero(self._unfinished > unfinished).tolist())
         if not self._may_run_ahead:
             self.engine.runner.check_ids(tokens)
-        if drafter := self._sequences[0].drafter:
-            drafter.add(int(tokens[0]))
+        if repeats := self._sequences[0].repeats_itself:
+            repeats.add(int(tokens[0]))
 
     def commit(self) -> None:
         tokens = self._tokens.tolist()
@@ -81,20 +90,26 @@ class BatchSteps:
             sequence.ids.append(tokens[sequence.row % len(tokens)])
         if self._step:
             self.engine.commit(self._step)
-        else:
-            self.engine.accept(self._sequences[0])
+        elif self._walk:
+            self._walk.keep(self.engine.runner.memory)
 
     def _verified_logits(self, next_inputs: Tensor) -> Tensor | None:
         """Take the logits after this token from a draft's pass, if there is or should be one."""
-        if not (self._has_tokens and self._sequences[0].drafter):
+        speculation = self._speculation
+        if not (speculation and self._has_tokens and (self._walk or self._tree_size() > 1)):
             return None
         token = int(next_inputs)  # A criterion may have changed it.
-        if self._verified and self._verified[0][0] != token:
-            self._verified.clear()
-        if not self._verified and (launched := self.engine.launch_drafts([token])):
-            (draft,), logits = launched
-            self._verified.extend(zip([token, *draft], logits[:, None], strict=True))
-        return self._verified.popleft()[1] if self._verified else None
+        if self._walk and self._walk.follow(token):
+            return self._walk.logits
+        self._walk = None
+        if (size := self._tree_size()) > 1 and 0 <= token < self.engine.runner.vocab_size:
+            speculation.plant([np.append(self._sequences[0].shown_ids(), token)])
+            if verified := speculation.verify(size):
+                self._walk = TreeWalk(speculation, verified)
+        return self._walk.logits if self._walk else None
+
+    def _tree_size(self) -> int:
+        return self._speculation.tree_size(host_waits=True) if self._speculation else 1
 
     def _finish(self, rows: list[int]) -> None:
         if not rows:

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from hfaccel.cache.block_table import allocate_slots, missing_blocks
 from hfaccel.cache.budget import Budget
@@ -18,8 +20,10 @@ from hfaccel.engine.runner import Batch, Memory, Step
 from hfaccel.engine.sequence import Sequence
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
+from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.delta_rule.tiles import MAX_CHUNK
-from hfaccel.kernels.runtime import ceil_div
+from hfaccel.kernels.drafts.accept import MAX_MOVED_BLOCKS, Accepted
+from hfaccel.kernels.runtime import ceil_div, launching_on, upload
 
 
 class Blocks(Memory):
@@ -169,7 +173,7 @@ class Blocks(Memory):
             begins, ends = _bounds(batch)
             for group in range(len(self.kv_cache.pools)):
                 allocate_slots([x.block_tables[group] for x in batch.sequences], begins, ends)
-            for group in range(len(self.kv_cache.state_pools)):
+            for group in range(len(self.kv_cache.state_pools) if batch.reach is None else 0):
                 states = [x.states[group] for x in batch.sequences]
                 allocate_states(states, begins, batch.query_lens.tolist(), batch.num_steps)
         if self._has_evicted and not (self.is_shared_out or step.prompts):
@@ -192,6 +196,36 @@ class Blocks(Memory):
     def offer(self, sequence: Sequence) -> None:
         if self.prefix_cache:
             self.prefix_cache.store(sequence)
+
+    def move_kv(self, sequences: list[Sequence], accepted: Tensor) -> None:
+        width = int(MAX_MOVED_BLOCKS)
+        for group, pool in enumerate(self.kv_cache.pools):
+            blocks = np.full((len(sequences), width), NO_BLOCK)
+            for row, sequence in enumerate(sequences):
+                first = sequence.seq_len // BLOCK_SIZE
+                last = sequence.block_tables[group].blocks[first : first + width]
+                for index, block in enumerate(last, first):
+                    blocks[row, index % width] = block
+            device = pool.layout.device
+            paths = Accepted(*accepted.to(device))
+            addresses = upload(pool.addresses[blocks], device)
+            with launching_on(device):
+                backend_for(device).move_kv(paths, addresses, pool.layout, pool.block_size)
+
+    def keep_states(
+        self, sequences: list[Sequence], accepted: Tensor, states: list[Tensor], sizes: np.ndarray
+    ) -> None:
+        for group, (pool, blocks) in enumerate(zip(self.kv_cache.state_pools, states, strict=True)):
+            last_nodes = Accepted(*accepted).nodes.amax(1, keepdim=True).to(blocks.device)
+            targets = pool.allocate(len(sequences))
+            for row, own in enumerate(blocks.split(sizes.tolist())):
+                sequences[row].states[group].ahead.append(targets[row])
+                torch.index_select(own, 0, last_nodes[row], out=pool.whole(targets[row])[None])
+
+    def accept(self, sequence: Sequence, count: int) -> None:
+        super().accept(sequence, count)
+        for state in sequence.states:
+            state.arrive(sequence.seq_len)
 
     def share(self, sequence: Sequence, source: Sequence) -> None:
         sequence.share_kv(source)
@@ -227,7 +261,8 @@ class Blocks(Memory):
 
 def _bounds(batch: Batch) -> tuple[list[int], list[int]]:
     begins = [sequence.seq_len for sequence in batch.sequences]
-    return begins, (batch.query_lens * batch.num_steps + begins).tolist()
+    counts = batch.query_lens * batch.num_steps if batch.reach is None else batch.reach
+    return begins, (counts + begins).tolist()
 
 
 def _first_kept_token(sequence: Sequence, window: int) -> int:

@@ -1,28 +1,43 @@
 """The loop for rows that go their own ways: launch, sample, and only then read the pass before.
 
 So the next pass is queued before the tokens of the last have reached the host. A sequence that
-turns out to have ended is computed once too often, and that token is dropped.
+turns out to have ended is computed once too often, and that token is dropped. Passes with
+drafts run ahead likewise, though only the device knows yet how many tokens each has given.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.engine.drafts.speculation import Speculation
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.runner import Step
-from hfaccel.engine.sampler import INVALID_SCORES
+from hfaccel.engine.sampler import INVALID_SCORES, Sampler
 from hfaccel.engine.sequence import NO_SLOT, Sequence, StopRule
 from hfaccel.engine.slots import Sampled, Slots, sample_slots
-from hfaccel.kernels.runtime import upload
+from hfaccel.kernels.drafts.accept import Accepted
+from hfaccel.kernels.runtime import start_reading, upload
+
+
+class _Paths(NamedTuple):
+    """The accepted tokens of a pass with drafts, on their way to the host."""
+
+    sequences: list[Sequence]
+    sizes: np.ndarray  # Of their trees.
+    read: Callable[[], np.ndarray]  # See `Accepted`.
 
 
 class FreeLoop:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, speculation: Speculation | None = None) -> None:
         self.engine = engine
+        self.speculation = speculation
         self.scheduler = engine.scheduler
         self._in_flight: Sampled | None = None
+        self._paths: _Paths | None = None  # Never while `_in_flight` is set.
 
     def start(self, sequences: list[Sequence], logits: Tensor) -> None:
         """Add sequences whose prompts have been computed, with their logits [rows, vocab_size]."""
@@ -33,6 +48,8 @@ class FreeLoop:
         """Run one pass. False if there was nothing to do."""
         if self._verify_drafts():
             return True
+        if self._paths:
+            return self.drain()
         step = self.scheduler.schedule()
         refused = self.scheduler.too_large
         self.scheduler.too_large = []
@@ -42,22 +59,28 @@ class FreeLoop:
             return self.drain() or bool(refused)
         logits, slots = self._launch(step)
         self.engine.commit(step)
+        if self.speculation:
+            self.speculation.count_plain_step()
         self._sample(logits, slots)
         return True
 
     def drain(self) -> bool:
         """Wait for any tokens that are on their way. Returns whether there were some."""
         sampled = self._in_flight
-        self._in_flight = None
+        paths = self._paths
+        self.abandon_tokens()
         if sampled:
             for sequence in sampled.slots.sequences:
                 sequence.slot = NO_SLOT
-            self._read(sampled)
-        return sampled is not None
+            self._read_sampled(sampled)
+        if paths:
+            self._read_paths(paths)
+        return bool(sampled or paths)
 
     def abandon_tokens(self) -> None:
         """Forget any tokens that are on their way, after an error."""
         self._in_flight = None
+        self._paths = None
 
     def feed(self, sequences: list[Sequence], tokens: list[int]) -> None:
         """Give sequences the tokens that their owner has sampled."""
@@ -75,7 +98,7 @@ class FreeLoop:
         for sequence in sequences:
             sequence.is_done = True
             sequence.error = error
-            sequence.drafter = None
+            sequence.repeats_itself = None
         self.scheduler.remove(sequences)
         for sequence in sequences:
             _notify(sequence)
@@ -112,24 +135,30 @@ class FreeLoop:
         return tokens[uploaded[: len(places)], None]
 
     def _verify_drafts(self) -> bool:
-        """Run a pass with a draft for each sequence, if that is likely to save time."""
-        if not self.engine.draft_lengths():
+        """Run a pass with a tree for each sequence, if that is likely to save time."""
+        speculation = self.speculation
+        if not speculation or (size := speculation.tree_size(not speculation.runs_ahead)) == 1:
             return False
-        samplers = (sequence.request.sampler for sequence in self.scheduler.running)
-        if not all(sampler and not sampler.processors for sampler in samplers):
+        sequences = self.scheduler.running
+        if not (sampler := _common_sampler(sequences)):
             return False
+        is_planted = speculation.is_planted
+        may_have_ended = all(x.tokens_left <= 2 for x in sequences)
+        if (may_have_ended or not is_planted) and self.drain():
+            return True
+        if not is_planted:
+            speculation.plant([x.shown_ids() for x in sequences])
+        verified = speculation.verify(size, sampler, self._paths.sizes if self._paths else 0)
+        if verified is None:
+            return False
+        forest, draft, output = verified
+        accepted = forest.accept(draft, output.logits, sampler)
+        paths = _Paths(forest.sequences, draft.sizes, start_reading(accepted))
+        speculation.keep(verified, accepted)
         self.drain()
-        sequences = self.scheduler.sort_running()[0]
-        if sum(x.num_missing == 1 for x in sequences) < len(self.scheduler.running):
-            return False
-        if not (launched := self.engine.launch_drafts([x.ids[-1] for x in sequences])):
-            return False
-        drafts, logits = launched
-        slots = Slots([], [], [])
-        for sequence, draft in zip(sequences, drafts, strict=True):
-            for count in range(len(draft) + 1):
-                slots.add(sequence, len(slots.sequences), draft[:count])
-        self._read(sample_slots(logits, slots, None), is_verified=True)
+        self._paths = paths
+        if not (speculation.runs_ahead and sampler.device.type == accepted.device.type):
+            self.drain()
         return True
 
     def _sample(self, logits: Tensor, slots: Slots) -> None:
@@ -147,62 +176,88 @@ class FreeLoop:
         is_async = sampled and sampled.tokens.device.type == runner.device.type
         if places or not (is_async and runner.runs_ahead):
             self.drain()
-        for sequence, logit_row, _ in zip(*handed_over, strict=True):
+        for sequence, logit_row in zip(*handed_over, strict=True):
             sequence.logits = logits[logit_row]
             if not sequence.is_done:
                 _notify(sequence)
 
-    def _read(self, sampled: Sampled, is_verified: bool = False) -> None:
-        """Take tokens that reach the host: one for each sequence in turn, while drafts hold."""
-        sequences, _, drafts = sampled.slots
+    def _read_sampled(self, sampled: Sampled) -> None:
+        sequences = sampled.slots.sequences
         tokens, _, is_invalid = sampled.read_status().tolist()
         logprobs = sampled.read_logprobs().tolist() if sampled.read_logprobs else None
-        places = [i for i, x in enumerate(sequences) if not (drafts[i] or x.is_done)]
-        streaming = [sequences[place] for place in places if sequences[place].request.streams]
-        ended = []
-        while places:
-            going_on = []
-            for place in places:
-                sequence = sequences[place]
-                request = sequence.request
-                if is_invalid[place]:
-                    self.end([sequence], RuntimeError(INVALID_SCORES))
-                    continue
-                sequence.ids.append(token := tokens[place])
-                if logprobs:
-                    sequence.logprobs.append(logprobs[place])
-                if is_verified:
-                    self.engine.accept(sequence)
-                if sequence.drafter:
-                    sequence.drafter.add(token)
-                if token in request.eos_token_ids or sequence.answer_len >= request.max_new_tokens:
-                    ended.append(sequence)
-                else:
-                    going_on.append(place)
-            stopped = _stopped([sequences[x] for x in going_on if sequences[x].request.stop_rules])
-            ended += stopped
-            places = [
-                place + 1
-                for place in (going_on if is_verified else ())
-                if _was_drafted(sampled.slots, place, tokens[place])
-                and sequences[place] not in stopped
-            ]
-        if ended:
-            self.end(ended)
-        for sequence in streaming:
-            if not sequence.is_done:
+        rows = [row for row, sequence in enumerate(sequences) if not sequence.is_done]
+        ended = _append(sequences, rows, tokens, is_invalid, logprobs)
+        self._tell_owners(sequences, ended)
+
+    def _read_paths(self, paths: _Paths) -> None:
+        """Take one token for each sequence in turn, until its path or its answer ends."""
+        assert self.speculation is not None
+        sequences = paths.sequences
+        accepted = Accepted(*paths.read())
+        lengths = (accepted.tokens >= 0).sum(1).tolist()
+        rows = [row for row, sequence in enumerate(sequences) if not sequence.is_done]
+        earlier = {row: len(sequences[row].ids) for row in rows}
+        ended: dict[Sequence, BaseException | None] = {}
+        for depth in range(max(lengths)):
+            rows = [row for row in rows if depth < lengths[row] and sequences[row] not in ended]
+            tokens = accepted.tokens[:, depth].tolist()
+            ended |= _append(sequences, rows, tokens, accepted.is_invalid[:, depth].tolist(), None)
+        for row, length in earlier.items():
+            if count := len(sequences[row].ids) - length:
+                self.scheduler.memory.accept(sequences[row], count)
+                self.speculation.record(int(paths.sizes[row]), count)
+        self._tell_owners(sequences, ended)
+
+    def _tell_owners(
+        self, sequences: list[Sequence], ended: dict[Sequence, BaseException | None]
+    ) -> None:
+        for error in dict.fromkeys(ended.values()):
+            self.end([x for x, own in ended.items() if own is error], error)
+        for sequence in sequences:
+            if sequence.request.streams and not sequence.is_done:
                 _notify(sequence)
+
+
+def _common_sampler(sequences: list[Sequence]) -> Sampler | None:
+    """Return a sampler that serves all their trees' nodes, if they are all ready to decode."""
+    samplers = {x.request.sampler for x in sequences}
+    kinds = {x.kind for x in samplers if x and not (x.processors or x.with_logprobs)}
+    is_alike = len(kinds) == 1 and all(x and x.kind in kinds for x in samplers)
+    are_ready = all(x.num_missing == 1 and x.num_answered for x in sequences)
+    return sequences[0].request.sampler if is_alike and are_ready else None
+
+
+def _append(
+    sequences: list[Sequence],
+    rows: list[int],
+    tokens: list[int],
+    is_invalid: list[int],
+    logprobs: list[float] | None,
+) -> dict[Sequence, BaseException | None]:
+    """Give these rows a token each. Returns the sequences that end here, with any error."""
+    ended: dict[Sequence, BaseException | None] = {}
+    with_rules = []
+    for row in rows:
+        sequence = sequences[row]
+        request = sequence.request
+        if is_invalid[row]:
+            ended[sequence] = RuntimeError(INVALID_SCORES)
+            continue
+        sequence.ids.append(token := tokens[row])
+        if logprobs:
+            sequence.logprobs.append(logprobs[row])
+        if sequence.repeats_itself:
+            sequence.repeats_itself.add(token)
+        if token in request.eos_token_ids or sequence.answer_len >= request.max_new_tokens:
+            ended[sequence] = None
+        elif request.stop_rules:
+            with_rules.append(sequence)
+    return ended | dict.fromkeys(_stopped(with_rules)) if with_rules else ended
 
 
 def _notify(sequence: Sequence) -> None:
     if notify := sequence.request.notify:
         notify(sequence)
-
-
-def _was_drafted(slots: Slots, place: int, token: int) -> bool:
-    """Whether the next slot is the same sequence's, and was computed from this very token."""
-    draft = slots.drafts[place + 1] if place + 1 < len(slots.drafts) else ()
-    return bool(draft) and draft[-1] == token
 
 
 def _stopped(sequences: list[Sequence]) -> list[Sequence]:

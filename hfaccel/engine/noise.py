@@ -31,14 +31,24 @@ class Noise(Protocol):
         """Return fp32 noise, [pairs, vocab_size], for each pair of a step and a row."""
 
 
-class FreshNoise:
-    """New numbers at every draw, for requests that have no batch of stock's to agree with."""
+class SeededNoise:
+    """For requests with no batch of stock's to agree with. Each row has a stream of its own."""
 
     def __init__(self, device: torch.device, seed: int) -> None:
-        self._generator = torch.Generator(device).manual_seed(seed)
+        self._device = device
+        self._seed = seed % 2**63
 
     def draw(self, steps: np.ndarray, rows: np.ndarray, vocab_size: int) -> Tensor:
-        return _exponential(self._generator, len(rows), vocab_size)
+        device = self._device
+        draws = (rows << 24) + steps
+        if device.type == "cuda" and runtime.triton_runs_on(device):
+            layout = draw_layout(1, vocab_size, _max_threads(device))
+            with launching_on(device):
+                return philox_noise(layout, self._seed, draws * layout.stride, 0 * rows, device)
+        generator = torch.Generator(device)
+        entropies = (np.random.SeedSequence([self._seed, draw]) for draw in draws.tolist())
+        seeds = (int(x.generate_state(1)[0]) for x in entropies)
+        return torch.stack([_exponential(generator.manual_seed(x), vocab_size) for x in seeds])
 
 
 class PhiloxNoise:

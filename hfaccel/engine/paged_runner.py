@@ -1,6 +1,7 @@
 """Runs steps on the fused executor: each becomes a `BatchInfo`, and most are graphs."""
 
 import math
+from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,23 +12,28 @@ from hfaccel.cache.batch_info import (
     BatchInfo,
     Phase,
     pack_metadata,
+    pack_node_states,
     pack_states,
+    set_seq_lens,
     view_metadata,
     view_states,
 )
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.cache.shared_prefix import mark_shared_prefixes
-from hfaccel.engine import drafts, graph_capture, step_graph
+from hfaccel.engine import graph_capture, step_graph
 from hfaccel.engine.blocks import Blocks
-from hfaccel.engine.graphs import Graphs
+from hfaccel.engine.drafts import costs
+from hfaccel.engine.graphs import Graphs, remember
 from hfaccel.engine.prompt_inputs import prompt_inputs
-from hfaccel.engine.runner import Batch, Runner, Step
+from hfaccel.engine.runner import Batch, Runner, Step, TreeOutput
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.step_graph import GraphInputs, GraphShape, StepGraph, padded_size
 from hfaccel.errors import Uncapturable, Unsupported
 from hfaccel.executors.base import Executor
-from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, VarlenMetadata
+from hfaccel.kernels.attention.paged_kv import VarlenMetadata
 from hfaccel.kernels.delta_rule.state import StateMetadata
+from hfaccel.kernels.drafts.nodes import MAX_REACH, Trees
+from hfaccel.kernels.drafts.table import CandidateTable
 from hfaccel.kernels.runtime import ceil_div, joined_ranges, upload
 
 
@@ -43,10 +49,19 @@ class PagedRunner(Runner):
     """See `Runner`."""
 
     executor_name = "fused"
+    queues_trees = True
     memory: Blocks
     _prepared: _PreparedSteps
 
-    def __init__(self, executor: Executor, graphs: Graphs, prefix_tree: PrefixTree | None) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        graphs: Graphs,
+        prefix_tree: PrefixTree | None,
+        candidates: dict[Hashable, CandidateTable],
+    ) -> None:
+        """The last three are the model's, and outlive the runner."""
+        self._candidates = candidates
         self.executor = executor
         self.memory = Blocks(executor, prefix_tree)
         self.device = executor.device
@@ -119,35 +134,77 @@ class PagedRunner(Runner):
         buffers = [steps[step.number] for steps in metadata]
         packed = self._packed(tokens.to(self.device))
         inputs = GraphInputs(shape, packed, cos_sin[step.number], buffers)
-        output, is_logits = self._replay(inputs) if self.uses_graphs else self._run(batch, inputs)
-        output = output.view(*tokens.shape[:2], -1)
-        return output if is_logits else self.executor.compute_logits(output)
+        return self._logits_of(batch, inputs, tokens.shape[:2])
 
-    def draft_costs(self) -> drafts.DraftCosts | None:
-        return drafts.draft_costs(self.executor)
+    def run_trees(self, step: Step, trees: Trees) -> TreeOutput:
+        executor = self.executor
+        batch = step.decodes
+        assert batch is not None
+        count = int(batch.query_lens.sum())
+        num_padded = len(trees.records) if self.uses_graphs else count
+        trees = Trees(trees.records[:num_padded]).to(self.device)
+        least_lens = np.array([[x.seq_len + 1 for x in batch.sequences]]).repeat(
+            batch.query_lens, 1
+        )
+        uploaded, shares = self._step_metadata(batch, least_lens, num_padded)
+        metadata = [steps[0] for steps in uploaded]
+        for buffer, group in zip(metadata, executor.cache_groups, strict=True):
+            set_seq_lens(buffer, group, trees.seq_lens)
+        states = []
+        for index, pool in enumerate(self.memory.kv_cache.state_pools):
+            sources = pool.addresses[[x.states[index].newest(x.seq_len) for x in batch.sequences]]
+            states.append(pool.slabs[0].new_empty(count, *pool.layout.block_shape()))
+            packed = pack_node_states(sources.repeat(batch.query_lens), states[-1], num_padded)
+            metadata.append(upload(packed, pool.layout.device))
+        nodes = Trees(trees.records[:count])
+        positions = [x.positions_of(x.seq_len, x.seq_len + MAX_REACH) for x in batch.sequences]
+        cos_sin = executor.verify_cos_sin(np.concatenate(positions)).index_select(0, nodes.places)
+        max_keys = step_graph.padded_keys(executor, least_lens + MAX_REACH)
+        shape = GraphShape(Phase.VERIFY, num_padded, shares, max_keys, has_trees=True)
+        inputs = GraphInputs(shape, self._packed(nodes.tokens[None]), cos_sin, metadata, trees)
+        return TreeOutput(self._logits_of(batch, inputs, (1, count))[0], states)
+
+    def draft_costs(self) -> costs.DraftCosts | None:
+        return costs.draft_costs(self.executor, self.uses_graphs)
 
     def max_draft(self, sequence: Sequence) -> float:
-        """With a small sliding window, a draft that ran into the next block would add much KV."""
-        windows = (group.spec.sliding_window or math.inf for group in self.executor.cache_groups)
-        if min(windows) >= 2 * BLOCK_SIZE:
-            return math.inf
-        return BLOCK_SIZE - sequence.seq_len % BLOCK_SIZE - 1
+        """The device knows nothing of gaps in a window, nor where the host will end a path."""
+        needs_last_state = sequence.states and sequence.request.keeps_kv
+        return 0 if sequence.gaps or needs_last_state else math.inf
+
+    def candidate_table(self, device: torch.device) -> CandidateTable:
+        """Where drafts can change the rounding, an answer must not depend on earlier calls."""
+        key = (device, self.vocab_size)
+        if not self.executor.keeps_bits:
+            return super().candidate_table(device)
+        table = self._candidates.get(key) or super().candidate_table(device)
+        return remember(self._candidates, key, table, 1)
 
     def take_over(self, earlier: Runner) -> None:
         if not (isinstance(earlier, PagedRunner) and self.executor.suits(earlier.memory.kv_cache)):
             raise Unsupported("the dtype, device or layers have changed; restart the manager")
         self.memory.take_over(earlier.memory)
 
+    def _logits_of(self, batch: Batch, inputs: GraphInputs, shape: tuple[int, ...]) -> Tensor:
+        output, is_logits = self._replay(inputs) if self.uses_graphs else self._run(batch, inputs)
+        output = output.view(*shape, -1)
+        return output if is_logits else self.executor.compute_logits(output)
+
     def _run(self, batch: Batch, inputs: GraphInputs) -> tuple[Tensor, bool]:
-        phase, num_tokens, shares, _ = inputs.shape
+        phase, num_tokens, shares, *_ = inputs.shape
         pools = self.memory.kv_cache.pools
         sizes = (num_tokens, len(batch.sequences))
         attention = [
             view_metadata(buffer, pool.group, *sizes, pool.storage, shares_prefixes=shares)
             for buffer, pool in zip(inputs.metadata, pools, strict=False)
         ]
-        states = _view_states(batch, inputs.metadata[len(pools) :])
+        num_seqs = num_tokens if inputs.trees else len(batch.sequences)
+        states = _view_states(batch, inputs.metadata[len(pools) :], num_seqs)
         batch_info = BatchInfo(phase, inputs.cos_sin, attention, states)
+        if trees := inputs.trees:
+            batch_info = batch_info.with_trees(
+                {x: trees.to(x) for x in self.executor.stage_devices}
+            )
         return self.executor.forward(inputs.tokens.clone(), batch_info), False
 
     def _replay(self, inputs: GraphInputs) -> tuple[Tensor, bool]:
@@ -204,7 +261,7 @@ class PagedRunner(Runner):
             varlen = _varlen_metadata(batch, group.spec.sliding_window)
             attention.append(view_metadata(buffer, group, *sizes, storage, varlen, num_kv_tokens))
         buffers = [steps[0] for steps in _upload_states(batch, len(batch.sequences))]
-        return BatchInfo(phase, cos_sin, attention, _view_states(batch, buffers))
+        return BatchInfo(phase, cos_sin, attention, _view_states(batch, buffers, sizes[1]))
 
     def _prepare(self, batch: Batch) -> _PreparedSteps:
         executor = self.executor
@@ -217,13 +274,19 @@ class PagedRunner(Runner):
             phase = Phase.VERIFY
             cos_sin = executor.verify_cos_sin(_positions(batch))[None]
         num_padded = padded_size(num_tokens) if self.uses_graphs else num_tokens
+        metadata, shares = self._step_metadata(batch, seq_lens, num_padded)
+        shape = GraphShape(phase, num_padded, shares, step_graph.padded_keys(executor, seq_lens))
+        return _PreparedSteps(shape, [*metadata, *_upload_states(batch, num_padded)], cos_sin)
+
+    def _step_metadata(
+        self, batch: Batch, seq_lens: np.ndarray, num_padded: int
+    ) -> tuple[list[Tensor], bool]:
+        """Upload each cache group's. Also says whether any tokens share a prefix."""
         packed = self._pack_metadata(batch, seq_lens, num_padded)
         shares = False
-        for buffers, group in zip(packed, executor.cache_groups, strict=True):
-            shares |= mark_shared_prefixes(buffers, group, num_tokens, num_padded)
-        metadata = [*self._upload_metadata(packed), *_upload_states(batch, num_padded)]
-        shape = GraphShape(phase, num_padded, shares, step_graph.padded_keys(executor, seq_lens))
-        return _PreparedSteps(shape, metadata, cos_sin)
+        for buffers, group in zip(packed, self.executor.cache_groups, strict=True):
+            shares |= mark_shared_prefixes(buffers, group, seq_lens.shape[1], num_padded)
+        return self._upload_metadata(packed), shares
 
     def _pack_metadata(
         self, batch: Batch, seq_lens: np.ndarray, num_padded: int
@@ -250,9 +313,9 @@ def _upload_states(batch: Batch, num_padded: int) -> list[Tensor]:
     return uploaded
 
 
-def _view_states(batch: Batch, buffers: list[Tensor]) -> list[StateMetadata]:
+def _view_states(batch: Batch, buffers: list[Tensor], count: int) -> list[StateMetadata]:
     return [
-        view_states(buffer, table.pool.group, len(batch.sequences), table.pool.storage)
+        view_states(buffer, table.pool.group, count, table.pool.storage)
         for buffer, table in zip(buffers, batch.sequences[0].states, strict=True)
     ]
 

@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 
 from hfaccel.cache.budget import Budget
-from hfaccel.engine.drafts import DraftCosts
+from hfaccel.engine.drafts.costs import DraftCosts
 from hfaccel.engine.sequence import Sequence
 from hfaccel.guards import Guard
+from hfaccel.kernels.drafts.nodes import Trees
+from hfaccel.kernels.drafts.table import CandidateTable
 
 
 class Batch(NamedTuple):
@@ -21,6 +23,8 @@ class Batch(NamedTuple):
     sequences: list[Sequence]
     query_lens: np.ndarray  # Each one's new tokens per pass.
     num_steps: int = 1
+    # For trees: how many more tokens of each may get KV, with those of a pass that is unread.
+    reach: np.ndarray | None = None
 
     def num_outputs(self) -> np.ndarray:
         """Count, for each sequence, the chunk's last tokens whose hidden states are wanted."""
@@ -36,6 +40,11 @@ class Step(NamedTuple):
     # For a prompt that this pass completes, the sequences that repeat it.
     copies: dict[Sequence, list[Sequence]] = {}  # noqa: RUF012 - never written to
     number: int = 0  # Among the steps of `decodes`.
+
+
+class TreeOutput(NamedTuple):
+    logits: Tensor  # [nodes, vocab_size]
+    states: list[Tensor]  # Per group of recurrent layers, a block for each node.
 
 
 class Memory(ABC):
@@ -85,9 +94,17 @@ class Memory(ABC):
     def offer(self, sequence: Sequence) -> None:
         """Let the prefix cache, if there is one, take the sequence's KV."""
 
-    def accept(self, sequence: Sequence) -> None:
-        """Count one more token of the latest draft as computed."""
-        sequence.seq_len += 1
+    def move_kv(self, sequences: list[Sequence], accepted: Tensor) -> None:
+        """Queue the move of accepted nodes' KV to its place. Only trees that branch need it."""
+
+    def keep_states(
+        self, sequences: list[Sequence], accepted: Tensor, states: list[Tensor], sizes: np.ndarray
+    ) -> None:
+        """Queue a copy of the recurrent state after each row's last accepted node."""
+
+    def accept(self, sequence: Sequence, count: int) -> None:
+        """Count so many nodes as computed, of the oldest pass whose paths were kept."""
+        sequence.seq_len += count
 
     @abstractmethod
     def share(self, sequence: Sequence, source: Sequence) -> None:
@@ -125,6 +142,7 @@ class Runner(ABC):
     guards: list[Guard]  # Of the code that it stands in for.
     executor_name: str
     notes: list[str]  # What costs speed, for the report.
+    queues_trees = False  # `run_trees` does not read them on the host.
 
     @property
     @abstractmethod
@@ -149,8 +167,7 @@ class Runner(ABC):
     def run_step(self, step: Step, tokens: Tensor) -> Tensor:
         """Run a step without prompts. Returns logits [sequences, query_len, vocab_size].
 
-        `tokens` are ids [sequences, query_len], or their embeddings. If the sequences' query
-        lengths differ, they are packed into one row, and so are the logits.
+        `tokens` are ids [sequences, query_len], or their embeddings.
         """
 
     @abstractmethod
@@ -167,11 +184,14 @@ class Runner(ABC):
 
     @abstractmethod
     def max_draft(self, sequence: Sequence) -> float:
-        """Return the longest draft that may follow the sequence's newest token."""
+        """Return the most drafts that may follow the sequence's newest token."""
 
-    def vet_draft(self, sequence: Sequence, token: int, draft: list[int]) -> list[int]:
-        """Return as much of a draft as the next step can verify after `token`."""
-        return draft
+    @abstractmethod
+    def run_trees(self, step: Step, trees: Trees) -> TreeOutput | None:
+        """Run a step's drafts, of which it may clear the last. None if it cannot take any."""
+
+    def candidate_table(self, device: torch.device) -> CandidateTable:
+        return CandidateTable.empty(self.vocab_size, device)
 
     @abstractmethod
     def take_over(self, earlier: "Runner") -> None:

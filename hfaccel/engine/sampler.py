@@ -13,6 +13,7 @@ from hfaccel.kernels.runtime import launching_on, upload
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 
 INVALID_SCORES = "probability tensor contains either `inf`, `nan` or element < 0"  # As torch says.
+NO_PENALTY = np.iinfo(np.int32).max  # An id that only fills space among the penalised ones.
 
 
 class Scores(NamedTuple):
@@ -27,6 +28,7 @@ class Sampler:
     """Keeps its rows' stop flags and penalised tokens on the device, from one step to the next."""
 
     all_rows: Tensor  # Counts through the rows of `start`.
+    vocab_size: int  # Of the latest scores.
 
     def __init__(self, device: torch.device, params: SamplingParams, do_sample: bool) -> None:
         """Like stock, it samples on the device of the ids, and so from that device's generator."""
@@ -66,6 +68,7 @@ class Sampler:
         result, to finish those too.
         """
         values = scores.values.to(self.device).contiguous()
+        self.vocab_size = values.shape[1]
         if self._penalised is not None:
             self._seen_tokens = self._mark(self._penalised, values.shape[1])
             self._penalised = None

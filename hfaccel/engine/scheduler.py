@@ -129,12 +129,16 @@ class Scheduler:
             decoding, prefilling = self.sort_running()
         return self._schedule_if_stuck()
 
-    def schedule_tokens(self, query_lens: list[int]) -> Step | None:
-        """Plan a pass of so many tokens for each running sequence. None if they do not fit."""
-        self._next_step = None
-        self.memory.evict(self.running)
-        step = Step(Batch(self.running.copy(), np.array(query_lens)))
-        if not self._has_room(step):
+    def schedule_tokens(self, count: int) -> Step:
+        """Plan a pass of so many tokens for each running sequence."""
+        step = self._step_for_all(np.full(len(self.running), count))
+        self.memory.reserve(step)
+        return step
+
+    def schedule_trees(self, sizes: np.ndarray, reach: np.ndarray) -> Step | None:
+        """Plan a pass of drafts; see `Batch`. None if they do not fit."""
+        step = self._step_for_all(sizes, reach)
+        if not self.memory.make_room(step):
             return None
         self.memory.reserve(step)
         return step
@@ -235,6 +239,11 @@ class Scheduler:
         chunks, repeats = self._fill(prefilling, max_tokens - len(decoding))
         copies = {x: repeats[x] for x, count in chunks.items() if count == x.num_missing}
         return Step(decodes, Batch(list(chunks), np.array([*chunks.values()])), copies)
+
+    def _step_for_all(self, query_lens: np.ndarray, reach: np.ndarray | None = None) -> Step:
+        self.replan()
+        self.memory.evict(self.running)
+        return Step(Batch(self.running.copy(), query_lens, reach=reach))
 
     def _with_later_steps(self, step: Step) -> Step:
         """Reserve several decode steps at once. No waiting sequence is admitted during those.

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from hfaccel.cache.block_table import BlockTable
 from hfaccel.cache.recurrent_state import StateTable
-from hfaccel.engine.drafts import Drafter
+from hfaccel.engine.drafts.repeats import Repeats
 from hfaccel.engine.sampler import Sampler
 from hfaccel.engine.usage import Usage
 
@@ -96,7 +96,7 @@ class Sequence:
     shown_prompt: np.ndarray | None = None
     logprobs: list[float] = field(default_factory=list)
     logits: Tensor | None = None  # For `notify` to take. They stay while the owner is awaited.
-    drafter: Drafter | None = None
+    repeats_itself: Repeats | None = None  # Set once it may draft. It has to see every token.
     is_done: bool = False
     error: BaseException | None = None
 
@@ -160,7 +160,7 @@ class Sequence:
         self.request = NO_REQUEST
         self.slot = NO_SLOT
         self.is_done = False
-        self.shown_prompt = self.drafter = self.error = None
+        self.shown_prompt = self.repeats_itself = self.error = None
 
     def share_kv(self, other: Sequence) -> None:
         """Take the other's blocks, which are copied when either writes to them."""
@@ -185,6 +185,7 @@ class Sequence:
             table.truncate(seq_len)
         for state in self.states:
             state.keep_only(seq_len)
+            state.drop_ahead()
 
     def truncate(self, num_tokens: int) -> None:
         """Forget the tokens after the first `num_tokens`."""

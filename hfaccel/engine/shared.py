@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.engine import Engine
 from hfaccel.engine.sampler import Sampler, Scores
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.worker import Worker
@@ -25,13 +24,13 @@ class SharedWorkers:
 
     @contextmanager
     def join(
-        self, key: Hashable, new_engine: Callable[[], Engine], sequences: list[Sequence]
+        self, key: Hashable, new_worker: Callable[[], Worker], sequences: list[Sequence]
     ) -> Iterator[Worker]:
         """Run sequences on the worker of the calls with this key. They end with the context."""
         with self._lock:
             worker = self._workers.get(key)
             if worker is None or worker.has_ended:
-                worker = self._workers[key] = Worker(new_engine())
+                worker = self._workers[key] = new_worker()
                 worker.start()
             worker.add({id(sequences): sequences})
         try:

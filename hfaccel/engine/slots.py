@@ -7,32 +7,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hfaccel.engine.sampler import Sampler, Scores
+from hfaccel.engine.sampler import NO_PENALTY, Sampler, Scores
 from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels.runtime import start_reading, upload
 from hfaccel.kernels.sampling.sampler import filtered_scores
 
-_NO_TOKEN = np.iinfo(np.int32).max
-
 
 class Slots(NamedTuple):
-    """The tokens to choose. A sequence with a draft has a slot after each of its tokens too.
+    """The tokens to choose.
 
     An object for each slot would make Python collect garbage every few hundred passes.
     """
 
     sequences: list[Sequence]
     logit_rows: list[int]
-    drafts: list[abc.Sequence[int]]  # The draft's tokens before each slot.
 
     @classmethod
     def one_each(cls, sequences: list[Sequence]) -> "Slots":
-        return cls(list(sequences), list(range(len(sequences))), [()] * len(sequences))
+        return cls(list(sequences), list(range(len(sequences))))
 
-    def add(self, sequence: Sequence, logit_row: int, draft: abc.Sequence[int] = ()) -> None:
+    def add(self, sequence: Sequence, logit_row: int) -> None:
         self.sequences.append(sequence)
         self.logit_rows.append(logit_row)
-        self.drafts.append(draft)
 
     def take(self, places: list[int]) -> "Slots":
         return Slots._make([column[place] for place in places] for column in self)
@@ -77,15 +73,14 @@ def _sample_alike(
     device = sampler.device
     logits = logits.to(device)
     rows = [sequence.row for sequence in slots.sequences]
-    if rows != sampler.rows or any(slots.drafts):
+    if rows != sampler.rows:
         has_penalty = sampler.params.penalty != 1
         sampler.start(rows, _shown_ids(slots, earlier, device) if has_penalty else None)
     is_in_order = slots.logit_rows == list(range(len(rows)))
     logit_rows = sampler.all_rows if is_in_order else upload(np.array(slots.logit_rows), device)
     noise = None
     if sampler.noise or sampler.processors:
-        pairs = zip(slots.sequences, slots.drafts, strict=True)
-        steps = np.array([sequence.num_answered + len(draft) for sequence, draft in pairs])
+        steps = np.array([sequence.num_answered for sequence in slots.sequences])
     if sampler.processors:
         logits = logits[logit_rows].float()
         logit_rows = sampler.all_rows
@@ -97,8 +92,6 @@ def _sample_alike(
     if sampler.noise:
         noise = sampler.noise.draw(steps, np.array(rows), logits.shape[1])
     status = sampler.sample(Scores(logits, logit_rows), noise)
-    if any(slots.drafts):
-        sampler.rows = None
     if not sampler.with_logprobs:
         return status, None
     scores = filtered_scores(
@@ -108,15 +101,13 @@ def _sample_alike(
 
 
 def _shown_ids(slots: Slots, earlier: Sampled | None, device: torch.device) -> Tensor:
-    """Return the ids before each slot, [slots, columns]. `_NO_TOKEN` fills any space."""
+    """Return the ids before each slot, [slots, columns]. `NO_PENALTY` fills any space."""
     known = [sequence.shown_ids() for sequence in slots.sequences]
     late = [(i, len(known[i]), x.slot) for i, x in enumerate(slots.sequences) if x.slot >= 0]
-    lengths = [len(own) + len(draft) for own, draft in zip(known, slots.drafts, strict=True)]
-    width = max([*lengths, *(column + 1 for _, column, _ in late)])
-    ids = np.full((len(known), width), _NO_TOKEN, np.int32)
-    for own, shown, draft in zip(ids, known, slots.drafts, strict=True):
+    width = max([*map(len, known), *(column + 1 for _, column, _ in late)])
+    ids = np.full((len(known), width), NO_PENALTY, np.int32)
+    for own, shown in zip(ids, known, strict=True):
         own[: len(shown)] = shown
-        own[len(shown) : len(shown) + len(draft)] = draft
     on_device = upload(ids, device).long()
     if late and earlier:
         places, columns, sources = upload(np.array(late).T, device)

@@ -19,6 +19,7 @@ from hfaccel.cache.batch_info import BatchInfo, Phase, view_metadata, view_state
 from hfaccel.engine.graph_capture import Graph
 from hfaccel.engine.graphs import Graphs
 from hfaccel.executors.base import Executor
+from hfaccel.kernels.drafts.nodes import Trees
 from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 
 MAX_CAPTURED_LOGIT_ROWS = 64  # A graph keeps its output, so larger ones stop before the head.
@@ -55,6 +56,7 @@ class GraphShape(NamedTuple):
     num_padded: int  # Tokens, with the padding rows.
     shares_prefixes: bool = False  # See `shared_prefix`.
     max_keys: int = 0  # See `padded_keys`.
+    has_trees: bool = False
 
 
 class GraphInputs(NamedTuple):
@@ -62,6 +64,7 @@ class GraphInputs(NamedTuple):
     tokens: Tensor  # Packed ids or embeddings.
     cos_sin: Tensor
     metadata: list[Tensor]  # Per cache group, then per state group. See `batch_info`.
+    trees: Trees | None = None
 
 
 class _StageGraph:
@@ -107,7 +110,7 @@ class StepGraph:
     """A captured step, with the buffers that it reads and writes."""
 
     def __init__(self, executor: Executor, inputs: GraphInputs) -> None:
-        phase, size, shares, max_keys = inputs.shape
+        phase, size, shares, max_keys, has_trees = inputs.shape
         num_seqs = 1 if phase is Phase.PREFILL else size
         # With room for the block tables to grow. Each is on its own layers' device.
         self.metadata = [
@@ -123,6 +126,8 @@ class StepGraph:
         self.has_head = executor.head_is_capturable and is_small
         cos_sin = inputs.cos_sin.new_empty(size, *inputs.cos_sin.shape[1:])
         step = BatchInfo(phase, cos_sin, attention, states)
+        self._trees = {x: Trees.empty(size, x) for x in executor.stage_devices if has_trees}
+        step = step.with_trees(self._trees) if has_trees else step
         self._stages = [
             _StageGraph(executor, stage, step, max_keys, self.has_head)
             for stage in range(len(executor.stage_devices))
@@ -143,6 +148,9 @@ class StepGraph:
         first, *later = self._stages
         for given, buffer in zip(inputs.metadata, self.metadata, strict=True):
             buffer[: given.shape[0]] = given
+        if inputs.trees:
+            for trees in self._trees.values():
+                trees.records.copy_(inputs.trees.records)
         for stage in self._stages:
             stage.cos_sin[:count] = inputs.cos_sin
         if inputs.tokens.ndim == 1:

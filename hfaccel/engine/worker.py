@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from hfaccel.engine.drafts.speculation import speculation_for
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.free_loop import FreeLoop
 from hfaccel.engine.sequence import Sequence
@@ -28,9 +29,9 @@ _RUNNING: set["Worker"] = set()
 class Worker:
     """Only the worker's thread touches the loop, unless that thread is paused."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, speculate: bool) -> None:
         """The thread launches on the caller's stream, and so sees the caller's writes."""
-        self.loop = FreeLoop(engine)
+        self.loop = FreeLoop(engine, speculation_for(engine) if speculate else None)
         self.jobs: dict[
             Hashable, list[Sequence]
         ] = {}  # Calls or requests. Their owners remove them.

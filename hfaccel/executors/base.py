@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +13,14 @@ from hfaccel.cache.kv_cache import KVCache
 from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.distributed.ranks import Ranks
 from hfaccel.guards import Guard
+
+
+class Work(NamedTuple):
+    """How many weights the layers and the head have."""
+
+    dense: int
+    in_experts: int
+    routed: float  # The share of the experts that a token takes.
 
 
 class Executor(ABC):
@@ -31,7 +40,7 @@ class Executor(ABC):
     hidden_size: int
     embedding_size: int  # Above `hidden_size` if a token also has an input for each layer.
     cache_groups: tuple[CacheGroup, ...]
-    state_groups: tuple[StateGroup, ...]  # Recurrent layers. They cannot verify a draft.
+    state_groups: tuple[StateGroup, ...]  # Recurrent layers.
     ranks: Ranks
 
     # Every address and constant that the stages' CUDA graphs would build in. None if they cannot
@@ -81,6 +90,10 @@ class Executor(ABC):
     @property
     def has_sliding_window(self) -> bool:
         return any(group.spec.sliding_window is not None for group in self.cache_groups)
+
+    @property
+    @abstractmethod
+    def work(self) -> Work: ...
 
     def suits(self, kv_cache: KVCache) -> bool:
         """Whether the cache's blocks are laid out as its own."""

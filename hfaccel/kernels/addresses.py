@@ -16,7 +16,8 @@ _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def can_write_on(device: torch.device) -> bool:
     """On a GPU, torch's deterministic `index_put_` would first copy the whole view."""
-    return device.type == "cpu" or not torch.are_deterministic_algorithms_enabled()
+    is_free = device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+    return device.type == "cpu" or is_free
 
 
 class Vectors:
@@ -28,13 +29,13 @@ class Vectors:
     def __init__(self, size: int, dtype: torch.dtype, device: torch.device) -> None:
         self.num_bytes = size * dtype.itemsize
         self._dtype = dtype
+        self._spare = torch.zeros(size, dtype=dtype, device=device)
         self._word = word = _WORDS[math.gcd(self.num_bytes, 8)]  # Wider ones are copied faster.
         memory = torch._C._construct_storage_from_data_pointer(
-            _FIRST_ADDRESS, device, _NUM_ADDRESSES + self.num_bytes
+            _FIRST_ADDRESS, self._spare.device, _NUM_ADDRESSES + self.num_bytes
         )
         shape = (_NUM_ADDRESSES // word.itemsize, self.num_bytes // word.itemsize)
         self._rows = torch.empty(0, dtype=word, device=device).set_(memory, 0, shape, (1, 1))
-        self._spare = torch.zeros(size, dtype=dtype, device=device)
 
     def rows_of(self, addresses: Tensor, is_live: Tensor) -> Tensor:
         """Turn addresses into an index. Those that are not live get a spare vector's."""

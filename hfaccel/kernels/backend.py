@@ -13,6 +13,7 @@ from hfaccel.kernels.attention.prefill_reference import prefill_attention_refere
 from hfaccel.kernels.delta_rule.decode import decode_delta_rule
 from hfaccel.kernels.delta_rule.prefill import prefill_delta_rule
 from hfaccel.kernels.delta_rule.reference import delta_rule_reference
+from hfaccel.kernels.drafts import accept, table, trees
 from hfaccel.kernels.latent_attention.decode import decode_latent_attention
 from hfaccel.kernels.latent_attention.prefill import prefill_latent_attention
 from hfaccel.kernels.latent_attention.reference import latent_attention_reference
@@ -37,6 +38,10 @@ class Backend(NamedTuple):
     reorder_kv: Callable[..., None]
     next_tokens: Callable[..., Tensor]
     checksums: Callable[[Sequence[Tensor]], Tensor]
+    draft_trees: Callable[..., None]
+    learn_candidates: Callable[..., None]
+    accept_paths: Callable[..., Tensor]
+    move_kv: Callable[..., None]
 
 
 TORCH = Backend(
@@ -55,6 +60,10 @@ TORCH = Backend(
     reorder.reorder_kv_reference,
     sampler.next_tokens_reference,
     checksum.checksums_without_triton,
+    trees.draft_trees_reference,
+    table.learn_candidates_reference,
+    accept.accept_paths_reference,
+    accept.move_kv_reference,
 )
 TRITON = Backend(
     "triton",
@@ -72,6 +81,10 @@ TRITON = Backend(
     reorder.reorder_kv,
     sampler.next_tokens,
     checksum.checksums,
+    trees.draft_trees,
+    table.learn_candidates,
+    accept.accept_paths,
+    accept.move_kv,
 )
 
 

@@ -32,6 +32,11 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     return triton.jit(do_not_specialize=varying)
 
 
+def constant(value: int) -> Any:
+    """Wrap a module's number so that kernels can read it. It indexes as the number does."""
+    return value if triton is None else tl.constexpr(value)
+
+
 def at_compile_time(function: Callable[..., Any]) -> Any:
     """Decorate plain Python that a kernel calls with constants."""
     return function if triton is None else triton.constexpr_function(function)

@@ -10,6 +10,7 @@ import transformers
 
 import hfaccel
 from hfaccel.distributed.ranks import Ranks
+from hfaccel.engine.drafts.speculation import speculation_for
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.free_loop import FreeLoop
 from hfaccel.engine.paged_runner import PagedRunner
@@ -70,7 +71,8 @@ def test_rows_that_come_and_go_at_random(seed, executor, request, free_drafts):
     hfaccel.patch(model, executor=executor, **options)
     runner = batching_runner(PATCH_STATES[model], model, transformers.ContinuousBatchingConfig())
     runner.memory.open_prefix_cache()
-    loop = FreeLoop(Engine(runner, rows_may_wait=True, speculate=True))
+    engine = Engine(runner, rows_may_wait=True)
+    loop = FreeLoop(engine, speculation_for(engine))
     greedy = Sampler(runner.device, SamplingParams(), do_sample=False)
     scheduler = loop.scheduler
     scheduler.max_rows, scheduler.max_tokens = draw.choice([2, 5, 99]), draw.choice([20, 100, 8192])

@@ -1,4 +1,4 @@
-"""Drafts from the call's own tokens: fewer steps, and nothing else that a caller could notice."""
+"""Drafts: fewer steps, and nothing else that a caller could notice."""
 
 import copy
 
@@ -8,8 +8,15 @@ import torch
 import transformers
 
 import hfaccel
-from hfaccel.engine import drafts
-from hfaccel.engine.drafts import Acceptance, DraftCosts, Drafter, draft_lengths
+from hfaccel.engine.drafts import forest
+from hfaccel.engine.drafts.costs import DraftCosts
+from hfaccel.engine.drafts.repeats import Acceptance, Repeats
+from hfaccel.engine.drafts.sizing import TreeSizer
+from hfaccel.engine.engine import Engine
+from hfaccel.engine.sequence import Request, Sequence
+from hfaccel.engine.usage import Usage
+from hfaccel.executors.fused import bits
+from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.changes import FOLLOWED, LEFT_TO_STOCK, calling
 from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (
@@ -18,6 +25,7 @@ from tests.helpers.pairs import (
     Pair,
     RecordingStreamer,
     build_model,
+    build_pair,
     check_scenario,
     generate,
     new_tokens,
@@ -25,7 +33,6 @@ from tests.helpers.pairs import (
     rng_state,
 )
 
-ESTIMATE_COSTS = drafts._estimate_costs
 LONG = {"max_new_tokens": 70}
 SAMPLED = {"do_sample": True, "temperature": 0.1}  # Most drafts are right, and some are not.
 pytestmark = pytest.mark.usefixtures("graphs", "free_drafts")
@@ -150,55 +157,187 @@ def test_the_prefix_cache_gets_only_accepted_tokens():
     assert hfaccel.report(pair.fast).prefill_tokens == 1
 
 
-@pytest.mark.parametrize("case", ["recurrent", "many rows"])
-def test_where_there_are_no_drafts(case):
-    pair = repeating("qwen3_5" if case == "recurrent" else "llama")
-    inputs = prompts(*[9] * (1 if case == "recurrent" else 17))
-    assert steps_saved(pair, lambda x: generate(x, **inputs, max_new_tokens=40)) == 0
+FREE_FAMILIES = ["llama", "gemma3", "gemma4", "qwen3_moe", "deepseek_v3", "qwen3_5"]
+FREE_OPTIONS = {
+    "greedy": {},
+    "sampled": {"do_sample": True, "top_k": 8, "repetition_penalty": 1.3, "eos_token_id": 13},
+    "in step": WITH_LOGITS,
+}
 
 
-@pytest.mark.parametrize("options", [{}, RETURNED], ids=["in step", "apart"])
-def test_on_a_gpu_only_a_lone_row_drafts(options, steps, monkeypatch):
-    def on_a_gpu(executor):
-        on_the_card = copy.copy(executor)
-        on_the_card.device = torch.device("cuda")
-        return ESTIMATE_COSTS(on_the_card)._replace(step=0, token=1e-3)
+def few_words(family="llama", **options):
+    """It does not repeat itself, but nearly all its tokens are among a few."""
+    pair = build_pair(family, **TINY.get(family, {}))
+    for model in pair:
+        model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight.detach().clone())
+        model.lm_head.weight.data[12:] *= 0.2
+    hfaccel.patch(pair.fast, **options)
+    return pair
 
-    monkeypatch.setattr(drafts, "_estimate_costs", on_a_gpu)
-    pair, inputs = repeating(), prompts(9, 5, 7)
-    first, second, last = map(set, new_tokens(pair.stock, inputs, **LONG))
-    ends = list((first | second) - last)  # The last row goes on alone.
-    check_scenario(pair, lambda x: generate(x, **inputs, **LONG, **options, eos_token_id=ends))
-    assert min(steps) == (1, 1) and {tokens for _, tokens in steps} == {1}
-    assert steps_saved(pair, lambda x: generate(x, **prompts(9), **LONG, **options)) > 9
+
+@pytest.mark.parametrize("family", FREE_FAMILIES)
+@pytest.mark.parametrize("options", FREE_OPTIONS.values(), ids=FREE_OPTIONS)
+def test_text_that_does_not_repeat(family, options):
+    assert (
+        steps_saved(few_words(family), lambda x: generate(x, **prompts(9), **LONG, **options)) > 5
+    )
+
+
+@pytest.mark.parametrize("family", FREE_FAMILIES)
+def test_a_batch_whose_rows_end_one_by_one(family, steps):
+    options = FREE_OPTIONS["sampled"] | {"eos_token_id": 5, "max_new_tokens": 40}
+    pair = few_words(family)
+    check_scenario(pair, lambda x: (generate(x, **prompts(9, 4, 6, 2), **options), rng_state()))
+    assert len({rows for rows, size in steps if size > 1}) > 1
+
+
+def test_trees_without_graphs(monkeypatch):
+    monkeypatch.setattr("hfaccel.engine.graph_capture.works_on", lambda device: False)
+    for family in ("gemma3", "qwen3_5"):
+        scenario = lambda x: generate(x, **prompts(9, 3), **LONG)  # noqa: E731
+        assert steps_saved(few_words(family), scenario) > 5
+
+
+def test_a_pass_is_queued_before_the_one_before_is_read(monkeypatch):
+    unread, launch_trees = [], Engine.launch_trees
+
+    def recording(self, step, trees):
+        (sequence,) = step.decodes.sequences
+        unread.append(int(trees.seq_lens[0]) - 1 - sequence.seq_len)
+        return launch_trees(self, step, trees)
+
+    monkeypatch.setattr(Engine, "launch_trees", recording)
+    check_scenario(few_words(), lambda x: generate(x, **prompts(9), **LONG))
+    assert min(unread[1:-2]) == 1 and max(unread) > 1
+
+
+def test_a_text_that_outgrows_the_devices_copy(monkeypatch):
+    monkeypatch.setattr(forest, "MAX_GROWTH", 80)
+    options = {"max_new_tokens": 200, "do_sample": True, "top_k": 2}
+    assert steps_saved(few_words(), lambda x: generate(x, **prompts(9), **options)) > 9
+
+
+def test_recurrent_state_is_returned_whole():
+    pair = few_words("qwen3_5")
+    for options in (RETURNED, WITH_LOGITS):
+        stop = {"eos_token_id": new_tokens(pair.stock, prompts(9), **LONG)[0][-1]} | options
+        check_scenario(pair, lambda x, stop=stop: generate(x, **prompts(9), **LONG, **stop))
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_generate_batch_has_the_same_tokens_in_fewer_steps(do_sample):
+    config = transformers.GenerationConfig(max_new_tokens=50, do_sample=do_sample, top_k=3)
+    model, results = few_words().fast, []
+    for speculate in (False, True):
+        hfaccel.patch(model, speculate=speculate)
+        batching = transformers.ContinuousBatchingConfig(seed=3)
+        outputs = model.generate_batch(
+            [[3, 4, 5], [6, 7]] * 2, config, batching, progress_bar=False
+        )
+        results.append(
+            ([x.generated_tokens for x in outputs.values()], hfaccel.report(model).steps)
+        )
+    (plain, num_steps), (drafted, num_passes) = results
+    assert plain == drafted and num_passes < num_steps - 5
+    assert (plain[0] != plain[2]) == do_sample
+
+
+@pytest.mark.parametrize("keeps_bits", [True, False])
+def test_the_table_outlives_a_call_only_where_drafts_change_no_bit(keeps_bits, monkeypatch):
+    monkeypatch.setattr(bits, "why_bits_vary", lambda *_, **__: None if keeps_bits else "a test")
+    pair, counts = build_pair(), []
+    for _ in range(3):
+        counts.append(steps_saved(pair, lambda x: generate(x, **prompts(9), **LONG)))
+        if len(counts) == 2:
+            hfaccel.release(pair.fast)
+            assert not PATCH_STATES[pair.fast].candidates
+    assert counts[0] == counts[2] and (counts[1] > counts[0] if keeps_bits else counts[1] == counts[0])
+
+
+def test_foreign_entries_change_no_token(monkeypatch):
+    monkeypatch.setattr(bits, "why_bits_vary", lambda *_, **__: None)
+    pair = few_words()
+    generate(pair.fast, **prompts(9), **LONG)
+    (table,) = PATCH_STATES[pair.fast].candidates.values()
+    table.tokens.random_(0, 1 << 20)
+    table.weights.uniform_(0, 1e6)
+    check_scenario(pair, lambda x: generate(x, **prompts(9), **LONG))
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+@pytest.mark.parametrize("seed", [0, 1], ids=["right", "wrong"])
+def test_an_assistant_drafts_in_the_same_loop(seed, is_patched, monkeypatch):
+    pair, assistant = build_pair(), build_model(seed=seed)
+    assistant.generation_config.num_assistant_tokens = 4
+    expected = generate(pair.stock, **prompts(9), **LONG, assistant_model=assistant)
+    hfaccel.patch(pair.fast, speculate=False)
+    if is_patched:
+        hfaccel.patch(assistant)
+    with monkeypatch.context() as patches:
+        patches.setattr("transformers.generation.utils._prepare_attention_mask", None)
+        actual = generate(pair.fast, **prompts(9), **LONG, assistant_model=assistant)
+    assert torch.equal(actual, expected)
+    assert (
+        hfaccel.report(pair.fast).steps == 14 if seed == 0 else hfaccel.report(pair.fast).steps > 55
+    )
+    assert hfaccel.report(assistant).accelerated == is_patched
+
+
+@pytest.mark.parametrize("case", ["eos", "penalty", "window", "streamer", "heuristic", "lookup"])
+def test_assisted_calls_are_stocks(case):
+    family = "mistral" if case == "window" else "llama"
+    pair = repeating(family)
+    last = new_tokens(pair.stock, prompts(9))[0][6]
+
+    def scenario(model):
+        assistant, streamer = copy.deepcopy(pair.stock), RecordingStreamer()
+        assistant.model.norm.weight.data[::3] *= 0.5  # It is right only at times.
+        assistant.generation_config.assistant_confidence_threshold = 0
+        if case == "heuristic":
+            assistant.generation_config.num_assistant_tokens_schedule = "heuristic"
+        options = {
+            "eos": {"eos_token_id": last},
+            "penalty": {"repetition_penalty": 1.2},
+            "streamer": {"streamer": streamer},
+            "lookup": {"assistant_model": None, "prompt_lookup_num_tokens": 3},
+        }
+        options = {"assistant_model": assistant} | options.get(case, {})
+        ids = generate(model, **prompts(9), **LONG, **options)
+        return ids, streamer.events, assistant.generation_config.num_assistant_tokens
+
+    assert steps_saved(pair, scenario) > 0
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_the_match_is_the_longest(seed):
     ids = np.random.default_rng(seed).choice([5, 0xD800, 200_000], 120).tolist()
-    drafter = Drafter(np.array(ids[:2]), Acceptance())
+    repeats = Repeats(np.array(ids[:2]), Acceptance())
     for end in range(3, len(ids)):
-        drafter.add(ids[end - 1])
-        followers = {}  # By the length of a match.
-        for length in range(2, end):
-            for stop in range(length, end):
-                if ids[stop - length : stop] == ids[end - length : end]:
-                    followers.setdefault(length, set()).add(ids[stop])
-        assert drafter.match == max(followers, default=0)
-        assert not drafter.match or drafter.draft(1, 10**6)[0] in followers[drafter.match]
+        repeats.add(ids[end - 1])
+        pairs = ((length, stop) for length in range(2, end) for stop in range(length, end))
+        found = (n for n, stop in pairs if ids[stop - n : stop] == ids[end - n : end])
+        assert repeats.match == max(found, default=0)
 
 
-def test_another_sample_of_the_prompt_is_a_source():
-    acceptance = Acceptance()
-    ahead, behind = (Drafter(np.array(ids), acceptance) for ids in ([1, 2, 3, 4, 5, 6], [1, 2]))
-    behind.siblings = [ahead]
-    behind.add(3)
-    assert (behind.match, behind.draft(5, 100)) == (3, [4, 5, 6])
+def rows(count, ids=None):
+    ids = np.arange(40) if ids is None else ids
+    return [Sequence(request=Request(Usage()), shown_prompt=ids) for _ in range(count)]
 
 
-def test_drafts_follow_the_acceptance_so_far():
-    drafter, costs = Drafter(np.arange(40) % 20, Acceptance()), DraftCosts(0.5, 0.01)
-    assert draft_lengths([drafter], [5], costs) == [5]
-    for _ in range(30):
-        drafter.acceptance.record(drafter.match, False)
-    assert draft_lengths([drafter], [5], costs) is None
+def test_the_size_follows_the_rows_and_the_costs():
+    large, small = DraftCosts(0.1, 0.002), DraftCosts(1.2, 0.002)
+    assert [TreeSizer(large).size(rows(count), False) for count in (1, 8, 33)] == [32, 8, 1]
+    assert TreeSizer(small).size(rows(1), False) == 1
+    assert TreeSizer(small).size(rows(1, np.arange(60) % 20), False) == 32
+    with_experts = large._replace(experts=3.6, routed=0.25)
+    assert TreeSizer(with_experts).size(rows(1), False) == 1
+
+
+def test_drafts_that_are_never_right_are_seldom_tried():
+    sizer, sequences, sizes = TreeSizer(DraftCosts(0.1, 0.002, wait=0.2)), rows(1), []
+    for _ in range(2000):
+        sizes.append(sizer.size(sequences, False))
+        sizer.count_pass(sizes[-1] > 1)
+        if sizes[-1] > 1:
+            sizer.record(sizes[-1], 0)
+    assert 0 < sum(size > 1 for size in sizes[100:]) < 100

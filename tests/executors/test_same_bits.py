@@ -9,12 +9,14 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
 import hfaccel
 from hfaccel.cache import shared_prefix
 from hfaccel.engine import free_loop, memory, scheduler
+from hfaccel.engine.drafts.forest import Forest
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.executors.fused import bits
@@ -34,6 +36,7 @@ from tests.helpers.pairs import (
     generate,
     prompts,
 )
+from tests.helpers.trees import path_of
 
 pytest.importorskip("triton")
 
@@ -165,6 +168,17 @@ def check_schedule(rows, draw, has_two_forms, monkeypatch):
         list(pool.map(lambda part: check_call(rows, part, num_given, padding, in_step), parts))
 
 
+def compare_trees(rows, texts, draft, logits):
+    """Compare each node that lies on its row's answer."""
+    trees = draft.trees.to(torch.device("cpu"))
+    for node, row in enumerate(np.arange(len(texts)).repeat(draft.sizes)):
+        if seq_len := int(trees.seq_lens[node]):
+            drafts = trees.tokens[path_of(trees, node)].tolist()
+            text = (*texts[row][: seq_len - len(drafts)], *drafts)
+            if text in rows.logits or len(drafts) == 1:
+                rows.compare(text, logits[node])
+
+
 @pytest.mark.usefixtures("free_drafts")
 @pytest.mark.parametrize("case", list(cases()))
 def test_any_schedule_gives_the_same_bits(case, monkeypatch):
@@ -185,21 +199,27 @@ def test_any_schedule_gives_the_same_bits(case, monkeypatch):
     sample_slots = free_loop.sample_slots
 
     def recording(logits, slots, earlier):
-        for sequence, logit_row, draft in zip(*slots, strict=True):
-            if not draft or sequence.slot < 0:
-                known = sequence.prompt_len + sequence.num_answered
-                sampled.append((sequence.ids, known, list(draft), logits[logit_row].clone()))
+        for sequence, logit_row in zip(*slots, strict=True):
+            known = sequence.prompt_len + sequence.num_answered
+            sampled.append((sequence.ids, known, logits[logit_row].clone()))
         return sample_slots(logits, slots, earlier)
 
+    def recording_trees(self, draft, logits, sampler):
+        verified.append(([x.ids for x in self.sequences], draft, logits.clone()))
+        return accept(self, draft, logits, sampler)
+
+    verified, accept = [], Forest.accept
     monkeypatch.setattr(free_loop, "sample_slots", recording)
+    monkeypatch.setattr(Forest, "accept", recording_trees)
     for seed in range(NUM_DRAWS):
         print("seed", seed)
         check_schedule(rows, random.Random(f"{case} {seed}"), case.has_two_forms, monkeypatch)
-        for ids, known, draft, logits in sampled:
-            text = (*ids[:known], *draft)
-            if text in rows.logits or not draft:
-                rows.compare(text, logits)
+        for ids, known, logits in sampled:
+            rows.compare(ids[:known], logits)
+        for texts, draft, logits in verified:
+            compare_trees(rows, texts, draft, logits)
         sampled.clear()
+        verified.clear()
     assert rows.num_compared >= NUM_DRAWS
 
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 
 import hfaccel
 from hfaccel.cache.block_pool import BlockPool
-from hfaccel.engine import drafts
+from hfaccel.engine.drafts import costs
 from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.kernels import runtime
 from hfaccel.patches.call.generic import runner as dense_runner
@@ -80,9 +80,10 @@ def graphs_or_not(request):
 
 @pytest.fixture
 def free_drafts(monkeypatch):
-    """Every guess is verified, however unlikely."""
-    monkeypatch.setattr(drafts, "_estimate_costs", lambda executor: drafts.DraftCosts(0, 1e-3))
-    monkeypatch.setattr(dense_runner, "estimate_costs", drafts._estimate_costs)
+    """Trees are as large as they may be, however unlikely their nodes."""
+    free = costs.DraftCosts(0, 1e-4, max_nodes=128 if DEVICE.type == "cuda" else 16)
+    monkeypatch.setattr(costs, "estimate_costs", lambda executor: free)
+    monkeypatch.setattr(dense_runner, "estimate_costs", costs.estimate_costs)
 
 
 @pytest.fixture
@@ -118,5 +119,11 @@ def steps(monkeypatch):
         seen.append(tuple(inputs.shape[:2]))
         return run_step(self, step, inputs, *args)
 
+    def recording_run_trees(self, step, trees):
+        seen.append((len(step.decodes.sequences), int(step.decodes.query_lens.max())))
+        return run_trees(self, step, trees)
+
+    run_trees = PagedRunner.run_trees
     monkeypatch.setattr(PagedRunner, "run_step", recording_run_step)
+    monkeypatch.setattr(PagedRunner, "run_trees", recording_run_trees)
     return seen

@@ -181,6 +181,8 @@ class AddressSpace:
             num_padded, count = len(metadata.seq_lens), int(metadata.seq_lens.count_nonzero())
             if not count:  # A warm-up. Only the shapes matter.
                 return _garbage_like_result(reference, inputs, params, metadata)
+            if metadata.trees:
+                return self._on_trees(reference, inputs, params, metadata)
             starts, seq_lens = metadata.block_table_starts[:count], metadata.seq_lens[:count]
             table = metadata.block_table[: (starts + (seq_lens - 1) // BLOCK_SIZE).max() + 1]
             addresses, numbers = table.unique(return_inverse=True)
@@ -204,6 +206,18 @@ class AddressSpace:
 
         return as_one_launch(kernel)
 
+    def _on_trees(self, reference, inputs, params, metadata):
+        """Their padding rows may be anywhere, which the references allow in a graph."""
+        is_live = metadata.seq_lens > 0
+        written = (metadata.block_table_starts + metadata.slots // BLOCK_SIZE)[is_live]
+        for address in metadata.block_table[written].unique().tolist():
+            self.block_at(address, metadata.layout.block_shape(int(metadata.block_size)))
+        padded = dataclasses.replace(metadata, max_keys=int(metadata.seq_lens.max()))
+        result = reference(*inputs, params, padded)
+        for output in filter(torch.is_tensor, tree_leaves(result)):
+            output[~is_live] = torch.nan
+        return result
+
     def following_table(self, reference):
         """Make the beams' reordering behave as its kernel does."""
 
@@ -225,6 +239,8 @@ class AddressSpace:
             num_padded, count = len(inputs.z), int(metadata.targets.count_nonzero())
             if not count:
                 return inputs.z.new_full((num_padded, inputs.z[0].numel()), torch.nan)
+            if metadata.trees:
+                return reference(inputs, params, dataclasses.replace(metadata))
             named = torch.stack([metadata.sources[:count], metadata.targets[:count]])
             assert len({*named[1].tolist()} - {*named[0].tolist()}) == count
             addresses, shape = named[named != 0].unique(), metadata.layout.block_shape()

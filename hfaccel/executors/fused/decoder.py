@@ -221,9 +221,9 @@ class StageDecoder(NamedTuple):
     def delta_rule(self, rule: DeltaRule, norm: RMSNorm | None, residual: Residual) -> Tensor:
         def apply(info: BatchInfo, projected: Sequence[Tensor]) -> Tensor:
             operands = (rule.split(projected), rule.params, info.states[rule.state_group])
-            if info.phase is Phase.DECODE:
-                return self.backend.decode_delta_rule(*operands)
-            return self.backend.prefill_delta_rule(*operands)
+            if info.phase is Phase.PREFILL:
+                return self.backend.prefill_delta_rule(*operands)
+            return self.backend.decode_delta_rule(*operands)
 
         return self.by_phase(apply, self.ops.norm_linears(residual, norm, rule.inputs))
 

@@ -1,6 +1,7 @@
 """The fused decoder, behind the `Executor` interface."""
 
 import hashlib
+import math
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.cache.batch_info import BatchInfo
-from hfaccel.executors.base import Executor
+from hfaccel.executors.base import Executor, Work
 from hfaccel.executors.fused import bits, decoder
 from hfaccel.executors.fused.embedding import Embedding
 from hfaccel.executors.fused.rotary import Rotary
@@ -90,6 +91,20 @@ class FusedExecutor(Executor):
             and spec.tokens_are_independent
             and not self.rope_depends_on_length
         )
+
+    @property
+    def work(self) -> Work:
+        layers = self.spec.layers
+        linears = [x for layer in layers for x in layer.large_linears]
+        dense = sum(math.prod(x.weight.shape) for x in linears) + self.vocab_size * self.hidden_size
+        in_experts = 0
+        routed = 0.0
+        for experts in (layer.moe.experts for layer in layers if layer.moe):
+            if isinstance(experts, Experts):
+                count = experts.router.out_features
+                in_experts += 3 * count * math.prod(experts.matrices[0][0].shape)
+                routed = experts.rule.top_k / count
+        return Work(dense, in_experts, routed)
 
     def clone(self) -> "FusedExecutor":
         return FusedExecutor(self.spec, self._stops_before_head)

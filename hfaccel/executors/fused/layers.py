@@ -178,6 +178,14 @@ class Layer(NamedTuple):
     skips: Skips | None = None
     joint_norm: RMSNorm | None = None
 
+    @property
+    def large_linears(self) -> list[Linear]:
+        """Those that every token takes, but for a few small ones."""
+        linears = [*self.mixer.core.inputs, self.mixer.output]
+        for mlp in (self.mlp, self.moe.shared if self.moe else None):
+            linears += [*mlp.gate_up, mlp.down] if mlp else []
+        return linears
+
     def fits(self, hidden_size: int) -> bool:
         parts = (self.mixer, self.mlp, self.moe, self.input_gate)
         parts_fit = all(part.fits(hidden_size) for part in parts if part)

@@ -36,6 +36,7 @@ from hfaccel.kernels.attention.segments import (
     store_piece,
 )
 from hfaccel.kernels.attention.shared_prefix import attend_to_shared
+from hfaccel.kernels.drafts.nodes import root_slot
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, pdl_wait, tl
 
@@ -114,6 +115,7 @@ def decode_attention(
         block_table_starts=metadata.block_table_starts,
         seq_lens=metadata.seq_lens,
         window_starts=metadata.window_starts,
+        trees=metadata.trees and metadata.trees.records,
         layer=params.layer,
         scale=params.scale * LOG2_E,
         softcap=params.softcap,
@@ -156,6 +158,7 @@ def _decode_attention(
     block_table_starts: tl.tensor,
     seq_lens: tl.tensor,
     window_starts: tl.tensor,
+    trees: tl.tensor,
     layer: tl.tensor,
     scale: tl.tensor,
     softcap: tl.tensor,
@@ -190,6 +193,8 @@ def _decode_attention(
     num_pieces, num_splits, second_segment = plan_pieces(
         first, seq_len, tl.num_programs(2), capacity, SEGMENTS
     )
+    if trees is not None:
+        first_gathered = (root_slot(trees, token) + 1) // TILE_KV * TILE_KV
     pdl_wait(USE_PDL)
     if (seq_len == 0) | (split >= num_splits):
         return
@@ -239,11 +244,21 @@ def _decode_attention(
                 ROWS,
             )  # fmt: skip
         begin, end = piece_bounds(piece, second_segment, first, seq_len, SEGMENTS)
+        first_tile = begin // TILE_KV * TILE_KV
+        in_order = end  # Up to here, keys lie in their own slots.
+        if trees is not None:
+            in_order = tl.minimum(tl.maximum(first_gathered, first_tile), end)
+        kv_source = (block_table, key_offset, value_offset)
         total, state = online_softmax_loop(
-            total, empty, queries, scale, softcap, (block_table, key_offset, value_offset),
-            begin // TILE_KV * TILE_KV, end, (begin, begin, end),
-            KV_DTYPE, HEAD_DIM, TILE_KV, SEGMENTS, BLOCK_SIZE,
+            total, empty, queries, scale, softcap, kv_source, first_tile, in_order,
+            (begin, begin, end), KV_DTYPE, HEAD_DIM, TILE_KV, SEGMENTS, BLOCK_SIZE,
         )  # fmt: skip
+        if trees is not None:
+            total, state = online_softmax_loop(
+                total, state, queries, scale, softcap, kv_source, in_order, end,
+                (begin, begin, end), KV_DTYPE, HEAD_DIM, TILE_KV, SEGMENTS, BLOCK_SIZE,
+                (trees, token),
+            )  # fmt: skip
         total = fold(total, state)
         if num_pieces == 1:
             _store_outputs(result, total, sinks, kv_scales[1], GROUP_SIZE, HEAD_DIM)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hfaccel.kernels.attention.paged_kv import slot_pointer
 from hfaccel.kernels.attention.segments import begins_segment, fold
+from hfaccel.kernels.drafts.nodes import path_slots
 from hfaccel.kernels.eight_bit import dequantize_8bit
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import jit, tl
@@ -94,6 +95,7 @@ def online_softmax_loop(
     TILE_KV: tl.constexpr,
     SEGMENTS: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    path: tl.tuple = None,
 ) -> tl.tuple:
     """Attend to the cached tokens [begin, end), where `begin` starts a tile.
 
@@ -103,6 +105,7 @@ def online_softmax_loop(
     visibility: None if every query sees every token. Otherwise the first token that any
         query sees, then each query's window start and seq_len. Tokens that no query sees are
         not read, since they may hold NaN or lie beyond a small block.
+    path: a tree's records and a node, along whose path the keys are gathered.
     """
     block_table, key_offset, value_offset = kv_source
     DTYPE: tl.constexpr = queries.dtype
@@ -121,8 +124,17 @@ def online_softmax_loop(
         kv_index = start + tile_offsets
         mask = dim < HEAD_DIM
         if visibility is not None:
-            mask &= ((kv_index >= visibility[0]) & (kv_index < end))[:, None]
-        keys = dequantize_8bit(tl.load(slot + key_offset + offsets, mask, 0), queries.dtype)
+            is_read = (kv_index >= visibility[0]) & (kv_index < end)
+            mask &= is_read[:, None]
+        if path is None:
+            key_pointers = slot + key_offset + offsets
+            value_pointers = slot + value_offset + offsets
+        else:
+            places = path_slots(path[0], path[1], kv_index, is_read)
+            slots = slot_pointer(block_table, places, KV_DTYPE, HEAD_DIM, BLOCK_SIZE)[:, None]
+            key_pointers = slots + key_offset + dim
+            value_pointers = slots + value_offset + dim
+        keys = dequantize_8bit(tl.load(key_pointers, mask, 0), queries.dtype)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         scores = cap_scores(scores, scale, softcap)
         if visibility is not None:
@@ -141,7 +153,7 @@ def online_softmax_loop(
             running_sum = state[1] * rescale
             acc = state[2] * rescale[:, None]
         weights = tl.exp2(tl.fma(scores, scale, -new_max[:, None]))
-        values = dequantize_8bit(tl.load(slot + value_offset + offsets, mask, 0), queries.dtype)
+        values = dequantize_8bit(tl.load(value_pointers, mask, 0), queries.dtype)
         acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
         state = (new_max, running_sum + row_sums(weights, DTYPE), acc)
     return total, state

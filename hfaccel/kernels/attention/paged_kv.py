@@ -21,6 +21,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.addresses import Vectors
+from hfaccel.kernels.drafts.nodes import Trees
 from hfaccel.kernels.eight_bit import (
     dequantize_8bit_reference,
     quantize_fp8,
@@ -100,6 +101,13 @@ class AttentionMetadata:
     num_kv_tokens: int = 0  # The sum of the sequences' final lengths. Set for prefill.
     shared: SharedPrefixes | None = None  # Set if reading those only once saves time.
     max_keys: int = 0  # For the references in a graph: no sequence is longer.
+    trees: Trees | None = None  # Set if the queries are drafts. Padding rows may then be anywhere.
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """[tokens] Where in its sequence's blocks each token's KV is written."""
+        kv_index = (self.seq_lens - 1).clamp(min=0)
+        return kv_index if self.trees is None else self.trees.slots(kv_index[:, None])[:, 0]
 
     @cached_property
     def split_counters(self) -> Tensor:
@@ -145,6 +153,7 @@ class UniformBatch(NamedTuple):
     keys: range  # The tokens of those pages that any of the queries sees.
     # [sequences, queries] Counted from the first of `keys`. None if the window hides none of them.
     window_starts: Tensor | None
+    is_on_path: Tensor | None = None  # [sequences, queries, keys] For trees: what each query sees.
 
 
 class DecodeBatch(NamedTuple):
@@ -170,7 +179,9 @@ class ReferenceKV:
         assert storage is not None
         self.layout, self._block_size = layout, storage.shape[-2]
         self._vectors = storage.view(-1, layout.head_dim)
-        self._seq_lens, self._window_starts = metadata.seq_lens, metadata.window_starts
+        self._seq_lens = metadata.slots + 1
+        self._window_starts = metadata.window_starts
+        self._trees = metadata.trees
         self._cu_seqlens_q = metadata.cu_seqlens_q
         self._table_starts = metadata.block_table_starts
         self._max_blocks = max(min(len(storage), len(metadata.block_table)), _FEW_BLOCKS)
@@ -180,7 +191,7 @@ class ReferenceKV:
         # [blocks, sides * heads] In the first layer.
         self._pages = blocks[:, None] * layout.num_layers * len(heads) + heads
 
-        kv_index = metadata.seq_lens - 1
+        kv_index = metadata.slots
         written = self._pages[metadata.block_table_starts + kv_index // BLOCK_SIZE]
         self._slot_mapping = (written * self._block_size + kv_index[:, None] % BLOCK_SIZE).flatten()
 
@@ -222,8 +233,21 @@ class ReferenceKV:
                 pages = self._pages_from(self._table_starts[some_begins] + first_block, keys.stop)
                 starts = None if windows is None else windows[tokens] - first
                 starts = starts if starts is not None and starts.any() else None
-                batches.append(UniformBatch(tokens, pages, keys, starts))
+                is_on_path = self._is_on_path(tokens, first, seq_len)
+                batches.append(UniformBatch(tokens, pages, keys, starts, is_on_path))
         return batches
+
+    def _is_on_path(self, tokens: Tensor, first: int, end: int) -> Tensor | None:
+        if self._trees is None:
+            return None
+        trees = Trees(self._trees.records[tokens.flatten()])
+        kv_index = torch.arange(first, end, device=tokens.device).minimum(
+            trees.seq_lens[:, None] - 1
+        )
+        if self._window_starts is not None:
+            kv_index = kv_index.maximum(self._window_starts[tokens].view(-1, 1))
+        is_seen = torch.zeros_like(kv_index, dtype=torch.bool)
+        return is_seen.scatter_(1, trees.slots(kv_index) - first, True).unflatten(0, tokens.shape)
 
     @cached_property
     def decode_batches(self) -> list[DecodeBatch]:
@@ -317,6 +341,7 @@ class AddressedKV:
         self._mask = (kv_index <= newest)[:, None, None]
 
         def slots_of(kv_index: Tensor) -> Tensor:
+            kv_index = kv_index if metadata.trees is None else metadata.trees.slots(kv_index)
             places = metadata.block_table_starts[:, None] + kv_index // BLOCK_SIZE
             addresses = metadata.block_table[places] + kv_index % BLOCK_SIZE * vectors.num_bytes
             return vectors.rows_of(addresses, is_live)

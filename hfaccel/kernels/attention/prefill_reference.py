@@ -22,7 +22,10 @@ def prefill_attention_reference(
     for batch in kv.batches:
         keys, values = kv.read_kv(params.layer, batch)
         queries = query[batch.tokens].transpose(1, 2)
-        attended = attend_causally(queries, keys, values, params, batch.window_starts)
+        if batch.is_on_path is None:
+            attended = attend_causally(queries, keys, values, params, batch.window_starts)
+        else:
+            attended = _attend_in_tiles(queries, keys, values, params, None, batch.is_on_path)
         output[batch.tokens] = attended.transpose(1, 2)
     return output.flatten(1)
 
@@ -58,6 +61,7 @@ def _attend_in_tiles(
     values: Tensor,
     params: AttentionParams,
     window_starts: Tensor | None,
+    is_on_path: Tensor | None = None,
 ) -> Tensor:
     """Attend from a few tokens at a time, each time with a mask over just the keys that they see.
 
@@ -75,6 +79,8 @@ def _attend_in_tiles(
         if window_starts is not None:
             starts = window_starts[:, begin:end].repeat(1, group_size)
             mask = mask & (kv_index >= starts[:, None, :, None])
+        if is_on_path is not None:
+            mask = is_on_path[:, None, begin:end, seen].repeat(1, 1, group_size, 1)
         sinks = params.sinks
         if sinks is not None:
             sinks = sinks.repeat_interleave(size).view(num_kv_heads, -1, 1)

@@ -22,6 +22,7 @@ from hfaccel.kernels.attention.paged_kv import (
     slot_pointer,
     write_kv,
 )
+from hfaccel.kernels.drafts.nodes import path_slots
 from hfaccel.kernels.operands import AttentionParams, RMSNorm
 from hfaccel.kernels.rms_norm import (
     load_norm_weight,
@@ -94,6 +95,7 @@ def rope_and_write_kv(
         block_table=metadata.block_table,
         block_table_starts=metadata.block_table_starts,
         seq_lens=metadata.seq_lens,
+        trees=metadata.trees and metadata.trees.records,
         layer=params.layer,
         kv_scales=layout.scales_of(params.layer),
         NUM_KV_HEADS=layout.num_kv_heads,
@@ -221,6 +223,7 @@ def _rope_and_write_kv(
     block_table: tl.tensor,
     block_table_starts: tl.tensor,
     seq_lens: tl.tensor,
+    trees: tl.tensor,
     layer: tl.tensor,
     kv_scales: tl.tuple,
     QUERY_STRIDES: tl.constexpr,
@@ -256,7 +259,10 @@ def _rope_and_write_kv(
     if key is not None:
         block_table += tl.load(block_table_starts + token)
         KV_DTYPE: tl.constexpr = key.dtype.element_ty if kv_scales[0] is None else tl.uint8
-        slot = slot_pointer(block_table, seq_len - 1, KV_DTYPE, HEAD_DIM, BLOCK_SIZE) + dim
+        kv_index = seq_len - 1
+        if trees is not None:
+            kv_index = path_slots(trees, token, kv_index, seq_len > 0)
+        slot = slot_pointer(block_table, kv_index, KV_DTYPE, HEAD_DIM, BLOCK_SIZE) + dim
         for first in range(0, NUM_KV_HEADS, TILE_HEADS):
             head = first + tl.arange(0, TILE_HEADS)[:, None]
             head_mask = head < NUM_KV_HEADS

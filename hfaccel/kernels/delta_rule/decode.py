@@ -2,6 +2,8 @@
 
 A program serves one value head of one sequence, and holds that head's state in its registers. Heads
 that are too large for that are split by value channel, and then the norm is a second launch.
+
+A draft's program begins at its row's state, and first takes in the tokens on the path to its own.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from hfaccel.kernels.delta_rule.activations import gates, l2_normalize, silu
 from hfaccel.kernels.delta_rule.gated_norm import gated_rms_norm, gated_rms_norm_in_place
 from hfaccel.kernels.delta_rule.operands import L2_NORM_EPS, DeltaRuleInputs, DeltaRuleParams
 from hfaccel.kernels.delta_rule.state import StateMetadata, first_channels, layer_pointer
+from hfaccel.kernels.drafts.nodes import DEPTH, WIDTH
 from hfaccel.kernels.runtime import ceil_div, jit, next_power_of_two, pdl_wait, tl
 
 
@@ -36,6 +39,7 @@ def decode_delta_rule(
         result,
         metadata.sources,
         metadata.targets,
+        metadata.trees and metadata.trees.records,
         params.layer,
         params.eps,
         QUERY_STRIDES=inputs.query.stride(),
@@ -58,7 +62,7 @@ def decode_delta_rule(
         USE_PDL=use_pdl,
         num_warps=tile.num_warps,
         launch_pdl=use_pdl,
-        enable_fp_fusion=True,
+        enable_fp_fusion=False,
     )
     if num_splits > 1:
         gated_rms_norm_in_place(result, inputs.z, params)
@@ -80,6 +84,7 @@ def _decode_delta_rule(
     result: tl.tensor,
     sources: tl.tensor,
     targets: tl.tensor,
+    trees: tl.tensor,
     layer: tl.tensor,
     eps: tl.tensor,
     QUERY_STRIDES: tl.constexpr,
@@ -129,25 +134,36 @@ def _decode_delta_rule(
 
     # A padding row is masked rather than left early, or the loads above would sink below the wait.
     is_live = target_address != 0
-    query += token * QUERY_STRIDES[0] + key_head * QUERY_STRIDES[1]
-    key += token * KEY_STRIDES[0] + key_head * KEY_STRIDES[1]
-    value += token * VALUE_STRIDES[0] + key_head * VALUE_STRIDES[1] + member * VALUE_STRIDES[2]
+    inputs = (
+        query + key_head * QUERY_STRIDES[1] + key_dim,
+        key + key_head * KEY_STRIDES[1] + key_dim,
+        value + key_head * VALUE_STRIDES[1] + member * VALUE_STRIDES[2] + value_dim,
+        b + key_head * B_STRIDES[1] + member * B_STRIDES[2],
+        a + key_head * A_STRIDES[1] + member * A_STRIDES[2],
+    )
+    STRIDES: tl.constexpr = (
+        QUERY_STRIDES[0], KEY_STRIDES[0], VALUE_STRIDES[0], B_STRIDES[0], A_STRIDES[0]
+    )  # fmt: skip
     z += token * Z_STRIDES[0] + key_head * Z_STRIDES[1] + member * Z_STRIDES[2]
-    b += token * B_STRIDES[0] + key_head * B_STRIDES[1] + member * B_STRIDES[2]
-    a += token * A_STRIDES[0] + key_head * A_STRIDES[1] + member * A_STRIDES[2]
-    q = tl.load(query + key_dim, key_mask, 0.0).to(tl.float32)
-    k = tl.load(key + key_dim, key_mask, 0.0).to(tl.float32)
-    v = tl.load(value + value_dim, value_mask, 0.0).to(tl.float32)
     output_gate = tl.load(z + value_dim, value_mask, 0.0)
-    beta, g = gates(tl.load(b), tl.load(a), head_a_log, head_dt_bias)
+    weights = (q_window[0], k_window[0], v_window[0], head_a_log, head_dt_bias)
+    windows = (q_window[1], k_window[1], v_window[1])
+    masks = (key_mask, value_mask)
+    if trees is not None:
+        path = trees + token * WIDTH
+        for depth in range(tl.load(path + DEPTH).to(tl.int32)):
+            _, state, whole = _advance(
+                state, windows, weights, inputs, tl.load(path + depth), masks, STRIDES, L2_NORM_EPS
+            )
+            windows = (whole[0][1:], whole[1][1:], whole[2][1:])
+    q, state, whole = _advance(state, windows, weights, inputs, token, masks, STRIDES, L2_NORM_EPS)
 
     keys_to_store = key_mask & is_live & (member + split == 0)
-    q = _convolve(q_window, q, target + q_channel + key_dim, keys_to_store, NUM_CHANNELS)
-    k = _convolve(k_window, k, target + k_channel + key_dim, keys_to_store, NUM_CHANNELS)
-    v = _convolve(v_window, v, target + v_channel + value_dim, value_mask & is_live, NUM_CHANNELS)
-    q, k = l2_normalize(q, L2_NORM_EPS)[:, None], l2_normalize(k, L2_NORM_EPS)[:, None]
-    state *= tl.exp(g)
-    state += k * (beta * (v - tl.sum(k * state, 0)))
+    for tap in tl.static_range(CONV_SIZE):
+        channels = target + tap * NUM_CHANNELS
+        tl.store(channels + q_channel + key_dim, whole[0][tap], keys_to_store)
+        tl.store(channels + k_channel + key_dim, whole[1][tap], keys_to_store)
+        tl.store(channels + v_channel + value_dim, whole[2][tap], value_mask & is_live)
     tl.store(target + state_offsets, state, state_mask & is_live)
     output = tl.sum(q * state, 0) * KEY_DIM**-0.5
     if TILE_V >= VALUE_DIM:
@@ -175,18 +191,35 @@ def _load_window(
 
 
 @jit()
-def _convolve(
-    window: tl.tuple,
-    x: tl.tensor,
-    target: tl.tensor,
-    store_mask: tl.tensor,
-    NUM_CHANNELS: tl.constexpr,
-) -> tl.tensor:
-    """Add `x` to the window and store that as the new conv state; return the activation."""
-    weights, inputs = window
-    inputs += (x,)
-    acc = tl.zeros_like(x)
+def _advance(
+    state: tl.tensor,
+    windows: tl.tuple,
+    weights: tl.tuple,
+    inputs: tl.tuple,
+    token: tl.tensor,
+    masks: tl.tuple,
+    STRIDES: tl.constexpr,
+    L2_NORM_EPS: tl.constexpr,
+) -> tl.tuple:
+    """Take in one token. Returns its query, the new state, and the new conv state of q, k and v."""
+    q = tl.load(inputs[0] + token * STRIDES[0], masks[0], 0.0).to(tl.float32)
+    k = tl.load(inputs[1] + token * STRIDES[1], masks[0], 0.0).to(tl.float32)
+    v = tl.load(inputs[2] + token * STRIDES[2], masks[1], 0.0).to(tl.float32)
+    b = tl.load(inputs[3] + token * STRIDES[3])
+    a = tl.load(inputs[4] + token * STRIDES[4])
+    beta, g = gates(b, a, weights[3], weights[4])
+    whole = (windows[0] + (q,), windows[1] + (k,), windows[2] + (v,))  # noqa: RUF005
+    q = l2_normalize(_convolve(weights[0], whole[0]), L2_NORM_EPS)[:, None]
+    k = l2_normalize(_convolve(weights[1], whole[1]), L2_NORM_EPS)[:, None]
+    v = _convolve(weights[2], whole[2])
+    state *= tl.exp(g)
+    delta = beta * (v - tl.sum(k * state, 0))
+    return q, tl.fma(k, delta[None, :], state), whole
+
+
+@jit()
+def _convolve(weights: tl.tuple, inputs: tl.tuple) -> tl.tensor:
+    acc = tl.zeros_like(inputs[0])
     for tap in tl.static_range(len(weights)):
-        tl.store(target + tap * NUM_CHANNELS, inputs[tap], store_mask)
-        acc += weights[tap].to(tl.float32) * inputs[tap]
+        acc = tl.fma(weights[tap].to(tl.float32), inputs[tap], acc)
     return silu(acc)

@@ -38,7 +38,19 @@ def delta_rule_reference(
     time_step = F.softplus(inputs.a.float().flatten(1) + params.dt_bias)
     g = (-params.a_log.float().exp() * time_step).view(beta.shape)
 
-    if len(x) == len(state):
+    if metadata.trees:
+        paths = metadata.trees.paths
+        depths = metadata.trees.depths
+        output = x.new_empty(*state.shape[:3], layout.value_dim)
+        for depth in range(int(depths.max()) + 1):
+            own = (depths >= depth).nonzero()[:, 0]
+            nodes = paths[own, depth]
+            conv_state[own] = torch.cat([conv_state[own, 1:], x[nodes, None]], 1)
+            query_key, value = _activate((conv_state[own] * taps).sum(1).to(dtype), layout)
+            moved = state[own]
+            output[own] = _step(query_key, value, beta[nodes], g[nodes], moved)
+            state[own] = moved
+    elif len(x) == len(state):
         conv_state = torch.cat([conv_state[:, 1:], x[:, None]], 1)
         query_key, value = _activate((conv_state * taps).sum(1).to(dtype), layout)
         output = _step(query_key, value, beta, g, state)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from hfaccel.kernels.addresses import Vectors
 from hfaccel.kernels.delta_rule.packing import Packing
+from hfaccel.kernels.drafts.nodes import Trees
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
 SECTION_MULTIPLE = 4  # Keeps every section of a block aligned to 16 bytes.
@@ -81,6 +82,8 @@ class StateMetadata:
     # [sequences + 1] Where each sequence's tokens begin; each has some. Decoding does not read it.
     cu_seqlens_q: Tensor
     storage: Tensor | None = None  # For the reference: one tensor with every block.
+    # Set if the tokens are drafts. Each then counts as a sequence, which runs its whole path.
+    trees: Trees | None = None
 
     @cached_property
     def reference(self) -> ReferenceState | AddressedState:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.engine.drafts.assistant import Assistant
 from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.usage import Usage
@@ -30,6 +31,7 @@ class CallContext(ABC):
     prompt_columns: int  # Cached ones too.
     arguments: Arguments
     plan: CallPlan
+    assistant: Assistant | None = None
 
     def __init__(self, state: PatchState, options: Options, model: Any) -> None:
         self.state = state

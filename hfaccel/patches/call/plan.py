@@ -301,10 +301,11 @@ LIMITS = (
         "generic",
     ),
     Limit(
-        "Recurrent layers; on the generic executor, any layers but transformers' own and LoRA",
+        "Recurrent layers; any layers but transformers' own and LoRA",
         lambda model, call: model.has_recurrent_layers or not model.has_known_layers,
         Saving.DRAFT,
         "the layers cannot take back a draft",
+        "generic",
     ),
 )
 

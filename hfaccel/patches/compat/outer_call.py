@@ -57,7 +57,7 @@ def _read_outer_call(model: Any) -> OuterCall:
     is_replaced = is_foreign(stock.forward) and not is_liger_forward(stock, stock.forward)
     if type(model).forward is not stock.forward or is_replaced:
         raise Unsupported("the model's class has its own forward")
-    if not (wrapper_of(model) or hasattr(model.model, USER_CLASS)):
+    if hasattr(model, USER_CLASS) and not (wrapper_of(model) or hasattr(model.model, USER_CLASS)):
         raise Unsupported("the base model was exchanged after patching; patch again")
     if not all(map(only_moves_tensors, accelerate_hooks(model))):
         raise Unsupported("an accelerate hook moves the whole model when it is called")

@@ -86,6 +86,12 @@ _LOOP_CLASSES = (
     *(transformers.StoppingCriteriaList, *FUSABLE_CRITERIA),
     *(generation.StopCheck, generation.DeferredStopCheck),
 )
+_ASSISTED_METHODS = ("_assisted_decoding", "_get_candidate_generator")
+_DRAFTER_CLASSES = (
+    generation.AssistedCandidateGenerator,
+    generation.PromptLookupCandidateGenerator,
+)
+_DRAFTER_METHODS = ("__init__", "get_candidates", "update_candidate_strategy")
 IMAGE_LOOP_METHODS = (
     *((cls, _CACHE_METHODS) for cls in _CACHE_CLASSES[:2]),
     *((cls, ("__call__",)) for cls in FUSABLE_PROCESSORS),
@@ -124,6 +130,13 @@ def loop_guard(model: Any, is_beam_search: bool) -> Guard | None:
     loop = inspect.unwrap(getattr(type(model), "_beam_search" if is_beam_search else "_sample"))
     is_stocks = home_of(loop) == generation.__name__
     return guard if is_stocks and not (guard.replaced or instance_override(model, names)) else None
+
+
+def assists_as_stock(model: Any) -> bool:
+    """Whether assisted decoding's loop, and what makes its drafts, are transformers' own."""
+    drafters = ((cls, _DRAFTER_METHODS) for cls in _DRAFTER_CLASSES)
+    guard = guard_for(((type(model), _ASSISTED_METHODS), *drafters))
+    return not (guard.replaced or instance_override(model, _ASSISTED_METHODS))
 
 
 def has_own_steps(model: Any) -> bool:

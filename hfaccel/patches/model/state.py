@@ -1,7 +1,7 @@
 """What a patched model keeps between calls."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from hfaccel.engine.paged_runner import PagedRunner
 from hfaccel.engine.shared import SharedWorkers
 from hfaccel.errors import Unsupported, warn
 from hfaccel.executors.base import Executor
+from hfaccel.kernels.drafts.table import CandidateTable
 from hfaccel.patches.model.kept import Keeper
 from hfaccel.patches.model.report import LatestCalls, Report
 from hfaccel.quantization.kv_scales import KVScales
@@ -41,11 +42,16 @@ class PatchState:
     workers: SharedWorkers = field(default_factory=SharedWorkers)
     graphs: Graphs = field(default_factory=Graphs)
     keeper: Keeper = field(default_factory=Keeper)
+    candidates: dict[Hashable, CandidateTable] = field(default_factory=dict)  # At most one.
+    # The states of models that have assisted this one without being patched themselves.
+    assistants: "weakref.WeakKeyDictionary[Any, PatchState]" = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
     latest: LatestCalls = field(default_factory=LatestCalls)
     warned: set[str] = field(default_factory=set)
 
     def paged_runner(self, executor: Executor, options: Options) -> PagedRunner:
-        runner = PagedRunner(executor, self.graphs, options.prefix_tree)
+        runner = PagedRunner(executor, self.graphs, options.prefix_tree, self.candidates)
         notes = runner.notes
         if options.fp8_kv and not executor.cache_groups[0].scales:
             notes.append('kv_cache="fp8" was not used: latent attention keeps its own precision')
@@ -79,6 +85,8 @@ class PatchState:
     def release(self) -> None:
         self.graphs.clear()
         self.keeper.clear()
+        self.candidates.clear()
+        self.assistants.clear()
         if self.options.prefix_tree:
             self.options.prefix_tree.clear()
 

@@ -11,6 +11,7 @@ from hfaccel.patches.call.fused.context import FusedCall
 from hfaccel.patches.call.generic.context import GenericCall
 from hfaccel.patches.call.plan import Loop, Saving
 from hfaccel.patches.model.state import PatchState
+from hfaccel.patches.modes.assisted import as_plain_call
 from hfaccel.patches.modes.beam_search.loop import beam_loop
 from hfaccel.patches.modes.executors import on_fastest_executor
 from hfaccel.patches.modes.text import generate_text
@@ -28,7 +29,11 @@ def run_decoding(
 ) -> Any:
     given = (input_ids, logits_processor, stopping_criteria, generation_config, kwargs)
     call = Call(stock_method, model, *given)
-    context = state.attempt(lambda: _examine(state, call))
+    context: CallContext | None
+    if with_own_drafts := as_plain_call(state, call):
+        context, call = with_own_drafts
+    else:
+        context = state.attempt(lambda: _examine(state, call))
     if context is None:
         report = state.latest.report
         try:

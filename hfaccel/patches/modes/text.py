@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hfaccel.engine.batch_steps import BatchSteps
+from hfaccel.engine.drafts.speculation import speculation_for
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.free_loop import FreeLoop
 from hfaccel.engine.in_step import run_in_step
@@ -53,8 +54,9 @@ def _run_freely(
     context: CallContext, callbacks: TextCallbacks, sequences: list[Sequence], logits: Tensor | None
 ) -> Tensor:
     """Without `logits`, the sequences have yet to compute their prompts, and wait their turn."""
+    engine = Engine(context.runner, rows_may_wait=logits is None)
     speculate = _may_draft(context, callbacks) and not callbacks.processors
-    loop = FreeLoop(Engine(context.runner, rows_may_wait=logits is None, speculate=speculate))
+    loop = FreeLoop(engine, speculation_for(engine, context.assistant) if speculate else None)
     with FreeRows(context, callbacks, sequences) as rows:
         if logits is None:
             loop.scheduler.add(sequences)
@@ -93,8 +95,9 @@ def _run_in_step(
     try:
         for sequence in sequences:
             sequence.request = request
-        engine = Engine(context.runner, speculate=speculate)
-        steps = BatchSteps(engine, sequences, runs_ahead, rows_leave)
+        engine = Engine(context.runner)
+        speculation = speculation_for(engine) if speculate else None
+        steps = BatchSteps(engine, sequences, runs_ahead, rows_leave, speculation)
         run_in_step(steps, callbacks, logits)
     finally:
         for sequence in sequences:
@@ -141,10 +144,11 @@ def _joining(
     device = context.runner.device
     stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
     model_key, new_runner = context.sharing()
-    key = (model_key, callbacks.sampler.device, stream, options.kv_memory, options.speculate)
+    speculate = options.speculate
+    key = (model_key, callbacks.sampler.device, stream, options.kv_memory, speculate)
 
-    def new_engine() -> Engine:
-        return Engine(new_runner(), rows_may_wait=True, speculate=options.speculate)
+    def new_worker() -> Worker:
+        return Worker(Engine(new_runner(), rows_may_wait=True), speculate)
 
-    with context.state.workers.join((*key, options.prefix_tree), new_engine, sequences) as worker:
+    with context.state.workers.join((*key, options.prefix_tree), new_worker, sequences) as worker:
         yield worker

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import hfaccel
-from hfaccel.engine.drafts import Drafter
+from hfaccel.engine.drafts.forest import Forest
+from hfaccel.engine.drafts.sizing import TreeSizer
+from hfaccel.kernels.drafts.nodes import MAX_NODES
 from tests.helpers.pairs import TOLERANCE
 from tests.helpers.tiny_models import TEXT_TYPES, text_model, text_prompts
 
@@ -35,12 +38,16 @@ def test_verified_logits_are_stocks(kind, monkeypatch):
     if not all(map(torch.equal, expected.logits, again.logits)):
         pytest.skip("stock does not repeat itself")
 
-    def foresee(self, count, vocab_size):  # Five right tokens, then wrong ones.
-        return [*expected.sequences[0, len(self.text) :].tolist()[:5], 9, 9][:count]
+    def foresee(self, sizes, num_padded, given):  # Five right tokens, then wrong ones.
+        (sequence,) = self.sequences
+        chain = expected.sequences[0, 7 + sequence.num_answered :][:5]
+        return draft(
+            self, sizes, num_padded, F.pad(chain, (0, MAX_NODES - len(chain)), value=9)[None]
+        )
 
-    monkeypatch.setattr(Drafter, "_search", lambda self: setattr(self, "match", 32))
-    monkeypatch.setattr(Drafter, "draft", foresee)
-    monkeypatch.setattr("hfaccel.engine.drafts.Acceptance.record", lambda *_: None)
+    draft = Forest.draft
+    monkeypatch.setattr(Forest, "draft", foresee)
+    monkeypatch.setattr(TreeSizer, "_best_size", lambda *_: 8)
     hfaccel.patch(model, executor="generic")
     actual = generate()
     assert torch.equal(actual.sequences, expected.sequences)

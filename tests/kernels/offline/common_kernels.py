@@ -16,6 +16,10 @@ from hfaccel.kernels.attention.dense_beams import reorder_beams
 from hfaccel.kernels.attention.masked import masked_attention
 from hfaccel.kernels.attention.paged_kv import SharedPrefixes
 from hfaccel.kernels.backend import TRITON
+from hfaccel.kernels.drafts.accept import Accepted
+from hfaccel.kernels.drafts.nodes import Rows, Trees
+from hfaccel.kernels.drafts.table import CandidateTable
+from hfaccel.kernels.drafts.trees import Drafting, DraftNoise
 from hfaccel.kernels.gemm.grouped import grouped_gemm
 from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight, dequantize
 from hfaccel.kernels.moe.operands import Experts, RoutingRule
@@ -27,6 +31,7 @@ from tests.helpers.attention import metadata_for
 from tests.helpers.cards import has_fast_dot
 
 KERNELS = {
+    "_accept_paths",
     "_act_and_mul",
     "_add_rms_norm",
     "_attend_to_shared",
@@ -35,11 +40,14 @@ KERNELS = {
     "_choose_token",
     "_decode_attention",
     "_dequantize",
+    "_draft_trees",
     "_gemm",
     "_generated",
     "_group_by_expert",
     "_grouped_gemm",
+    "_learn_candidates",
     "_merge_masked_splits",
+    "_move_kv",
     "_multiply_by_expert",
     "_philox_noise",
     "_prefill_attention",
@@ -111,8 +119,22 @@ def launch_attention(dtype, size, windowed, scales=None, rows=1):
         reorder_beams([torch.zeros(5, 2, 8, 64, dtype=query.dtype)], places, places, 5, 3)
     query, _ = TRITON.rope_and_write_kv(*operands)
     TRITON.prefill_attention(query, heads, metadata)
-    if windowed:
-        TRITON.verify_attention(query, heads, metadata)
+    with_trees = dataclasses.replace(metadata, trees=Trees.empty(rows, query.device))
+    TRITON.rope_and_write_kv(*operands[:-1], with_trees)
+    TRITON.verify_attention(query, heads, with_trees)
+    index = metadata.seq_lens
+    TRITON.move_kv(Accepted(index, index, index, index), index, metadata.layout, 64)
+
+
+def launch_drafter():
+    device, index = torch.device("cpu"), torch.zeros(3, 4, dtype=torch.long)
+    trees, table = Trees.empty(16, device), CandidateTable.empty(100, device)
+    logits, rows = torch.empty(2, 128_256, dtype=torch.bfloat16), Rows(index.int(), index)
+    for noise, given in ((None, index), (logits[None].float(), None)):
+        drafting = Drafting(index, index, index, 100, True, DraftNoise(noise, 2, 0.7), given)
+        TRITON.draft_trees(trees, rows, table, drafting)
+    TRITON.learn_candidates(table, trees, logits)
+    TRITON.accept_paths(trees, rows, index, index)
 
 
 def launch_sampler():
@@ -161,6 +183,7 @@ def launch_each_kernel():
     launch_experts(torch.bfloat16, 8, TRITON.prefill_ops)
     TRITON.checksums([torch.empty(64)])
     launch_sampler()
+    launch_drafter()
     launch_masked_attention(torch.bfloat16, 256, 256, 2)
     launch_grouped_gemm(torch.bfloat16, 128)
     launch_generated()

@@ -1,10 +1,13 @@
 """Launches the gated delta rule's kernels."""
 
+import dataclasses
+
 import torch
 
 from hfaccel.kernels.delta_rule.decode import decode_delta_rule
 from hfaccel.kernels.delta_rule.prefill import prefill_delta_rule
 from hfaccel.kernels.delta_rule.state import StateLayout
+from hfaccel.kernels.drafts.nodes import Trees
 from tests.kernels.delta_rule.cases import (
     metadata_for,
     random_params,
@@ -21,6 +24,8 @@ def launch(dtype, key_dim, value_dim):
     metadata = metadata_for(layout, None, [None], [None], [1])
     for kernel in (decode_delta_rule, prefill_delta_rule):
         kernel(inputs, random_params(layout, dtype), metadata)
+    with_trees = dataclasses.replace(metadata, trees=Trees.empty(1, layout.device))
+    decode_delta_rule(inputs, random_params(layout, dtype), with_trees)
 
 
 def launch_each_kernel():

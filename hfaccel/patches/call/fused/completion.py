@@ -86,7 +86,7 @@ def _computation_for_later(
 @torch.no_grad()
 def _compute(executor: Executor, graphs: Graphs, batch: PaddedBatch) -> None:
     """Compute what the sequences lack. After an error, they keep what has been computed."""
-    runner = PagedRunner(executor, graphs, None)
+    runner = PagedRunner(executor, graphs, None, {})
     runner.memory.kv_cache = batch.kv_cache
     max_tokens = scheduler.MAX_PREFILL_TOKENS
     while incomplete := [x for x in batch.sequences if x.num_missing]:

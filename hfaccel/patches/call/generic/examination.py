@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from hfaccel.distributed.ranks import ranks_of
-from hfaccel.engine.drafts import read_microseconds
+from hfaccel.engine.drafts.costs import read_microseconds
 from hfaccel.errors import OFFLOADED, Unsupported
 from hfaccel.executors.generic.dense_cache import DenseCache, halves_of
 from hfaccel.executors.generic.executor import GenericExecutor

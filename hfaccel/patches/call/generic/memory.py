@@ -100,13 +100,14 @@ class DenseMemory(Memory):
             ):
                 self._gather(list(self.places), len(self.places))  # Drops the idle rows.
 
-    def accept(self, sequence: Sequence) -> None:
+    def accept(self, sequence: Sequence, count: int) -> None:
         assert self.batch is not None and self.draft is not None
-        super().accept(sequence)
-        for kv in self.batch.dense.filled_layers():
-            kv.advance(1)
-        self.batch.skip(self.draft[:, :1])
-        self.draft = self.draft[:, 1:]
+        super().accept(sequence, count)
+        for _ in range(count):
+            for kv in self.batch.dense.filled_layers():
+                kv.advance(1)
+            self.batch.skip(self.draft[:, :1])
+            self.draft = self.draft[:, 1:]
 
     def share(self, sequence: Sequence, source: Sequence) -> None:
         self.places[sequence] = self.places[source]

@@ -2,24 +2,25 @@
 
 import copy
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hfaccel.engine.drafts import DraftCosts, cpu_costs
-from hfaccel.engine.runner import Runner, Step
+from hfaccel.engine.drafts.costs import DraftCosts, cpu_costs
+from hfaccel.engine.runner import Runner, Step, TreeOutput
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.traced_graph import is_close
 from hfaccel.errors import Unsupported
 from hfaccel.executors.generic.dense_cache import DenseCache, has_plain_kv
 from hfaccel.executors.generic.python_state import Snapshot
 from hfaccel.executors.generic.references import SWITCH_LOCK
+from hfaccel.kernels.drafts.nodes import Trees
 from hfaccel.kernels.runtime import upload
 from hfaccel.patches.call.generic.batch import DenseBatch, left_padded
 from hfaccel.patches.call.generic.examination import Facts
@@ -57,7 +58,6 @@ class DenseRunner(Runner):
         self.may_run_ahead = True  # Cleared if the cache is kept, and cannot take a pass back.
         self._may_draft = True
         self._trusts_drafts = False
-        self._verified: Tensor | None = None  # The logits of the draft that was vetted last.
 
     def share_out(self, budget: float) -> None:
         """Prepare for sequences that join and leave. The model has to be known to allow that."""
@@ -102,10 +102,6 @@ class DenseRunner(Runner):
         batch = memory.batch
         assert batch is not None and step.decodes is not None
         tokens = tokens.to(batch.input_ids.device)
-        if tokens.shape[1] > 1:
-            assert self._verified is not None
-            memory.draft = tokens
-            return self._verified
         if step.number == 0:
             self.forward.steps_left = max(x.tokens_left for x in step.decodes.sequences) + 1
         self.forward.steps_left -= 1
@@ -146,10 +142,9 @@ class DenseRunner(Runner):
     # Drafts. They are verified in a plain pass of the model's own, outside graphs.
 
     def draft_costs(self) -> DraftCosts | None:
-        traits = self.facts.traits
-        if traits.has_recurrent_layers or not 0 < self.vocab_size <= sys.maxunicode:
+        if self.facts.traits.has_recurrent_layers:
             return None
-        return estimate_costs(self)._replace(max_rows=1)
+        return estimate_costs(self)._replace(max_rows=1, may_branch=False)
 
     def max_draft(self, sequence: Sequence) -> float:
         batch = self.memory.places[sequence][0] if sequence in self.memory.places else None
@@ -163,30 +158,35 @@ class DenseRunner(Runner):
         max_columns = min(self.facts.max_columns, batch.dense.max_columns)
         return min(room, max_columns - batch.num_columns) - 1
 
-    def vet_draft(self, sequence: Sequence, token: int, draft: list[int]) -> list[int]:
-        """Run the draft now, since only that shows whether an unknown model can take it."""
-        ids = [token, *draft]
+    def run_trees(self, step: Step, trees: Trees) -> TreeOutput | None:
+        """Only the pass itself shows whether an unknown model can take a chain."""
+        assert step.decodes is not None
+        (sequence,) = step.decodes.sequences
+        size = step.decodes.query_lens.item()
+        ids = trees.tokens[:size].tolist()
         # Some models number their positions by the tokens that are not padding.
         pad_token_id = self.facts.pad_token_id
         ids = ids[: ids.index(pad_token_id)] if pad_token_id in ids else ids
         if len(ids) < 2:
-            return []
+            return None
         batch = self.memory.places[sequence][0]
         tokens = upload(np.array([ids]), batch.input_ids.device)
         try:
             singly = None if self._trusts_drafts else self._try(batch, tokens[:, :2].split(1, 1))
-            self._verified = self._try(batch, (tokens,))
+            logits = self._try(batch, (tokens,))
             dtype = autocast_on(self.device) or self.model.dtype
-            if singly is not None and not is_close(self._verified[:, :2], singly, {dtype}):
+            if singly is not None and not is_close(logits[:, :2], singly, {dtype}):
                 raise Unsupported("a pass of several tokens gave other logits than single steps")
         except Exception as error:  # noqa: BLE001 - if no draft is to blame, a plain step raises too
             raised = f"a pass of several tokens raised {type(error).__name__}"
             cause = error if isinstance(error, Unsupported) else raised
             self.notes.append(f"speculation stopped: {cause}; set speculate=False")
             self._may_draft = False
-            return []
+            return None
         self._trusts_drafts = True
-        return ids[1:]
+        self.memory.draft = tokens
+        trees.records[len(ids) :] = 0
+        return TreeOutput(F.pad(logits[0], (0, 0, 0, size - len(ids))), [])
 
     def _try(self, batch: DenseBatch, parts: tuple[Tensor, ...]) -> Tensor:
         """Run passes, and hide their KV again. Returns their logits."""

@@ -49,6 +49,7 @@ class BatchingManager(stock.ContinuousBatchingManager):
         self.background_thread_status = stock.BackgroundThreadStatus()
         self._lock = free_in_child(threading.RLock())
         self._counter = itertools.count()
+        self._rows = itertools.count()  # A sample's noise follows from its number.
         self._pausers: list[threading.Thread] = []
         self._generation_thread: threading.Thread | None = None
         self._starts_on_demand = False
@@ -260,7 +261,8 @@ class BatchingManager(stock.ContinuousBatchingManager):
         children = (f"{request_id}__child#{x}" for x in range(self.num_return_sequences - 1))
         for name in (request_id, *children):
             own = replace(request, notify=Answer(name, ids.tolist(), options, deliver))
-            sequences.append(Sequence(request=own, shown_prompt=shown, error=error))
+            row = next(self._rows)
+            sequences.append(Sequence(request=own, row=row, shown_prompt=shown, error=error))
             sequences[-1].give(ids, np.arange(len(ids)))
         return sequences
 

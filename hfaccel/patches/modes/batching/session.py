@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from hfaccel.engine.drafts.speculation import speculation_for
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import Sequence
@@ -37,11 +38,11 @@ class Session(Worker):
         self, state: PatchState, runner: Runner, given: ManagerArguments, status: Any
     ) -> None:
         """`status` is the manager's `background_thread_status`."""
-        engine = Engine(runner, rows_may_wait=True, speculate=state.options.speculate)
+        engine = Engine(runner, rows_may_wait=True)
         scheduler = engine.scheduler
         scheduler.max_rows = given.batching.max_requests_per_batch or scheduler.max_rows
         scheduler.max_tokens = given.batching.max_batch_tokens or scheduler.max_tokens
-        super().__init__(engine)
+        super().__init__(engine, speculate=False)
         self.usage = Usage()
         self.handover: Handover | None = (
             None  # Once set, it has the sequences until the session ends.
@@ -170,6 +171,8 @@ class Session(Worker):
             self._reason = str(unsupported)
             raise
         self._reason = None
+        speculate = self._state.options.speculate
+        self.loop.speculation = speculation_for(self.loop.engine) if speculate else None
         return runner
 
     def _hand_over(self) -> None:

@@ -8,7 +8,7 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
     ContinuousBatchingLogitsProcessorList,
 )
 
-from hfaccel.engine.noise import FreshNoise
+from hfaccel.engine.noise import SeededNoise
 from hfaccel.engine.sampler import Sampler
 from hfaccel.errors import Unsupported
 from hfaccel.kernels.sampling.sampler import SamplingParams
@@ -49,7 +49,7 @@ class SamplingSettings:
         self._noise = None
         if config.do_sample:
             seed = int(torch.randint(2**62, ())) if batching.seed is None else batching.seed
-            self._noise = FreshNoise(model.device, seed)
+            self._noise = SeededNoise(model.device, seed)
         self._with_logprobs = batching.return_logprobs
         self._samplers: dict[SamplingParams, Sampler] = {}
 

@@ -1,0 +1,98 @@
+"""Chooses the size of the rows' trees: from the rows, the costs and the acceptance so far."""
+
+import math
+from collections.abc import Hashable
+
+import numpy as np
+
+from hfaccel.engine.drafts.costs import DraftCosts
+from hfaccel.engine.drafts.repeats import Acceptance, Repeats
+from hfaccel.engine.sequence import Sequence
+from hfaccel.kernels.drafts.nodes import MAX_NODES
+
+# In free text, a tree's gain grows with its size as `_reach` does. This is the usual factor.
+PRIOR_YIELD = 0.16
+PRIOR_WEIGHT = 12.0
+MAX_CREDITED = 4  # Of one tree's nodes. Any more are a repeat's.
+DRAFTING_MEMORY = 0.97
+PLAIN_MEMORY = 0.998  # Without drafts a poor yield is forgotten slowly, and then tried again.
+PASSES_PER_CHOICE = 8
+MAX_FOLLOWED_ROWS = 16  # Following more rows' repeats would hold the host up.
+
+
+class TreeSizer:
+    def __init__(self, costs: DraftCosts) -> None:
+        self.acceptance = Acceptance()
+        self._costs = costs
+        self._accepted = 0.0
+        self._reached = 0.0
+        self._num_passes = 0
+        self._rests_until = 0
+        self._is_drafting = False
+        self._choice: tuple[Hashable, int] = (None, 1)
+
+    def size(self, sequences: list[Sequence], host_waits: bool) -> int:
+        """Return 1 if a plain step is better."""
+        if not 0 < len(sequences) <= self._costs.max_rows:
+            return 1
+        follows = len(sequences) <= MAX_FOLLOWED_ROWS
+        matches = [self._repeats(x).match for x in sequences] if follows else [0]
+        if self._num_passes < self._rests_until:
+            return 1
+        long_matches = sum((x // 4).bit_length() for x in matches)
+        key = (len(sequences), long_matches, self._num_passes // PASSES_PER_CHOICE, host_waits)
+        if key != self._choice[0]:
+            self._choice = (key, self._best_size(sequences, matches, host_waits))
+        return self._choice[1]
+
+    def count_pass(self, has_drafts: bool) -> None:
+        memory = DRAFTING_MEMORY if has_drafts else PLAIN_MEMORY
+        self._accepted *= memory
+        self._reached *= memory
+        self._num_passes += 1
+        self._is_drafting = has_drafts
+
+    def record(self, size: int, num_accepted: int) -> None:
+        """Note how many of a tree's nodes, besides its root, were right."""
+        self._accepted += min(num_accepted, MAX_CREDITED)
+        self._reached += _reach(size)
+
+    def rest(self) -> None:
+        """Draft nothing for a while, since a pass could not be made."""
+        self._rests_until = self._num_passes + PASSES_PER_CHOICE
+
+    def _repeats(self, sequence: Sequence) -> Repeats:
+        if sequence.repeats_itself is None:
+            sequence.repeats_itself = Repeats(sequence.shown_ids(), self.acceptance)
+        return sequence.repeats_itself
+
+    def _best_size(self, sequences: list[Sequence], matches: list[int], host_waits: bool) -> int:
+        costs = self._costs
+        num_rows = len(sequences)
+        context_len = sum(x.seq_len for x in sequences) / num_rows
+        own_yield = (PRIOR_YIELD * PRIOR_WEIGHT + self._accepted) / (PRIOR_WEIGHT + self._reached)
+        own_yield *= 1 if costs.may_branch else 0.5
+        in_chains = self.acceptance.expected(matches) if max(matches) else None
+        # The host waits before the first pass with drafts, and again after the last.
+        tokens_left = max(min(max(x.tokens_left for x in sequences), MAX_NODES), 1)
+        wait = costs.wait * (1 if host_waits else 0 if self._is_drafting else 2 / tokens_left)
+        best_speed = 1 / costs.of_plain(num_rows, context_len)
+        best_size = 1
+        for power in range(1, costs.max_nodes.bit_length()):
+            size = min((1 << power) // num_rows, MAX_NODES)
+            if size < 2:
+                continue
+            gain = own_yield * _reach(size)
+            if in_chains is not None:
+                gain = float(np.maximum(in_chains[:, size - 2], gain).mean())
+            # A batch ends with its slowest row, so the rows' mean gain promises too much.
+            gain = min(gain / (1 + math.log2(num_rows) / 8), tokens_left - 1 + self._is_drafting)
+            speed = (1 + gain) / (costs.of_trees(num_rows, size, context_len) + wait)
+            if speed > best_speed:
+                best_speed = speed
+                best_size = size
+        return best_size
+
+
+def _reach(size: int) -> float:
+    return math.log2(size) ** 0.8

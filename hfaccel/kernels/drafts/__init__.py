@@ -1,0 +1,1 @@
+"""Speculation on the device: drafting trees, accepting a path of each, and learning from all."""
