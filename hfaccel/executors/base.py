@@ -21,6 +21,7 @@ class Work(NamedTuple):
     dense: int
     in_experts: int
     routed: float  # The share of the experts that a token takes.
+    is_packed: bool  # The kernels have to convert the dense ones.
 
 
 class Executor(ABC):

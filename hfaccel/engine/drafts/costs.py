@@ -11,16 +11,20 @@ from hfaccel.executors.base import Executor
 from hfaccel.kernels.addresses import can_write_on
 from hfaccel.kernels.drafts.nodes import MAX_NODES
 
-MAX_PASS_NODES = 128  # Beyond, a product costs more than reading its weights.
+MAX_PASS_NODES = 128
+CHEAP_TOKENS = 64  # In one pass. Beyond, a product costs more than reading its weights.
 MIN_STATE_ROOM = 16 << 20
 
-# In microseconds on a Hopper. A slower card has the same host, and so gains more.
-BYTES_PER_MICROSECOND = 3.6e6
+# Measured on an H200, in microseconds. A slower card has the same host, and so gains more.
+BYTES_PER_MICROSECOND = 4.2e6
+PLAIN_WEIGHTS_PER_MICROSECOND = 2e9  # For each further token, while the tokens are cheap.
+PACKED_WEIGHTS_PER_MICROSECOND = 2e8
 LAYER_TIME = 12  # Of a layer's launches.
-HOST_STEP_TIME = 400
-HOST_DRAFT_TIME = 900
+VERIFY_LAYER_TIME = 10  # More: fewer kernels are fused, and the last keys are gathered.
 DRAFT_TIME = 150  # Of the drafter's kernels.
-VERIFY_LAYER_TIME = 8  # Fewer kernels are fused, and the last keys are gathered.
+HOST_STEP_TIME = 400
+HOST_DRAFT_TIME = 1600  # To queue a pass with drafts.
+HOST_WAIT_TIME = 1300  # From the end of a pass to the start of one that did not run ahead.
 
 
 class DraftCosts(NamedTuple):
@@ -42,12 +46,13 @@ class DraftCosts(NamedTuple):
 
     def of_trees(self, num_rows: int, size: int, context_len: float) -> float:
         # All nodes but one find the KV in L2.
-        read = context_len + (size - 1) * min(context_len, self.max_context) / 2
+        read = context_len + (size - 1) * min(context_len, self.max_context) / 3
         return self._of_tokens(num_rows * size) + self.context * num_rows * read + self.draft
 
     def _of_tokens(self, count: int) -> float:
         other_experts = 1 - (1 - self.routed) ** count - self.routed
-        return 1 + self.token * (count - 1) + self.experts * other_experts
+        further = count - 1 + 3 * max(count - CHEAP_TOKENS, 0)
+        return 1 + self.token * further + self.experts * other_experts
 
 
 def draft_costs(executor: Executor, uses_graphs: bool) -> DraftCosts | None:
@@ -84,7 +89,8 @@ def estimate_costs(executor: Executor) -> DraftCosts:
     time_per_weight = read_microseconds(executor.tensors) / (work.dense + work.in_experts)
     num_read = work.dense + work.routed * work.in_experts
     step_time = max(num_read * time_per_weight + LAYER_TIME * executor.num_layers, HOST_STEP_TIME)
-    token_time = 1 + num_read / 8e8
+    rate = PACKED_WEIGHTS_PER_MICROSECOND if work.is_packed else PLAIN_WEIGHTS_PER_MICROSECOND
+    token_time = 1 + num_read / rate
     token_time += sum(3 * x.state_bytes for x in executor.state_groups) / BYTES_PER_MICROSECOND
     kv_time = sum(group.token_bytes for group in executor.cache_groups) / BYTES_PER_MICROSECOND
     layer_bytes = max(x.token_bytes / len(x.layers) for x in executor.cache_groups)
@@ -93,7 +99,7 @@ def estimate_costs(executor: Executor) -> DraftCosts:
     return DraftCosts(
         draft=max(draft_time, HOST_DRAFT_TIME - step_time) / step_time,
         token=token_time / step_time,
-        wait=HOST_DRAFT_TIME / step_time,
+        wait=HOST_WAIT_TIME / step_time,
         context=kv_time / step_time,
         max_context=MIN_SAVED_BYTES / (8 * layer_bytes) if shares else math.inf,
         experts=work.in_experts * time_per_weight / step_time,

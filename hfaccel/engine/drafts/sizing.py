@@ -11,7 +11,7 @@ from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels.drafts.nodes import MAX_NODES
 
 # In free text, a tree's gain grows with its size as `_reach` does. This is the usual factor.
-PRIOR_YIELD = 0.16
+PRIOR_YIELD = 0.18
 PRIOR_WEIGHT = 12.0
 MAX_CREDITED = 4  # Of one tree's nodes. Any more are a repeat's.
 DRAFTING_MEMORY = 0.97

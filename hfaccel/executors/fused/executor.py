@@ -104,7 +104,8 @@ class FusedExecutor(Executor):
                 count = experts.router.out_features
                 in_experts += 3 * count * math.prod(experts.matrices[0][0].shape)
                 routed = experts.rule.top_k / count
-        return Work(dense, in_experts, routed)
+        is_packed = not all(isinstance(x.weight, Tensor) for x in linears)
+        return Work(dense, in_experts, routed, is_packed)
 
     def clone(self) -> "FusedExecutor":
         return FusedExecutor(self.spec, self._stops_before_head)
