@@ -16,6 +16,7 @@ from hfaccel.cache.spec import CacheGroup, StateGroup
 from hfaccel.kernels.attention.paged_kv import AttentionMetadata, SharedPrefixes, VarlenMetadata
 from hfaccel.kernels.delta_rule.state import StateMetadata
 from hfaccel.kernels.drafts.nodes import Trees
+from hfaccel.kernels.runtime import upload
 
 
 class Phase(enum.Enum):
@@ -55,6 +56,14 @@ class BatchInfo(NamedTuple):
         attention = [replace(x, trees=trees[x.layout.device]) for x in self.attention]
         states = [replace(x, trees=trees[x.layout.device], storage=None) for x in self.states]
         return self._replace(attention=attention, states=states)
+
+    def with_lookaheads(self, counts: np.ndarray) -> "BatchInfo":
+        """Let a prefill's tokens see so many later ones, [tokens, cache groups]."""
+        attention = [
+            replace(x, lookaheads=upload(own, x.layout.device), varlen=None) if own.any() else x
+            for x, own in zip(self.attention, counts.T, strict=True)
+        ]
+        return self._replace(attention=attention)
 
     def with_padded_keys(self, max_keys: int, groups: Sequence[CacheGroup]) -> "BatchInfo":
         """Describe a graph's step for the references. The copy has none of what they derive."""

@@ -15,6 +15,7 @@ from hfaccel.cache.kv_cache import KVCache
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.cache.recurrent_state import allocate_states
 from hfaccel.cache.slab_pool import NO_BLOCK
+from hfaccel.engine.beginnings import RunningPrompts, find_beginnings
 from hfaccel.engine.prefix_cache import PrefixCache
 from hfaccel.engine.runner import Batch, Memory, Step
 from hfaccel.engine.sequence import Sequence
@@ -35,6 +36,7 @@ class Blocks(Memory):
         self._prefix_tree = prefix_tree if executor.supports_prefix_caching else None
         self.is_shared_out = False  # Sequences wait for blocks, so none stay free for long.
         self._has_evicted = False
+        self._running_prompts = RunningPrompts()
 
     @property
     def replays_answers(self) -> bool:  # type: ignore[override]
@@ -64,7 +66,7 @@ class Blocks(Memory):
 
     def kept_states(self) -> PrefixCache | None:
         """Return the prefix cache's part that has hidden states, for a pass with no callbacks."""
-        if self._prefix_tree is None:
+        if self._prefix_tree is None or self.executor.shows_layers:
             return None
         kept = PrefixCache(self._prefix_tree, self.executor, has_states=True)
         kept.is_trusted = True
@@ -74,6 +76,7 @@ class Blocks(Memory):
         if self.prefix_cache:
             self.prefix_cache.close()
         self.prefix_cache = None
+        self._running_prompts = RunningPrompts()
 
     @contextmanager
     def trusting_weights(self, is_before_callbacks: bool) -> Iterator[None]:
@@ -129,18 +132,23 @@ class Blocks(Memory):
             self.kv_cache.make_room(needs)
         return count
 
-    def start(self, sequences: list[Sequence], has_room: bool) -> list[Sequence]:
+    def start(self, sequences: list[Sequence], has_room: bool) -> None:
         for sequence in sequences:
             if not sequence.block_tables:
                 sequence.block_tables = self.kv_cache.new_block_tables()
                 sequence.states = self.kv_cache.new_state_tables()
-        return self.prefix_cache.restore(sequences) if self.prefix_cache and has_room else []
+        pairs = zip(sequences, [None, *sequences], strict=False)
+        distinct = [x for x, other in pairs if not (other and x.repeats(other))]
+        if self.prefix_cache and has_room:
+            self.prefix_cache.restore(distinct)
+        if self.executor.tokens_are_independent and not self.executor.rope_depends_on_length:
+            self._share_beginnings(distinct)
 
     def cut(self, prompts: Iterable[Sequence], max_tokens: int) -> list[int]:
         """Cut only at a checkpoint or a pass's limit: FlashAttention cannot read blocks."""
         room = max_tokens if self.executor.tokens_are_independent else math.inf
         replays_answers = self.replays_answers
-        multiple = MAX_CHUNK if replays_answers and self.executor.state_groups else 1
+        multiple = self._chunk_multiple
         counts: list[int] = []
         for sequence in prompts:
             wanted = sequence.num_missing - replays_answers * sequence.num_answered
@@ -149,6 +157,8 @@ class Blocks(Memory):
                 break
             most = wanted if wanted <= room else max(int(room) // multiple, 1) * multiple
             counts.append(min(wanted, most))
+            if sequence.embedded:
+                counts[-1] += sequence.embedded.run_after(sequence.seq_len + counts[-1] - 1)
             room -= counts[-1]
         return counts
 
@@ -231,6 +241,7 @@ class Blocks(Memory):
         sequence.share_kv(source)
 
     def free(self, sequence: Sequence) -> None:
+        self._running_prompts.remove(sequence)
         sequence.drop_kv()
 
     def shrink(self, is_idle: bool = False) -> None:
@@ -241,6 +252,28 @@ class Blocks(Memory):
     def close(self) -> None:
         self.close_prefix_cache()
         self.kv_cache.close()
+
+    @property
+    def _chunk_multiple(self) -> int:
+        """Where a prompt may be cut, for the same bits."""
+        return MAX_CHUNK if self.replays_answers and self.executor.state_groups else 1
+
+    def _share_beginnings(self, sequences: list[Sequence]) -> None:
+        limits = {x: min(x.prompt_len, len(x.ids) - x.num_outputs) for x in sequences}
+        has_states = bool(self.executor.state_groups)
+        if self.is_shared_out and not has_states:
+            for sequence, limit in limits.items():
+                found = self._running_prompts.find(sequence, limit)
+                if found and all(x.blocks[0] != NO_BLOCK for x in found.source.block_tables):
+                    sequence.share_beginning(found)
+            for sequence in sequences:
+                self._running_prompts.add(sequence)
+        # The prefix cache keeps a state only at the end of a block.
+        multiple = BLOCK_SIZE if has_states and self.prefix_cache else self._chunk_multiple
+        for sequence, beginning in find_beginnings(limits, multiple).items():
+            sequence.beginning = beginning
+            if has_states:
+                beginning.source.checkpoints.add(beginning.length)
 
     def _needs(self, batch: Batch) -> np.ndarray:
         """Count the new blocks in each pool that the batch's passes need."""

@@ -108,12 +108,16 @@ class PagedRunner(Runner):
             decoded = tokens[:, 0]
             wanted = np.concatenate([np.arange(count), wanted + count])
             positions = np.concatenate([_next_positions(step.decodes), positions])
-        inputs, positions, deep_features = prompt_inputs(batch, positions, decoded, executor)
+        prompt = prompt_inputs(batch, positions, decoded, executor)
+        inputs, positions, deep_features, lookaheads = prompt
         cos_sin = executor.cos_sin(positions, max(int(positions.max()), self.max_position))
-        if not step.decodes and deep_features is None and self._has_prefill_graph(batch, wanted):
+        is_plain = not step.decodes and deep_features is None and lookaheads is None
+        if is_plain and self._has_prefill_graph(batch, wanted):
             return self._replay_prefill(batch, inputs, cos_sin)[: len(wanted)]
         batch_info = self._describe(Phase.PREFILL, batch, cos_sin[count:])
         batch_info = batch_info._replace(deep_features=deep_features)
+        if lookaheads is not None:
+            batch_info = batch_info.with_lookaheads(lookaheads[count:])
         if step.decodes:
             decodes = self._describe(Phase.DECODE, step.decodes, cos_sin[:count])
             batch_info = batch_info._replace(decodes=decodes)

@@ -25,50 +25,25 @@ class PrefixCache:
         self.is_trusted = False  # No callback can have changed the weights since `key` was made.
         self._is_unconfirmed = False  # It has stored KV that may be of other weights.
 
-    def restore(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Fill empty sequences from the tree, short of the tokens whose outputs are wanted.
-
-        Returns those that would compute the same block as an earlier one. They wait for it, once.
-        """
-        previous = [None, *sequences]
-        own = [
-            x
-            for x, other in zip(sequences, previous, strict=False)
-            if not (other and x.repeats(other))
-        ]
-        labels = [self._labels(x, max(len(x.ids) - x.num_outputs, 0)) for x in own]
+    def restore(self, sequences: list[Sequence]) -> None:
+        """Fill empty sequences from the tree, short of the tokens whose outputs are wanted."""
+        labels = [self._labels(x, max(len(x.ids) - x.num_outputs, 0)) for x in sequences]
         matches = [self.tree.match(self.key, x) for x in labels]
         lengths = np.min(self.executor.ranks.gather([length for _, length in matches]), 0).tolist()
-        states = self._rewind_to_states(own, labels, lengths) if self.executor.state_groups else {}
-        paths = {}
-        leaders: dict[bytes, tuple[Sequence, np.ndarray]] = {}
-        for sequence, known, (nodes, _), length in zip(own, labels, matches, lengths, strict=True):
-            beginning = known[: length + BLOCK_SIZE].tobytes()
-            leader, leading = leaders.setdefault(beginning, (sequence, known))
-            is_alike = leader is not sequence and length + BLOCK_SIZE <= len(known)
-            if is_alike and not sequence.has_waited:
-                sequence.has_waited = True
-                if leader.states:
-                    leader.checkpoints.add(_whole_blocks(common_length(leading, known)))
-                continue
-            paths[sequence] = nodes[: ceil_div(length, BLOCK_SIZE)]
-        _restore(list(paths), list(paths.values()))
-        _restore_states({x: states[x] for x in paths if x in states})
-        postponed = []
-        first_lengths = dict(zip(own, lengths, strict=True))
-        for sequence in sequences:
-            if sequence in first_lengths:
-                waits = sequence not in paths  # So do its copies.
-                sequence.seq_len = 0 if waits else first_lengths[sequence]
-            if waits:
-                postponed.append(sequence)
-        return postponed
+        states = (
+            self._rewind_to_states(sequences, labels, lengths) if self.executor.state_groups else {}
+        )
+        pairs = zip(matches, lengths, strict=True)
+        _restore(sequences, [nodes[: ceil_div(length, BLOCK_SIZE)] for (nodes, _), length in pairs])
+        _restore_states(states)
+        for sequence, length in zip(sequences, lengths, strict=True):
+            sequence.seq_len = length
 
     def restore_with_states(
         self, sequences: list[Sequence], least: list[int]
     ) -> list[tuple[Sequence, Tensor]]:
         """Fill the empty sequences for which it has so many tokens. Returns their states."""
-        matches = (self.tree.match(self.key, known_labels(x, len(x.ids))) for x in sequences)
+        matches = (self.tree.match(self.key, _known_labels(x, len(x.ids))) for x in sequences)
         found = zip(sequences, matches, least, strict=True)
         hits = [(x, nodes, length) for x, (nodes, length), count in found if length >= count]
         _restore([x for x, _, _ in hits], [nodes for _, nodes, _ in hits])
@@ -134,21 +109,16 @@ class PrefixCache:
             count = _whole_blocks(min(count, sequence.prompt_len - 1))
         elif self.executor.keeps_forms:
             count = min(count, sequence.prompt_len)
-        return known_labels(sequence, count)
+        return _known_labels(sequence, count)
 
     def _key(self) -> tuple[Hashable, ...]:
         return (self._has_states, *self.executor.ranks.gather(self.executor.kv_checksum()))
 
 
-def known_labels(sequence: Sequence, count: int) -> np.ndarray:
+def _known_labels(sequence: Sequence, count: int) -> np.ndarray:
     """Label the first tokens. Stop at a gap: that changes KV, and labels do not show it."""
     count = min(count, sequence.gaps[0][0]) if sequence.gaps else count
     return labels_of(np.array(sequence.ids[:count]), sequence.positions_of(0, count))
-
-
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    size = min(len(first), len(second))
-    return int(np.append(first[:size] != second[:size], True).argmax())
 
 
 def _whole_blocks(num_tokens: int) -> int:

@@ -17,6 +17,7 @@ class PromptInputs(NamedTuple):
     tokens: Tensor  # Ids, or else embeddings that may be overwritten.
     positions: np.ndarray  # [tokens], or [3, tokens] for multimodal RoPE.
     deep_features: Tensor | None = None  # See `BatchInfo`.
+    lookaheads: np.ndarray | None = None  # See `Embedded`.
 
 
 def prompt_inputs(
@@ -39,14 +40,17 @@ def prompt_inputs(
     if any(x.axes is not None for x in parts):
         positions = np.tile(positions, (3, 1))
     deep_features = None
+    lookaheads = np.zeros((len(ids), len(executor.cache_groups)), np.int64)
     for part in parts:
+        if part.lookaheads is not None:
+            lookaheads[part.tokens] = part.lookaheads
         if part.axes is not None:
             positions[:, part.tokens] = part.axes.T
         if (features := part.deep_features) is not None:
             if deep_features is None:
                 deep_features = features.new_zeros(len(ids), *features.shape[1:])
             deep_features.index_copy_(0, upload(part.tokens, device), features)
-    return PromptInputs(embeds, positions, deep_features)
+    return PromptInputs(embeds, positions, deep_features, lookaheads if lookaheads.any() else None)
 
 
 def _embedded_parts(batch: Batch, begin: int) -> Iterator[Embedded]:

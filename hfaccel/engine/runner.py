@@ -60,9 +60,8 @@ class Memory(ABC):
     def num_admissible(self, running: list[Sequence], waiting: list[Sequence]) -> int:
         """Count the first of `waiting` that fit whole, and leave the others room to grow."""
 
-    def start(self, sequences: list[Sequence], has_room: bool) -> list[Sequence]:
-        """Take sequences that have no KV. Returns those that gain by waiting for the others."""
-        return []
+    def start(self, sequences: list[Sequence], has_room: bool) -> None:
+        """Take sequences that have no KV. It may give them some, or a `beginning` to wait for."""
 
     @abstractmethod
     def cut(self, prompts: Iterable[Sequence], max_tokens: int) -> list[int]:

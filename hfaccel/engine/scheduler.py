@@ -40,6 +40,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # Oldest first.
         self.finished: list[Sequence] = []  # Those that have kept their KV for their owners.
         self.too_large: list[tuple[Sequence, torch.OutOfMemoryError]] = []  # For the loop to end.
+        self._followers: list[Sequence] = []  # Running, but waiting for their `beginning`.
         self._next_step: Step | None = None  # Set while steps that are already reserved remain.
         self._num_alike = 0.0  # Passes since the sequences last changed.
         self._num_gathering = math.inf  # Passes since the last with prompts, unless that was full.
@@ -64,6 +65,7 @@ class Scheduler:
             if not is_kept:
                 self.memory.free(sequence)
         self.running = [x for x in self.running if not x.is_done]
+        self._stop_following(sequences)
         while self.waiting and self.waiting[0].is_done:
             self.waiting.popleft()
         self.replan()
@@ -80,6 +82,7 @@ class Scheduler:
         self.memory.offer(sequence)
         self.memory.free(sequence)
         self.running.remove(sequence)
+        self._stop_following([sequence])
         self.waiting.appendleft(sequence)
         self.replan()
 
@@ -160,7 +163,17 @@ class Scheduler:
                     self.memory.offer(sequence)
                 for copy in step.copies.get(sequence, ()):
                     self.memory.share(copy, sequence)
+            for sequence in self._followers:
+                if (shared := sequence.beginning) and shared.source.seq_len >= shared.length:
+                    sequence.share_beginning(shared)
+            self._followers = [x for x in self._followers if x.beginning]
             self.replan()
+
+    def _stop_following(self, gone: list[Sequence]) -> None:
+        """Let those that waited for these compute their own beginnings."""
+        for sequence in self._followers:
+            if sequence.beginning and (sequence in gone or sequence.beginning.source in gone):
+                sequence.beginning = None
 
     # Admission
 
@@ -198,10 +211,9 @@ class Scheduler:
             return False
         while self.waiting.popleft() is not admitted[-1]:
             pass
-        postponed = self.memory.start(admitted, has_room=count > 0)
-        self.waiting.extendleft(reversed(postponed))
-        self.running += itertools.filterfalse(set(postponed).__contains__, admitted)
-        is_full |= bool(postponed)  # Then more prompts follow at once.
+        self.memory.start(admitted, has_room=count > 0)
+        self.running += admitted
+        self._followers += (x for x in admitted if x.beginning)
         self._num_gathering = math.inf if is_full else 0
         has_backlog = self.waiting and not is_full
         self._cohort_threshold = 0.75 * len(self.running) if has_backlog else math.inf
@@ -217,9 +229,8 @@ class Scheduler:
             first = None
             for sequence in prompts:
                 if first and sequence.repeats(first):
-                    repeats[first].append(sequence)
-                else:
-                    first = sequence
+                    repeats.get(first, []).append(sequence)
+                elif not (first := sequence).beginning:
                     repeats[first] = []
                     yield first
 

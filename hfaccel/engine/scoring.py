@@ -1,25 +1,15 @@
 """Computes every token's hidden state, once for all the sequences that begin with it."""
 
-from typing import NamedTuple
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.engine.beginnings import find_beginnings
 from hfaccel.engine.engine import Engine
-from hfaccel.engine.prefix_cache import PrefixCache, common_length, known_labels
+from hfaccel.engine.prefix_cache import PrefixCache
 from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels.runtime import upload
-
-MIN_SHARED_TOKENS = 16  # Fewer do not repay the copy of a block, and another pass.
-
-
-class _Beginning(NamedTuple):
-    """A sequence's first tokens, which another computes."""
-
-    source: Sequence
-    length: int
 
 
 def compute_all(runner: Runner, sequences: list[Sequence], kept: PrefixCache | None) -> Tensor:
@@ -27,7 +17,7 @@ def compute_all(runner: Runner, sequences: list[Sequence], kept: PrefixCache | N
 
     Nothing is evicted. `kept` has hidden states beside its KV.
     """
-    beginnings = _find_beginnings(sequences)
+    beginnings = find_beginnings({x: len(x.ids) for x in sequences})
     parts: list[Tensor] = []
     places = dict.fromkeys(sequences, np.zeros(0, np.int64))  # Of each one's states, in `parts`.
 
@@ -51,8 +41,7 @@ def compute_all(runner: Runner, sequences: list[Sequence], kept: PrefixCache | N
         ]
         for sequence in filter(beginnings.__contains__, ready):
             source, length = beginnings[sequence]
-            sequence.share_kv(source)
-            sequence.drop_kv(length)
+            sequence.share_beginning(beginnings[sequence])
             places[sequence] = places[source][:length]
         if lacking := [x for x in ready if x.num_missing]:
             counts = [x.num_missing for x in lacking]
@@ -80,19 +69,3 @@ def _compute(runner: Runner, sequences: list[Sequence]) -> Tensor:
     states = engine.compute(sequences)
     assert states is not None
     return states
-
-
-def _find_beginnings(sequences: list[Sequence]) -> dict[Sequence, _Beginning]:
-    """In sorted order, each shares the most with its neighbour. Find who computes that part."""
-    labels = {x: known_labels(x, len(x.ids)) for x in sequences}
-    beginnings = {}
-    chain: list[_Beginning] = []  # Those that compute the latest one's tokens, each from `length`.
-    for sequence in sorted(sequences, key=lambda x: labels[x].tobytes()):
-        length = common_length(labels[sequence], labels[chain[-1].source]) if chain else 0
-        length = length if length >= MIN_SHARED_TOKENS else 0
-        while chain and chain[-1].length >= length:
-            chain.pop()
-        if chain:
-            beginnings[sequence] = _Beginning(chain[-1].source, length)
-        chain.append(_Beginning(sequence, length))
-    return beginnings

@@ -29,13 +29,26 @@ class Embedded(NamedTuple):
     embeds: Tensor  # [tokens, embedding_size]
     axes: np.ndarray | None  # [tokens, 3] Their positions, for multimodal RoPE.
     deep_features: Tensor | None  # See `BatchInfo`.
+    lookaheads: np.ndarray | None = None  # [tokens, cache groups] See `AttentionMetadata`.
 
     def between(self, begin: int, end: int) -> Embedded:
         own = slice(*self.tokens.searchsorted([begin, end]).tolist())
         return Embedded._make(None if x is None else x[own] for x in self)  # type: ignore[index]
 
+    def run_after(self, token: int) -> int:
+        """Count the later tokens that this one sees. They have to be computed in its pass."""
+        own = self.between(token, token + 1).lookaheads
+        return 0 if own is None else int(own.max(initial=0))
+
     def moved(self, distance: int) -> Embedded:
         return self._replace(tokens=self.tokens + distance)
+
+
+class Beginning(NamedTuple):
+    """A sequence's first tokens, which another computes."""
+
+    source: Sequence
+    length: int
 
 
 @dataclass(eq=False, frozen=True)
@@ -60,6 +73,7 @@ class Request:
     notify: Callable[[Sequence], None] | None = None
     streams: bool = False
     keeps_kv: bool = False  # After the end. The scheduler clears this if it needs the room.
+    owner: object = None  # Tells the calls apart that count towards one `usage`.
 
 
 NO_REQUEST = Request(Usage())
@@ -85,9 +99,9 @@ class Sequence:
     states: list[StateTable] = field(default_factory=list)  # One per group of recurrent layers.
     rollback_len: int | None = None  # Set if it may be truncated, as far back as this length.
     num_stored: int = 0  # The tokens that the prefix cache has been offered.
-    # The lengths at which a prefill stops, for the prefix cache to take its recurrent state.
+    # The lengths at which a prefill stops, for others to take its recurrent state.
     checkpoints: set[int] = field(default_factory=set)
-    has_waited: bool = False  # For another sequence to compute a prefix that they share.
+    beginning: Beginning | None = None  # Set while it waits for that.
 
     # Its answer.
     request: Request = NO_REQUEST
@@ -168,6 +182,12 @@ class Sequence:
         self.states = [table.fork(other.seq_len) for table in other.states]
         self.seq_len = other.seq_len
         self.num_stored = other.num_stored
+
+    def share_beginning(self, beginning: Beginning) -> None:
+        self.beginning = None
+        self.drop_kv()
+        self.share_kv(beginning.source)
+        self.drop_kv(beginning.length)
 
     def fork(self) -> Sequence:
         copy = replace(self, ids=self.ids[:], logprobs=[])

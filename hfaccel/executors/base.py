@@ -39,6 +39,8 @@ class Executor(ABC):
     compute_dtype: torch.dtype  # Under autocast, it differs.
     vocab_size: int
     hidden_size: int
+    # A token's output has the first layer's input and every layer's output before its final state.
+    shows_layers: bool
     embedding_size: int  # Above `hidden_size` if a token also has an input for each layer.
     cache_groups: tuple[CacheGroup, ...]
     state_groups: tuple[StateGroup, ...]  # Recurrent layers.
@@ -87,6 +89,10 @@ class Executor(ABC):
         """Whether a forward pass calls hooks or modules of the user's, which could do anything."""
         observed = self.embedding_is_observed or self.head_is_observed
         return observed or not self.tokens_are_independent
+
+    @property
+    def output_size(self) -> int:
+        return self.hidden_size * (self.num_layers + 2 if self.shows_layers else 1)
 
     @property
     def has_sliding_window(self) -> bool:

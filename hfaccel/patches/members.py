@@ -6,11 +6,14 @@ from typing import Any
 
 import torch
 
+from hfaccel.executors.fused.families import wrapper_of
 from hfaccel.guards import is_foreign
 from hfaccel.patches.call.fused.restart import restart_members
+from hfaccel.patches.call.fused.towers import feed_in_parts
 from hfaccel.patches.call.serving import server_of
 from hfaccel.patches.compat.versions import changed_internals, with_deprecations
 from hfaccel.patches.model.in_flight import in_flight, state_of
+from hfaccel.patches.model.module_copies import copy_path
 from hfaccel.patches.model.overrides import overridden, overrides
 from hfaccel.patches.model.report import Report, joined
 from hfaccel.patches.model.state import PATCH_STATES, PatchState
@@ -22,6 +25,7 @@ from hfaccel.patches.modes.windows import encoding_once, is_in_windows
 from hfaccel.quantization.idle_offloading import drop_idle_offloading
 from hfaccel.quantization.staying_packed import staying_packed
 
+_PREPARE_FEATURES = "_prepare_multimodal_encoder_kwargs_for_generation"
 _OTHER_MODE = "the decoding method is not one of transformers' built-in ones"
 _OTHER_GENERATE = "`generate` has been replaced, and called none of transformers' decoding methods"
 
@@ -43,10 +47,24 @@ def model_members(user_class: Any) -> dict[str, Any]:
         drop_idle_offloading(self)
         return init_manager(state, method.__func__, self, *args, **kwargs)
 
+    def prepare_features(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Newer releases run the towers before any decoding method."""
+        method = overridden(user_class, _PREPARE_FEATURES, self)
+        state = state_of(self)
+        is_fused = state and state.options.executor != "generic" and wrapper_of(self)
+        if not (is_fused and inspect.ismethod(method)) or is_foreign(method):
+            return method(*args, **kwargs)
+        copy, base_copy = copy_path(self, self.model)
+        feed_in_parts(self, base_copy)
+        return method.__func__(copy, *args, **kwargs)
+
     names = ("_sample", "_beam_search", "_assisted_decoding")
     methods = {
         name: _decoding_method(user_class, name) for name in names if hasattr(user_class, name)
     }
+    if hasattr(user_class, _PREPARE_FEATURES):
+        prepare_features.__name__ = _PREPARE_FEATURES
+        methods[_PREPARE_FEATURES] = overrides(user_class)(prepare_features)
     methods["init_continuous_batching"] = init_continuous_batching
     return {
         **base_model_members(user_class),

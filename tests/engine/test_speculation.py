@@ -251,7 +251,9 @@ def test_the_table_outlives_a_call_only_where_drafts_change_no_bit(keeps_bits, m
         if len(counts) == 2:
             hfaccel.release(pair.fast)
             assert not PATCH_STATES[pair.fast].candidates
-    assert counts[0] == counts[2] and (counts[1] > counts[0] if keeps_bits else counts[1] == counts[0])
+    assert counts[0] == counts[2] and (
+        counts[1] > counts[0] if keeps_bits else counts[1] == counts[0]
+    )
 
 
 def test_foreign_entries_change_no_token(monkeypatch):

@@ -120,7 +120,8 @@ VISION = {
     "mistral3": ("mistral", {}, dict(TOWER, model_type="pixtral", head_dim=16), {}, 4),
     "mistral3-ministral3": ("ministral3", {}, dict(TOWER, model_type="pixtral", head_dim=16), {}, 4),
     "paligemma-2": ("gemma2", {}, dict(TOWER, model_type="siglip_vision_model"), dict(projection_dim=64, hidden_size=64), 16),
-    "gemma4_unified": ("gemma4_unified_text", {}, dict(patch_size=4, pooling_kernel_size=2, mm_embed_dim=32, mm_posemb_size=4, output_proj_dims=32), dict(video_token_id=121, audio_token_id=122), 4),
+    "gemma4_unified": ("gemma4_unified_text", dict(use_bidirectional_attention="vision"), dict(patch_size=4, pooling_kernel_size=2, mm_embed_dim=32, mm_posemb_size=4, output_proj_dims=32), dict(video_token_id=121, audio_token_id=122), 4),
+    "gemma4": ("gemma4_text", dict(use_bidirectional_attention="vision", hidden_size_per_layer_input=8, vocab_size_per_layer_input=128), dict(hidden_size=32, intermediate_size=48, num_hidden_layers=1, num_attention_heads=2, num_key_value_heads=2, head_dim=16, patch_size=4, pooling_kernel_size=2, position_embedding_size=8), dict(video_token_id=121, audio_token_id=122), 4),
     "qwen2_vl": ("qwen2_vl_text", mrope(2, 3, 3), dict(depth=2, embed_dim=32, hidden_size=64, num_heads=2, patch_size=4), QWEN_TOKENS, 4),
     "qwen2_5_vl": ("qwen2_5_vl_text", mrope(2, 3, 3), dict(QWEN_TOWER, fullatt_block_indexes=[1], window_size=16), QWEN_TOKENS, 4),
     "qwen3_vl": ("qwen3_vl_text", mrope(4, 2, 2), dict(QWEN_TOWER, deepstack_visual_indexes=[0], num_position_embeddings=16), QWEN_TOKENS, 4),
@@ -171,6 +172,10 @@ def image_prompts(kind, *lengths, seed=0):
     elif kind == "gemma4_unified":
         pixels = pixels.view(rows, 4, -1)
         places = torch.cartesian_prod(*[torch.arange(2)] * 2).expand(rows, -1, -1)
+        inputs |= {"image_position_ids": places, "mm_token_type_ids": is_image}
+    elif kind == "gemma4":
+        pixels = pixels.view(rows, 16, -1)
+        places = torch.cartesian_prod(*[torch.arange(4)] * 2).expand(rows, -1, -1)
         inputs |= {"image_position_ids": places, "mm_token_type_ids": is_image}
     elif kind.startswith("paligemma"):
         inputs["token_type_ids"] = torch.zeros_like(is_image)

@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, wraps
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ import hfaccel
 from hfaccel.engine import scheduler
 from hfaccel.engine.blocks import Blocks
 from hfaccel.executors.fused.families import decoder_of
-from hfaccel.patches.call.fused import labelling
+from hfaccel.patches.call.fused import labelling, towers
 from hfaccel.patches.modes import text
 from tests.helpers.models import speed_notes
 from tests.helpers.pairs import (
@@ -38,8 +38,9 @@ from tests.helpers.tiny_models import (
 )
 
 OPTIONS = {"max_new_tokens": 4, "suppress_tokens": [IMAGE_TOKEN, IMAGE_TOKEN + 1]}
-QUICK = ("smolvlm", "qwen3_vl")
-OTHERS = ("llava", "idefics3", "mistral3", "qwen2_vl", "qwen2_5_vl")
+TOKEN_TYPES = {"token_type_ids", "mm_token_type_ids"}
+QUICK = ("smolvlm", "qwen3_vl", "gemma3")
+OTHERS = ("llava", "idefics3", "mistral3", "qwen2_vl", "qwen2_5_vl", "gemma4", "gemma4_unified")
 CACHEABLE = [*QUICK, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in OTHERS)]
 each_kind = pytest.mark.parametrize("kind", [*CACHEABLE, "qwen3_5"])
 
@@ -73,7 +74,8 @@ def test_equal_ids_with_other_images_are_other_prompts(kind):
     inputs = image_prompts(kind, 24, 24)
     inputs["input_ids"][1] = inputs["input_ids"][0]
     check(pair := pair_of(kind), **inputs, **OPTIONS)
-    assert computed(pair) == 2 * 24
+    num_shared = int((inputs["input_ids"][0] == IMAGE_TOKEN).nonzero()[0])
+    assert computed(pair) == 2 * 24 - (num_shared if num_shared >= 16 else 0)
 
 
 @each_kind
@@ -154,8 +156,8 @@ def test_a_second_question_does_not_read_the_picture_again(kind):
     pair, first = pair_of(kind, prefix_cache="4MiB"), image_prompts(kind, 40)
     ids = torch.cat([ask(first), text_prompts(5, seed=1)["input_ids"]], 1)
     second = first | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    if "mm_token_type_ids" in first:
-        second["mm_token_type_ids"] = (ids == IMAGE_TOKEN).long()
+    for name in first.keys() & TOKEN_TYPES:
+        second[name] = (ids == IMAGE_TOKEN).long()
     ask(second)
     assert computed(pair) == 1 + 5 and not speed_notes(hfaccel.report(pair.fast))
 
@@ -256,10 +258,70 @@ def test_an_adapter_on_the_tower_and_the_decoder(kind):
         check(pair, **inputs)
 
 
-def test_gemmas_own_decoder_reads_its_images():
-    pair = pair_of("gemma3", prefix_cache="4MiB")
-    check(pair, **image_prompts("gemma3", 24), **OPTIONS)
-    assert "prefix_cache was not used" in hfaccel.report(pair.fast).notes[0]
+def test_a_patch_that_is_seen_from_earlier_ones_is_a_miss_for_those():
+    """This family has no tower, so the earlier patches' own embeddings stay the same."""
+    pair = pair_of("gemma4_unified", prefix_cache="4MiB")
+    inputs = image_prompts("gemma4_unified", 40)
+    for _ in range(2):
+        check_scenario(pair, lambda model: generate(model, **inputs, **OPTIONS, **WITH_LOGITS))
+        inputs["pixel_values"][0, -1, 0] += 3
+    assert computed(pair) == 4 + 3
+
+
+@pytest.fixture
+def tower_inputs(monkeypatch):
+    """The number of pixel values in each of the towers' calls."""
+    counts, in_parts = [], towers._in_parts
+
+    def counting(model, method):
+        @wraps(method)
+        def get_features(*args, **kwargs):
+            counts.append((args[0] if args else kwargs["pixel_values"]).numel())
+            return method(*args, **kwargs)
+
+        return in_parts(model, get_features)
+
+    monkeypatch.setattr(towers, "_in_parts", counting)
+    return counts
+
+
+@each_kind
+def test_the_tower_gets_each_distinct_image_once_and_in_parts(kind, tower_inputs, monkeypatch):
+    inputs = image_prompts(kind, *[30, 24] * 4)
+    pixels = inputs["pixel_values"].view(8, -1)
+    pixels[6] = pixels[0]
+    pixels[7] = pixels[0].flip(0)
+    monkeypatch.setattr(towers, "MAX_PIXEL_VALUES", 3 * pixels.shape[1])
+    check_scenario(pair_of(kind), partial(generate, **inputs, **OPTIONS, **WITH_LOGITS))
+    assert [x // pixels.shape[1] for x in tower_inputs] == [1, 3, 2, 1]
+    tower_inputs.clear()
+    samples = {"do_sample": True, "num_return_sequences": 2}
+    check_scenario(pair_of(kind), partial(generate, **inputs, **OPTIONS, **samples))
+    assert sum(tower_inputs) == 7 * pixels.shape[1]
+
+
+@pytest.mark.exhaustive
+def test_thousands_of_rows_in_a_memory_that_holds_fifty():
+    pair, inputs = pair_of("qwen3_vl"), image_prompts("qwen3_vl", *[30] * 2000)
+    generate(pair.fast, **image_prompts("qwen3_vl", *[30] * 50), **OPTIONS)
+    hfaccel.patch(pair.fast, kv_memory=(budget := hfaccel.report(pair.fast).peak_kv_bytes))
+    check_scenario(pair, lambda model: generate(model, **inputs, **OPTIONS))
+    assert computed(pair) == 2000 * 30 and hfaccel.report(pair.fast).peak_kv_bytes <= budget
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_embeddings_run_in_waves_and_share_threads_steps(with_ids):
+    pair = Pair(text_model("llama"), hfaccel.patch(text_model("llama")))
+    inputs = text_prompts(*[50, 61, 24] * 3) | {"do_sample": True, "repetition_penalty": 1.2}
+    ids = inputs["input_ids"] if with_ids else inputs.pop("input_ids")
+    inputs["inputs_embeds"] = pair.stock.get_input_embeddings()(ids).detach() * 1.1
+    generate(pair.fast, **inputs)
+    hfaccel.patch(pair.fast, kv_memory=hfaccel.report(pair.fast).peak_kv_bytes // 3)
+    check_scenario(pair, lambda model: generate(model, **inputs))
+    assert hfaccel.report(pair.fast).peak_rows < 9
+    hfaccel.patch(pair.fast, batch_threads=True)
+    check_scenario(pair, lambda model: generate(model, **inputs))
+    assert not speed_notes(hfaccel.report(pair.fast))
 
 
 def with_a_second_image(model, inputs, kind):
@@ -272,8 +334,9 @@ def with_a_second_image(model, inputs, kind):
             [inputs["attention_mask"], answered, reply["attention_mask"]], 1
         ),
     }
-    if (name := "mm_token_type_ids") in inputs:
+    for name in inputs.keys() & TOKEN_TYPES:
         turn[name] = torch.cat([inputs[name], answered * 0, reply[name]], 1)
+    if "image_grid_thw" in inputs:
         both = turn | {"image_grid_thw": reply["image_grid_thw"].repeat(2, 1)}
         turn["position_ids"] = model.model.get_rope_index(**both)[0]
     return turn | {"past_key_values": first.past_key_values}
@@ -283,7 +346,7 @@ def with_a_row_of_text(model, inputs, kind):
     inputs = inputs | image_prompts(kind, 30)
     words = text_prompts(30, 11)
     rows = {name: torch.cat([x[1:], inputs[name]]) for name, x in words.items()}
-    if (name := "mm_token_type_ids") in inputs:
+    for name in inputs.keys() & TOKEN_TYPES:
         rows[name] = torch.cat([inputs[name] * 0, inputs[name]])
     return inputs | rows
 
@@ -326,13 +389,21 @@ def in_train_mode(model, inputs, kind):
         *(with_a_hook_on_the_embedding, in_a_static_cache, in_train_mode),
     ],
 )
+@pytest.mark.filterwarnings("ignore:hfaccel")
 def test_other_ways_to_ask(kind, arguments):
     def scenario(model):
         inputs = arguments(model, image_prompts(kind, 30, 24), kind)
         return generate(model, **inputs, **OPTIONS, **WITH_LOGITS)
 
-    check_scenario(pair := pair_of(kind, prefix_cache="4MiB"), scenario)
-    assert hfaccel.report(pair.fast).executor == "fused"
+    if arguments is as_embeddings and kind.startswith("gemma"):
+        pytest.skip("stock refuses")
+    pair = pair_of(kind, prefix_cache="4MiB")
+    check_scenario(pair, scenario, may_fall_back=arguments is in_a_static_cache)
+    has_two_embeddings = (kind, arguments) == ("gemma4", with_a_hook_on_the_embedding)
+    has_other_masks = kind.startswith("gemma") and arguments is in_a_static_cache
+    assert (hfaccel.report(pair.fast).executor == "fused") != (
+        has_two_embeddings or has_other_masks
+    )
 
 
 def test_features_reach_the_layers_of_later_stages(monkeypatch):

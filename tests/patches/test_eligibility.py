@@ -194,7 +194,7 @@ def test_shapes_that_do_not_fit_raise_stocks_error_before_any_kernel(pair, name)
 
 def test_accelerated_again_after_hidden_states_were_asked_for(pair):
     with pytest.warns(UserWarning, match="output_hidden_states"):
-        check(pair, **prompts(9), output_hidden_states=True, may_fall_back=True)
+        check(pair, **prompts(9, 4), output_hidden_states=True, may_fall_back=True)
     check(pair, **prompts(9))
 
 

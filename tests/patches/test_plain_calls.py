@@ -103,7 +103,7 @@ def test_the_base_model(kind):
 
 DECLINED = {
     "4 dimensions": lambda ids: {"attention_mask": ids.new_ones(2, 1, 9, 9).tril().bool()},
-    "output_hidden_states": lambda ids: {"output_hidden_states": True},
+    "output_attentions": lambda ids: {"output_attentions": True},
     "packed rows": lambda ids: {"position_ids": torch.arange(9, device=DEVICE)[None] % 5},
     "masked column": lambda ids: {"attention_mask": (ids != 0).long(), "labels": ids},
 }
@@ -229,9 +229,9 @@ def test_lora_and_its_reference_model():
 def test_a_generate_that_falls_back_keeps_its_report_and_its_bits():
     pair = pair_of(executor="fused")
     options = {"input_ids": ids_of(9), "return_dict_in_generate": True, "output_logits": True}
-    stock, own = (generate(model, **options, output_hidden_states=True).logits for model in pair)
+    stock, own = (generate(model, **options, output_attentions=True).logits for model in pair)
     assert torch.equal(torch.stack(stock), torch.stack(own))
-    assert "output_hidden_states" in hfaccel.report(pair.fast).reason
+    assert "output_attentions" in hfaccel.report(pair.fast).reason
 
 
 @pytest.mark.download

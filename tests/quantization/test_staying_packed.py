@@ -106,7 +106,7 @@ def test_an_image_with_a_compressed_vision_tower(tmp_path):
 
 
 ROUTES = {
-    "generic": {"output_hidden_states": True, "return_dict_in_generate": True},
+    "generic": {"output_attentions": True, "return_dict_in_generate": True},
     "stock": {"use_cache": False, **prompts(6, 3, side="right"), "output_attentions": True},
     "guidance": {"guidance_scale": 2.0, **prompts(6)},
     "guidance-on-stock": {

@@ -34,13 +34,14 @@ def run_stage(
     batch_info: BatchInfo,
     output_tokens: Tensor | None,
     is_warm_up: bool,
+    shows_layers: bool,
 ) -> Tensor:
     """Run a stage's layers, and after the model's last the final norm. See `Executor.run_stage`."""
     stage = spec.stages[index]
     ops = _ops(stage.backend, batch_info)
     norm = spec.norm if index == len(spec.stages) - 1 else None
     # The last layer needs the other tokens only for their keys and values.
-    selects_early = bool(norm and stage.layers and spec.tokens_are_independent)
+    selects_early = bool(norm and stage.layers and spec.tokens_are_independent) and not shows_layers
     if index == 0 and spec.has_first_layer:
         hidden_states, saved, layer_inputs = _from_embeds(spec, ops, x)
     else:
@@ -49,11 +50,14 @@ def run_stage(
 
     decoder = StageDecoder(spec, stage, ops, batch_info, layer_inputs, is_warm_up)
     deep_features = _deep_features(spec, index, batch_info)
+    shown = [hidden_states.clone()] if shows_layers else []
     for layer in stage.layers:
         if layer.skips:
             apply_skips(layer.skips, ops.settle(residual), saved)
         wanted = output_tokens if selects_early and layer is stage.layers[-1] else None
         residual = decoder.layer(layer, residual, wanted)
+        if shows_layers:
+            shown.append(ops.settle(residual).clone())
         if deep_features:
             features = deep_features.pop(0).to(stage.device)
             ops.settle(residual).add_(features if wanted is None else features[wanted])
@@ -62,7 +66,9 @@ def run_stage(
         return _handover(spec, _Carried(ops.settle(residual), saved, layer_inputs))
     if output_tokens is not None and not selects_early:
         residual = residual.select(output_tokens)
-    return ops.norm(residual, norm, spec.compute_dtype)
+        shown = [x[output_tokens] for x in shown]
+    final = ops.norm(residual, norm, spec.compute_dtype)
+    return torch.cat([*shown, final], 1) if shows_layers else final
 
 
 class _Carried(NamedTuple):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hfaccel.cache.batch_info import BatchInfo
+from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor, Work
 from hfaccel.executors.fused import bits, decoder
 from hfaccel.executors.fused.embedding import Embedding
@@ -25,8 +26,13 @@ from hfaccel.kernels.runtime import launching_on
 
 
 class FusedExecutor(Executor):
-    def __init__(self, spec: ModelSpec, stops_before_head: bool = False) -> None:
-        """With `stops_before_head`, the caller runs the head, and gets hidden states as logits."""
+    def __init__(
+        self, spec: ModelSpec, stops_before_head: bool = False, shows_layers: bool = False
+    ) -> None:
+        """With either option, the caller runs the head, and gets hidden states as logits."""
+        if shows_layers and (len(spec.stages) > 1 or spec.ranks.are_several):
+            raise Unsupported("hidden states are asked for, and the layers are on several devices")
+        self.shows_layers = shows_layers
         self.spec, self._stops_before_head = spec, stops_before_head
         self.notes = (*spec.notes, *_card_notes(spec))
         cause = bits.why_bits_vary(spec, calls_head=stops_before_head or spec.head is None)
@@ -52,7 +58,7 @@ class FusedExecutor(Executor):
         self.pads_keys = not all(backend.follows_addresses for backend in backends)
         self.graph_obstacle = _graph_obstacle(spec)
         stages = tuple((len(stage.layers), stage.device) for stage in spec.stages)
-        key = (spec.graph_key, spec.cache_groups, spec.state_groups, stages)
+        key = (spec.graph_key, spec.cache_groups, spec.state_groups, stages, shows_layers)
         # Without the weights, the key does not show all that a module's result depends on.
         self.identity = key if spec.kv_weights is not None else object()
         self.graph_key = None if self.graph_obstacle else key
@@ -66,6 +72,7 @@ class FusedExecutor(Executor):
         head = spec.head
         self.head_is_capturable = (
             head is not None
+            and not shows_layers
             and not isinstance(head.weight, OpaqueModule)
             and spec.head_device == spec.stages[-1].device
         )
@@ -108,7 +115,7 @@ class FusedExecutor(Executor):
         return Work(dense, in_experts, routed, is_packed)
 
     def clone(self) -> "FusedExecutor":
-        return FusedExecutor(self.spec, self._stops_before_head)
+        return FusedExecutor(self.spec, self._stops_before_head, self.shows_layers)
 
     def embed(self, input_ids: Tensor) -> Tensor:
         if self.embedding_is_observed:
@@ -150,7 +157,8 @@ class FusedExecutor(Executor):
     ) -> Tensor:
         self.spec.batch_shape.num_rows = batch_info.attention[0].cu_seqlens_q.shape[0] - 1
         with self._without_autocast(), launching_on(x.device):
-            return decoder.run_stage(self.spec, stage, x, batch_info, output_tokens, is_warm_up)
+            options = (is_warm_up, self.shows_layers)
+            return decoder.run_stage(self.spec, stage, x, batch_info, output_tokens, *options)
 
     def leave(self, x: Tensor, output_tokens: Tensor | None) -> Tensor:
         pipeline = self.spec.pipeline
@@ -162,9 +170,12 @@ class FusedExecutor(Executor):
         return x.new_zeros(count, self.hidden_size, dtype=self.compute_dtype)
 
     def compute_logits(self, hidden_states: Tensor) -> Tensor:
-        spec = self.spec
-        if self._stops_before_head:
+        if self._stops_before_head or self.shows_layers:
             return hidden_states.to(self.dtype)
+        return self.run_head(hidden_states)
+
+    def run_head(self, hidden_states: Tensor) -> Tensor:
+        spec = self.spec
         if spec.head is None:
             logits = self._call_as_stock(spec.modules.head, hidden_states)
         else:

@@ -283,14 +283,14 @@ FAMILIES = (
     ),
 )
 _GEMMA4_WRAPPER: dict[str, Any] = dict(
-    applies_softcap=True, makes_masks=True, placeholders=settings.gemma4_placeholders
+    applies_softcap=True, placeholders=settings.gemma4_placeholders
 )
 WRAPPERS = (
     Wrapper("Llava", _home("llava")),
     Wrapper("Mistral3", _home("mistral3")),
     Wrapper("Idefics3", _home("idefics3"), decoder="text_model"),
     Wrapper("SmolVLM", _home("smolvlm"), decoder="text_model"),
-    Wrapper("Gemma3", _home("gemma3"), makes_masks=True),
+    Wrapper("Gemma3", _home("gemma3")),
     Wrapper("Gemma4", _home("gemma4"), **_GEMMA4_WRAPPER),
     Wrapper("Gemma4Unified", _home("gemma4_unified"), **_GEMMA4_WRAPPER),
     Wrapper("Qwen2VL", _home("qwen2_vl")),

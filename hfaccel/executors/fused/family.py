@@ -99,7 +99,6 @@ class Wrapper(NamedTuple):
     home: str
     decoder: str = "language_model"  # The attribute of its base model.
     applies_softcap: bool = False  # It applies its decoder's `logit_softcap`.
-    makes_masks: bool = False  # For its decoder, so that an image's tokens may attend both ways.
     # See `ModelSpec`.
     placeholders: Callable[[Any], tuple[tuple[int, int], ...]] = lambda config: ()
 

@@ -102,6 +102,7 @@ class AttentionMetadata:
     shared: SharedPrefixes | None = None  # Set if reading those only once saves time.
     max_keys: int = 0  # For the references in a graph: no sequence is longer.
     trees: Trees | None = None  # Set if the queries are drafts. Padding rows may then be anywhere.
+    lookaheads: Tensor | None = None  # [tokens] For prefill: the later tokens that each sees too.
 
     @cached_property
     def slots(self) -> Tensor:
@@ -153,7 +154,7 @@ class UniformBatch(NamedTuple):
     keys: range  # The tokens of those pages that any of the queries sees.
     # [sequences, queries] Counted from the first of `keys`. None if the window hides none of them.
     window_starts: Tensor | None
-    is_on_path: Tensor | None = None  # [sequences, queries, keys] For trees: what each query sees.
+    is_visible: Tensor | None = None  # [sequences, queries, keys] Set unless they are causal.
 
 
 class DecodeBatch(NamedTuple):
@@ -182,6 +183,7 @@ class ReferenceKV:
         self._seq_lens = metadata.slots + 1
         self._window_starts = metadata.window_starts
         self._trees = metadata.trees
+        self._lookaheads = metadata.lookaheads
         self._cu_seqlens_q = metadata.cu_seqlens_q
         self._table_starts = metadata.block_table_starts
         self._max_blocks = max(min(len(storage), len(metadata.block_table)), _FEW_BLOCKS)
@@ -233,11 +235,16 @@ class ReferenceKV:
                 pages = self._pages_from(self._table_starts[some_begins] + first_block, keys.stop)
                 starts = None if windows is None else windows[tokens] - first
                 starts = starts if starts is not None and starts.any() else None
-                is_on_path = self._is_on_path(tokens, first, seq_len)
-                batches.append(UniformBatch(tokens, pages, keys, starts, is_on_path))
+                is_visible = self._is_visible(tokens, first, seq_len)
+                batches.append(UniformBatch(tokens, pages, keys, starts, is_visible))
         return batches
 
-    def _is_on_path(self, tokens: Tensor, first: int, end: int) -> Tensor | None:
+    def _is_visible(self, tokens: Tensor, first: int, end: int) -> Tensor | None:
+        if self._lookaheads is not None:
+            kv_index = torch.arange(first, end, device=tokens.device)
+            starts = 0 if self._window_starts is None else self._window_starts[tokens, None]
+            ends = (self._seq_lens + self._lookaheads)[tokens, None]
+            return (kv_index >= starts) & (kv_index < ends)
         if self._trees is None:
             return None
         trees = Trees(self._trees.records[tokens.flatten()])

@@ -31,6 +31,7 @@ def prefill_attention(
         metadata.block_table_starts,
         metadata.seq_lens,
         metadata.window_starts,
+        metadata.lookaheads,
         metadata.cu_seqlens_q,
         num_seqs,
         params.layer,
@@ -63,6 +64,7 @@ def _prefill_attention(
     block_table_starts: tl.tensor,
     seq_lens: tl.tensor,
     window_starts: tl.tensor,
+    lookaheads: tl.tensor,
     cu_seqlens_q: tl.tensor,
     num_seqs: tl.tensor,
     layer: tl.tensor,
@@ -124,6 +126,11 @@ def _prefill_attention(
         begin = first // TILE_KV * TILE_KV
         visibility = (first, starts, first_seq_len + tile_offsets)
     end = first_seq_len + num_queries - 1
+    if lookaheads is not None:
+        ahead = tl.load(lookaheads + first_token + tile_offsets, tile_offsets < num_queries, 0)
+        ends = visibility[2] + ahead.to(tl.int32)
+        end = tl.max(tl.where(tile_offsets < num_queries, ends, 0))
+        visibility = (visibility[0], visibility[1], ends)
     total, state = online_softmax_loop(
         total, state, queries, scale, softcap, kv_source, begin, end, visibility,
         KV_DTYPE, HEAD_DIM, TILE_KV, SEGMENTS, BLOCK_SIZE,

@@ -22,10 +22,10 @@ def prefill_attention_reference(
     for batch in kv.batches:
         keys, values = kv.read_kv(params.layer, batch)
         queries = query[batch.tokens].transpose(1, 2)
-        if batch.is_on_path is None:
+        if batch.is_visible is None:
             attended = attend_causally(queries, keys, values, params, batch.window_starts)
         else:
-            attended = _attend_in_tiles(queries, keys, values, params, None, batch.is_on_path)
+            attended = _attend_in_tiles(queries, keys, values, params, None, batch.is_visible)
         output[batch.tokens] = attended.transpose(1, 2)
     return output.flatten(1)
 
@@ -61,7 +61,7 @@ def _attend_in_tiles(
     values: Tensor,
     params: AttentionParams,
     window_starts: Tensor | None,
-    is_on_path: Tensor | None = None,
+    is_visible: Tensor | None = None,
 ) -> Tensor:
     """Attend from a few tokens at a time, each time with a mask over just the keys that they see.
 
@@ -73,14 +73,14 @@ def _attend_in_tiles(
     for tile in grouped.split(ceil_div(QUERY_TILE, group_size), 3):
         size, end = tile.shape[3], begin + tile.shape[3]
         first = 0 if window_starts is None else int(window_starts[:, begin].min())
-        seen = slice(first, context_len + end)
+        seen = slice(first, context_len + end if is_visible is None else keys.shape[2])
         kv_index = torch.arange(seen.start, seen.stop, device=keys.device)
         mask = kv_index <= kv_index[-size:].repeat(group_size)[:, None]  # [rows, keys]
         if window_starts is not None:
             starts = window_starts[:, begin:end].repeat(1, group_size)
             mask = mask & (kv_index >= starts[:, None, :, None])
-        if is_on_path is not None:
-            mask = is_on_path[:, None, begin:end, seen].repeat(1, 1, group_size, 1)
+        if is_visible is not None:
+            mask = is_visible[:, None, begin:end, seen].repeat(1, 1, group_size, 1)
         sinks = params.sinks
         if sinks is not None:
             sinks = sinks.repeat_interleave(size).view(num_kv_heads, -1, 1)

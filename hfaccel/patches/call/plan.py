@@ -126,7 +126,6 @@ LIMITS = (
         lambda model, call: call.shows_layers and call.mode == "_sample",
         _ALL,
         "this kind of call runs in stock's own loop",
-        "generic",
     ),
     Limit(
         "Generation methods of your own; MusicGen's guidance",
@@ -260,7 +259,7 @@ LIMITS = (
         "generic",
     ),
     Limit(
-        "`inputs_embeds`; images on Gemma, or with hooks, `prefill_chunk_size` or a returned cache",
+        "Images with hooks or `prefill_chunk_size`; those or `inputs_embeds` with a kept cache",
         lambda model, call: call.has_media and (call.cache_is_kept or not call.media_can_wait),
         Saving.WAIT | Saving.SHARE,
         "these images or `inputs_embeds` cannot be computed again; pass fewer rows",

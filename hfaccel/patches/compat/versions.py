@@ -9,7 +9,7 @@ from typing import Any
 
 import transformers
 from packaging.version import Version
-from transformers.utils import deprecation
+from transformers.utils import deprecation, output_capturing
 
 from hfaccel.errors import warn
 from hfaccel.guards import is_foreign
@@ -21,6 +21,8 @@ _PREPARE = inspect.signature(transformers.GenerationMixin.prepare_inputs_for_gen
 
 # In generate()'s keywords, forwards and outputs.
 CACHE_KEYWORD = "cache" if "cache" in _PREPARE.parameters else "past_key_values"
+# `output_hidden_states` may be indices into them all. In older releases, a list names layers.
+SELECTS_HIDDEN_STATES = hasattr(output_capturing, "resolve_hidden_states_indices")
 
 _DECODING = "self input_ids logits_processor stopping_criteria generation_config synced_gpus"
 # The private methods that hfaccel overrides or calls, with the parameters that it knows.

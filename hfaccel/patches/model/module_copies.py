@@ -46,9 +46,22 @@ def call_after_embedding(module: Any, embeds: Tensor, kwargs: dict[str, Any]) ->
 
 
 def call_around(
-    module: Any, inner: Any, forward: Callable[..., Any], kwargs: dict[str, Any]
+    module: Any,
+    inner: Any,
+    forward: Callable[..., Any],
+    kwargs: dict[str, Any],
+    adjust: Callable[[Any], None] = lambda copy: None,
 ) -> Any:
     """Call stock's `module` with another forward for `inner`, and no hooks on the way there."""
+    copies = copy_path(module, inner)
+    vars(copies[-1])["forward"] = forward
+    adjust(copies[0])
+    with without_hooks(copies):
+        return copies[0](**kwargs)
+
+
+def copy_path(module: Any, inner: Any) -> list[Any]:
+    """Copy the modules from `module` down to `inner`, as stock ones. They share all the others."""
     path = next(name for name, x in module.named_modules() if x is inner)
     copies = [_shallow_copy(module)]
     for name in path.split("."):
@@ -58,9 +71,7 @@ def call_around(
     for copy in copies:
         copy.__class__ = unpatched(type(copy))
         vars(copy).pop("forward", None)  # A wrapper would call the original.
-    vars(copies[-1])["forward"] = forward
-    with without_hooks(copies):
-        return copies[0](**kwargs)
+    return copies
 
 
 def _shallow_copy(module: Any) -> Any:

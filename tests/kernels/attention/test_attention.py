@@ -1,5 +1,6 @@
 """RoPE, the cache write and both attention kernels against their references."""
 
+from dataclasses import replace
 from typing import NamedTuple
 from unittest import mock
 
@@ -300,3 +301,18 @@ def test_bundled_attention(window):
 def test_decode_attention_at_real_sizes(lengths, shape):
     case = Case(lengths, torch.bfloat16, shape)
     case.compare(1, lambda backend, *operands: backend.decode_attention(*operands))
+
+
+@each_dtype
+@pytest.mark.parametrize("window", [None, 20])
+def test_prefill_with_tokens_that_attend_both_ways(dtype, window):
+    def attend(backend, query, key, value, cos_sin, params, metadata):
+        ahead = torch.zeros_like(metadata.seq_lens)
+        ahead[10:100] = torch.arange(89, -1, -1)
+        query, _ = backend.rope_and_write_kv(query, key, value, cos_sin, params, metadata)
+        causal = backend.prefill_attention(query, params, metadata)
+        output = backend.prefill_attention(query, params, replace(metadata, lookaheads=ahead))
+        assert ((output - causal).abs().amax(1) > 1e-2)[ahead > 20].all()
+        return output
+
+    Case([150, 9], dtype, Shape(2, 1, 32, window)).compare(120, attend)

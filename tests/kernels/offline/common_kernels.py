@@ -119,6 +119,9 @@ def launch_attention(dtype, size, windowed, scales=None, rows=1):
         reorder_beams([torch.zeros(5, 2, 8, 64, dtype=query.dtype)], places, places, 5, 3)
     query, _ = TRITON.rope_and_write_kv(*operands)
     TRITON.prefill_attention(query, heads, metadata)
+    if windowed:
+        two_way = dataclasses.replace(metadata, lookaheads=metadata.seq_lens)
+        TRITON.prefill_attention(query, heads, two_way)
     with_trees = dataclasses.replace(metadata, trees=Trees.empty(rows, query.device))
     TRITON.rope_and_write_kv(*operands[:-1], with_trees)
     TRITON.verify_attention(query, heads, with_trees)

@@ -37,8 +37,9 @@ from hfaccel.patches.call.fused.eligibility import (
 )
 from hfaccel.patches.call.fused.examination import Examined, examine
 from hfaccel.patches.call.fused.guidance import page_guidance
+from hfaccel.patches.call.fused.hidden_states import wants_layers
 from hfaccel.patches.call.fused.labelling import labelled
-from hfaccel.patches.call.fused.merging import can_merge, merged_prompt
+from hfaccel.patches.call.fused.merging import MergedPrompt, can_merge, merged_prompt
 from hfaccel.patches.call.fused.multimodal import has_media, host_positions
 from hfaccel.patches.call.fused.passes import Passes
 from hfaccel.patches.call.fused.restart import may_restart
@@ -77,6 +78,7 @@ class FusedCall(CallContext):
             given.dense if type(given) is PagedCache else given,
             lambda examined: _plan(call, examined),
             lambda: _inputs_of(call),
+            shows_layers=wants_layers(call),
         )
         self.arguments, self.plan, columns, has_images, guard = planned
         self.prompt_columns = columns[0]
@@ -167,7 +169,7 @@ class FusedCall(CallContext):
         return sequences
 
     def shared_rows(self, call: Call) -> list[Sequence] | None:
-        if self.passes.has_media:
+        if self.arguments.has_media:
             return self._merged_rows(call)
         self.runner.check_ids(call.input_ids.cpu().numpy())
         self._open_empty_batch(self._mask(call))
@@ -256,12 +258,16 @@ class FusedCall(CallContext):
         return budget if exceeds else None
 
     def _merged_rows(self, call: Call) -> list[Sequence] | None:
-        """Run the towers on the whole batch. None if the model's own decoder has to read it."""
+        """Run any towers on the whole batch. None if the model's own decoder has to read it."""
         executor = self.passes.executor
         inputs = self.model.prepare_inputs_for_generation(
             call.input_ids, next_sequence_length=None, is_first_iteration=True, **call.model_kwargs
         )
-        if (prompt := merged_prompt(self.model, executor, inputs | {"return_dict": True})) is None:
+        if not self.passes.has_media:
+            prompt: MergedPrompt | None = MergedPrompt(inputs["inputs_embeds"])
+        else:
+            prompt = merged_prompt(self.model, executor, inputs | {"return_dict": True})
+        if prompt is None:
             return None
         mask = self._mask(call)
         positions, axes = host_positions(inputs["position_ids"], mask.shape)
@@ -309,12 +315,17 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
         cache_has_past=bool(is_given or past),
         cache_is_static=dense is not None and dense.is_compileable,
         has_media=has_images or has_embeds,
-        media_can_wait=has_images and not has_embeds and _towers_may_run_first(call, executor),
+        media_can_wait=not has_images or (not has_embeds and _towers_may_run_first(call, executor)),
         path_to_model=path,
+        shows_layers=executor.shows_layers,
     )
     plan = plan_call(traits, arguments)
     if arguments.cache_is_kept and executor.rounds_kv and executor.cache_groups[0].spec.latent_dim:
         raise Unsupported("the cache is kept, and would hold latents that are rounded to FP8")
+    if executor.shows_layers and (has_images or not examined.outer.skipped):
+        raise Unsupported("`output_hidden_states` is combined with images or a hook on the model")
+    if has_images and arguments.cache_is_static and hasattr(model, "create_masks_for_generate"):
+        raise Unsupported("a static cache gives this model's images other masks; leave it out")
     if has_images and not call.config.use_cache:
         check_images_without_cache(call, may_be_changed=bool(path))
     if not call.config.use_cache:

@@ -9,16 +9,16 @@ from transformers import DynamicCache, StaticCache
 
 from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
-from hfaccel.executors.fused.families import decoder_of
-from hfaccel.inspection import call_alteration, package_of, unpatched
 from hfaccel.patches.cache.eligibility import check_cache
 from hfaccel.patches.call.arguments import Call
+from hfaccel.patches.call.fused.hidden_states import LAYER_ARGUMENTS
 from hfaccel.patches.call.fused.multimodal import (
     media_arguments,
     rope_positions,
     takes_three_positions,
 )
 from hfaccel.patches.call.fused.restart import may_restart, restarts_whole
+from hfaccel.patches.call.fused.towers import towers_are_plain
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 
 _UNDERSTOOD = {
@@ -37,7 +37,6 @@ _UNDERSTOOD = {
     "tokenizer",
     "use_cache",
 }
-_TOWER_PACKAGES = ("transformers", "torch", "peft", "bitsandbytes", "gptqmodel")
 _ID_DTYPES = (torch.int32, torch.int64)
 
 
@@ -48,10 +47,11 @@ def check_call(call: Call, executor: Executor) -> tuple[int, int]:
     config = call.config
     kwargs = call.kwargs
     assisted = call.mode == "_assisted_decoding"
-    _check_names(model, kwargs)
-    for name in ("output_attentions", "output_hidden_states", "use_mtp", "speculation_type"):
-        if getattr(config, name, None):
-            raise Unsupported(f"`{name}` was given")
+    _check_names(model, kwargs, executor)
+    if config.output_attentions:
+        raise Unsupported("`output_attentions` was given")
+    if executor.shows_layers:
+        _check_shown_layers(call)
     if not isinstance(kwargs.get("logits_to_keep", 1), int):
         raise Unsupported("`logits_to_keep` is not a number")
 
@@ -105,11 +105,7 @@ def check_without_cache(executor: Executor, has_unwatched_code: bool) -> None:
 
 def check_images_without_cache(call: Call, may_be_changed: bool) -> None:
     """Check that the tower, which stock then runs at every step, would give the same each time."""
-    in_decoder = set(decoder_of(call.model).modules())
-    others = [x for x in call.model.modules() if x not in in_decoder]
-    is_stock = all(package_of(unpatched(type(x))) in _TOWER_PACKAGES for x in others)
-    is_plain = is_stock and not any(x.training or call_alteration(x) for x in others)
-    if may_be_changed or not (is_plain and call.ends_in_text()):
+    if may_be_changed or not (towers_are_plain(call.model) and call.ends_in_text()):
         raise Unsupported("use_cache=False reads the images anew; set use_cache=True")
 
 
@@ -119,7 +115,9 @@ def check_forward(
     """Check one forward pass's arguments, after a wrapper or a callback has had its say."""
     if args:
         raise Unsupported("a wrapper passes positional arguments to the model")
-    _check_names(model, {name: value for name, value in kwargs.items() if name != "input_ids"})
+    _check_names(
+        model, {name: value for name, value in kwargs.items() if name != "input_ids"}, executor
+    )
     inputs = _check_inputs(kwargs.get("input_ids"), kwargs.get("inputs_embeds"), executor)
     rows, query_len = inputs.shape[:2]
     cache = kwargs[CACHE_KEYWORD]
@@ -147,10 +145,19 @@ def _check_recurrent(config: Any, mask: Tensor | None, assisted: bool) -> None:
         raise Unsupported("`prefill_chunk_size` is combined with padding and recurrent layers")
 
 
-def _check_names(model: Any, kwargs: dict) -> None:
+def _check_shown_layers(call: Call) -> None:
+    mask = call.kwargs.get("attention_mask")
+    if mask is not None and not mask.all():
+        raise Unsupported("`output_hidden_states` would have those of padding too")
+    if call.mode == "_beam_search" or not call.config.use_cache:
+        raise Unsupported("`output_hidden_states` is combined with beams or use_cache=False")
+
+
+def _check_names(model: Any, kwargs: dict, executor: Executor) -> None:
+    known = {*_UNDERSTOOD, *LAYER_ARGUMENTS} if executor.shows_layers else _UNDERSTOOD
     for name, value in kwargs.items():
         is_off = value is None or (value is False and name.startswith("output_"))
-        if name not in _UNDERSTOOD and not is_off and name not in media_arguments(model):
+        if name not in known and not is_off and name not in media_arguments(model):
             raise Unsupported(f"`{name}` was given")
 
 

@@ -40,13 +40,18 @@ class Examined(NamedTuple):
 
 
 def new_executor(
-    look: Look, options: Options, ranks: Ranks, autocast: torch.dtype | None, with_head: bool
+    look: Look,
+    options: Options,
+    ranks: Ranks,
+    autocast: torch.dtype | None,
+    with_head: bool,
+    shows_layers: bool = False,
 ) -> FusedExecutor:
     """Raises Unsupported."""
     spec = look.spec(ranks, autocast, with_head)
     if options.fp8_kv:
         spec = with_fp8_kv(spec, options.kv_scales)
-    return FusedExecutor(spec, stops_before_head=not with_head)
+    return FusedExecutor(spec, not with_head, shows_layers)
 
 
 def examine(
@@ -57,6 +62,7 @@ def examine(
     check_call: Callable[[Examined], tuple[Result, Hashable]],
     inputs: Callable[[], Any] = tuple,
     is_beneath_wrappers: bool = False,
+    shows_layers: bool = False,
 ) -> tuple[Examined, Result]:
     """Make an executor, or raise Unsupported. Every rank comes to the same end.
 
@@ -70,7 +76,7 @@ def examine(
         outer = OuterCall(skipped=False) if is_beneath_wrappers else read_outer_call(model)
         guard = check_forward_code(model, dense_cache)
         autocast = outer.autocast or autocast_on(device_of(model))
-        executor = new_executor(look, options, ranks, autocast, with_head=outer.skipped)
+        executor = new_executor(look, options, ranks, autocast, outer.skipped, shows_layers)
         layers = executor.spec.modules.layers
         if not executor.tokens_are_independent and finds_other_modules(layers, model):
             raise Unsupported("a module of yours refers to others, which it may change in a pass")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch import Tensor
 
 from hfaccel.engine.sequence import UNKNOWN_ID, Embedded
@@ -29,22 +30,40 @@ def labelled(
     """`axes` [3, rows, columns] are multimodal RoPE's positions, if they differ anywhere."""
     ids = np.full(mask.shape, UNKNOWN_ID) if prompt.ids is None else _host(prompt.ids)
     is_own = mask & ~_is_text(prompt, ids, axes, executor)
+    lookaheads = prompt.lookaheads
+    if lookaheads is not None:
+        is_own |= lookaheads.any(2)
     places = np.flatnonzero(is_own)
     embeds = _rows_of(prompt.embeds.flatten(0, 1), places).to(executor.device)
     deep_features = _deep_features(prompt, places, embeds)
     own_axes = None if axes is None else axes[:, is_own].T
     parts = [embeds, deep_features, None if own_axes is None else upload(own_axes, embeds.device)]
     ids[is_own] = _hashes([x for x in parts if x is not None])
+    if lookaheads is not None:
+        _mix_runs(ids, lookaheads)
 
     rows: list[Embedded | None] = []
     end = 0
-    for own, shown in zip(is_own, mask, strict=True):
+    for row, (own, shown) in enumerate(zip(is_own, mask, strict=True)):
         tokens = np.flatnonzero(own[shown])
         span = slice(end, end := end + len(tokens))
         features = None if deep_features is None else deep_features[span]
         positions = None if own_axes is None else own_axes[span]
-        rows.append(Embedded(tokens, embeds[span], positions, features) if len(tokens) else None)
+        ahead = None if lookaheads is None else lookaheads[row, own]
+        embedded = Embedded(tokens, embeds[span], positions, features, ahead)
+        rows.append(embedded if len(tokens) else None)
     return Labelled(ids, rows)
+
+
+def _mix_runs(ids: np.ndarray, lookaheads: np.ndarray) -> None:
+    """Make the id of a token that attends both ways depend on all that it sees."""
+    most = lookaheads.max(2)
+    is_first = (most > 0) & (np.pad(most, ((0, 0), (1, 0)))[:, :-1] == 0)
+    for row, first in np.argwhere(is_first).tolist():
+        last = first + most[row, first]
+        seen = (ids[row, first : last + 1], lookaheads[row, first : last + 1])
+        digest = xxhash.xxh3_64_intdigest(b"".join(x.tobytes() for x in seen)) >> 1
+        ids[row, first:last] = np.minimum(ids[row, first:last] ^ digest, UNKNOWN_ID - 1)
 
 
 def _is_text(

@@ -3,11 +3,18 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
 from hfaccel.executors.fused.families import decoder_of, wrapper_of
 from hfaccel.guards import is_foreign
+from hfaccel.patches.call.fused.towers import feed_in_parts
+from hfaccel.patches.call.fused.two_way import lookaheads
+from hfaccel.patches.call.prompts import host_mask
+from hfaccel.patches.compat.versions import CACHE_KEYWORD
 from hfaccel.patches.model.module_copies import call_around
 
 
@@ -18,6 +25,7 @@ class MergedPrompt(NamedTuple):
     ids: Tensor | None = None  # [rows, columns] From before the features were merged in.
     is_visual: Tensor | None = None  # [rows, columns]
     deep_features: tuple[Tensor, ...] = ()  # Per layer from the first: [visual tokens, hidden_size]
+    lookaheads: np.ndarray | None = None  # See `lookaheads`.
 
 
 class _Stopped(BaseException):
@@ -28,13 +36,12 @@ class _Stopped(BaseException):
 
 
 def can_merge(model: Any, executor: Executor) -> bool:
-    """Whether the model can be stopped at a decoder that is causal."""
-    wrapper = wrapper_of(model)
+    """Whether the model can be stopped at its decoder."""
     is_wrapped = "forward" in vars(model.model)  # That wrapper would call the real decoder.
-    is_causal = wrapper is not None and not wrapper.makes_masks
     add_features = getattr(decoder_of(model), "_deepstack_process", None)
     is_replaced = add_features is not None and is_foreign(add_features)
-    return is_causal and not (is_wrapped or is_replaced or executor.ranks.are_several)
+    is_hidden = is_wrapped or is_replaced or executor.ranks.are_several
+    return wrapper_of(model) is not None and not is_hidden
 
 
 def run_towers(
@@ -52,8 +59,11 @@ def run_towers(
             raise _Stopped(prompt)
         return otherwise(inputs)
 
+    def in_parts(copy: Any) -> None:
+        feed_in_parts(model, copy.model)
+
     try:
-        return call_around(model, decoder_of(model), at_decoder, kwargs)
+        return call_around(model, decoder_of(model), at_decoder, kwargs, in_parts)
     except _Stopped as stopped:
         return stopped.prompt
 
@@ -75,15 +85,28 @@ def _prompt_of(
     embeds = others.pop("inputs_embeds", None)
     is_visual = others.pop("visual_pos_masks", None)
     deep_features = others.pop("deepstack_visual_embeds", None) or ()
+    layer_inputs = others.pop("per_layer_inputs", None)
+    masks = others.pop("attention_mask") if isinstance(inputs.get("attention_mask"), dict) else None
+    others.pop("return_dict", None)
     for name, value in others.items():
         is_off = value is None or (value is False and name.startswith("output_"))
         if not (is_off or value is given.get(name)):
             return None
-    if any(inputs.get(x) is not given.get(x) for x in ("attention_mask", "position_ids")):
+    own = ("position_ids",) if masks else ("attention_mask", "position_ids")
+    if embeds is None or any(inputs.get(x) is not given.get(x) for x in own):
         return None
-    if embeds is None or (embeds.dtype, embeds.shape[2]) != (
-        executor.dtype,
-        executor.embedding_size,
-    ):
+    if layer_inputs is not None:
+        embeds = torch.cat([embeds, layer_inputs.flatten(2).to(embeds.device)], 2)
+    if (embeds.dtype, embeds.shape[2]) != (executor.dtype, executor.embedding_size):
         return None
-    return MergedPrompt(embeds, given.get("input_ids"), is_visual, tuple(deep_features))
+    prompt = MergedPrompt(embeds, given.get("input_ids"), is_visual, tuple(deep_features))
+    if not masks:
+        return prompt
+    num_rows, count = embeds.shape[:2]
+    num_columns = given[CACHE_KEYWORD].get_seq_length() + count
+    is_token = host_mask(given.get("attention_mask"), num_rows, num_columns)
+    try:
+        ahead = lookaheads(masks, is_token, count, executor)
+    except Unsupported:
+        return None
+    return prompt._replace(lookaheads=ahead) if ahead.any() else prompt

@@ -106,7 +106,9 @@ class PaddedForward:
         is_draft = query_len <= max(num_kept, 2) and num_rows * query_len <= MAX_VERIFY_TOKENS
         is_draft &= not runner.executor.state_groups
         is_step = bool(past and (query_len == 1 or is_draft) and mask[:, past:].all())
-        is_step &= axes is None and not (merged and merged.deep_features)
+        is_step &= axes is None and not (
+            merged and (merged.deep_features or merged.lookaheads is not None)
+        )
         in_prompt = max(self.prompt_columns - past, 0)
         needs_ids = in_prompt or runner.memory.prefix_cache or not is_step
         ids = np.full(shape, UNKNOWN_ID)
@@ -216,7 +218,7 @@ class PaddedForward:
         if packed is None:
             executor = self.runner.executor
             spec = executor.cache_groups[-1].spec
-            packed = torch.zeros(0, executor.hidden_size, dtype=spec.dtype, device=spec.device)
+            packed = torch.zeros(0, executor.output_size, dtype=spec.dtype, device=spec.device)
         if mask.all():
             return packed.unflatten(0, mask.shape)
         padded = packed.new_zeros(mask.size, packed.shape[1])

@@ -24,6 +24,7 @@ from hfaccel.patches.cache.padded_batch import PaddedBatch
 from hfaccel.patches.cache.paged_cache import PagedCache
 from hfaccel.patches.call.fused.eligibility import check_forward
 from hfaccel.patches.call.fused.examination import Examined, examine
+from hfaccel.patches.call.fused.hidden_states import OutputWithSharedKV, shared_kv, split_outputs
 from hfaccel.patches.call.fused.merging import MergedPrompt, can_merge, run_towers
 from hfaccel.patches.call.fused.padded_forward import PaddedForward
 from hfaccel.patches.call.prompts import host_mask
@@ -144,12 +145,21 @@ class Passes:
 
     def _run_layers(self, module: Any, kwargs: dict[str, Any]) -> Any:
         cache = {CACHE_KEYWORD: self.cache}
-        if module is self.model:
+        executor = self.examined.executor
+        if module is self.model and not executor.shows_layers:
             return CausalLMOutputWithPast(logits=self.forward(**kwargs), **cache)
-        kwargs["logits_to_keep"] = sys.maxsize
-        hidden_states = self.forward(**kwargs)
-        # It has every field that any family's outer forward reads.
-        return MoeModelOutputWithPast(last_hidden_state=hidden_states, **cache)
+        config = self.model.config.get_text_config()
+        every_column: dict[str, Any] = kwargs | {"logits_to_keep": sys.maxsize}
+        outputs = self.forward(**every_column)
+        final, layers = split_outputs(outputs, executor, config, kwargs)
+        if module is not self.model:  # It has every field that any family's outer forward reads.
+            return MoeModelOutputWithPast(last_hidden_state=final, hidden_states=layers, **cache)
+        kept = final[:, -kwargs.get("logits_to_keep", 1) :].to(executor.compute_dtype)
+        logits = executor.run_head(kept.contiguous())
+        output = OutputWithSharedKV(logits=logits, hidden_states=layers, **cache)
+        if kwargs.get("return_shared_kv_states"):
+            output.shared_kv_states = shared_kv(self.forward.batch, final.shape[1], config)
+        return output
 
     def _prefill_media(self, stock_call: Callable[..., Any], kwargs: dict[str, Any]) -> Any:
         """Let the model's own forward read the images. If possible, take over at its decoder."""
@@ -245,8 +255,9 @@ class Passes:
         self.has_changed = True
         look = self._state.keeper.look_at(self.model)
         ranks = self.executor.ranks
+        shows_layers = self.executor.shows_layers
         self.examined, _ = examine(
-            look, self._options, ranks, cache.dense, check, is_beneath_wrappers=is_beneath_wrappers
+            look, self._options, ranks, cache.dense, check, tuple, is_beneath_wrappers, shows_layers
         )
         self.forward.runner = self._state.paged_runner(self.executor, self._options)
         if cache.batch is not None:

@@ -229,10 +229,13 @@ class BatchingManager(stock.ContinuousBatchingManager):
                 return False
             jobs: dict[Any, list[Sequence]] = {}
             prompts: dict[bytes, np.ndarray] = {}
+            owner = object()
             for request_id, input_ids in requests.items():
                 if request_id in session.jobs:  # A failed result would seem to be the other's.
                     raise ValueError(f"the request id {request_id!r} is already in use")
                 jobs[request_id] = self._sequences(request_id, input_ids, options, prompts)
+                for sequence in jobs[request_id]:
+                    sequence.request.owner = owner
             session.add(jobs)
         return True
 

@@ -13,10 +13,12 @@ from hfaccel.distributed.ranks import Ranks, ranks_of
 from hfaccel.engine.usage import Usage
 from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
+from hfaccel.executors.fused.executor import FusedExecutor
 from hfaccel.patches.cache.eligibility import check_cache
 from hfaccel.patches.cache.paged_cache import PagedCache, page_in_place
 from hfaccel.patches.call.fused.eligibility import check_forward, check_mask, check_not_packed
 from hfaccel.patches.call.fused.examination import Examined, examine
+from hfaccel.patches.call.fused.hidden_states import is_asked, split_outputs
 from hfaccel.patches.call.fused.padded_forward import PaddedForward
 from hfaccel.patches.compat.outer_call import check_global_hooks
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
@@ -26,7 +28,8 @@ from hfaccel.patches.modes.forward.arguments import ForwardCall
 
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index")  # A model passes them on.
-_COLLECTED = ("output_attentions", "output_hidden_states", "output_router_logits")
+_COLLECTED = ("output_attentions", "output_router_logits")
+_SETTINGS = ("use_cache", "return_dict", "output_hidden_states")
 
 
 def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
@@ -51,7 +54,7 @@ def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
     forward = PaddedForward(runner, cache, usage, None, prompt_columns, is_scoring=True)
     has_failed = True
     try:
-        hidden_states = forward(**inputs, logits_to_keep=sys.maxsize)
+        outputs = forward(**inputs, logits_to_keep=sys.maxsize)
         usage.count_kv(forward.batch.kv_cache.budget.peak)
         has_failed = False
     finally:
@@ -63,11 +66,15 @@ def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
 
     # The first has every field that any family's outer forward reads.
     cls = MoeModelOutputWithPast if is_for_head or executor.has_experts else BaseModelOutputWithPast
-    output = cls(last_hidden_state=hidden_states, **{CACHE_KEYWORD: cache if is_kept else None})
+    final, layers = split_outputs(outputs, executor, config, given)
+    kept = {CACHE_KEYWORD: cache if is_kept else None}
+    output = cls(last_hidden_state=final, hidden_states=layers, **kept)
     return output if given.get("return_dict", config.return_dict) else output.to_tuple()
 
 
-def _examine(state: PatchState, model: Any, given: dict[str, Any]) -> tuple[Executor, PagedCache]:
+def _examine(
+    state: PatchState, model: Any, given: dict[str, Any]
+) -> tuple[FusedExecutor, PagedCache]:
     """Raises Unsupported. The cache is a new one, in front of any dense one that was given."""
     check_global_hooks()
     if ranks_of(model).are_several:
@@ -75,7 +82,7 @@ def _examine(state: PatchState, model: Any, given: dict[str, Any]) -> tuple[Exec
     for name in _COLLECTED:
         if given.get(name, getattr(model.config, name, False)):
             raise Unsupported(f"`{name}` was given")
-    if unknown := given.keys() - {*_INPUTS, *_COLLECTED, CACHE_KEYWORD, "use_cache", "return_dict"}:
+    if unknown := given.keys() - {*_INPUTS, *_COLLECTED, *_SETTINGS, CACHE_KEYWORD}:
         raise Unsupported(f"`{min(unknown)}` was given")
     if ("input_ids" in given) == ("inputs_embeds" in given):
         raise Unsupported("the call needs either `input_ids` or `inputs_embeds`")
@@ -92,9 +99,16 @@ def _examine(state: PatchState, model: Any, given: dict[str, Any]) -> tuple[Exec
         _check_call(model, examined.executor, given, paged)
         return None, None
 
+    shows_layers = is_asked(given.get("output_hidden_states", model.config.output_hidden_states))
     look = state.keeper.look_at(model)
     examined, _ = examine(
-        look, state.options, Ranks(), paged.dense, check, is_beneath_wrappers=True
+        look,
+        state.options,
+        Ranks(),
+        paged.dense,
+        check,
+        is_beneath_wrappers=True,
+        shows_layers=shows_layers,
     )
     return examined.executor, paged
 
