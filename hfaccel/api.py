@@ -49,8 +49,8 @@ def patch(
     `kv_cache="fp8"` halves KV, lossily; `kv_scales` names a JSON file or a checkpoint folder.
     `executor`, "fused" or "generic", insists on one. Otherwise the fastest exact one is used.
     `kv_memory`, a size, limits a call's KV; a larger batch runs in waves. By default it is what
-    is free. With `batch_threads`, concurrent calls share steps. With `speculate`, tokens that
-    repeat the context are verified several at a time. With `forward`, plain calls under
+    is free. With `batch_threads`, concurrent calls share steps. With `speculate`, guessed
+    tokens are verified several at a time. With `forward`, plain calls under
     `torch.no_grad()` are accelerated too: scoring, and decoding loops written by hand.
     """
     if executor not in (None, "fused", "generic"):

@@ -30,7 +30,7 @@ from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.step_graph import GraphInputs, GraphShape, StepGraph, padded_size
 from hfaccel.errors import Uncapturable, Unsupported
 from hfaccel.executors.base import Executor
-from hfaccel.kernels.attention.paged_kv import VarlenMetadata
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, VarlenMetadata
 from hfaccel.kernels.delta_rule.state import StateMetadata
 from hfaccel.kernels.drafts.nodes import MAX_REACH, Trees
 from hfaccel.kernels.drafts.table import CandidateTable
@@ -172,9 +172,14 @@ class PagedRunner(Runner):
         return costs.draft_costs(self.executor, self.uses_graphs)
 
     def max_draft(self, sequence: Sequence) -> float:
-        """The device knows nothing of gaps in a window, nor where the host will end a path."""
-        needs_last_state = sequence.states and sequence.request.keeps_kv
-        return 0 if sequence.gaps or needs_last_state else math.inf
+        # The device knows nothing of gaps in a window, nor where the host will end a path.
+        if sequence.gaps or (sequence.states and sequence.request.keeps_kv):
+            return 0
+        # With a small sliding window, a draft that ran into the next block would add much KV.
+        windows = (group.spec.sliding_window or math.inf for group in self.executor.cache_groups)
+        if min(windows) >= 2 * BLOCK_SIZE:
+            return math.inf
+        return BLOCK_SIZE - sequence.seq_len % BLOCK_SIZE - 1
 
     def candidate_table(self, device: torch.device) -> CandidateTable:
         """Where drafts can change the rounding, an answer must not depend on earlier calls."""

@@ -209,10 +209,10 @@ class AddressSpace:
     def _on_trees(self, reference, inputs, params, metadata):
         """Their padding rows may be anywhere, which the references allow in a graph."""
         is_live = metadata.seq_lens > 0
-        written = (metadata.block_table_starts + metadata.slots // BLOCK_SIZE)[is_live]
+        padded = dataclasses.replace(metadata, max_keys=int(metadata.seq_lens.max()))
+        written = (metadata.block_table_starts + padded.slots // BLOCK_SIZE)[is_live]
         for address in metadata.block_table[written].unique().tolist():
             self.block_at(address, metadata.layout.block_shape(int(metadata.block_size)))
-        padded = dataclasses.replace(metadata, max_keys=int(metadata.seq_lens.max()))
         result = reference(*inputs, params, padded)
         for output in filter(torch.is_tensor, tree_leaves(result)):
             output[~is_live] = torch.nan

@@ -28,7 +28,7 @@ def test_a_plain_call_takes_the_free_loop_and_every_saving(traits, arguments):
         (FUSED, {"mode": "_assisted_decoding"}, Loop.STOCK, ""),
         (FUSED._replace(is_split=True), {}, Loop.IN_STEP, "LEAVE"),
         (FUSED._replace(is_split=True), {"do_sample": True}, Loop.IN_STEP, ""),
-        (FUSED._replace(has_recurrent_layers=True), {}, Loop.FREE, "WAIT LEAVE SHARE"),
+        (FUSED._replace(has_recurrent_layers=True), {}, Loop.FREE, "WAIT LEAVE DRAFT SHARE"),
         (GENERIC, {"whole_criterion": "x"}, Loop.IN_STEP, "LEAVE"),
         (GENERIC, {"cache_is_kept": True}, Loop.IN_STEP, ""),
         (GENERIC._replace(rows_can_join=False), {}, Loop.FREE, "WAIT LEAVE DRAFT"),

@@ -4,10 +4,12 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hfaccel.cache.shared_prefix import MIN_SAVED_BYTES, can_share
 from hfaccel.executors.base import Executor
+from hfaccel.kernels import runtime
 from hfaccel.kernels.addresses import can_write_on
 from hfaccel.kernels.drafts.nodes import MAX_NODES
 
@@ -19,9 +21,11 @@ MIN_STATE_ROOM = 16 << 20
 BYTES_PER_MICROSECOND = 4.2e6
 PLAIN_WEIGHTS_PER_MICROSECOND = 2e9  # For each further token, while the tokens are cheap.
 PACKED_WEIGHTS_PER_MICROSECOND = 2e8
+MULTIPLY_ADDS_PER_MICROSECOND = 2.5e7  # Without tensor cores. This one is the data sheet's.
 LAYER_TIME = 12  # Of a layer's launches.
 VERIFY_LAYER_TIME = 10  # More: fewer kernels are fused, and the last keys are gathered.
 DRAFT_TIME = 150  # Of the drafter's kernels.
+REFERENCE_DRAFT_TIME = 4000
 HOST_STEP_TIME = 400
 HOST_DRAFT_TIME = 1600  # To queue a pass with drafts.
 HOST_WAIT_TIME = 1300  # From the end of a pass to the start of one that did not run ahead.
@@ -89,13 +93,15 @@ def estimate_costs(executor: Executor) -> DraftCosts:
     time_per_weight = read_microseconds(executor.tensors) / (work.dense + work.in_experts)
     num_read = work.dense + work.routed * work.in_experts
     step_time = max(num_read * time_per_weight + LAYER_TIME * executor.num_layers, HOST_STEP_TIME)
-    rate = PACKED_WEIGHTS_PER_MICROSECOND if work.is_packed else PLAIN_WEIGHTS_PER_MICROSECOND
-    token_time = 1 + num_read / rate
+    token_time = 1 + num_read / _weights_per_microsecond(executor, work.is_packed)
     token_time += sum(3 * x.state_bytes for x in executor.state_groups) / BYTES_PER_MICROSECOND
     kv_time = sum(group.token_bytes for group in executor.cache_groups) / BYTES_PER_MICROSECOND
     layer_bytes = max(x.token_bytes / len(x.layers) for x in executor.cache_groups)
     shares = all(map(can_share, executor.cache_groups))
     draft_time = DRAFT_TIME + VERIFY_LAYER_TIME * executor.num_layers
+    if executor.pads_keys:  # The references draft in Python, and copy the KV for each node.
+        draft_time += REFERENCE_DRAFT_TIME
+        kv_time *= 9
     return DraftCosts(
         draft=max(draft_time, HOST_DRAFT_TIME - step_time) / step_time,
         token=token_time / step_time,
@@ -105,3 +111,11 @@ def estimate_costs(executor: Executor) -> DraftCosts:
         experts=work.in_experts * time_per_weight / step_time,
         routed=work.routed,
     )
+
+
+def _weights_per_microsecond(executor: Executor, is_packed: bool) -> float:
+    dtype = executor.compute_dtype
+    is_torchs_half = dtype == torch.float16 and not is_packed  # That has Turing's tensor cores.
+    if not (runtime.gpu_properties(executor.device).keeps_bits(dtype) or is_torchs_half):
+        return MULTIPLY_ADDS_PER_MICROSECOND
+    return PACKED_WEIGHTS_PER_MICROSECOND if is_packed else PLAIN_WEIGHTS_PER_MICROSECOND

@@ -3,8 +3,6 @@
 import math
 from collections.abc import Hashable
 
-import numpy as np
-
 from hfaccel.engine.drafts.costs import DraftCosts
 from hfaccel.engine.drafts.repeats import Acceptance, Repeats
 from hfaccel.engine.sequence import Sequence
@@ -16,7 +14,8 @@ PRIOR_WEIGHT = 12.0
 MAX_CREDITED = 4  # Of one tree's nodes. Any more are a repeat's.
 DRAFTING_MEMORY = 0.97
 PLAIN_MEMORY = 0.998  # Without drafts a poor yield is forgotten slowly, and then tried again.
-PASSES_PER_CHOICE = 8
+PASSES_PER_CHOICE = 16
+LONG_MATCH = 4  # A shorter repeat adds little to the table's guesses.
 MAX_FOLLOWED_ROWS = 16  # Following more rows' repeats would hold the host up.
 
 
@@ -39,7 +38,7 @@ class TreeSizer:
         matches = [self._repeats(x).match for x in sequences] if follows else [0]
         if self._num_passes < self._rests_until:
             return 1
-        long_matches = sum((x // 4).bit_length() for x in matches)
+        long_matches = sum((x // LONG_MATCH).bit_length() for x in matches)
         key = (len(sequences), long_matches, self._num_passes // PASSES_PER_CHOICE, host_waits)
         if key != self._choice[0]:
             self._choice = (key, self._best_size(sequences, matches, host_waits))
@@ -72,19 +71,17 @@ class TreeSizer:
         context_len = sum(x.seq_len for x in sequences) / num_rows
         own_yield = (PRIOR_YIELD * PRIOR_WEIGHT + self._accepted) / (PRIOR_WEIGHT + self._reached)
         own_yield *= 1 if costs.may_branch else 0.5
-        in_chains = self.acceptance.expected(matches) if max(matches) else None
+        in_chains = self.acceptance.expected(matches) if max(matches) >= LONG_MATCH else None
         # The host waits before the first pass with drafts, and again after the last.
         tokens_left = max(min(max(x.tokens_left for x in sequences), MAX_NODES), 1)
         wait = costs.wait * (1 if host_waits else 0 if self._is_drafting else 2 / tokens_left)
         best_speed = 1 / costs.of_plain(num_rows, context_len)
         best_size = 1
-        for power in range(1, costs.max_nodes.bit_length()):
-            size = min((1 << power) // num_rows, MAX_NODES)
-            if size < 2:
-                continue
+        totals = (1 << power for power in range(costs.max_nodes.bit_length()))
+        for size in (x // num_rows for x in totals if 2 <= x // num_rows <= MAX_NODES):
             gain = own_yield * _reach(size)
             if in_chains is not None:
-                gain = float(np.maximum(in_chains[:, size - 2], gain).mean())
+                gain = sum(max(x, gain) for x in in_chains[:, size - 2].tolist()) / num_rows
             # A batch ends with its slowest row, so the rows' mean gain promises too much.
             gain = min(gain / (1 + math.log2(num_rows) / 8), tokens_left - 1 + self._is_drafting)
             speed = (1 + gain) / (costs.of_trees(num_rows, size, context_len) + wait)

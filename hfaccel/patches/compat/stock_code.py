@@ -91,7 +91,12 @@ _DRAFTER_CLASSES = (
     generation.AssistedCandidateGenerator,
     generation.PromptLookupCandidateGenerator,
 )
-_DRAFTER_METHODS = ("__init__", "get_candidates", "update_candidate_strategy")
+_DRAFTER_METHODS = (
+    "__init__",
+    "get_candidates",
+    "update_candidate_strategy",
+    "num_drafting_tokens",
+)
 IMAGE_LOOP_METHODS = (
     *((cls, _CACHE_METHODS) for cls in _CACHE_CLASSES[:2]),
     *((cls, ("__call__",)) for cls in FUSABLE_PROCESSORS),
@@ -135,7 +140,8 @@ def loop_guard(model: Any, is_beam_search: bool) -> Guard | None:
 def assists_as_stock(model: Any) -> bool:
     """Whether assisted decoding's loop, and what makes its drafts, are transformers' own."""
     drafters = ((cls, _DRAFTER_METHODS) for cls in _DRAFTER_CLASSES)
-    guard = guard_for(((type(model), _ASSISTED_METHODS), *drafters))
+    caches = ((cls, ("activate_past_recording",)) for cls in _CACHE_CLASSES)
+    guard = guard_for(((type(model), _ASSISTED_METHODS), *drafters, *caches))
     return not (guard.replaced or instance_override(model, _ASSISTED_METHODS))
 
 
