@@ -57,9 +57,9 @@ class Answer(NamedTuple):
 
 
 def answers(model: Any, tokenizer: Any, case: Case, speculate: bool) -> Iterator[Answer]:
-    hfaccel.patch(model, strict=True, speculate=speculate)
-    PATCH_STATES[model].candidates.clear()
+    PATCH_STATES[hfaccel.patch(model)].candidates.clear()
     for seed, prompts in enumerate(case.batches):
+        hfaccel.patch(model, strict=True, speculate=speculate)
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         inputs = tokenizer.apply_chat_template(
             chats, add_generation_prompt=True, padding=True, return_tensors="pt"
@@ -73,13 +73,13 @@ def answers(model: Any, tokenizer: Any, case: Case, speculate: bool) -> Iterator
 
 
 def compare(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
-    runs = []
-    for speculate in (False, True):
-        is_batch = len(case.batches[0]) > 1  # Its graphs depend on how its rows end.
-        for_graphs = case if is_batch else case._replace(batches=case.batches[:2])
-        list(answers(model, tokenizer, for_graphs, speculate))
-        runs.append(list(answers(model, tokenizer, case, speculate)))
-    plain, speculating = runs
+    def in_turn(case: Case) -> list[tuple[Answer, ...]]:  # Since the host's load varies.
+        return list(zip(*(answers(model, tokenizer, case, x) for x in (False, True)), strict=True))
+
+    # Each size of tree has a graph, and long repeats get the largest.
+    for_graphs = [*case.batches[:3], *CASES["edit"].batches, *CASES["proofread"].batches]
+    in_turn(case._replace(batches=for_graphs))
+    plain, speculating = zip(*in_turn(case), strict=True)
     return {
         "plain_seconds": sum(x.seconds for x in plain),
         "speculating_seconds": sum(x.seconds for x in speculating),

@@ -26,8 +26,7 @@ from hfaccel.kernels.runtime import start_reading, upload
 class _Paths(NamedTuple):
     """The accepted tokens of a pass with drafts, on their way to the host."""
 
-    sequences: list[Sequence]
-    sizes: np.ndarray  # Of their trees.
+    sizes: dict[Sequence, int]  # Of the trees, in the pass's order.
     read: Callable[[], np.ndarray]  # See `Accepted`.
 
 
@@ -142,18 +141,18 @@ class FreeLoop:
         sequences = self.scheduler.running
         if not (sampler := _common_sampler(sequences)):
             return False
-        is_planted = speculation.is_planted
+        is_planted = speculation.goes_on()
         may_have_ended = all(x.tokens_left <= 2 for x in sequences)
         if (may_have_ended or not is_planted) and self.drain():
             return True
         if not is_planted:
             speculation.plant([x.shown_ids() for x in sequences])
-        verified = speculation.verify(size, sampler, self._paths.sizes if self._paths else 0)
+        verified = speculation.verify(size, sampler, self._paths.sizes if self._paths else None)
         if verified is None:
             return False
-        forest, draft, output = verified
-        accepted = forest.accept(draft, output.logits, sampler)
-        paths = _Paths(forest.sequences, draft.sizes, start_reading(accepted))
+        accepted = speculation.accept(verified, sampler)
+        sizes = dict(zip(verified.sequences, verified.draft.sizes.tolist(), strict=True))
+        paths = _Paths(sizes, start_reading(accepted))
         speculation.keep(verified, accepted)
         self.drain()
         self._paths = paths
@@ -192,7 +191,7 @@ class FreeLoop:
     def _read_paths(self, paths: _Paths) -> None:
         """Take one token for each sequence in turn, until its path or its answer ends."""
         assert self.speculation is not None
-        sequences = paths.sequences
+        sequences = list(paths.sizes)
         accepted = Accepted(*paths.read())
         lengths = (accepted.tokens >= 0).sum(1).tolist()
         rows = [row for row, sequence in enumerate(sequences) if not sequence.is_done]
@@ -205,7 +204,7 @@ class FreeLoop:
         for row, length in earlier.items():
             if count := len(sequences[row].ids) - length:
                 self.scheduler.memory.accept(sequences[row], count)
-                self.speculation.record(int(paths.sizes[row]), count)
+                self.speculation.record(paths.sizes[sequences[row]], count)
         self._tell_owners(sequences, ended)
 
     def _tell_owners(

@@ -16,6 +16,7 @@ from hfaccel.engine.engine import Engine
 from hfaccel.engine.sequence import Request, Sequence
 from hfaccel.engine.usage import Usage
 from hfaccel.executors.fused import bits
+from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.changes import FOLLOWED, LEFT_TO_STOCK, calling
 from tests.helpers.models import RETURNED, TINY
@@ -184,8 +185,9 @@ def test_text_that_does_not_repeat(family, options):
 
 
 @pytest.mark.parametrize("family", FREE_FAMILIES)
-def test_a_batch_whose_rows_end_one_by_one(family, steps):
-    options = FREE_OPTIONS["sampled"] | {"eos_token_id": 5, "max_new_tokens": 40}
+@pytest.mark.parametrize("mode", ["greedy", "sampled"])
+def test_a_batch_whose_rows_end_one_by_one(family, mode, steps):
+    options = FREE_OPTIONS[mode] | {"eos_token_id": 5, "max_new_tokens": 40}
     pair = few_words(family)
     check_scenario(pair, lambda x: (generate(x, **prompts(9, 4, 6, 2), **options), rng_state()))
     assert len({rows for rows, size in steps if size > 1}) > 1
@@ -275,9 +277,8 @@ def test_an_assistant_drafts_in_the_same_loop(seed, is_patched, monkeypatch):
     hfaccel.patch(pair.fast, speculate=False)
     if is_patched:
         hfaccel.patch(assistant)
-    with monkeypatch.context() as patches:
-        patches.setattr("transformers.generation.utils._prepare_attention_mask", None)
-        actual = generate(pair.fast, **prompts(9), **LONG, assistant_model=assistant)
+    monkeypatch.setattr(Call, "run_as_stock", None)
+    actual = generate(pair.fast, **prompts(9), **LONG, assistant_model=assistant)
     assert torch.equal(actual, expected)
     assert (
         hfaccel.report(pair.fast).steps == 14 if seed == 0 else hfaccel.report(pair.fast).steps > 55

@@ -440,3 +440,26 @@ def test_bf16_is_as_accurate_as_stock(kind, is_autocast):
     assert (own - exact).norm() < 1.5 * (stock - exact).norm()
     report = hfaccel.report(pair.fast)
     assert report.executor == "fused" and not speed_notes(report)
+
+
+@pytest.mark.parametrize("kind", QUICK)
+def test_another_picture_needs_no_new_description_of_the_model(kind, monkeypatch):
+    pair = pair_of(kind)
+    for seed in range(4):
+        check(pair, **image_prompts(kind, 24 + seed, seed=seed), **OPTIONS)
+        if seed == 1:
+            monkeypatch.setattr("hfaccel.patches.model.kept.extract_model", None)
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_a_loop_by_hand_reads_each_pictures_own_positions(graphs):
+    @torch.no_grad()
+    def scenario(model):
+        logits = []
+        for inputs in (text_prompts(24), image_prompts("qwen3_vl", 24)):
+            cache = model(**inputs).past_key_values
+            for token in inputs["input_ids"][:, :4].split(1, 1):
+                logits.append(model(token, past_key_values=cache).logits)
+        return logits
+
+    assert_same(*map(scenario, pair_of("qwen3_vl", forward=True)))

@@ -28,7 +28,7 @@ DRAFT_TIME = 150  # Of the drafter's kernels.
 REFERENCE_DRAFT_TIME = 4000
 HOST_STEP_TIME = 400
 HOST_DRAFT_TIME = 1600  # To queue a pass with drafts.
-HOST_WAIT_TIME = 1300  # From the end of a pass to the start of one that did not run ahead.
+HOST_WAIT_TIME = 1800  # From the end of a pass to the start of one that did not run ahead.
 
 
 class DraftCosts(NamedTuple):

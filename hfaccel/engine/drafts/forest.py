@@ -40,7 +40,7 @@ class Forest:
         self.sequences = sequences.copy()
         self._guesser = guesser
         self._device = device = guesser.table.tags.device
-        self._limits = [len(x.ids) + MAX_GROWTH - MAX_REACH for x in sequences]
+        self._limits = {x: len(x.ids) + MAX_GROWTH - MAX_REACH for x in sequences}
         growth = int(min(max(x.tokens_left for x in sequences), MAX_GROWTH))
         text = np.full((len(texts), max(map(len, texts)) + growth), NO_PENALTY, np.int32)
         counters = []
@@ -50,11 +50,20 @@ class Forest:
             counters.append([len(own), sequence.seq_len, sequence.num_answered, tokens_left])
         self._rows = Rows(upload(text, device), upload(np.array(counters), device))
         self._noise = DraftNoise(None)
-        self._num_drawn = np.array([x.num_answered for x in sequences])  # Steps of noise.
+        self._num_drawn = np.zeros(0, np.int64)  # Each row's steps of noise.
 
-    def serves(self, sequences: list[Sequence]) -> bool:
-        pairs = zip(sequences, self._limits, strict=False)
-        return sequences == self.sequences and all(len(x.ids) < limit for x, limit in pairs)
+    def narrow_to(self, sequences: list[Sequence]) -> bool:
+        """Let the other rows go, with no wait. False if it cannot go on with these."""
+        if not all(len(x.ids) < self._limits.get(x, 0) for x in sequences):
+            return False
+        if sequences == self.sequences:
+            return True
+        if self._noise.values is not None:  # Fewer rows have larger trees, and need more of it.
+            return False
+        rows = upload(np.array([*map(self.sequences.index, sequences)]), self._device)
+        self._rows = Rows._make(x[rows] for x in self._rows)
+        self.sequences = sequences.copy()
+        return True
 
     def draw_noise(self, sampler: Sampler, reach: np.ndarray, max_reach: int) -> None:
         """Have stock's noise ready for so many more tokens of each row."""
@@ -64,6 +73,7 @@ class Forest:
             shape = (len(self.sequences), max_reach, sampler.vocab_size)
             values = torch.ones(shape, dtype=torch.float32, device=sampler.device)
             self._noise = DraftNoise(values, max_reach, sampler.params.temperature)
+            self._num_drawn = np.array([x.num_answered for x in self.sequences])
         wanted = reach + [x.num_answered for x in self.sequences]
         counts = (wanted - self._num_drawn).clip(min=0)
         if not counts.any():

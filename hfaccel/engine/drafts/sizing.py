@@ -72,23 +72,27 @@ class TreeSizer:
         own_yield = (PRIOR_YIELD * PRIOR_WEIGHT + self._accepted) / (PRIOR_WEIGHT + self._reached)
         own_yield *= 1 if costs.may_branch else 0.5
         in_chains = self.acceptance.expected(matches) if max(matches) >= LONG_MATCH else None
-        # The host waits before the first pass with drafts, and again after the last.
+        # The host waits before the first pass with drafts, and again after the last. Free text
+        # goes on for long enough to hide that, but a repeat soon ends.
         tokens_left = max(min(max(x.tokens_left for x in sequences), MAX_NODES), 1)
-        wait = costs.wait * (1 if host_waits else 0 if self._is_drafting else 2 / tokens_left)
-        best_speed = 1 / costs.of_plain(num_rows, context_len)
-        best_size = 1
+        first_wait = 0 if self._is_drafting else costs.wait
+
+        def speed(size: int, gain: float, wait: float) -> float:
+            # A batch ends with its slowest row, so the rows' mean gain promises too much.
+            gain = min(gain / (1 + math.log2(num_rows) / 8), tokens_left - 1 + self._is_drafting)
+            if host_waits:  # Then it also takes its time over each token.
+                wait = costs.wait * (1 + gain / 5)
+            return (1 + gain) / (costs.of_trees(num_rows, size, context_len) + wait)
+
+        speeds = {1: 1 / costs.of_plain(num_rows, context_len)}
         totals = (1 << power for power in range(costs.max_nodes.bit_length()))
         for size in (x // num_rows for x in totals if 2 <= x // num_rows <= MAX_NODES):
             gain = own_yield * _reach(size)
+            speeds[size] = speed(size, gain, 2 * first_wait / tokens_left)
             if in_chains is not None:
                 gain = sum(max(x, gain) for x in in_chains[:, size - 2].tolist()) / num_rows
-            # A batch ends with its slowest row, so the rows' mean gain promises too much.
-            gain = min(gain / (1 + math.log2(num_rows) / 8), tokens_left - 1 + self._is_drafting)
-            speed = (1 + gain) / (costs.of_trees(num_rows, size, context_len) + wait)
-            if speed > best_speed:
-                best_speed = speed
-                best_size = size
-        return best_size
+                speeds[size] = max(speeds[size], speed(size, gain, first_wait))
+        return max(speeds, key=speeds.__getitem__)
 
 
 def _reach(size: int) -> float:

@@ -1,5 +1,6 @@
 """One engine's passes with drafts. Both loops make them through this."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from hfaccel.engine.drafts.sizing import TreeSizer
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.runner import TreeOutput
 from hfaccel.engine.sampler import Sampler
+from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels import runtime
 from hfaccel.kernels.drafts.nodes import MAX_NODES, MAX_REACH
 from hfaccel.kernels.drafts.table import CandidateTable
@@ -23,7 +25,7 @@ MIN_PADDED_NODES = 16  # With powers of two from here on, there are four shapes 
 
 
 class Verified(NamedTuple):
-    forest: Forest
+    sequences: list[Sequence]
     draft: Draft
     output: TreeOutput
 
@@ -46,10 +48,9 @@ class Speculation:
         is_async = runner.runs_ahead and runner.queues_trees and self._device == runner.device
         return is_async and self._assistant is None
 
-    @property
-    def is_planted(self) -> bool:
-        """Whether the device knows the running rows, and has made all their passes since."""
-        return bool(self._forest and self._forest.serves(self._engine.scheduler.running))
+    def goes_on(self) -> bool:
+        """Drop the rows that have ended. False if the running ones have to be planted anew."""
+        return bool(self._forest and self._forest.narrow_to(self._engine.scheduler.running))
 
     def tree_size(self, host_waits: bool) -> int:
         """Choose the nodes for each running row. 1 if a plain step is better."""
@@ -75,7 +76,7 @@ class Speculation:
         self._forest = Forest(self._engine.scheduler.running, texts, guesser)
 
     def verify(
-        self, size: int, sampler: Sampler | None = None, ahead: np.ndarray | int = 0
+        self, size: int, sampler: Sampler | None = None, ahead: Mapping[Sequence, int] | None = None
     ) -> Verified | None:
         """Queue a pass on new trees, unless there is no room or the model cannot take them.
 
@@ -88,7 +89,7 @@ class Speculation:
         tokens_left = np.array([min(x.tokens_left, MAX_REACH) for x in sequences], np.int64)
         sizes = np.array([min(size, 1 + engine.runner.max_draft(x)) for x in sequences], np.int64)
         sizes = np.minimum(sizes, tokens_left)
-        reach = np.minimum(sizes + ahead, tokens_left)
+        reach = np.minimum(sizes + ([ahead[x] for x in sequences] if ahead else 0), tokens_left)
         if step := engine.scheduler.schedule_trees(sizes, reach):
             if sampler:
                 most = min(max(self._costs.max_nodes // len(sequences), size), MAX_NODES)
@@ -99,9 +100,14 @@ class Speculation:
             if output := engine.launch_trees(step, draft.trees):
                 forest.learn(draft, output.logits)
                 self._sizer.count_pass(has_drafts=True)
-                return Verified(forest, draft, output)
+                return Verified(sequences, draft, output)
         self._sizer.rest()
         return None
+
+    def accept(self, verified: Verified, sampler: Sampler) -> Tensor:
+        """Queue the choice of each row's path. See `Forest.accept`."""
+        assert self._forest is not None
+        return self._forest.accept(verified.draft, verified.output.logits, sampler)
 
     def record(self, size: int, num_tokens: int) -> None:
         """Note that a row's tree of this size has given so many tokens."""
@@ -112,7 +118,7 @@ class Speculation:
     def keep(self, verified: Verified, accepted: Tensor) -> None:
         """Queue what makes these nodes' KV and state the rows' own. See `Accepted`."""
         memory = self._engine.runner.memory
-        sequences = verified.forest.sequences
+        sequences = verified.sequences
         if self._costs.may_branch:
             memory.move_kv(sequences, accepted)
         memory.keep_states(sequences, accepted, verified.output.states, verified.draft.sizes)

@@ -37,7 +37,7 @@ class TreeWalk:
 
     def keep(self, memory: Memory) -> None:
         """Count the node that it has reached as computed."""
-        (sequence,) = self._verified.forest.sequences
+        (sequence,) = self._verified.sequences
         if self._node != self._depth or sequence.states:
             stacked = np.zeros((len(Accepted._fields), 1, MAX_NODES), np.int64)
             accepted = Accepted(*stacked)

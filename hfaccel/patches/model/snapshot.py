@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
+from hfaccel.executors.fused.families import wrapper_of
 from hfaccel.inspection import package_of
 
 Picker = Callable[[Any], tuple[Any, ...]]
@@ -74,6 +75,7 @@ class Snapshot:
         self._levels: list[tuple[_Level, tuple[Any, ...]]] = []  # Each with what has to stay equal.
         self._references: list[Any] = []
         self._dead: list[Any] = []  # Another object may have taken a dead one's identity.
+        unread = _UNREAD | {"rope_deltas"} if has_rope_deltas(model) else _UNREAD
         seen: set[int] = set()
         classes: set[type] = set()
         items: list[Any] = [model]
@@ -85,7 +87,7 @@ class Snapshot:
             is_closed = [all(owner is not module for module in stateful) for owner in owners]
             pairs = zip(attributes, is_closed, strict=True)
             names = (
-                [x for x in own if x not in _UNREAD] if closed else _HOOKS for own, closed in pairs
+                [x for x in own if x not in unread] if closed else _HOOKS for own, closed in pairs
             )
             level = _Level([*map(_picker, places)], [*map(_picker, names)], is_closed)
             facts, items = _read(items, level, Contents([], [], []), attributes)
@@ -152,6 +154,11 @@ class Snapshot:
         except TypeError:
             self._references.append(item)
             self.may_be_kept &= not gc.is_tracked(item)
+
+
+def has_rope_deltas(model: Any) -> bool:
+    """Qwen-VL leaves each call's there. A pass that is given positions does not read them."""
+    return wrapper_of(model) is not None and hasattr(model.model, "rope_deltas")
 
 
 def _read(

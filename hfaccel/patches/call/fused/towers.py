@@ -5,10 +5,12 @@ import inspect
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from hfaccel.executors.fused.families import decoder_of
 from hfaccel.guards import is_foreign
@@ -24,6 +26,14 @@ _BY_ITEM = {
     *("image_sizes", "pixel_attention_mask", "image_position_ids", "video_position_ids"),
 }
 Item = dict[str, Tensor]  # An image, a video or a row of images: its part of each argument.
+
+
+@dataclass
+class Features(ModelOutput):
+    """What a prompt is made of, of all that a tower returns."""
+
+    pooler_output: Any
+    deepstack_features: Any = None
 
 
 def towers_are_plain(model: Any) -> bool:
@@ -54,7 +64,9 @@ def _in_parts(model: Any, method: Callable[..., Any]) -> Callable[..., Any]:
         outputs = {}
         for part in dict.fromkeys(parts):
             own = {name: torch.cat([items[x][name] for x in part]) for name in items[0]}
-            outputs[part] = _features_of(method(**given | own))
+            output = method(**given | own)
+            outputs[part] = Features(output.pooler_output, output.get("deepstack_features"))
+            del output
         return _joined([outputs[part] for part in parts])
 
     return get_features
@@ -64,7 +76,7 @@ def _items_of(given: dict[str, Any], pixels_name: str) -> list[Item]:
     """Return none unless the arguments are all understood, and fit one another."""
     tensors = {name: x for name, x in given.items() if isinstance(x, Tensor) and x.ndim}
     by_item = {name for name in _BY_ITEM if given.get(name) is not None}
-    if tensors.keys() != {pixels_name, *by_item} or not given.get("return_dict"):
+    if tensors.keys() != {pixels_name, *by_item} or given.get("return_dict") is False:
         return []
     pixels = tensors.pop(pixels_name)
     grid = next((tensors[name] for name in by_item & _GRIDS), None)
@@ -101,20 +113,13 @@ def _parts_of(items: list[Item], pixels_name: str) -> list[tuple[int, ...]]:
     return list(map(tuple, parts))
 
 
-def _features_of(output: Any) -> Any:
-    """Keep only what a prompt is made of."""
-    names = output.keys() & {"pooler_output", "deepstack_features"}
-    return type(output)(**{name: output[name] for name in names})
-
-
-def _joined(outputs: list[Any]) -> Any:
+def _joined(outputs: list[Features]) -> Features:
     def join(parts: Any) -> Any:
         if isinstance(parts[0], Tensor):
             return torch.cat(parts)
         return type(parts[0])(itertools.chain.from_iterable(parts))
 
-    fields = {"pooler_output": join([x.pooler_output for x in outputs])}
-    if "deepstack_features" in outputs[0]:
-        layers = zip(*(x.deepstack_features for x in outputs), strict=True)
-        fields["deepstack_features"] = list(map(join, layers))
-    return type(outputs[0])(**fields)
+    deep_features = None
+    if outputs[0].deepstack_features is not None:
+        deep_features = [*map(join, zip(*(x.deepstack_features for x in outputs), strict=True))]
+    return Features(join([x.pooler_output for x in outputs]), deep_features)

@@ -16,6 +16,7 @@ from hfaccel.executors.generic.source_inputs import check_not_empty
 from hfaccel.kernels.runtime import launching_on
 from hfaccel.patches.call.generic.examination import Facts
 from hfaccel.patches.model.in_flight import state_of
+from hfaccel.patches.model.snapshot import has_rope_deltas
 from hfaccel.patches.model.state import PatchState
 from hfaccel.patches.model.watch import ModelWatch
 
@@ -119,7 +120,9 @@ class GenericForward:
         # A pass or a callback may have changed the model.
         look = self._state.keeper.look_at(executor.model)
         tensors = look.contents.tensors if look.kept else []
-        kept = look.kept.steps if look.kept else None
+        # Without positions, Qwen-VL reads the one attribute that a snapshot leaves out.
+        is_covered = inputs.get("position_ids") is not None or not has_rope_deltas(executor.model)
+        kept = look.kept.steps if look.kept and is_covered else None
         given = (executor, inputs, self._state.graphs, kept, tensors, self.has_callbacks)
         if executor.cache.cross:
             check_not_empty(inputs)
