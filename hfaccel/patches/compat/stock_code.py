@@ -87,15 +87,10 @@ _LOOP_CLASSES = (
     *(generation.StopCheck, generation.DeferredStopCheck),
 )
 _ASSISTED_METHODS = ("_assisted_decoding", "_get_candidate_generator")
-_DRAFTER_CLASSES = (
-    generation.AssistedCandidateGenerator,
-    generation.PromptLookupCandidateGenerator,
-)
-_DRAFTER_METHODS = (
-    "__init__",
-    "get_candidates",
-    "update_candidate_strategy",
-    "num_drafting_tokens",
+_DRAFTER_METHODS = ("__init__", "get_candidates", "num_drafting_tokens")
+_DRAFTERS = (
+    (generation.AssistedCandidateGenerator, _DRAFTER_METHODS),
+    (generation.PromptLookupCandidateGenerator, (*_DRAFTER_METHODS, "update_candidate_strategy")),
 )
 IMAGE_LOOP_METHODS = (
     *((cls, _CACHE_METHODS) for cls in _CACHE_CLASSES[:2]),
@@ -139,9 +134,8 @@ def loop_guard(model: Any, is_beam_search: bool) -> Guard | None:
 
 def assists_as_stock(model: Any) -> bool:
     """Whether assisted decoding's loop, and what makes its drafts, are transformers' own."""
-    drafters = ((cls, _DRAFTER_METHODS) for cls in _DRAFTER_CLASSES)
     caches = ((cls, ("activate_past_recording",)) for cls in _CACHE_CLASSES)
-    guard = guard_for(((type(model), _ASSISTED_METHODS), *drafters, *caches))
+    guard = guard_for(((type(model), _ASSISTED_METHODS), *_DRAFTERS, *caches))
     return not (guard.replaced or instance_override(model, _ASSISTED_METHODS))
 
 
