@@ -140,6 +140,21 @@ def test_what_needs_the_whole_batch_is_named(executor, options, cause):
         generate(model, **MANY, **options)
 
 
+@pytest.mark.parametrize("executor", ["fused", "generic"])
+@pytest.mark.parametrize("kind", [bool, torch.tensor])
+def test_the_report_names_a_criterion_that_answers_for_the_whole_batch(pair, executor, kind):
+    def all_done(input_ids, scores):
+        return kind(input_ids.shape[1] > 12)
+
+    hfaccel.patch(pair.fast, executor=executor)
+    options = calling("criterion", {})
+    note = "your `all_done` stops all rows or none; return a flag for each row"
+    assert not any("all rows" in x for x in check_call(pair, **prompts(9, 4), **options).notes)
+    options["stopping_criteria"].append(all_done)
+    assert note in check_call(pair, **prompts(9, 4), **options).notes
+    assert note not in check_call(pair, **prompts(9), **options).notes
+
+
 def test_the_report_names_what_kept_finished_rows_in(pair):
     report = check_call(pair, **MANY, **STOPPING, **calling("processor", {}))
     assert report.notes[0].startswith("finished rows kept running: your `processor`")

@@ -111,10 +111,10 @@ class Call:
             pad_token_id=int(pad) if pads and pad is not None and pad.numel() == 1 else None,
             per_step_output=next(outputs, None) if is_returned else None,
             has_processors=bool(split_processors(list(self.processors), config.do_sample)[0]),
-            whole_processor=_first_name(processors),
+            whole_processor=first_name(processors),
             merges_rows=any(type(x) is _GUIDANCE for x in self.processors),
             has_criteria=bool(criteria),
-            whole_criterion=_first_name([x for x in criteria if type(x) not in _ROW_WISE_CRITERIA]),
+            whole_criterion=first_name([x for x in criteria if type(x) not in _ROW_WISE_CRITERIA]),
             has_streamer=self.streamer is not None,
             has_user_streamer=self.is_users(self.streamer),
             has_user_callbacks=bool(self.user_callbacks),
@@ -150,7 +150,7 @@ class Call:
         return limit is not None and whole_length(limit) <= config.max_length < UNREACHABLE_LENGTH
 
 
-def _first_name(callbacks: list[Any]) -> str | None:
+def first_name(callbacks: list[Any]) -> str | None:
     if not callbacks:
         return None
     name = getattr(callbacks[0], "__name__", type(callbacks[0]).__name__)

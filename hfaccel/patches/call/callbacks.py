@@ -73,7 +73,8 @@ class TextCallbacks(Callbacks):
         if self._ids_are_read:
             self.input_ids = torch.cat([self.input_ids, tokens[:, None]], dim=-1)
             if criteria := self.stopping.called:
-                unfinished *= ~self._call(criteria, criteria, self.input_ids, self.outputs.scores)
+                shown = (self.input_ids, self.outputs.scores)
+                unfinished *= ~self._call(self.stopping.find_stopped, criteria, *shown)
             tokens = self.input_ids[:, -1]
         self.tokens_left = 0 if is_last else max(self.stopping.max_length - self._length, 1)
         return tokens

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ class Stopping:
         self._lengths = [x for x in fused if type(x) is transformers.MaxLengthCriteria]
         self._eos = [x for x in fused if type(x) is transformers.EosTokenCriteria]
         self.pad_token_id = int(config._pad_token_tensor) if pads_finished_rows(criteria) else None
+        self.all_or_none: list[Any] = []  # The first that gave one answer for the whole batch.
         self._device = device
 
     @property
@@ -41,6 +43,17 @@ class Stopping:
             criterion.eos_token_id = criterion.eos_token_id.to(self._device)
         ids = [criterion.eos_token_id.flatten().long() for criterion in self._eos]
         return torch.cat(ids) if len(ids) > 1 else ids[0].contiguous() if ids else None
+
+    def find_stopped(self, input_ids: Tensor, scores: Any) -> Tensor:
+        """Call the criteria that hfaccel does not evaluate."""
+        observed = (partial(self._observe, criterion) for criterion in self.called)
+        return transformers.StoppingCriteriaList(observed)(input_ids, scores)
+
+    def _observe(self, criterion: Any, input_ids: Tensor, scores: Any) -> Any:
+        stopped = criterion(input_ids, scores)
+        if not self.all_or_none and len(input_ids) > 1 and not getattr(stopped, "ndim", 0):
+            self.all_or_none.append(criterion)
+        return stopped
 
     def reached(self, length: int) -> bool:
         """Whether `length` columns are the most that the call allows."""

@@ -15,7 +15,7 @@ from hfaccel.engine.in_step import run_in_step
 from hfaccel.engine.sequence import Request, Sequence
 from hfaccel.engine.shared import SharedSteps
 from hfaccel.engine.worker import Worker
-from hfaccel.patches.call.arguments import Call
+from hfaccel.patches.call.arguments import Call, first_name
 from hfaccel.patches.call.callbacks import TextCallbacks
 from hfaccel.patches.call.context import CallContext
 from hfaccel.patches.call.plan import Loop, Saving
@@ -36,6 +36,8 @@ def generate_text(context: CallContext, call: Call) -> Any:
         ids = _run_freely(context, callbacks, *_prefill(context, call))
     else:
         ids = _run_in_step(context, callbacks, *_prefill(context, call))
+    if name := first_name(callbacks.stopping.all_or_none):
+        context.notes.append(f"{name} stops all rows or none; return a flag for each row")
     if call.streamer is not None:  # Its reader may ask as soon as the stream ends.
         context.state.latest.report = context.report()
     return callbacks.finish(ids, context.cache)
