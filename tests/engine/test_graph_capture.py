@@ -193,6 +193,7 @@ def test_deleted_models_leave_nothing_on_the_card(executor):
         torch.cuda.empty_cache()
         return torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
 
+    gc.collect()  # Or an earlier model hands its stream on, with no workspace for this thread.
     first = allocated_after_a_model()
     assert [allocated_after_a_model() for _ in range(4)] == [first] * 4
 

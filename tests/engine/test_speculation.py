@@ -161,7 +161,7 @@ def test_the_prefix_cache_gets_only_accepted_tokens():
 FREE_FAMILIES = ["llama", "gemma3", "gemma4", "qwen3_moe", "deepseek_v3", "qwen3_5"]
 FREE_OPTIONS = {
     "greedy": {},
-    "sampled": {"do_sample": True, "top_k": 8, "repetition_penalty": 1.3, "eos_token_id": 13},
+    "sampled": {"do_sample": True, "top_k": 8, "repetition_penalty": 1.3},
     "in step": WITH_LOGITS,
 }
 

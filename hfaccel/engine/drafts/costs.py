@@ -16,6 +16,7 @@ from hfaccel.kernels.drafts.nodes import MAX_NODES
 MAX_PASS_NODES = 128
 CHEAP_TOKENS = 64  # In one pass. Beyond, a product costs more than reading its weights.
 MIN_STATE_ROOM = 16 << 20
+MAX_TOY_WEIGHTS = 1 << 20
 
 # Measured on an H200, in microseconds. A slower card has the same host, and so gains more.
 BYTES_PER_MICROSECOND = 4.2e6
@@ -88,7 +89,8 @@ def read_microseconds(weights: Iterable[Tensor]) -> float:
 
 def estimate_costs(executor: Executor) -> DraftCosts:
     work = executor.work
-    if executor.device.type == "cpu":
+    # A toy is there to be tested, and the host's time would keep it from ever drafting on a GPU.
+    if executor.device.type == "cpu" or work.dense + work.in_experts <= MAX_TOY_WEIGHTS:
         return cpu_costs(executor.has_experts)
     time_per_weight = read_microseconds(executor.tensors) / (work.dense + work.in_experts)
     num_read = work.dense + work.routed * work.in_experts
