@@ -203,7 +203,8 @@ class FreeLoop:
             ended |= _append(sequences, rows, tokens, accepted.is_invalid[:, depth].tolist(), None)
         for row, length in earlier.items():
             if count := len(sequences[row].ids) - length:
-                self.scheduler.memory.accept(sequences[row], count)
+                if sequences[row].seq_len:  # Or it was preempted, and has lost this KV too.
+                    self.scheduler.memory.accept(sequences[row], count)
                 self.speculation.record(paths.sizes[sequences[row]], count)
         self._tell_owners(sequences, ended)
 

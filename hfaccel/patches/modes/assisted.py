@@ -55,7 +55,7 @@ def _is_only_greedy(call: Call) -> bool:
     config = call.config
     has_other_kind = any(getattr(config, x, None) not in (None, False) for x in _OTHER_KINDS)
     has_translation = call.kwargs.get("assistant_tokenizer") is not None
-    sizes = (config.prompt_lookup_num_tokens, config.max_matching_ngram_size)
+    sizes = (config.prompt_lookup_num_tokens, config.max_matching_ngram_size, config.max_length)
     is_valid = config.use_cache and len(call.input_ids) == 1 and all(map(_is_size, sizes))
     is_alone = not ranks_of(call.model).are_several
     return is_valid and is_alone and not (config.do_sample or has_other_kind or has_translation)
