@@ -206,18 +206,40 @@ def weight_formats(run: str) -> str:
 
 
 def speculation() -> str:
+    run = stored("speculation_h200")
     rows = []
-    for x in stored("speculation_h100")["results"]:
+    for x in run["results"]:
         plain, fast = x["plain_seconds"], x["speculating_seconds"]
-        row = [
-            f"`{x['prompt']}`",
-            x["tokens"],
-            x["steps"],
-            f"{plain * 1000:.0f}",
-            f"{fast * 1000:.0f}",
-        ]
+        row = [f"`{x['model']}`" if x["case"] == "assist" else x["model"], f"`{x['case']}`"]
+        row += [f"{x['plain_steps'] / x['steps']:.2f}", f"{plain:.3f}", f"{fast:.3f}"]
         rows.append([*row, f"{plain / fast:.2f}×", "yes" if x["same_tokens"] else "no"])
-    return table("Prompt|New tokens|Steps|Off, ms|On, ms|Speed-up|Same tokens", rows)
+    header = "Model|Case|Plain steps per pass|Off, s|On, s|Speed-up|Same tokens"
+    return f"{table(header, rows)}\n\n{setting_of(run)}."
+
+
+def tokens_per_pass() -> str:
+    x = stored("tokens_per_pass_cpu")
+    row = [x["model"].partition("/")[2], x["nodes"], f"{x['tokens'] / x['passes']:.2f}"]
+    return table("Model|Nodes in a tree|Tokens per pass", [row])
+
+
+def vision() -> str:
+    run = stored("vision_h100")
+    parts = ("tower", "stock", "hfaccel")
+    rows = ([x["rows"], *(f"{x['seconds'][y] * 1000:.0f}" for y in parts)] for x in run["results"])
+    return f"{table('Rows|Tower, ms|Stock, ms|hfaccel, ms', rows)}\n\n{setting_of(run)}."
+
+
+def agent() -> str:
+    run = stored("agent_h100")
+    rows = []
+    for without, cached in zip(run["results"][::2], run["results"][1::2], strict=True):
+        times = [f"{x['seconds']:.2f}" for x in (without, cached)]
+        rows.append(
+            [f"`{cached['model']}`", *times, f"{without['seconds'] / cached['seconds']:.2f}×"]
+        )
+    header = "Model|No prefix cache, s|With it, s|Speed-up"
+    return f"{table(header, rows)}\n\n{setting_of(run)}."
 
 
 def fp8_kv() -> str:
@@ -270,7 +292,7 @@ def short() -> str:
 
 
 def encoder_decoders() -> str:
-    run, rows = stored("encoder_decoders_h200"), []
+    run, rows = stored("encoder_decoders_h100"), []
     for x in run["results"]:
         stock, own = (x["seconds"][name] * 1000 for name in ("stock", "hfaccel"))
         case = [f"`{x['model']}`", "batch" if x["is_batch"] else "one row"]
@@ -279,7 +301,7 @@ def encoder_decoders() -> str:
 
 
 def plain_calls() -> str:
-    run, rows = stored("plain_calls_h200"), []
+    run, rows = stored("plain_calls_h100"), []
     for x in run["results"]:
         stock, own = (x[name]["seconds"] * 1000 for name in ("stock", "hfaccel"))
         peaks = [f"{x[name]['peak_bytes'] / 2**30:.2f}" for name in ("stock", "hfaccel")]
@@ -332,6 +354,9 @@ def rendered(page: Path) -> str:
         "cards": cards(),
         "limits": limits(),
         "speculation": speculation(),
+        "tokens_per_pass": tokens_per_pass(),
+        "vision": vision(),
+        "agent": agent(),
         "family_accuracy": family_accuracy(),
         "compiled": compiled(),
         "scenarios": scenarios(),
