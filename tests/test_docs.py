@@ -39,13 +39,14 @@ def test_the_readme_repeats_the_tables_figures():
 
     _, rate, _, share, _ = row("`8b` | `chat`", "workloads")
     speed_ups = [row("`8b` | `chat`", peer)[1] for peer in ("stock", "vllm")]
-    (cold,) = row("First `chat` call of a process, Triton's cache empty")
-    (warm,) = row("The same, cache filled")
+    performance = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
+    parts = re.search(r"first call took ([\d.]+) s\s.*?([\d.]+) s more", performance, re.S)
+    cold = f"{sum(map(float, parts.groups())):.0f}"
     headline = readme.partition("On an H100")[2].partition("\n\n")[0]
     figures = re.findall(r"(?<=\s)\d+(?:\.\d+)?\b", headline)
     plain, packed = (float(row(f"`8b` | {name}")[1]) for name in ("bf16", "int4"))
     percent = f"{100 * float(share):.0f}"
-    assert figures == [rate, *speed_ups, percent, cold, warm, "4", f"{packed / plain:.1f}"]
+    assert figures == [rate, *speed_ups, percent, cold, "4", f"{packed / plain:.1f}"]
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)
