@@ -24,7 +24,7 @@ from hfaccel.engine import graph_capture, step_graph
 from hfaccel.engine.blocks import Blocks
 from hfaccel.engine.drafts import costs
 from hfaccel.engine.graphs import Graphs, remember
-from hfaccel.engine.prompt_inputs import prompt_inputs
+from hfaccel.engine.prompt_inputs import PromptInputs, prompt_inputs
 from hfaccel.engine.runner import Batch, Runner, Step, TreeOutput
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.step_graph import GraphInputs, GraphShape, StepGraph, padded_size
@@ -34,7 +34,7 @@ from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, VarlenMetadata
 from hfaccel.kernels.delta_rule.state import StateMetadata
 from hfaccel.kernels.drafts.nodes import MAX_REACH, Trees
 from hfaccel.kernels.drafts.table import CandidateTable
-from hfaccel.kernels.runtime import ceil_div, joined_ranges, upload
+from hfaccel.kernels.runtime import joined_ranges, upload
 
 
 class _PreparedSteps(NamedTuple):
@@ -111,9 +111,8 @@ class PagedRunner(Runner):
         prompt = prompt_inputs(batch, positions, decoded, executor)
         inputs, positions, deep_features, lookaheads = prompt
         cos_sin = executor.cos_sin(positions, max(int(positions.max()), self.max_position))
-        is_plain = not step.decodes and deep_features is None and lookaheads is None
-        if is_plain and self._has_prefill_graph(batch, wanted):
-            return self._replay_prefill(batch, inputs, cos_sin)[: len(wanted)]
+        if not step.decodes and lookaheads is None and self._has_prefill_graph(batch, wanted):
+            return self._replay_prefill(batch, prompt, cos_sin)[: len(wanted)]
         batch_info = self._describe(Phase.PREFILL, batch, cos_sin[count:])
         batch_info = batch_info._replace(deep_features=deep_features)
         if lookaheads is not None:
@@ -243,20 +242,23 @@ class PagedRunner(Runner):
         return inputs.flatten(0, 1)
 
     def _has_prefill_graph(self, batch: Batch, output_tokens: np.ndarray) -> bool:
-        if not (self.uses_graphs and self.executor.prefill_is_capturable):
+        if not self.uses_graphs or len(batch.sequences) > 1:
             return False
         count = int(batch.query_lens.sum())
-        is_short = len(batch.sequences) == 1 and count <= step_graph.MAX_CAPTURED_PREFILL_TOKENS
+        limit = min(step_graph.MAX_CAPTURED_PREFILL_TOKENS, self.executor.capturable_prefill_tokens)
+        is_short = step_graph.padded_prompt_size(count) <= limit
         return is_short and bool((output_tokens == count - 1).all())  # It returns only the last.
 
-    def _replay_prefill(self, batch: Batch, inputs: Tensor, cos_sin: Tensor) -> Tensor:
+    def _replay_prefill(self, batch: Batch, prompt: PromptInputs, cos_sin: Tensor) -> Tensor:
         """Return the last token's hidden state."""
-        multiple = step_graph.PREFILL_MULTIPLE
-        size = ceil_div(len(inputs), multiple) * multiple
+        size = step_graph.padded_prompt_size(len(prompt.tokens))
         metadata = self._upload_metadata(self._pack_metadata(batch, _seq_lens(batch), size))
         buffers = [steps[0] for steps in (*metadata, *_upload_states(batch, 1))]
-        shape = GraphShape(Phase.PREFILL, size)
-        return self._replay(GraphInputs(shape, self._packed(inputs[None]), cos_sin, buffers))[0]
+        features = prompt.deep_features
+        deep_layers = 0 if features is None else features.shape[1]
+        shape = GraphShape(Phase.PREFILL, size, deep_layers=deep_layers)
+        tokens = self._packed(prompt.tokens[None])
+        return self._replay(GraphInputs(shape, tokens, cos_sin, buffers, None, features))[0]
 
     def _describe(self, phase: Phase, batch: Batch, cos_sin: Tensor) -> BatchInfo:
         """Describe one pass that runs without a graph."""

@@ -24,7 +24,7 @@ from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 
 MAX_CAPTURED_LOGIT_ROWS = 64  # A graph keeps its output, so larger ones stop before the head.
 # Below this, launching a prefill's kernels takes longer than running them.
-MAX_CAPTURED_PREFILL_TOKENS = 512
+MAX_CAPTURED_PREFILL_TOKENS = 1024
 PREFILL_MULTIPLE = 64
 KEYS_MULTIPLE = 256
 
@@ -39,6 +39,12 @@ def padded_size(num_tokens: int) -> int:
     if num_tokens <= 16:
         return next_power_of_two(num_tokens)
     multiple = max(next_power_of_two(num_tokens) // 8, 16)
+    return ceil_div(num_tokens, multiple) * multiple
+
+
+def padded_prompt_size(num_tokens: int) -> int:
+    """As `padded_size`, for a prefill: at most four sizes for each doubling."""
+    multiple = max(next_power_of_two(num_tokens) // 8, PREFILL_MULTIPLE)
     return ceil_div(num_tokens, multiple) * multiple
 
 
@@ -57,6 +63,7 @@ class GraphShape(NamedTuple):
     shares_prefixes: bool = False  # See `shared_prefix`.
     max_keys: int = 0  # See `padded_keys`.
     has_trees: bool = False
+    deep_layers: int = 0  # Those with `BatchInfo.deep_features`.
 
 
 class GraphInputs(NamedTuple):
@@ -65,23 +72,27 @@ class GraphInputs(NamedTuple):
     cos_sin: Tensor
     metadata: list[Tensor]  # Per cache group, then per state group. See `batch_info`.
     trees: Trees | None = None
+    deep_features: Tensor | None = None
 
 
 class _StageGraph:
     """One stage of a step, with the buffers on its device."""
 
     def __init__(
-        self, executor: Executor, stage: int, step: BatchInfo, max_keys: int, has_head: bool
+        self, executor: Executor, stage: int, step: BatchInfo, shape: GraphShape, has_head: bool
     ) -> None:
         self._device = device = executor.stage_devices[stage]
-        shape = (len(step.cos_sin), executor.stage_input_sizes[stage])
-        self.input = torch.zeros(shape, dtype=executor.dtype, device=device)
+        size = shape.num_padded
+        width = executor.stage_input_sizes[stage]
+        self.input = torch.zeros(size, width, dtype=executor.dtype, device=device)
         self.cos_sin = torch.zeros_like(step.cos_sin, device=device)
+        self.deep_features = self.input.new_zeros(size, shape.deep_layers, executor.hidden_size)
         self._stage = stage
-        self._max_keys = max_keys
+        self._max_keys = shape.max_keys
         self._is_last = stage == len(executor.stage_devices) - 1
         self._has_head = has_head and self._is_last
-        self._batch_info = step._replace(cos_sin=self.cos_sin)
+        deep_features = self.deep_features if shape.deep_layers else None
+        self._batch_info = step._replace(cos_sin=self.cos_sin, deep_features=deep_features)
         self._graph: Graph | None = None  # Without one, each kernel is launched as usual.
 
     def capture(self, executor: Executor, graphs: Graphs) -> None:
@@ -110,7 +121,7 @@ class StepGraph:
     """A captured step, with the buffers that it reads and writes."""
 
     def __init__(self, executor: Executor, inputs: GraphInputs) -> None:
-        phase, size, shares, max_keys, has_trees = inputs.shape
+        phase, size, shares, _, has_trees, _ = inputs.shape
         num_seqs = 1 if phase is Phase.PREFILL else size
         # With room for the block tables to grow. Each is on its own layers' device.
         self.metadata = [
@@ -129,7 +140,7 @@ class StepGraph:
         self._trees = {x: Trees.empty(size, x) for x in executor.stage_devices if has_trees}
         step = step.with_trees(self._trees) if has_trees else step
         self._stages = [
-            _StageGraph(executor, stage, step, max_keys, self.has_head)
+            _StageGraph(executor, stage, step, inputs.shape, self.has_head)
             for stage in range(len(executor.stage_devices))
         ]
         self._kept_alive = executor.graph_inputs
@@ -153,6 +164,8 @@ class StepGraph:
                 trees.records.copy_(inputs.trees.records)
         for stage in self._stages:
             stage.cos_sin[:count] = inputs.cos_sin
+            if inputs.deep_features is not None:
+                stage.deep_features[:count] = inputs.deep_features
         if inputs.tokens.ndim == 1:
             executor.look_up(inputs.tokens, out=first.input[:count])
         else:

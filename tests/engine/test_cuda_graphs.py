@@ -58,20 +58,24 @@ def test_a_new_length_compiles_nothing_and_captures_no_step(pair, captures, monk
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
-def test_a_short_prompt_is_replayed_from_a_graph(family, monkeypatch):
-    pair, shapes, replay = build_pair(family, **TINY.get(family, {})), [], StepGraph.replay
-
-    def recording_replay(self, executor, inputs):
-        shapes.append((self, inputs.shape.num_padded) * (inputs.shape.phase is Phase.PREFILL))
-        return replay(self, executor, inputs)
-
-    monkeypatch.setattr(StepGraph, "replay", recording_replay)
+def test_a_short_prompt_is_replayed_from_a_graph(family, prefill_replays, monkeypatch):
+    pair = build_pair(family, **TINY.get(family, {}))
     monkeypatch.setattr(step_graph, "MAX_CAPTURED_PREFILL_TOKENS", 128)
     for lengths in [(64,), (1,), (30,), (65,), (129,), (9, 4)]:
         options = prompts(*lengths) | WITH_LOGITS | {"max_new_tokens": 2}
         assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
-    graphs, sizes = zip(*filter(None, shapes), strict=True)
-    assert (len(set(graphs)), sizes) == (2, (64, 64, 64, 128))
+    graphs, shapes = zip(*prefill_replays, strict=True)
+    assert len(set(graphs)) == 2
+    assert [shape.num_padded for shape in shapes] == [64, 64, 64, 128]
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("llama", [512, 640, 1024]), ("mixtral", [512])])
+def test_experts_keep_a_longer_prompt_out_of_graphs(family, sizes, prefill_replays):
+    pair = build_pair(family, max_position_embeddings=2048)
+    for length in (512, 513, 1000, 1025):
+        options = prompts(length) | WITH_LOGITS | {"max_new_tokens": 2}
+        assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
+    assert [shape.num_padded for _, shape in prefill_replays] == sizes
 
 
 def test_only_the_next_forward_pass_runs_ahead(pair, steps):

@@ -8,9 +8,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models
 
 import hfaccel
+from hfaccel.cache.batch_info import Phase
 from hfaccel.cache.block_pool import BlockPool
 from hfaccel.engine.drafts import costs
 from hfaccel.engine.paged_runner import PagedRunner
+from hfaccel.engine.step_graph import StepGraph
 from hfaccel.kernels import runtime
 from hfaccel.patches.call.generic import runner as dense_runner
 from tests.helpers import recorded_graphs
@@ -126,4 +128,18 @@ def steps(monkeypatch):
     run_trees = PagedRunner.run_trees
     monkeypatch.setattr(PagedRunner, "run_step", recording_run_step)
     monkeypatch.setattr(PagedRunner, "run_trees", recording_run_trees)
+    return seen
+
+
+@pytest.fixture
+def prefill_replays(monkeypatch):
+    """The graph and the shape of every prefill that is replayed."""
+    seen, replay = [], StepGraph.replay
+
+    def recording_replay(self, executor, inputs):
+        if inputs.shape.phase is Phase.PREFILL:
+            seen.append((self, inputs.shape))
+        return replay(self, executor, inputs)
+
+    monkeypatch.setattr(StepGraph, "replay", recording_replay)
     return seen

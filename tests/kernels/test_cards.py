@@ -8,7 +8,6 @@ import torch
 
 import hfaccel
 from hfaccel.bench.models import random_model
-from hfaccel.engine.step_graph import MAX_CAPTURED_PREFILL_TOKENS
 from hfaccel.kernels import layer_ops, runtime
 from hfaccel.kernels.activation import act_and_mul
 from hfaccel.kernels.attention.flash import bundled_varlen
@@ -53,7 +52,7 @@ def test_turing_loops_over_experts_only_beyond_a_prefill_graph(extra, waits, mon
     stack = torch.zeros(2, 8, 8)
     router = Linear(torch.zeros(2, 8), None, torch.float32)
     experts = Experts(router, (stack,) * 3, torch.zeros(3, 2), True, RoutingRule(1, True))
-    x = torch.zeros(MAX_CAPTURED_PREFILL_TOKENS + extra, 8)
+    x = torch.zeros(512 + extra, 8)
     with mock.patch.multiple(layer_ops, **kernels):
         TRITON.prefill_ops.add_experts(Residual(x), x, experts, None)
     assert kernels["apply_experts_reference"].called == waits

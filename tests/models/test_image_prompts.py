@@ -86,9 +86,17 @@ def test_a_pass_may_end_within_an_image(kind, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "qwen3_vl"])
-def test_one_row_in_graphs(kind, graphs):
-    check(pair := pair_of(kind), **image_prompts(kind, 24), **OPTIONS)
-    assert hfaccel.report(pair.fast).cuda_graph
+@pytest.mark.parametrize("later_stages", [(), (1,)])
+def test_one_row_in_graphs(kind, later_stages, graphs, prefill_replays):
+    pair = pair_of(kind)
+    first = image_prompts(kind, 30)
+    with in_stages(*later_stages):
+        for inputs in (first, other_pixels(first), image_prompts(kind, 24), text_prompts(30)):
+            options = inputs | OPTIONS | WITH_LOGITS
+            assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
+            assert hfaccel.report(pair.fast).cuda_graph
+    has_features = [shape.deep_layers > 0 for _, shape in prefill_replays]
+    assert has_features == [kind == "qwen3_vl"] * 3 + [False]
 
 
 @pytest.mark.parametrize("kind", ["qwen2_5_vl", "qwen3_vl"])

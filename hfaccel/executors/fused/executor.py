@@ -21,6 +21,7 @@ from hfaccel.kernels import addresses, runtime
 from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import TRITON, backend_for
 from hfaccel.kernels.gemm.weights import OpaqueModule
+from hfaccel.kernels.moe.experts import MIN_TOKENS_TO_UNPACK
 from hfaccel.kernels.moe.operands import Experts
 from hfaccel.kernels.runtime import launching_on
 
@@ -76,14 +77,7 @@ class FusedExecutor(Executor):
             and not isinstance(head.weight, OpaqueModule)
             and spec.head_device == spec.stages[-1].device
         )
-        self.prefill_is_capturable = not (
-            self.pads_keys
-            or spec.num_opaque_modules
-            or spec.ranks.are_several
-            or not spec.stages[-1].layers  # It has no metadata, to find the last token by.
-            or any(group.spec.latent_dim for group in spec.cache_groups)
-            or any(x not in (None, bundled_varlen) for x in spec.varlen_functions)
-        )
+        self.capturable_prefill_tokens = 0 if self.pads_keys else _capturable_prefill_tokens(spec)
 
         rotary, is_dynamic = spec.modules.rotary, self._rotary.depends_on_length
         self.guards, self.stateful_modules = [spec.guard], [rotary] if is_dynamic else []
@@ -246,6 +240,20 @@ def _graph_obstacle(spec: ModelSpec) -> str | None:
             cause = runtime.why_no_triton(stage.device)
             return f"the host picks separate or quantised experts, as {cause}"
     return spec.graph_obstacle
+
+
+def _capturable_prefill_tokens(spec: ModelSpec) -> float:
+    if (
+        spec.num_opaque_modules
+        or spec.ranks.are_several
+        or not spec.stages[-1].layers  # It has no metadata, to find the last token by.
+        or any(group.spec.latent_dim for group in spec.cache_groups)
+        or any(x not in (None, bundled_varlen) for x in spec.varlen_functions)
+    ):
+        return 0
+    # Beyond this length experts may wait for the device, and Turing gains by torch's attention.
+    is_limited = any(layer.moe for layer in spec.layers) or bundled_varlen in spec.varlen_functions
+    return MIN_TOKENS_TO_UNPACK - 1 if is_limited else math.inf
 
 
 def _are_plain(experts: Experts | OpaqueModule) -> bool:
