@@ -18,6 +18,7 @@ from hfaccel.engine.traced_graph import KeptSteps
 from hfaccel.executors.fused.extraction.model import extract_model
 from hfaccel.executors.fused.spec import ModelSpec
 from hfaccel.forks import free_in_child
+from hfaccel.inspection import has_hooks
 from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import backend_for
 from hfaccel.kernels.gemm.packed.weight import PackedFormat
@@ -55,6 +56,10 @@ class Look:
             self.kept = None
             del self.snapshot
         return contents
+
+    @cached_property
+    def has_hooks(self) -> bool:
+        return any(map(has_hooks, self.model.modules()))
 
     def spec(self, ranks: Ranks, autocast: torch.dtype | None, with_head: bool) -> ModelSpec:
         """Describe the model for the fused decoder, or raise Unsupported."""

@@ -19,10 +19,8 @@ from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.worker import Worker
 from hfaccel.errors import Unsupported
-from hfaccel.executors.base import Executor
 from hfaccel.executors.fused.bits import bits_note
 from hfaccel.guards import Guard
-from hfaccel.inspection import has_hooks
 from hfaccel.patches.cache.paged_cache import PagedCache
 from hfaccel.patches.cache.supplied_cache import filled_on_demand
 from hfaccel.patches.call.arguments import Call
@@ -87,7 +85,7 @@ class FusedCall(CallContext):
         passes.has_media = has_images
 
         # With images, the model's own forward calls modules that the executor knows nothing of.
-        runs_hooks = has_images and any(map(has_hooks, call.model.modules()))
+        runs_hooks = has_images and examined.look.has_hooks
         runs_hooks |= guard is None or examined.executor.runs_user_code
         if any(ranks.gather(runs_hooks or self.arguments.has_user_callbacks)):
             passes.watch = examined.watch(*filter(None, [guard]))
@@ -315,7 +313,7 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
         cache_has_past=bool(is_given or past),
         cache_is_static=dense is not None and dense.is_compileable,
         has_media=has_images or has_embeds,
-        media_can_wait=not has_images or (not has_embeds and _towers_may_run_first(call, executor)),
+        media_can_wait=not has_images or (not has_embeds and _towers_may_run_first(call, examined)),
         path_to_model=path,
         shows_layers=executor.shows_layers,
     )
@@ -334,10 +332,11 @@ def _plan(call: Call, examined: Examined) -> tuple[_Planned, Hashable]:
     return _Planned(arguments, plan, columns, has_images, guard), (plan.loop, past)
 
 
-def _towers_may_run_first(call: Call, executor: Executor) -> bool:
+def _towers_may_run_first(call: Call, examined: Examined) -> bool:
     """Whether they can run by themselves, with no hook that might change the decoder."""
-    is_observed = any(map(has_hooks, call.model.modules()))
-    return can_merge(call.model, executor) and not (is_observed or call.config.prefill_chunk_size)
+    if examined.look.has_hooks or call.config.prefill_chunk_size:
+        return False
+    return can_merge(call.model, examined.executor)
 
 
 def _inputs_of(call: Call) -> tuple[Any, ...]:
