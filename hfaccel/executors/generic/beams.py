@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from hfaccel.executors.generic.dense_cache import DenseCache, DenseKV, halves_of
+from hfaccel.executors.generic.dense_cache import DenseCache, halves_of
+from hfaccel.executors.generic.dense_kv import DenseKV
 from hfaccel.executors.generic.rewrites import FLOATS
 from hfaccel.guards import is_foreign
 from hfaccel.kernels.attention.dense_beams import MAX_BEAMS, reorder_beams, reorder_beams_reference

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from hfaccel.errors import Uncapturable
-from hfaccel.executors.generic.dense_cache import Counters, DenseCache, capacity_for
+from hfaccel.executors.generic.dense_cache import DenseCache
+from hfaccel.executors.generic.dense_kv import Counters, capacity_for
 from hfaccel.executors.generic.source_inputs import SourceInputs, is_source
 from hfaccel.kernels.runtime import upload
 

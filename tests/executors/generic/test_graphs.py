@@ -11,7 +11,7 @@ import transformers
 
 import hfaccel
 from hfaccel.engine import traced_graph
-from hfaccel.executors.generic import dense_cache
+from hfaccel.executors.generic import dense_kv
 from hfaccel.patches.call.generic.batch import DenseBatch
 from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.changes import calling
@@ -61,9 +61,9 @@ def assert_not_replayed(model, word):
 
 @pytest.mark.parametrize("kind", ["gemma3_text", "llama4_text", "mistral", "lfm2", "bloom"])
 def test_buffers_that_grow_and_windows_that_move_back(kind, monkeypatch):
-    monkeypatch.setattr(dense_cache, "SLIDING_SLACK", 6)
-    monkeypatch.setattr(dense_cache, "MIN_SPARE_COLUMNS", 12)
-    monkeypatch.setattr(dense_cache, "SPARE_TOKENS", 1)
+    monkeypatch.setattr(dense_kv, "SLIDING_SLACK", 6)
+    monkeypatch.setattr(dense_kv, "MIN_SPARE_COLUMNS", 12)
+    monkeypatch.setattr(dense_kv, "SPARE_TOKENS", 1)
     pair = pair_of(kind)
     check(pair, **text_prompts(9, 4), max_new_tokens=45, **SAMPLED)
     assert_replayed(pair.fast)
@@ -400,9 +400,9 @@ def test_trained_gpt2():
 @pytest.mark.parametrize("mode", [{}, {"num_beams": 2}], ids=str)
 def test_steps_follow_one_another_without_the_models_call(kind, mode, monkeypatch):
     """The window passes its slack, and the buffers have to grow."""
-    monkeypatch.setattr(dense_cache, "SLIDING_SLACK", 12)
-    monkeypatch.setattr(dense_cache, "SPARE_TOKENS", 0)
-    monkeypatch.setattr(dense_cache, "MIN_SPARE_COLUMNS", 24)
+    monkeypatch.setattr(dense_kv, "SLIDING_SLACK", 12)
+    monkeypatch.setattr(dense_kv, "SPARE_TOKENS", 0)
+    monkeypatch.setattr(dense_kv, "MIN_SPARE_COLUMNS", 24)
     calls, run = [], DenseBatch.run
     monkeypatch.setattr(DenseBatch, "run", lambda *args: calls.append(None) or run(*args))
     pair = Pair(text_model(kind), hfaccel.patch(text_model(kind), executor="generic"))

@@ -14,7 +14,8 @@ from hfaccel.engine import memory, scheduler
 from hfaccel.engine.runner import Runner
 from hfaccel.engine.sequence import UNKNOWN_ID, Sequence
 from hfaccel.errors import Unsupported
-from hfaccel.executors.generic.dense_cache import DenseCache, capacity_for, held_bytes
+from hfaccel.executors.generic.dense_cache import DenseCache, held_bytes
+from hfaccel.executors.generic.dense_kv import capacity_for
 from hfaccel.executors.generic.step_inputs import step_names
 from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.callbacks import TextCallbacks

@@ -16,7 +16,8 @@ from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
 from hfaccel.engine import graph_capture
 from hfaccel.errors import Unsupported
-from hfaccel.executors.generic.dense_cache import halves_of, has_plain_kv
+from hfaccel.executors.generic.dense_cache import halves_of
+from hfaccel.executors.generic.dense_kv import has_plain_kv
 from hfaccel.inspection import declares_static_cache, wraps_decoder
 from hfaccel.patches.cache.paged_cache import PagedCache
 from hfaccel.patches.call.arguments import Call

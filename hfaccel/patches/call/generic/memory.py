@@ -13,7 +13,8 @@ from torch import Tensor
 from hfaccel.cache.budget import Budget
 from hfaccel.engine.runner import Memory, Step
 from hfaccel.engine.sequence import Sequence
-from hfaccel.executors.generic.dense_cache import capacity_for, capacity_within, held_bytes
+from hfaccel.executors.generic.dense_cache import held_bytes
+from hfaccel.executors.generic.dense_kv import capacity_for, capacity_within
 from hfaccel.kernels.runtime import ceil_div, next_power_of_two, upload
 from hfaccel.patches.call.generic.batch import DenseBatch, gather
 from hfaccel.patches.call.generic.examination import Facts

@@ -17,7 +17,8 @@ from hfaccel.engine.runner import Runner, Step, TreeOutput
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.traced_graph import is_close
 from hfaccel.errors import Unsupported
-from hfaccel.executors.generic.dense_cache import DenseCache, has_plain_kv
+from hfaccel.executors.generic.dense_cache import DenseCache
+from hfaccel.executors.generic.dense_kv import has_plain_kv
 from hfaccel.executors.generic.python_state import Snapshot
 from hfaccel.executors.generic.references import SWITCH_LOCK
 from hfaccel.kernels.drafts.nodes import Trees

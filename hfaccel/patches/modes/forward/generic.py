@@ -12,7 +12,8 @@ from transformers import DynamicCache
 from hfaccel.engine.traced_graph import MAX_IDLE_BYTES
 from hfaccel.engine.usage import Usage
 from hfaccel.errors import Unsupported
-from hfaccel.executors.generic.dense_cache import DenseCache, capacity_for
+from hfaccel.executors.generic.dense_cache import DenseCache
+from hfaccel.executors.generic.dense_kv import capacity_for
 from hfaccel.patches.call.generic.eligibility import cache_to_run_on
 from hfaccel.patches.call.generic.examination import Facts, examine
 from hfaccel.patches.call.generic.forward import MIN_GRAPH_STEPS
