@@ -146,7 +146,7 @@ class LayerOps(NamedTuple):
         if (
             self.triton
             and is_fp32
-            and (gpu := runtime.gpu_properties(x.device)).keeps_bits(x.dtype)
+            and (gpu := runtime.gpu_properties(x.device)).sums_in_order(x.dtype)
         ):
             tile = tiles.narrow_tile(len(x), x.shape[1], gpu)
             return _multiply(x, [self._for_kernels(router)], tile)
@@ -159,7 +159,9 @@ class LayerOps(NamedTuple):
             return linear
         if isinstance(weight, ChannelScaledWeight):
             packed = scaled_bytes(weight.codes, weight.scales, (1, 0))
-            has_tensor_cores = runtime.gpu_properties(weight.codes.device).keeps_bits(linear.dtype)
+            has_tensor_cores = runtime.gpu_properties(weight.codes.device).sums_in_order(
+                linear.dtype
+            )
             if has_tensor_cores and packed and packed.is_readable:
                 linear = linear._replace(weight=packed)
         if len(linear.adapters) > 1:
@@ -210,7 +212,7 @@ class LayerOps(NamedTuple):
         problem = tiles.GemmProblem(
             out_features, x.shape[1], weight_dtype, dtype, gated, allow_split_k
         )
-        if not gpu.keeps_bits(dtype):
+        if not gpu.sums_in_order(dtype):
             return tiles.multiply_add_tile(len(x), problem, gpu) if self.skinny else None
         return tiles.gemm_tile(len(x), problem, gpu)
 

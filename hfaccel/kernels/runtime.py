@@ -105,7 +105,7 @@ class GPUProperties(NamedTuple):
         """Tensor cores take 16 rows anyway. Without them, each row of padding costs its time."""
         return 16 if self.has_fast_dot else 2
 
-    def keeps_bits(self, dtype: torch.dtype) -> bool:
+    def sums_in_order(self, dtype: torch.dtype) -> bool:
         """Whether every product in `dtype` is hfaccel's own, which sums in a fixed order.
 
         Without tensor cores those would be slow, so prefill uses torch's.

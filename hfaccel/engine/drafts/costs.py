@@ -118,6 +118,6 @@ def estimate_costs(executor: Executor) -> DraftCosts:
 def _weights_per_microsecond(executor: Executor, is_packed: bool) -> float:
     dtype = executor.compute_dtype
     is_torchs_half = dtype == torch.float16 and not is_packed  # That has Turing's tensor cores.
-    if not (runtime.gpu_properties(executor.device).keeps_bits(dtype) or is_torchs_half):
+    if not (runtime.gpu_properties(executor.device).sums_in_order(dtype) or is_torchs_half):
         return MULTIPLY_ADDS_PER_MICROSECOND
     return PACKED_WEIGHTS_PER_MICROSECOND if is_packed else PLAIN_WEIGHTS_PER_MICROSECOND

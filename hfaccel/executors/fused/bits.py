@@ -19,7 +19,7 @@ def why_bits_vary(spec: ModelSpec, calls_head: bool) -> str | None:
     if spec.compute_dtype == torch.float32:
         return "in fp32 most products are torch's"
     gpus = (runtime.gpu_properties(stage.device) for stage in spec.stages)
-    if not all(gpu.keeps_bits(spec.compute_dtype) for gpu in gpus):
+    if not all(gpu.sums_in_order(spec.compute_dtype) for gpu in gpus):
         return "on this card most products are torch's"
     if spec.num_opaque_modules:
         return "some layers run their own forward"

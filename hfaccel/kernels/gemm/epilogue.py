@@ -64,7 +64,7 @@ def prepare_epilogue(
         ranks,
         sum(ranks),
         lora_splits=0 if lora_hidden is None else len(lora_hidden),
-        lora_in_bf16=runtime.gpu_properties(x.device).keeps_bits(linears[0].dtype),
+        lora_in_bf16=runtime.gpu_properties(x.device).sums_in_order(linears[0].dtype),
         num_columns=num_columns,
         activation=activation,
         adds=add_to is not None,

@@ -57,7 +57,7 @@ def gemm(
     stored = [storage_of(linear.weight) for linear in linears]
     weights = tuple(matrix.values for matrix in stored)
     is_fp32 = weights[0].dtype == linears[0].dtype == torch.float32
-    precision = None if not is_fp32 else "bf16x2" if gpu.keeps_bits(x.dtype) else "fp32"
+    precision = None if not is_fp32 else "bf16x2" if gpu.sums_in_order(x.dtype) else "fp32"
     descriptors = [None] * (1 + MAX_DESCRIBED_WEIGHTS)
     if gpu.has_tma and tile.m > 8 and not is_fp32 and _suit_tma(x, weights):
         descriptors[0] = _describe(x, tile.m, tile.k)

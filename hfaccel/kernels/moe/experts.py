@@ -121,12 +121,12 @@ def _apply_unpacked_experts(x: Tensor, experts: Experts, routing: Routing) -> Te
     top_k, (gate, up, down) = routing.topk_ids.shape[1], experts.matrices
     pairs, result = SortedPairs(routing, experts.addresses.shape[1]), x.new_empty(top_k, *x.shape)
 
-    keeps_bits = runtime.gpu_properties(x.device).keeps_bits(x.dtype)
+    sums_in_order = runtime.gpu_properties(x.device).sums_in_order(x.dtype)
 
     def multiply(rows: Tensor, matrices: list[Any], activation: Activation | None) -> Tensor:
         weights: list[Any] = [as_packed(matrix, x.dtype) for matrix in matrices]
         rows = rounded_input(rows, weights[0])
-        if keeps_bits:  # Down is weighted before it is rounded.
+        if sums_in_order:  # Down is weighted before it is rounded.
             linears = [Linear(w, None, x.dtype if activation else torch.float32) for w in weights]
             tile = packed_expert_tile(None, weights[0], activation is not None, MAX_PACKED_ROWS)
             return segmented_gemm(rows, linears, Segments(tile.warps_k), activation=activation)[0]

@@ -26,7 +26,7 @@ def one_token_tile(problem: ExpertProblem, gpu: GPUProperties) -> GemmTile:
     if transposed:  # Few programs, each reading 128 bytes of every row, so their loads are staged.
         tile_n, tile_k = (32, 128 // itemsize) if gated else (64, 256 // itemsize)
         return _fitted(GemmTile(gpu.min_dot_rows, tile_n, tile_k, 4, num_stages=4), problem, gpu)
-    if gpu.keeps_bits(problem.dtype):
+    if gpu.sums_in_order(problem.dtype):
         return grouped_tile(1, problem, gpu)
     if isinstance(weight, DeepSpeedFPWeight):  # These take many registers.
         tile = GemmTile(1, 1, 1024, num_warps=4, num_stages=1)
