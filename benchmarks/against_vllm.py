@@ -61,7 +61,8 @@ def start_vllm(name: str, stack: ExitStack) -> multiprocessing.connection.Connec
 
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     model = random_model(name, torch.device("meta"))
-    config, workloads = model.config, [WORKLOADS[key] for key in NAMES]
+    config = model.config
+    workloads = [WORKLOADS[key] for key in NAMES]
     config.architectures = [type(model).__name__]
     config.save_pretrained(folder)
     GenerationConfig().save_pretrained(folder)

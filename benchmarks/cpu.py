@@ -84,7 +84,8 @@ def times(case: Case, repeats: int) -> dict[str, Any]:
         warm_up(model)
     same_tokens = True
     for _ in range(repeats):
-        arguments, outputs = case.workload.arguments(stock.config.vocab_size, stock.device), []
+        arguments = case.workload.arguments(stock.config.vocab_size, stock.device)
+        outputs = []
         for engine, model in models.items():
             start = time.process_time()
             outputs.append(model.generate(**arguments))

@@ -26,7 +26,8 @@ def errors_of(model: torch.nn.Module, workload: Workload) -> dict[str, float]:
 
 
 def main(target: str, *names: str) -> None:
-    device, results = torch.device("cuda", 0), []
+    device = torch.device("cuda", 0)
+    results = []
     torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for every length that stock meets.
     for name in names or MODELS:
         model = random_model(name, device)

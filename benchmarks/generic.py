@@ -20,7 +20,8 @@ WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDP
 
 def main(target: str, *names: str) -> None:
     device = torch.device("cuda", 0)
-    ceilings, results = measure_ceilings(device), []
+    ceilings = measure_ceilings(device)
+    results = []
     for name in names or MODELS:
         model = random_model(name, device)
         model.generation_config = GenerationConfig()

@@ -44,7 +44,8 @@ def survey(kind: str, new_tokens: int, has_encoder: bool) -> dict[str, Any] | No
     if not torch.equal(first, expected[:, : first.shape[1]]):
         return None
     hfaccel.patch(model)
-    is_same, report = torch.equal(generate(new_tokens), expected), hfaccel.report(model)
+    is_same = torch.equal(generate(new_tokens), expected)
+    report = hfaccel.report(model)
     notes = [note.removeprefix("no CUDA graphs: ") for note in report.notes if "no CUDA" in note]
     return {
         "type": kind,

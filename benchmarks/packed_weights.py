@@ -66,7 +66,8 @@ def build(shape: str, name: str) -> Any:
 
 def run(case: str) -> dict[str, Any]:
     gc.collect()
-    (shape, name), before = case.split(":"), torch.cuda.memory_allocated()
+    shape, name = case.split(":")
+    before = torch.cuda.memory_allocated()
     model = build(shape, name)
     result = {"model": shape, "format": name, "bytes": torch.cuda.memory_allocated() - before}
     for workload in ("chat", "batch"):
@@ -77,7 +78,8 @@ def run(case: str) -> dict[str, Any]:
 
 
 def main(target: str, *chosen: str) -> None:
-    cases, results = chosen or CASES, []
+    cases = chosen or CASES
+    results = []
     if any(case.endswith(("gptq", "awq")) for case in cases):
         # Before any model exists: it keeps an ImportError, and with that its importer's locals.
         importlib.import_module("gptqmodel")

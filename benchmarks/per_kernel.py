@@ -28,7 +28,9 @@ from hfaccel.kernels.residual import Residual
 from hfaccel.kernels.runtime import upload
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 
-DEVICE, DTYPE, LAYERS = torch.device("cuda", 0), torch.bfloat16, 4
+DEVICE = torch.device("cuda", 0)
+DTYPE = torch.bfloat16
+LAYERS = 4
 Row = dict[str, Any]
 
 
@@ -64,13 +66,15 @@ def projections(rows: int) -> Iterator[Row]:
 
     qkv = linears((4096, 4096), (1024, 4096), (1024, 4096))
     mlp = linears((14336, 4096), (14336, 4096), (4096, 14336))
-    x, norm = random(rows, 4096), RMSNorm(random(4096), 1e-5)
+    x = random(rows, 4096)
+    norm = RMSNorm(random(4096), 1e-5)
 
     def norm_qkv(ops: Any, layer: int) -> None:
         ops.norm_linears(Residual(x), norm, qkv[layer])
 
     def feed_forward(ops: Any, layer: int) -> None:
-        residual, (gate, up, down) = Residual(x), mlp[layer]
+        residual = Residual(x)
+        gate, up, down = mlp[layer]
         ops.add_linear(residual, ops.norm_glu(residual, norm, (gate, up), "silu"), down)
 
     for name, launch, weights in (("norm + q/k/v", norm_qkv, qkv), ("MLP", feed_forward, mlp)):
@@ -122,11 +126,13 @@ def flashinfer_decode(rows: int, length: int) -> float:
         workspace, "HND", use_tensor_cores=True, backend="fa2"
     )
     index = partial(torch.arange, dtype=torch.int32, device=DEVICE)
-    count, last = rows * length // 16, index(rows) * 0 + 16
+    count = rows * length // 16
+    last = index(rows) * 0 + 16
     wrapper.plan(
         index(rows + 1) * (length // 16), index(count), last, 32, 8, 128, 16, q_data_type=DTYPE
     )
-    query, cache = random(rows, 32, 128), random(LAYERS, count, 2, 8, 16, 128)
+    query = random(rows, 32, 128)
+    cache = random(LAYERS, count, 2, 8, 16, 128)
     return microseconds(lambda layer: wrapper.run(query, cache[layer]))
 
 
@@ -151,7 +157,8 @@ def prefill_attention(rows: int, length: int) -> Row:
 
 
 def sampler(rows: int, case: str, filters: SamplingParams) -> Row:
-    logits, every = random(rows, 128_256), torch.arange(rows, device=DEVICE)
+    logits = random(rows, 128_256)
+    every = torch.arange(rows, device=DEVICE)
     noise = torch.empty(LAYERS, *logits.shape, device=DEVICE).exponential_()
     state = SamplerState(every, torch.ones_like(every), None, None, None)
 

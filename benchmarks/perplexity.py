@@ -20,7 +20,8 @@ from hfaccel.bench.measure import environment
 from hfaccel.cli.common import best_device, load_model
 from hfaccel.cli.generate import DEFAULT_MODEL
 
-ROWS, LENGTH = 32, 512
+ROWS = 32
+LENGTH = 512
 CASES = {
     "unquantised": (None, None),
     "fp8": ("fp8", None),
@@ -46,7 +47,8 @@ def perplexity(model: Any, ids: Tensor) -> float:
 
 
 def main(target: str, name: str = DEFAULT_MODEL) -> None:
-    device, text = best_device(), "\n".join(topics.values())
+    device = best_device()
+    text = "\n".join(topics.values())
     ids = AutoTokenizer.from_pretrained(name)(text, return_tensors="pt", verbose=False).input_ids[0]
     passages = torch.stack([part[:LENGTH] for part in ids.tensor_split(ROWS)]).to(device)
     result = environment(device) | {"python": platform.python_version(), "perplexity": {}}

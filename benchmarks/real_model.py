@@ -46,7 +46,8 @@ def logit_errors(model: Any, arguments: dict[str, Any]) -> dict[str, float]:
 def main(target: str, name: str = DEFAULT_MODEL) -> None:
     device = best_device()
     torch.backends.cuda.enable_cudnn_sdp(False)  # It plans anew for every length that stock meets.
-    model, on_gpu = load_model(name, device), device.type == "cuda"
+    model = load_model(name, device)
+    on_gpu = device.type == "cuda"
     model.generation_config.eos_token_id = None
     chat = AutoTokenizer.from_pretrained(name).apply_chat_template(
         [{"role": "user", "content": PROMPT}], add_generation_prompt=True, return_tensors="pt"

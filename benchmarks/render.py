@@ -67,7 +67,9 @@ def peer(run: str, name: str, digits: int) -> str:
 def generic() -> str:
     rows = []
     for x in stored("generic_h100")["results"]:
-        seconds, floor, stock = x["seconds"], x["floor_seconds"], x.get("stock_seconds")
+        seconds = x["seconds"]
+        floor = x["floor_seconds"]
+        stock = x.get("stock_seconds")
         row = [f"`{x['model']}`", f"`{x['workload']}`", f"{seconds:.2f}", f"{floor / seconds:.2f}"]
         rows.append(row + ([f"{stock:.2f}", f"{stock / seconds:.1f}×"] if stock else ["", ""]))
     return table("Model|Workload|Seconds|Share of floor|Stock, s|Speed-up", rows)
@@ -158,9 +160,11 @@ def cpu() -> str:
 
 
 def kernels() -> str:
-    run, rows = stored("per_kernel_h200"), []
+    run = stored("per_kernel_h200")
+    rows = []
     for x in run["results"]:
-        time, rate = x["microseconds"], "-"
+        time = x["microseconds"]
+        rate = "-"
         if "bytes" in x:
             rate = f"{x['bytes'] / time / 1e6:.2f} TB/s"
         elif "flops" in x:
@@ -209,7 +213,8 @@ def speculation() -> str:
     run = stored("speculation_h200")
     rows = []
     for x in run["results"]:
-        plain, fast = x["plain_seconds"], x["speculating_seconds"]
+        plain = x["plain_seconds"]
+        fast = x["speculating_seconds"]
         row = [f"`{x['model']}`" if x["case"] == "assist" else x["model"], f"`{x['case']}`"]
         row += [f"{x['plain_steps'] / x['steps']:.2f}", f"{plain:.3f}", f"{fast:.3f}"]
         rows.append([*row, f"{plain / fast:.2f}×", "yes" if x["same_tokens"] else "no"])
@@ -265,16 +270,19 @@ def first_token() -> str:
 def tensor_parallel() -> str:
     rows = []
     for x in stored("shard_times_h100")["results"]:
-        kernels, sums = 80 * x["layer_seconds"] + x["other_seconds"], 162 * ALL_REDUCE_SECONDS
+        kernels = 80 * x["layer_seconds"] + x["other_seconds"]
+        sums = 162 * ALL_REDUCE_SECONDS
         times = [f"{seconds * 1000:.1f}" for seconds in (kernels, sums, kernels + sums)]
         rows.append([x["ranks"], f"{x['layer_seconds'] * 1e6:.0f}", *times])
     return table("GPUs|A layer's shard, µs|Kernels, ms|Collectives, ms|Estimated step, ms", rows)
 
 
 def loaded() -> str:
-    run, rows = stored("loaded_h100"), []
+    run = stored("loaded_h100")
+    rows = []
     for x in run["results"]:
-        seconds, stock = x["seconds"], x["stock_seconds"]
+        seconds = x["seconds"]
+        stock = x["stock_seconds"]
         ratios = [f"{seconds / x['plain_seconds']:.3f}×", f"{stock:.2f}", f"{stock / seconds:.1f}×"]
         rows.append([x["kernels"], f"{seconds:.3f}", *ratios])
     figures = table("Kernels|Seconds|Of the time without|Stock, s|Speed-up", rows)
@@ -282,7 +290,8 @@ def loaded() -> str:
 
 
 def short() -> str:
-    run, rows = stored("short_h100"), []
+    run = stored("short_h100")
+    rows = []
     for x in run["results"]:
         stock, *own = (x["seconds"][name] for name in ("stock", "hfaccel", "generic"))
         cells = [cell for time in own for cell in (f"{time * 1000:.1f}", f"{stock / time:.2f}×")]
@@ -292,7 +301,8 @@ def short() -> str:
 
 
 def encoder_decoders() -> str:
-    run, rows = stored("encoder_decoders_h100"), []
+    run = stored("encoder_decoders_h100")
+    rows = []
     for x in run["results"]:
         stock, own = (x["seconds"][name] * 1000 for name in ("stock", "hfaccel"))
         case = [f"`{x['model']}`", "batch" if x["is_batch"] else "one row"]
@@ -301,7 +311,8 @@ def encoder_decoders() -> str:
 
 
 def plain_calls() -> str:
-    run, rows = stored("plain_calls_h100"), []
+    run = stored("plain_calls_h100")
+    rows = []
     for x in run["results"]:
         stock, own = (x[name]["seconds"] * 1000 for name in ("stock", "hfaccel"))
         peaks = [f"{x[name]['peak_bytes'] / 2**30:.2f}" for name in ("stock", "hfaccel")]

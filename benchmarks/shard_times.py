@@ -36,7 +36,8 @@ def step_seconds(ranks: int, layers: int) -> float:
 
 
 def main(target: str) -> None:
-    add_linear, results = LayerOps.add_linear, []
+    add_linear = LayerOps.add_linear
+    results = []
 
     def as_a_shard(ops: LayerOps, residual: Any, x: Any, linear: Any, *rest: Any) -> None:
         add_linear(ops, residual, x, linear._replace(all_reduce=id), *rest)

@@ -91,7 +91,8 @@ def compare(model: Any, tokenizer: Any, case: Case) -> dict[str, Any]:
 
 def compare_assisted(device: torch.device) -> dict[str, Any]:
     """`1b` `chat`, with an equal model as its assistant and four drafts a pass."""
-    model, assistant = random_model("1b", device), random_model("1b", device)
+    model = random_model("1b", device)
+    assistant = random_model("1b", device)
     assistant.load_state_dict(model.state_dict())
     assistant.generation_config.num_assistant_tokens = 4
     hfaccel.patch(model, strict=True, speculate=False)

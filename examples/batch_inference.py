@@ -18,7 +18,8 @@ import hfaccel
 
 def main(source: str, target: str, name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
     lines = enumerate(Path(source).read_text("utf-8-sig").split("\n"), 1)
-    rank, path = Accelerator(), Path(target)
+    rank = Accelerator()
+    path = Path(target)
     prompts = [(number, line) for number, line in lines if line.strip()]
     prompts = prompts[rank.process_index :: rank.num_processes]
     if rank.num_processes > 1:

@@ -55,7 +55,8 @@ def patch(
     """
     if executor not in (None, "fused", "generic"):
         raise ValueError(f'executor is {executor!r}, not "fused", "generic" or None')
-    inner, budget = unwrap_model(model), _byte_count("prefix_cache", prefix_cache)
+    inner = unwrap_model(model)
+    budget = _byte_count("prefix_cache", prefix_cache)
     if (max_kv_bytes := _byte_count("kv_memory", kv_memory)) == 0:
         raise ValueError('kv_memory is 0; give a size such as "20GiB", or None for what is free')
     scales = _kv_scales(inner, kv_cache, kv_scales)
@@ -164,7 +165,8 @@ def _kv_scales(model: Any, kv_cache: str | None, source: Any) -> KVScales | None
         return None
     if kv_cache is None:
         raise ValueError('kv_scales needs kv_cache="fp8"')
-    scales, ranks = read_kv_scales(source, model.config), ranks_of(model)
+    scales = read_kv_scales(source, model.config)
+    ranks = ranks_of(model)
     if ranks.are_several or "WORLD_SIZE" not in os.environ:  # Or sharding may yet follow.
         scales.for_rank(*ranks.tensor_place)
     return scales

@@ -37,9 +37,11 @@ class BadSplit(ValueError):
 
 def warn(message: str) -> None:
     """Issue a UserWarning that points at the user's own line."""
-    frame, level = sys._getframe(), 1
+    frame = sys._getframe()
+    level = 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level = level + 1
     warnings.warn(message, stacklevel=level)
 
 

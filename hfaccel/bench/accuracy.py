@@ -25,7 +25,8 @@ class Logits(NamedTuple):
 @torch.no_grad()
 def logits_along(model: Any, inputs: dict[str, Tensor], ids: Tensor) -> Logits:
     """Compute the logits along `ids`, which continue `inputs`. Leaves the model unpatched."""
-    count, rows = ids.shape[1] - inputs["input_ids"].shape[1], ids.tolist()
+    count = ids.shape[1] - inputs["input_ids"].shape[1]
+    rows = ids.tolist()
 
     def forced(model: Any) -> Tensor:
         output = model.generate(

@@ -24,7 +24,8 @@ def generate(model: Any, arguments: dict[str, Any]) -> Callable[[], list[int] | 
 
 
 def generate_batch(model: Any, arguments: dict[str, Any]) -> Callable[[], list[int]]:
-    ids, mask = arguments.pop("input_ids").cpu(), arguments.pop("attention_mask").cpu().bool()
+    ids = arguments.pop("input_ids").cpu()
+    mask = arguments.pop("attention_mask").cpu().bool()
     prompts = [row[own].tolist() for row, own in zip(ids, mask, strict=True)]
 
     def call() -> list[int]:
@@ -35,7 +36,8 @@ def generate_batch(model: Any, arguments: dict[str, Any]) -> Callable[[], list[i
 
 
 def threads(model: Any, arguments: dict[str, Any]) -> Callable[[], None]:
-    ids, mask = arguments.pop("input_ids").split(1), arguments.pop("attention_mask").split(1)
+    ids = arguments.pop("input_ids").split(1)
+    mask = arguments.pop("attention_mask").split(1)
 
     def one(row: int) -> None:
         model.generate(input_ids=ids[row], attention_mask=mask[row], **arguments)

@@ -51,7 +51,8 @@ def measure_ceilings(device: torch.device) -> Ceilings:
 
 def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
     """Add up prefill at the GEMM ceiling, and each step's weights and KV at the memory ceiling."""
-    config, itemsize = model.config.get_text_config(), model.dtype.itemsize
+    config = model.config.get_text_config()
+    itemsize = model.dtype.itemsize
     with torch.device("meta"):  # Packed weights do not show how many they are.
         dense, experts, head = _add_up(type(model)(copy.deepcopy(model.config)), Tensor.numel)
     dense_bytes, expert_bytes, head_bytes = _add_up(model, _stored_bytes)
@@ -61,7 +62,8 @@ def floor_seconds(model: Any, workload: Workload, ceilings: Ceilings) -> float:
         """Count a pass's weight bytes, with the experts that uniform routing would touch."""
         return dense_bytes + expert_bytes * (1 - (1 - chosen) ** tokens) + head_bytes
 
-    lengths, steps = np.array(workload.prompt_lengths), np.arange(1, max(workload.row_tokens))
+    lengths = np.array(workload.prompt_lengths)
+    steps = np.arange(1, max(workload.row_tokens))
     live = steps[:, None] < np.array(workload.row_tokens)  # [steps, prompts]
     flops = 2 * (dense + experts * chosen) * lengths.sum()
     kv_values = 0

@@ -36,7 +36,8 @@ class Timing:
 
 
 def measure(model: Any, workload: Workload, engine: str, repeats: int) -> Timing:
-    device, on_gpu = model.device, model.device.type == "cuda"
+    device = model.device
+    on_gpu = model.device.type == "cuda"
     options = {"cache_implementation": "static"} if engine == "compiled" else {}
     gc.collect()  # Or earlier garbage would count towards the peak.
     if on_gpu:

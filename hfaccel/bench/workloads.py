@@ -44,7 +44,8 @@ class Workload:
 
     def arguments(self, vocab_size: int, device: torch.device) -> dict[str, Any]:
         """Fresh prompts, padded on the left, with every option of the call."""
-        lengths, num_columns = torch.tensor(self.prompt_lengths), max(self.prompt_lengths)
+        lengths = torch.tensor(self.prompt_lengths)
+        num_columns = max(self.prompt_lengths)
         mask = (torch.arange(num_columns) >= num_columns - lengths[:, None]).long()
         arguments = {
             "input_ids": (torch.randint(1, vocab_size, mask.shape) * mask).to(device),

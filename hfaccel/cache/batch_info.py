@@ -107,7 +107,8 @@ def pack_metadata(
     `seq_lens` and `window_starts` are [steps, tokens]. Returns [steps, size], with padding rows
     up to `num_padded` tokens.
     """
-    pool, num_tokens = tables[0].pool, seq_lens.shape[1]
+    pool = tables[0].pool
+    num_tokens = seq_lens.shape[1]
     table_bounds = [0, *itertools.accumulate(len(table.blocks) for table in tables)]
     blocks = itertools.chain.from_iterable(table.blocks for table in tables)
     size = _NUM_SECTIONS * _section_size(num_padded) + 2 + table_bounds[-1]
@@ -150,7 +151,8 @@ def view_metadata(
     shares_prefixes: bool = False,
 ) -> AttentionMetadata:
     """View the device's copy of one step from `pack_metadata`."""
-    parts, has_window = split_metadata(buffer, num_padded), group.spec.sliding_window is not None
+    parts = split_metadata(buffer, num_padded)
+    has_window = group.spec.sliding_window is not None
     shared = SharedPrefixes(parts.shared_lens, parts.run_starts, parts.run_ends)
     return AttentionMetadata(
         layout=group.layout,
@@ -175,7 +177,8 @@ def pack_states(
     num_padded: int,
 ) -> np.ndarray:
     """Lay out one group's `StateMetadata`: [steps, size], for up to `num_padded` sequences."""
-    section, count = _section_size(num_padded), len(tables)
+    section = _section_size(num_padded)
+    count = len(tables)
     # Steps alternate between two blocks, so three lengths name them all.
     blocks = [
         [table.block_at(begin + step * query_len) for step in range(min(num_steps, 2) + 1)]
@@ -184,7 +187,8 @@ def pack_states(
     turns = [0, *(1 + step % 2 for step in range(num_steps))]
     addresses = np.append(tables[0].pool.addresses, 0)[blocks].T[turns]  # `NO_BLOCK` gives 0.
     buffers = np.zeros((num_steps, 3 * section), np.int64)
-    buffers[:, :count], buffers[:, section : section + count] = addresses[:-1], addresses[1:]
+    buffers[:, :count] = addresses[:-1]
+    buffers[:, section : section + count] = addresses[1:]
     buffers[:, 2 * section + 1 : 2 * section + 1 + count] = query_lens.cumsum()
     return buffers
 

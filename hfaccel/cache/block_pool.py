@@ -15,8 +15,10 @@ class BlockPool(SlabPool):
     """A block is [layers, sides, num_kv_heads, block_size, head_dim]."""
 
     def __init__(self, group: CacheGroup, budget: Budget | None = None) -> None:
-        self.group, self.layout = group, (layout := group.layout)
-        shape, single_slab = layout.block_shape(0), group.spec.single_slab
+        self.group = group
+        self.layout = (layout := group.layout)
+        shape = layout.block_shape(0)
+        single_slab = group.spec.single_slab
         super().__init__(shape, layout.stored_dtype, layout.device, single_slab, budget)
 
     @property

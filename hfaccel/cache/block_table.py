@@ -69,11 +69,15 @@ def missing_blocks(
     tables: Sequence[BlockTable], begins: Sequence[int], ends: Sequence[int]
 ) -> list[tuple[list[int], int, int]]:
     """List the places that need a new block: a table's blocks, an index, the tokens to copy."""
-    ref_counts, wanted, num_leaving = tables[0].pool.ref_counts.data, [], dict[int, int]()
+    ref_counts = tables[0].pool.ref_counts.data
+    wanted = []
+    num_leaving = dict[int, int]()
     for table, begin, end in zip(tables, begins, ends, strict=True):
         if begin == end:
             continue
-        blocks, first, last = table.blocks, begin // BLOCK_SIZE, (end - 1) // BLOCK_SIZE
+        blocks = table.blocks
+        first = begin // BLOCK_SIZE
+        last = (end - 1) // BLOCK_SIZE
         block = blocks[last] if first == last < len(blocks) else NO_BLOCK
         if block != NO_BLOCK and ref_counts[block] == 1:
             continue  # Nearly every row of a decode step.

@@ -7,7 +7,9 @@ import torch
 
 class Budget:
     def __init__(self, limit: float = math.inf) -> None:
-        self.limit, self.held, self.peak = limit, 0, 0
+        self.limit = limit
+        self.held = 0
+        self.peak = 0
 
     @property
     def room(self) -> float:
@@ -26,4 +28,5 @@ class Budget:
 
     def renew(self, limit: float) -> None:
         """Begin another call on the same pools."""
-        self.limit, self.peak = limit, self.held
+        self.limit = limit
+        self.peak = self.held

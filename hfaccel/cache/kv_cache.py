@@ -19,7 +19,9 @@ class KVCache:
         state_groups: tuple[StateGroup, ...] = (),
         max_bytes: float = math.inf,
     ) -> None:
-        self.groups, self.state_groups, self.budget = groups, state_groups, Budget(max_bytes)
+        self.groups = groups
+        self.state_groups = state_groups
+        self.budget = Budget(max_bytes)
         self.pools = [BlockPool(group, self.budget) for group in groups]
         self.state_pools = [StatePool(group, self.budget) for group in state_groups]
         self.all_pools: list[SlabPool] = [*self.pools, *self.state_pools]

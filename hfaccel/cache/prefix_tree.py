@@ -162,7 +162,8 @@ class PrefixTree:
         siblings = path[-1].children if path else root
         node = RadixNode(labels, [view.clone() for view in views])
         bisect.insort(siblings, node, key=_LABELS)
-        self._sizes[node], self._siblings[node] = size, siblings
+        self._sizes[node] = size
+        self._siblings[node] = siblings
         self.nbytes += size
         path.append(node)
 
@@ -182,14 +183,16 @@ def _walk(children: list[RadixNode], labels: np.ndarray) -> tuple[list[RadixNode
         own = labels[length : length + BLOCK_SIZE].tobytes()
         place = bisect.bisect_left(children, own, key=_LABELS)
         if place < len(children) and children[place].labels == own:
-            node, shared = children[place], len(children[place])
+            node = children[place]
+            shared = len(children[place])
         else:  # In sorted order, the longest shared beginning is a neighbour's.
             neighbours = children[max(place - 1, 0) : place + 1]
             node = max(neighbours, key=lambda node: _shared_labels(node.labels, own))
             if not (shared := _shared_labels(node.labels, own)):
                 break
         path.append(node)
-        length, children = length + shared, node.children
+        length = length + shared
+        children = node.children
     return path, length
 
 

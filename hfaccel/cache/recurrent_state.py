@@ -20,8 +20,10 @@ from hfaccel.kernels.runtime import upload
 
 class StatePool(SlabPool):
     def __init__(self, group: StateGroup, budget: Budget | None = None) -> None:
-        self.group, self.layout = group, (layout := group.layout)
-        shape, single_slab = layout.block_shape(), group.spec.single_slab
+        self.group = group
+        self.layout = (layout := group.layout)
+        shape = layout.block_shape()
+        single_slab = group.spec.single_slab
         super().__init__(shape, torch.float32, layout.device, single_slab, budget)
 
     def read(self, layer: int, blocks: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -71,7 +73,8 @@ class StateTable:
 
     def keep_only(self, seq_len: int) -> None:
         """Free every block but the one for this length."""
-        kept, held = self.block_at(seq_len), set(self.blocks.values())
+        kept = self.block_at(seq_len)
+        held = set(self.blocks.values())
         self.blocks = {seq_len: kept} if seq_len else {}
         self.pool.free(list(held - {kept}))
 

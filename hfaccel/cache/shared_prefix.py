@@ -28,7 +28,8 @@ def mark_shared_prefixes(
     parts = split_metadata(buffers, num_padded)
     min_saved = MIN_SAVED_BYTES * len(group.layers) / (group.token_bytes * BLOCK_SIZE)
     num_full = (parts.seq_lens[0, :num_tokens] - 1) // BLOCK_SIZE
-    table, starts = parts.block_table[0], parts.table_starts[0, :num_tokens]
+    table = parts.block_table[0]
+    starts = parts.table_starts[0, :num_tokens]
     limits = np.minimum(num_full[:-1], num_full[1:]) * (table[starts[:-1]] == table[starts[1:]])
     if limits.sum() <= min_saved:
         return False
@@ -38,7 +39,8 @@ def mark_shared_prefixes(
     around = np.pad(common, 1)
     is_linked = (common > 0) & (2 * common >= np.maximum(around[:-2], around[2:]))
     bounds = np.flatnonzero(np.concatenate([[True], ~is_linked, [True]]))
-    sizes, links = np.diff(bounds), np.append(np.where(is_linked, common, len(table)), len(table))
+    sizes = np.diff(bounds)
+    links = np.append(np.where(is_linked, common, len(table)), len(table))
     shared = np.minimum.reduceat(links, bounds[:-1]) * (sizes > 1)
     shared = whole_segments(shared * BLOCK_SIZE)
     if shared @ (sizes - 1) <= min_saved * BLOCK_SIZE:
@@ -52,8 +54,6 @@ def mark_shared_prefixes(
 def _common_blocks(table: np.ndarray, starts: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """Count the first blocks that each token has in common with the next, up to `limits`."""
     own, others = (table[joined_ranges(x, limits)] for x in (starts[:-1], starts[1:]))
-    differences, begins = (
-        np.append(np.flatnonzero(own != others), len(own)),
-        limits.cumsum() - limits,
-    )
+    differences = np.append(np.flatnonzero(own != others), len(own))
+    begins = limits.cumsum() - limits
     return np.minimum(differences[differences.searchsorted(begins)] - begins, limits)

@@ -40,8 +40,11 @@ class SlabPool:
         budget: Budget | None = None,
     ) -> None:
         """See `CacheSpec` for `single_slab`."""
-        self._dtype, self._device, self._single_slab = dtype, device, single_slab
-        self.budget, self._num_bytes = budget or Budget(), 0
+        self._dtype = dtype
+        self._device = device
+        self._single_slab = single_slab
+        self.budget = budget or Budget()
+        self._num_bytes = 0
         self.ref_counts = np.zeros(0, np.int64)  # Per block; 0 means free.
         self._set_memory([], np.zeros(0, np.int64), block_shape)
 
@@ -110,7 +113,9 @@ class SlabPool:
             (slab, start, np.flatnonzero(is_used[start : start + len(slab)]))
             for slab, start in zip(old_slabs, starts, strict=False)
         ]
-        slabs, new_places, count = [], np.full(self.capacity + 1, -1), 0
+        slabs = []
+        new_places = np.full(self.capacity + 1, -1)
+        count = 0
         for slab, start, used in parts:
             if not len(used):
                 continue
@@ -147,7 +152,8 @@ class SlabPool:
         return ((self.ref_counts[: len(places)] == 0) & (places >= 0)).nonzero()[0]
 
     def _grow(self, count: int) -> None:
-        capacity, block_shape = self.capacity, self._memory.block_shape
+        capacity = self.capacity
+        block_shape = self._memory.block_shape
         if self._single_slab:
             slabs = [self._new_slab(capacity + count, block_shape)]
             if self.slabs:
@@ -176,5 +182,6 @@ class SlabPool:
             bases = [x.data_ptr() - start * nbytes for x, start in zip(slabs, starts, strict=False)]
             addresses = (np.repeat(bases, counts) + np.arange(starts[-1]) * nbytes)[places]
         self._memory = _Memory(slabs, starts, places, addresses, block_shape)
-        earlier, self._num_bytes = self._num_bytes, self.capacity * self.block_bytes
+        earlier = self._num_bytes
+        self._num_bytes = self.capacity * self.block_bytes
         self.budget.add(self._num_bytes - earlier)

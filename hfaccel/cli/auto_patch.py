@@ -38,7 +38,8 @@ class AutoPatch:
     """Patches each model when it first generates, however it was loaded, built or copied."""
 
     def __init__(self, options: dict[str, Any], tally: Tally) -> None:
-        self.options, self.tally = options, tally
+        self.options = options
+        self.tally = tally
         self._met: weakref.WeakSet[Any] = weakref.WeakSet()  # Models, and patched classes.
         self._thread = threading.local()
 

@@ -64,7 +64,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     prompts = read_prompts(arguments.prompts) if arguments.prompts else list(PROMPTS)
-    name, images, device = arguments.model, read_images(arguments.image), best_device()
+    name = arguments.model
+    images = read_images(arguments.image)
+    device = best_device()
     model = load_model(name, device, arguments.dtype, bool(images), for_judging=True)
     inner = unwrap_model(model)
     facts = environment(device)
@@ -94,7 +96,8 @@ def run(arguments: argparse.Namespace) -> None:
     if inner.config.is_encoder_decoder:
         start = own_settings.decoder_start_token_id
         greedy.decoder_start_token_id = own_settings.bos_token_id if start is None else start
-    stock_fails, stock_ids = "this model fails without hfaccel too", {}
+    stock_fails = "this model fails without hfaccel too"
+    stock_ids = {}
     for title, inputs in cases.items():
         with explained_generation(stock_fails, name, model, inputs, count):
             stock_ids[title] = check_stock(model, inputs, count)

@@ -76,7 +76,8 @@ def compare(
     agrees = errors["hfaccel"] <= allowed and bool(shortfalls.max() <= TIE_IN_ERRORS * allowed)
     del logits, possible  # Or they would count towards the peaks.
 
-    same, tokens = int((ids[:, -count:] == stock_answers).all(1).sum()), shortfalls.numel()
+    same = int((ids[:, -count:] == stock_answers).all(1).sum())
+    tokens = shortfalls.numel()
     print("agree" if agrees else "DISAGREE")
     print(
         f"  Agreement    {same} of {len(ids)} answers identical;"

@@ -35,7 +35,9 @@ class PrintingStreamer(transformers.TextStreamer):
 
 
 def run(arguments: argparse.Namespace) -> None:
-    name, count, images = arguments.model, arguments.max_new_tokens, read_images(arguments.image)
+    name = arguments.model
+    count = arguments.max_new_tokens
+    images = read_images(arguments.image)
     model = hfaccel.patch(load_model(name, best_device(), arguments.dtype, bool(images)))
     processor = load_processor(name, model, bool(images))
     inputs: dict[str, Any] = encode(processor, [arguments.prompt], model, images)

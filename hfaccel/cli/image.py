@@ -19,7 +19,8 @@ from hfaccel.cli.loading import load, load_weights
 from hfaccel.models import LlamaGenForImageGeneration, LlamaGenVQModel
 from hfaccel.quantization.weight_files import check_downloaded
 
-CLASS_REPOSITORY, CAPTION_REPOSITORY = "FoundationVision/LlamaGen", "peizesun/llamagen_t2i"
+CLASS_REPOSITORY = "FoundationVision/LlamaGen"
+CAPTION_REPOSITORY = "peizesun/llamagen_t2i"
 # The authors' own settings.
 CLASS_DEFAULTS = {"gpt": "c2i_XL_384.pt", "vq": "vq_ds16_c2i.pt", "cfg_scale": 4.0, "top_k": 2000}
 CAPTION_DEFAULTS = {
@@ -92,7 +93,8 @@ def _make_images(arguments: argparse.Namespace) -> None:
 def _load(model_class: Any, name: str, **overrides: Any) -> Any:
     path = Path(name)
     if path.is_dir():
-        kind, wanted = load(transformers.AutoConfig, name).model_type, model_class.config_class
+        kind = load(transformers.AutoConfig, name).model_type
+        wanted = model_class.config_class
         if kind != wanted.model_type:
             raise CommandError(f"{name!r} is a {kind} model, not a {wanted.model_type} one")
         return load_weights(model_class, name)

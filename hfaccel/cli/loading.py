@@ -43,7 +43,8 @@ def load_weights(model_class: Any, name: str, must_be_whole: bool = False, **opt
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     # transformers logs a table of the weights that do not fit, and raises an error that names none.
-    logger, held = logging.getLogger("transformers.modeling_utils"), list[logging.LogRecord]()
+    logger = logging.getLogger("transformers.modeling_utils")
+    held: list[logging.LogRecord] = []
 
     def hold(record: logging.LogRecord) -> bool:
         held.append(record)
@@ -117,7 +118,8 @@ def load_processor(name: str, model: Any, for_images: bool) -> Any:
 
     An adapter's own is preferred, since it may have more tokens or another chat template.
     """
-    auto_class, files = transformers.AutoTokenizer, ["tokenizer_config.json", "tokenizer.json"]
+    auto_class = transformers.AutoTokenizer
+    files = ["tokenizer_config.json", "tokenizer.json"]
     # Without images the tokenizer will do, except where only the processor knows the chat format.
     if for_images or _is_only_vision(model.config):
         auto_class = transformers.AutoProcessor

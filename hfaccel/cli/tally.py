@@ -30,13 +30,15 @@ class Tally:
 
     def __init__(self, folder: str | None = None, is_wanted: bool = True) -> None:
         """Only a worker is given a `folder`."""
-        self.is_wanted, self._folder = is_wanted, folder
+        self.is_wanted = is_wanted
+        self._folder = folder
         self._begin(is_worker=folder is not None)
         self._started = time.perf_counter()
         self._plain_seconds = 0.0
 
     def _begin(self, is_worker: bool) -> None:
-        self._counts, self._lock = Counter[str](), threading.RLock()
+        self._counts = Counter[str]()
+        self._lock = threading.RLock()
         self._file_name = f"{uuid.uuid4().hex}.json" if is_worker else None
 
     def __reduce__(self) -> tuple[type, tuple[str]]:

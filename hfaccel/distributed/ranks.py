@@ -43,7 +43,8 @@ class Ranks(NamedTuple):
         """
         if not self.are_several:
             return examine()[0]
-        error, plan = None, None
+        error = None
+        plan = None
         try:
             result, plan = examine()
         except (Unsupported, ValueError) as raised:

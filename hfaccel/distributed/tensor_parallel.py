@@ -44,7 +44,8 @@ def tensor_group(module: Any) -> Any:
 def shard_of(module: Any) -> Shard | None:
     """Describe a sharded module. None if it is whole, or communicates in some other way."""
     if is_deepspeed(module):
-        name, group = type(module).__name__, module.mp_group
+        name = type(module).__name__
+        group = module.mp_group
         if name == "LinearAllreduce":
             return Shard(None if group is None else GroupAllReduce(group))
         gathers = getattr(module, "gather_output", False)

@@ -33,7 +33,8 @@ def act_and_mul(gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
     may instead have one number for all of `size`.
     """
     result = up if up.is_contiguous() else up.new_empty(up.shape)
-    size, num_heads = up.shape[-1], 1 if up.ndim == 2 else up.shape[1]
+    size = up.shape[-1]
+    num_heads = 1 if up.ndim == 2 else up.shape[1]
     tile = min(next_power_of_two(size), MAX_TILE)
     use_pdl = runtime.gpu_properties(up.device).supports_pdl
     _act_and_mul[(len(up) * num_heads * ceil_div(size, tile),)](

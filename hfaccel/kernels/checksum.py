@@ -34,7 +34,8 @@ def checksums_without_triton(tensors: Sequence[Tensor]) -> Tensor:
     """Return int64 checksums. On a CPU they are XXH3's, several times faster than the reference."""
     if not tensors[0].is_cpu:
         return checksums_reference(tensors)
-    arrays, size = (_words(tensor).numpy() for tensor in tensors), THREAD_BYTES // 4
+    arrays = (_words(tensor).numpy() for tensor in tensors)
+    size = THREAD_BYTES // 4
     parts = [x[begin : begin + size].data for x in arrays for begin in range(0, len(x), size)]
     num_threads = min(torch.get_num_threads(), sum(x.nbytes for x in parts) // THREAD_BYTES)
     with ThreadPoolExecutor(max(num_threads, 1)) as pool:  # xxhash releases the GIL.

@@ -36,7 +36,9 @@ class GeneratedKernel:
             f"{textwrap.indent(body, '    ')}\n"
         )
         self._varying = tuple(name for name in parameters if name.startswith("number"))
-        self._outputs, self._device, self._num_programs = outputs, device, num_programs
+        self._outputs = outputs
+        self._device = device
+        self._num_programs = num_programs
         self._num_warps = min(max(tile_size // 256, 1), 8)
 
     def __call__(self, *arguments: Any) -> list[Tensor]:

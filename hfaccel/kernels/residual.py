@@ -47,7 +47,9 @@ class Residual:
     def take(self) -> tuple[list[Tensor], RMSNorm | None, Tensor | None]:
         """Hand over what is pending, to a caller that will do it."""
         taken = self.pending, self.post_norm, self.multiplier
-        self.pending, self.post_norm, self.multiplier = [], None, None
+        self.pending = []
+        self.post_norm = None
+        self.multiplier = None
         return taken
 
     def materialize(self) -> Tensor:

@@ -22,7 +22,8 @@ def add_rms_norm(residual: Residual, norm: RMSNorm | None, dtype: torch.dtype) -
 
     Without a norm, the result may be the residual's own tensor.
     """
-    hidden_states, (pending, post_norm, multiplier) = residual.hidden_states, residual.take()
+    hidden_states = residual.hidden_states
+    pending, post_norm, multiplier = residual.take()
     if norm is None and not pending and multiplier is None:
         return hidden_states.to(dtype)
     num_tokens, hidden_size = hidden_states.shape

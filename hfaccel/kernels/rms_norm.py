@@ -14,7 +14,8 @@ NormArguments = tuple[Tensor | None, float | None, float | None]
 
 
 def rms_norm_reference(x: Tensor, norm: RMSNorm) -> Tensor:
-    weight, shape = norm.weight, x.shape[-1:]
+    weight = norm.weight
+    shape = x.shape[-1:]
     if weight is not None and not norm.zero_centered and weight.dtype == x.dtype != torch.float32:
         return weight * F.rms_norm(x.float(), shape, eps=norm.eps).to(x.dtype)
     if weight is not None:

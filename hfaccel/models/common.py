@@ -53,7 +53,8 @@ class DecoderModel(MistralModel):
     def __init__(self, config: DecoderConfig) -> None:
         config.check_fields()
         MistralPreTrainedModel.__init__(self, config)  # Not MistralModel's: it builds layers.
-        self.padding_idx, self.vocab_size = config.pad_token_id, config.vocab_size
+        self.padding_idx = config.pad_token_id
+        self.vocab_size = config.vocab_size
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
         layers = (self.layer_class(config, index) for index in range(config.num_hidden_layers))
         self.layers = nn.ModuleList(layers)

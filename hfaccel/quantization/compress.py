@@ -121,7 +121,8 @@ def _int4_experts(module: Any, group_size: int) -> Int4Experts:
 def _fp8(weight: Tensor) -> dict[str, Tensor]:
     low, high = weight.aminmax(dim=1, keepdim=True)
     scales = _positive((torch.maximum(-low, high).float() / FP8_MAX).to(weight.dtype))
-    codes, rows = torch.empty_like(weight, dtype=FP8), max(_PIECE // weight.shape[1], 1)
+    codes = torch.empty_like(weight, dtype=FP8)
+    rows = max(_PIECE // weight.shape[1], 1)
     for piece, scale, target in zip(*(x.split(rows) for x in (weight, scales, codes)), strict=True):
         target.copy_((piece / scale.float()).clamp_(-FP8_MAX, FP8_MAX))
     return {"weight": codes, "weight_scale": scales}
@@ -148,7 +149,8 @@ def _int4_rows(rows: Tensor, group_size: int, is_symmetric: bool) -> tuple[Tenso
     """Round to the nearest of 16 levels, over the share of a group's range that errs least."""
     groups = rows.float().unflatten(1, (-1, group_size))
     low, high = groups.aminmax(dim=2, keepdim=True)
-    low, high = low.clamp(max=0), high.clamp(min=0)
+    low = low.clamp(max=0)
+    high = high.clamp(min=0)
     if is_symmetric:
         high = torch.maximum(-low, high)
         low = -high
@@ -167,7 +169,8 @@ def _int4_rows(rows: Tensor, group_size: int, is_symmetric: bool) -> tuple[Tenso
         # Large errors count for more than their square: the outliers matter most.
         error = rounded(scale, zero).sub_(zero).mul_(scale).sub_(groups).norm(3, 2, keepdim=True)
         is_better = error < least
-        scales, zeros = scale.where(is_better, scales), zero.where(is_better, zeros)
+        scales = scale.where(is_better, scales)
+        zeros = zero.where(is_better, zeros)
         least = error.where(is_better, least)
     return _words(rounded(scales, zeros).flatten(1)), scales[..., 0].to(rows.dtype), zeros[..., 0]
 

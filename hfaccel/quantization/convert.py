@@ -60,7 +60,8 @@ def quantize_model(model: Any, decoder: nn.Module, name: str) -> None:
         model.hf_quantizer = AutoHfQuantizer.from_config(config, pre_quantized=is_compressed)
     if is_compressed:
         model.hf_quantizer.compressor.add_decompress_hook(model)
-    model.is_quantized, model.quantization_method = True, config.quant_method
+    model.is_quantized = True
+    model.quantization_method = config.quant_method
 
 
 def _convert(model: Any, keys: list[str], name: str) -> Any:

@@ -30,7 +30,9 @@ class DeepSpeedFPConfig(QuantizationConfigMixin):
             raise ValueError(f"bits is {bits!r}, not 6 or 8")
         if not isinstance(group_size, int) or group_size < 4 or group_size % 4:
             raise ValueError(f"group_size is {group_size!r}, not a positive multiple of 4")
-        self.quant_method, self.bits, self.group_size = METHOD, bits, group_size
+        self.quant_method = METHOD
+        self.bits = bits
+        self.group_size = group_size
         register_quantizer()
 
     def fitting_size(self, values: int) -> int:
@@ -63,7 +65,8 @@ class DeepSpeedFPModule(nn.Module):
             expected = list(self.shapes[name])
             raise ValueError(f"an expert's weight is {list(weight.shape)}, not {expected}")
         matrices = weight.detach().reshape(-1, math.prod(weight.shape[-2:]))
-        size, bits = self._group_size(name), self.format.bits
+        size = self._group_size(name)
+        bits = self.format.bits
         groups = torch.stack([encode(matrix.view(-1, size), bits) for matrix in matrices])
         return groups if weight.ndim == 3 else groups[0]
 
@@ -97,7 +100,8 @@ class DeepSpeedFPLinear(DeepSpeedFPModule):
 
     def __init__(self, original: nn.Linear, config: DeepSpeedFPConfig) -> None:
         super().__init__(original, config)
-        self.in_features, self.out_features = original.in_features, original.out_features
+        self.in_features = original.in_features
+        self.out_features = original.out_features
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, dequantize_reference(self.matrix("weight"), x.dtype))

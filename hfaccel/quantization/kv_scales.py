@@ -36,7 +36,8 @@ class KVScales(NamedTuple):
 
 
 def read_kv_scales(source: str | os.PathLike[str], config: Any) -> KVScales:
-    path, layers = Path(source).expanduser(), config.get_text_config().num_hidden_layers
+    path = Path(source).expanduser()
+    layers = config.get_text_config().num_hidden_layers
     try:
         if path.is_dir():
             return KVScales(path, (_from_checkpoint(path, layers),), False)

@@ -36,7 +36,8 @@ class Mxfp4Experts(nn.Module):
             adapters.mark(self, name, FORMAT)
         self.gate_up_proj_bias = original.gate_up_proj_bias
         self.down_proj_bias = original.down_proj_bias
-        self.alpha, self.limit = original.alpha, original.limit
+        self.alpha = original.alpha
+        self.limit = original.limit
         self.train(original.training)
 
     def stored(self) -> list[Stored]:

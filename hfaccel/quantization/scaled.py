@@ -77,7 +77,8 @@ def read_channel_scaled(tensor: Any) -> ChannelScaledWeight | None:
     """
     if not is_torchao(tensor) or type(tensor).__name__ not in _CLASSES:
         return None
-    codes, scales = tensor.qdata, tensor.scale
+    codes = tensor.qdata
+    scales = tensor.scale
     if tensor.act_quant_kwargs is not None or getattr(tensor, "act_pre_scale", None) is not None:
         return None
     if scales.shape != (*codes.shape[:-1], 1) or scales.dtype != torch.float32:

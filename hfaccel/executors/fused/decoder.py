@@ -133,7 +133,9 @@ class StageDecoder(NamedTuple):
         return self.stage.backend
 
     def layer(self, layer: Layer, residual: Residual, output_tokens: Tensor | None) -> Residual:
-        mlp, moe, dtype = layer.mlp, layer.moe, self.spec.compute_dtype
+        mlp = layer.mlp
+        moe = layer.moe
+        dtype = self.spec.compute_dtype
         moe_input = None
         if mlp and moe and not layer.joint_norm:
             moe_input = self.ops.norm(residual, moe.norm, dtype)
@@ -171,7 +173,8 @@ class StageDecoder(NamedTuple):
         self.ops.add_linear(residual, mixed, mixer.output, mixer.post_norm)
 
     def attention(self, attention: Attention, norm: RMSNorm | None, residual: Residual) -> Tensor:
-        backend, params = self.backend, attention.params
+        backend = self.backend
+        params = attention.params
 
         def attend(info: BatchInfo, projected: Sequence[Tensor]) -> Tensor:
             metadata = info.attention[attention.cache_group]
@@ -200,7 +203,8 @@ class StageDecoder(NamedTuple):
     def latent_attention(
         self, attention: LatentAttention, norm: RMSNorm | None, residual: Residual
     ) -> Tensor:
-        ops, backend = self.ops, self.backend
+        ops = self.ops
+        backend = self.backend
         # Made first, because the attention kernels may fetch it before the projections have ended.
         params = attention.params._replace(up_projection=ops.merged_weight(attention.kv_expansion))
         query, compressed_kv = ops.norm_linears(residual, norm, attention.inputs)
@@ -240,7 +244,8 @@ class StageDecoder(NamedTuple):
         if (decodes := self.batch_info.decodes) is None:
             return mix(self.batch_info, projected)
         count = len(decodes.cos_sin)
-        first, rest = [x[:count] for x in projected], [x[count:] for x in projected]
+        first = [x[:count] for x in projected]
+        rest = [x[count:] for x in projected]
         return torch.cat([mix(decodes, first), mix(self.batch_info, rest)])
 
     # Feed-forwards
@@ -276,7 +281,8 @@ class StageDecoder(NamedTuple):
         intermediate = ops.norm_glu(Residual(x), None, shared.gate_up, shared.activation)
         if moe.shared_gate is None:
             return ops.add_linear(residual, intermediate, shared.down)
-        gate, output = ops.linear(x, moe.shared_gate), ops.linear(intermediate, shared.down)
+        gate = ops.linear(x, moe.shared_gate)
+        output = ops.linear(intermediate, shared.down)
         residual.add(ops.act_and_mul(gate, output, "sigmoid")[None], shared.down.all_reduce)
 
     def add_layer_input(

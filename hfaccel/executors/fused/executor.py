@@ -34,7 +34,8 @@ class FusedExecutor(Executor):
         if shows_layers and (len(spec.stages) > 1 or spec.ranks.are_several):
             raise Unsupported("hidden states are asked for, and the layers are on several devices")
         self.shows_layers = shows_layers
-        self.spec, self._stops_before_head = spec, stops_before_head
+        self.spec = spec
+        self._stops_before_head = stops_before_head
         self.notes = (*spec.notes, *_card_notes(spec))
         cause = bits.why_bits_vary(spec, calls_head=stops_before_head or spec.head is None)
         is_promised = any(x.backend is TRITON or x.device.type != "cpu" for x in spec.stages)
@@ -49,11 +50,14 @@ class FusedExecutor(Executor):
         self.stage_devices = tuple(stage.device for stage in spec.stages)
         first_size = spec.embedding_size if spec.has_first_layer else spec.handover_size
         self.stage_input_sizes = (first_size, *(spec.handover_size for _ in spec.stages[1:]))
-        self.dtype, self.compute_dtype = spec.dtype, spec.compute_dtype
-        self.vocab_size, self.hidden_size = spec.vocab_size, spec.hidden_size
+        self.dtype = spec.dtype
+        self.compute_dtype = spec.compute_dtype
+        self.vocab_size = spec.vocab_size
+        self.hidden_size = spec.hidden_size
         self.embedding_size = spec.embedding_size
         self.ranks = spec.ranks
-        self.cache_groups, self.state_groups = spec.cache_groups, spec.state_groups
+        self.cache_groups = spec.cache_groups
+        self.state_groups = spec.state_groups
         self._rotary = Rotary(spec.rotary, spec.dtype, self.device)
 
         self.pads_keys = not all(backend.follows_addresses for backend in backends)
@@ -64,7 +68,8 @@ class FusedExecutor(Executor):
         self.identity = key if spec.kv_weights is not None else object()
         self.graph_key = None if self.graph_obstacle else key
         self.graph_inputs = spec.own_tensors
-        self.num_layers, self.has_experts = len(spec.layers), any(x.moe for x in spec.layers)
+        self.num_layers = len(spec.layers)
+        self.has_experts = any(x.moe for x in spec.layers)
         self._embeddings = [
             spec.embedding,
             *([spec.layer_inputs.embedding] if spec.layer_inputs else []),
@@ -79,12 +84,15 @@ class FusedExecutor(Executor):
         )
         self.capturable_prefill_tokens = 0 if self.pads_keys else _capturable_prefill_tokens(spec)
 
-        rotary, is_dynamic = spec.modules.rotary, self._rotary.depends_on_length
-        self.guards, self.stateful_modules = [spec.guard], [rotary] if is_dynamic else []
+        rotary = spec.modules.rotary
+        is_dynamic = self._rotary.depends_on_length
+        self.guards = [spec.guard]
+        self.stateful_modules = [rotary] if is_dynamic else []
         self.read_ahead = [] if is_dynamic else list(rotary.buffers())
         self.tensors = [*spec.tensors, *self.read_ahead]
 
-        self.embedding_is_observed, self.head_is_observed = spec.embedding is None, head is None
+        self.embedding_is_observed = spec.embedding is None
+        self.head_is_observed = head is None
         self.tokens_are_independent = spec.tokens_are_independent
         self.rope_depends_on_length = self._rotary.depends_on_length
         self.supports_prefix_caching = (
@@ -118,7 +126,8 @@ class FusedExecutor(Executor):
         return self.look_up(input_ids.flatten()).unflatten(0, input_ids.shape)
 
     def look_up(self, input_ids: Tensor, out: Tensor | None = None) -> Tensor:
-        ids, parts = self._text_ids(input_ids), []
+        ids = self._text_ids(input_ids)
+        parts = []
         for embedding in self._embeddings:
             if isinstance(embedding, Embedding):
                 parts.append(embedding.look_up(ids, out if len(self._embeddings) == 1 else None))
@@ -183,7 +192,9 @@ class FusedExecutor(Executor):
         return logits if spec.logit_scale == 1 else logits * spec.logit_scale
 
     def kv_checksum(self) -> bytes:
-        spec, rotary, by_device = self.spec, self.spec.modules.rotary, defaultdict(list)
+        spec = self.spec
+        rotary = self.spec.modules.rotary
+        by_device = defaultdict(list)
         for tensor in (*(spec.kv_weights or self._visible_weights()), *rotary.buffers()):
             by_device[tensor.device].append(tensor)
         checksums = []

@@ -84,7 +84,8 @@ class Family(NamedTuple):
 
     def defines(self, cls: type, part: str) -> bool:
         """Whether `cls` is the family's own class for this part, such as "MLP"."""
-        owner, cls = self.borrowed.get(part, self), unpatched(cls)
+        owner = self.borrowed.get(part, self)
+        cls = unpatched(cls)
         names = (f"{owner.home}.{owner.class_name(part)}", self.variants.get(part))
         return f"{cls.__module__}.{cls.__name__}" in names
 

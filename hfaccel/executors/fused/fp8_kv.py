@@ -58,7 +58,8 @@ def _safe_scales(spec: ModelSpec, group: int) -> LayerScales:
 
 def _limits(mixer: Mixer, attention: Attention, dtype: torch.dtype, probes: Tensor) -> Tensor:
     """Estimate the largest key and value. A normed input's length is always sqrt(hidden_size)."""
-    ops, params = backend_for(probes.device).prefill_ops, attention.params
+    ops = backend_for(probes.device).prefill_ops
+    params = attention.params
     x = probes * (_gains(mixer.norm, probes[0]) if mixer.norm else UNNORMED_RMS)
     _, keys, values, _ = attention.heads([ops.linear(x.to(dtype), y) for y in attention.inputs])
     assert keys is not None and values is not None
@@ -81,7 +82,8 @@ def _gains(norm: RMSNorm, like: Tensor) -> Tensor:
 @functools.cache
 def _probes(hidden_size: int) -> Tensor:
     """Return a row of zeros, then rows of random signs."""
-    generator, shape = torch.Generator().manual_seed(0), (1 + NUM_PROBES, hidden_size)
+    generator = torch.Generator().manual_seed(0)
+    shape = (1 + NUM_PROBES, hidden_size)
     signs = torch.randint(2, shape, generator=generator, device="cpu") * 2.0 - 1
     signs[0] = 0
     return signs

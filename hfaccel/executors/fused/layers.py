@@ -42,7 +42,8 @@ class Attention(NamedTuple):
 
     def heads(self, outputs: Sequence[Tensor]) -> Heads:
         """View the outputs of `inputs`."""
-        size, gate = 2 * self.head_dim if self.is_gated else self.head_dim, None
+        size = 2 * self.head_dim if self.is_gated else self.head_dim
+        gate = None
         query, *kv = (
             x.unflatten(1, (-1, self.head_dim if i else size)) for i, x in enumerate(outputs)
         )
@@ -67,7 +68,8 @@ class LatentAttention(NamedTuple):
 
     @property
     def output_size(self) -> int:
-        nope_dim, value_dim = self.params.nope_dim, self.params.value_dim
+        nope_dim = self.params.nope_dim
+        value_dim = self.params.value_dim
         return self.kv_expansion.out_features // (nope_dim + value_dim) * value_dim
 
 

@@ -46,9 +46,11 @@ class RotarySpec(NamedTuple):
             result = self.module(like, position_ids, *([layer_type] if layer_type else []))
             cos, sin = (result.real, result.imag) if self.form == "complex" else result
             if self.form == "halves":
-                cos, sin = cos[..., : cos.shape[2] // 2], sin[..., : sin.shape[2] // 2]
+                cos = cos[..., : cos.shape[2] // 2]
+                sin = sin[..., : sin.shape[2] // 2]
             elif self.form == "interleaved":
-                cos, sin = cos[..., ::2], sin[..., ::2]
+                cos = cos[..., ::2]
+                sin = sin[..., ::2]
             parts.append(torch.stack([cos[0], sin[0]], 1))
         if self.query_growth:
             factors = self.query_growth.factors(position_ids).to(parts[0])
@@ -63,7 +65,8 @@ class Rotary:
         self._like = torch.empty(0, dtype=dtype, device=device)
         self._ahead = self._like  # [steps, rows, 2, pairs]
         self._ahead_from = np.zeros(0, np.int64)
-        self._table, self._table_from = self._like, 0  # [consecutive positions, 2, pairs]
+        self._table = self._like  # [consecutive positions, 2, pairs]
+        self._table_from = 0
 
     def cos_sin(self, positions: np.ndarray, max_position: int) -> Tensor:
         """Return [tokens, 2, pairs]. See `Executor.cos_sin`."""
@@ -73,12 +76,14 @@ class Rotary:
 
     def look_up(self, positions: np.ndarray) -> Tensor:
         """Return what `cos_sin` does, from a table that is kept for nearby positions."""
-        low, high = int(positions.min()), int(positions.max())
+        low = int(positions.min())
+        high = int(positions.max())
         if self.depends_on_length or high - low > MAX_TOKENS_AHEAD:
             return self.cos_sin(positions, high)
         if low < self._table_from or high >= self._table_from + len(self._table):
             table = self.cos_sin(np.arange(low, high + 4 * MAX_STEPS_AHEAD), 0)
-            self._table, self._table_from = table, low
+            self._table = table
+            self._table_from = low
         if high - low + 1 == len(positions) and (np.diff(positions) == 1).all():
             return self._table[low - self._table_from : high + 1 - self._table_from]
         return self._table[upload(positions - self._table_from, self._like.device)]

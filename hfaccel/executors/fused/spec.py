@@ -115,7 +115,8 @@ class ModelSpec(NamedTuple):
         return [x.addresses for x in all_experts if isinstance(x, Experts)]
 
     def shapes_agree(self) -> bool:
-        size, weights = self.hidden_size, (self.embedding, self.head.weight if self.head else None)
+        size = self.hidden_size
+        weights = (self.embedding, self.head.weight if self.head else None)
         return (
             norms_fit(size, self.norm)
             and all(weight is None or weight.shape[1] == size for weight in weights)

@@ -54,7 +54,9 @@ class Store:
     def __init__(
         self, root: Operation, inlined: dict[int, Operation], parameters: Parameters, prefix: str
     ) -> None:
-        self._inlined, self._parameters, self._prefix = inlined, parameters, prefix
+        self._inlined = inlined
+        self._parameters = parameters
+        self._prefix = prefix
         self._names: dict[str, str] = {}  # By expression.
         self._values: dict[tuple[int, Coordinates], str] = {}
         self._tall = self._wide = 1  # The longest reductions, across the lanes and for all of them.
@@ -83,7 +85,8 @@ class Store:
 
         block = min(next_power_of_two(self._width), 1024, max(MAX_TILE // 2 // self._tall, 1))
         tiles = ceil_div(self._width, block)
-        variables, rows = list(outer.values()), 1
+        variables = list(outer.values())
+        rows = 1
         num_tiles = tiles * math.prod(x.extent for x in variables)
         if num_tiles > MAX_SMALL_PROGRAMS and len(variables) > 1 and not self._has_reduction:
             rows = math.gcd(variables[-1].extent, LARGE_TILE // block)
@@ -109,11 +112,13 @@ class Store:
             wrap = "" if variable is outer[0] else f" % {count}"
             own = f" * {rows} + tl.arange(0, {rows})[:, None]" if rows > 1 else ""
             lines.append(f"{variable.text} = ({program} // {tiles}{wrap}).to(tl.int64){own}")
-            tiles, rows = tiles * count, 1
+            tiles = tiles * count
+            rows = 1
         return lines
 
     def _target(self, root: Operation, target: View, coordinates: Coordinates) -> str:
-        pointer, place = self._parameters.pointer(target), address(target, coordinates)
+        pointer = self._parameters.pointer(target)
+        place = address(target, coordinates)
         if root.function is not aten.index_copy_.default:
             return f"{pointer} + ({place.text})"
         _, dim, slot, _ = root.args
@@ -131,7 +136,8 @@ class Store:
         return self._names.setdefault(expression, f"{self._prefix}{len(self._names)}")
 
     def _read(self, view: View, coordinates: Coordinates) -> str:
-        place, producer = address(view, coordinates), self._inlined.get(view.buffer)
+        place = address(view, coordinates)
+        producer = self._inlined.get(view.buffer)
         if producer is None:
             element = (view.buffer, view.dtype, place)
             if view.buffer == self._own_element[0] and element != self._own_element:
@@ -172,9 +178,12 @@ class Store:
 
     def _concatenate(self, parts: tuple[View, ...], dim: int, coordinates: Coordinates) -> str:
         dim %= len(coordinates)
-        index, end, result = coordinates[dim], 0, None
+        index = coordinates[dim]
+        end = 0
+        result = None
         for part in (part for part in parts if part.numel):
-            start, end = end, end + part.shape[dim]
+            start = end
+            end = end + part.shape[dim]
             if index.maximum < start or index.constant >= end:
                 continue
             if start <= index.constant and index.maximum < end:
@@ -193,11 +202,13 @@ class Store:
         return result
 
     def _reduce(self, operation: Operation, named: dict[str, Any], coordinates: Coordinates) -> str:
-        source, axes = named["self"], axes_of(coordinates)
+        source = named["self"]
+        axes = axes_of(coordinates)
         if len(named["dim"] or ()) != 1 or named["dtype"] or not source.shape:
             raise Unfusable
         dim = named["dim"][0] % len(source.shape)
-        size, padded = source.shape[dim], next_power_of_two(source.shape[dim])
+        size = source.shape[dim]
+        padded = next_power_of_two(source.shape[dim])
         # Every program that needs a sum computes it anew, which must not be most of the work.
         is_repeated = math.prod(self.shape) > operation.output.numel
         is_costly = is_repeated and (Axis.LANE in axes or size > 8 * self._width)
@@ -205,7 +216,8 @@ class Store:
             raise Unfusable
         if Axis.LANE in axes:
             self._tall = max(self._tall, padded)
-        self._wide, self._has_reduction = max(self._wide, padded), True
+        self._wide = max(self._wide, padded)
+        self._has_reduction = True
 
         places = self._emit(f"tl.arange(0, {padded})" + "[:, None]" * (Axis.LANE in axes))
         in_range = self._emit(f"{places} < {size}")

@@ -13,7 +13,8 @@ from hfaccel.errors import Uncapturable
 from hfaccel.guards import is_foreign
 from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 
-MIN_SPARE_COLUMNS, SPARE_TOKENS = 128, 1024
+MIN_SPARE_COLUMNS = 128
+SPARE_TOKENS = 1024
 SLIDING_SLACK = 256  # Columns that a window moves along its buffer before it is copied back.
 KV_NAMES = ("keys", "values")
 _APPENDS, _SLIDES = (
@@ -69,7 +70,8 @@ class DenseKV:
     """One layer's keys and values, each in a buffer [rows, heads, capacity, head_dim]."""
 
     def __init__(self, layer: Any, max_columns: int) -> None:
-        self.layer, self.max_columns = layer, max_columns
+        self.layer = layer
+        self.max_columns = max_columns
         self.window: int | None = layer.sliding_window if type(layer).update is _SLIDES else None
         self.buffers: tuple[Tensor, ...] = ()
         self.start = self.end = 0
@@ -97,7 +99,8 @@ class DenseKV:
             return type(layer).update(layer, keys, values, *args, **kwargs)
         count = keys.shape[2]
         self.reserve(count)
-        start, end = self.start, self.end
+        start = self.start
+        end = self.end
         for buffer, states in zip(self.buffers, new, strict=True):
             buffer.narrow(2, end, count).copy_(states)
         self.advance(count)
@@ -132,12 +135,14 @@ class DenseKV:
             buffers = tuple(x.new_zeros(*x.shape[:2], capacity, x.shape[3]) for x in held)
         for buffer, states in zip(buffers, held, strict=True):
             buffer[:, :, :num_held] = states
-        self.buffers, self._usable = buffers, 0
+        self.buffers = buffers
+        self._usable = 0
         self._show(0, num_held)
 
     def advance(self, count: int) -> None:
         """Let the layer see `count` more columns, which have been written."""
-        start, end = self.start, self.end + count
+        start = self.start
+        end = self.end + count
         if self.window:
             self.layer.cumulative_length += count
             start = max(start, end - self.window + 1)
@@ -179,7 +184,9 @@ class DenseKV:
             states = getattr(self.layer, name)
             if states is not None and states.untyped_storage() is buffer.untyped_storage():
                 setattr(self.layer, name, states.clone(memory_format=torch.contiguous_format))
-        self.buffers, self._shown, self._usable = (), (None, None), 0
+        self.buffers = ()
+        self._shown = (None, None)
+        self._usable = 0
 
     def growing_in_place(self) -> AbstractContextManager[None]:
         return _overriding(self.layer, {"update": self.update})
@@ -241,7 +248,8 @@ class DenseKV:
         )
 
     def _show(self, start: int, end: int) -> None:
-        self.start, self.end = start, end
+        self.start = start
+        self.end = end
         keys, values = self.buffers
         self._shown = (keys.narrow(2, start, end - start), values.narrow(2, start, end - start))
         self.layer.keys, self.layer.values = self._shown

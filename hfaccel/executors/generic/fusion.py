@@ -51,7 +51,8 @@ def fuse(
 
 
 def _is_fusable(operation: Operation) -> bool:
-    function, args = operation.function, operation.args
+    function = operation.function
+    args = operation.args
     if not (function in ELEMENTWISE or function in REDUCTIONS or function is aten.cat.default):
         return False
     views = [*views_in(args), *filter(None, operation.outputs)]
@@ -106,14 +107,17 @@ class _Group:
 
         `needed` buffers are read from `operation` on, and `outliving` ones after it.
         """
-        repeated, group = self._cheaper_to_repeat(needed), _Group()
+        repeated = self._cheaper_to_repeat(needed)
+        group = _Group()
         if not (repeated and all(map(group.take, repeated))):
             return None
         return group if group.take(operation, outliving.isdisjoint(group.inlined)) else None
 
     def _cheaper_to_repeat(self, needed: set[int]) -> list[Operation]:
         """List the operations behind the large `needed` values, if they read one large tensor."""
-        wanted, large_inputs, repeated = set(needed), set[int](), []
+        wanted = set(needed)
+        large_inputs = set[int]()
+        repeated = []
         for operation in reversed(self.operations):
             if operation.function not in ELEMENTWISE or wanted.isdisjoint(operation.creates):
                 continue
@@ -129,7 +133,9 @@ class _Group:
         roots = [x for x in self.operations if x.writes or x.creates & needed]
         if len(self.operations) < 2 or not roots:
             return roots
-        parameters, lines, begin = Parameters(), [], "0"
+        parameters = Parameters()
+        lines = []
+        begin = "0"
         outputs = tuple(root.output for root in roots if not root.writes)
         for view in outputs:
             parameters.pointer(view)
@@ -137,10 +143,8 @@ class _Group:
         for number, root in enumerate(roots):
             prefix = f"s{number}_"
             store = Store(root, self.inlined, parameters, prefix)
-            num_programs, tile_size = (
-                num_programs + store.num_programs,
-                max(tile_size, store.tile_size),
-            )
+            num_programs = num_programs + store.num_programs
+            tile_size = max(tile_size, store.tile_size)
             end = parameters.number(num_programs)
             body = "\n".join([f"{prefix}program = program - {begin}", *store.lines])
             lines += [

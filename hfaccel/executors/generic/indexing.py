@@ -59,7 +59,8 @@ def axes_of(coordinates: Coordinates) -> set[Axis]:
 
 def address(view: View, coordinates: Sequence[Index]) -> Index:
     """Return an element's place in the buffer. The view is broadcast to the coordinates."""
-    constant, terms = view.offset, []
+    constant = view.offset
+    terms = []
     for size, stride, index in zip(
         view.shape[::-1], view.stride[::-1], coordinates[::-1], strict=False
     ):
@@ -73,7 +74,8 @@ def coordinates_in(dense: View, place: Index) -> Coordinates:
     """Invert `address`, for a view that covers its whole buffer."""
     dims = [dim for dim, size in enumerate(dense.shape) if size > 1]
     dims.sort(key=lambda dim: -dense.stride[dim])
-    constants, rest = [0] * len(dense.shape), place.constant - dense.offset
+    constants = [0] * len(dense.shape)
+    rest = place.constant - dense.offset
     for dim in dims:
         constants[dim], rest = divmod(rest, dense.stride[dim])
     terms: list[list[tuple[Variable, int]]] = [[] for _ in dense.shape]
@@ -83,7 +85,8 @@ def coordinates_in(dense: View, place: Index) -> Coordinates:
         dim = next((dim for dim in dims if dense.stride[dim] <= coefficient), -1)
         if dim < 0 or coefficient % dense.stride[dim]:
             raise Unfusable
-        step, size = coefficient // dense.stride[dim], dense.shape[dim]
+        step = coefficient // dense.stride[dim]
+        size = dense.shape[dim]
         if step * variable.extent > size > step and size % step == 0:  # It spans two dimensions.
             variable, high = _split(variable, size // step)
             waiting.append((high, coefficient * variable.extent))

@@ -95,7 +95,8 @@ def needed_for(
     operations: Sequence[Operation], buffers: set[int], effects: bool
 ) -> list[Operation]:
     """Keep the operations that `buffers` depend on; with `effects`, writes to the outside too."""
-    needed, kept = set(buffers), []
+    needed = set(buffers)
+    kept = []
     for operation in reversed(operations):
         has_effect = effects and any(buffer < 0 for buffer in operation.writes)
         if has_effect or not needed.isdisjoint((*operation.writes, *operation.creates)):
@@ -131,7 +132,8 @@ class Program:
     """Runs operations in order, and frees each buffer after its last use."""
 
     def __init__(self, operations: Sequence[Operation], outputs: Sequence[View]) -> None:
-        self.operations, self.outputs = operations, outputs
+        self.operations = operations
+        self.outputs = outputs
         last_use = {x: i for i, op in enumerate(operations) for x in op.reads | op.creates}
         self._freed: list[list[int]] = [[] for _ in operations]
         for buffer in last_use.keys() - {view.buffer for view in outputs}:

@@ -77,7 +77,8 @@ def _describe(
     trace: Trace, branch: Branch, written: set[int]
 ) -> tuple[tuple[Operation, ...], View]:
     """Find the operations behind a branch, which have to be few and to change nothing."""
-    before, buffer = trace.operations[: branch.num_operations], branch.condition.buffer
+    before = trace.operations[: branch.num_operations]
+    buffer = branch.condition.buffer
     operations = needed_for(before, {buffer}, effects=False)
     reads = {buffer}.union(*(operation.reads for operation in operations))
     if len(operations) > MAX_CONDITION_OPERATIONS or any(x < 0 for x in reads & written):

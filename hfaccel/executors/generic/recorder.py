@@ -38,7 +38,9 @@ class _Traits(NamedTuple):
 
 @functools.cache
 def _traits(function: Any) -> _Traits:
-    tags, name, obstacle = function.tags, function.overloadpacket.__name__, None
+    tags = function.tags
+    name = function.overloadpacket.__name__
+    obstacle = None
     if function.namespace not in _KNOWN_NAMESPACES:
         obstacle = f"a decode step calls {function.name()}, which may wait for the device"
     elif torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags:
@@ -116,7 +118,8 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        traits, kwargs = _traits(function), kwargs or {}
+        traits = _traits(function)
+        kwargs = kwargs or {}
         if any(cls.__torch_dispatch__ is not Tensor.__torch_dispatch__ for cls in types):
             return NotImplemented  # A quantised tensor first turns it into plain operations.
         if traits.is_composite and torch.is_inference_mode_enabled():  # Only then is it whole.

@@ -86,7 +86,8 @@ def _put_switch(place: _Place, undo: ExitStack) -> None:
 
 
 def _forward_place(module: Any) -> _Place | None:
-    name, forward = forward_name(module), forward_of(module)
+    name = forward_name(module)
+    forward = forward_of(module)
     if getattr(forward, "__self__", None) is not module:
         return None
     if is_default_hub_kernel(module, forward):
@@ -162,11 +163,14 @@ def _experts(
 def _rope(
     q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, position_ids: Any = None, unsqueeze_dim: int = 1
 ) -> tuple[Tensor, Tensor]:
-    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    cos = cos.unsqueeze(unsqueeze_dim)
+    sin = sin.unsqueeze(unsqueeze_dim)
     half = cos.shape[-1] // 2
 
     def rotated(x: Tensor) -> Tensor:
-        first, second, rest = x[..., :half], x[..., half : 2 * half], x[..., 2 * half :]
+        first = x[..., :half]
+        second = x[..., half : 2 * half]
+        rest = x[..., 2 * half :]
         turned = x[..., : 2 * half] * cos + torch.cat([-second, first], -1) * sin
         return (torch.cat([turned, rest], -1) if rest.numel() else turned).to(x.dtype)
 

@@ -105,11 +105,13 @@ class Rewriter:
 
     def _attention(self, operation: Operation, index: int) -> Operation | None:
         named = operation.named_arguments()
-        query, mask = named["query"], named.get("attn_bias") or named.get("attn_mask")
+        query = named["query"]
+        mask = named.get("attn_bias") or named.get("attn_mask")
         others = operation.creates - {operation.output.buffer}
         if named["is_causal"] or others & self._read or query.dtype not in FLOATS:
             return None
-        key, value = self._unrepeated(named["key"]), self._unrepeated(named["value"])
+        key = self._unrepeated(named["key"])
+        value = self._unrepeated(named["value"])
         if key.shape[:3] != value.shape[:3] or key.shape[0] != query.shape[0]:
             return None
         num_queries = query.shape[1] // key.shape[1] * query.shape[2]
@@ -140,7 +142,8 @@ class Rewriter:
             and (keys.output.shape, values.output.shape)
         )
         if keys and values and shapes == (key.shape, value.shape):
-            (key, start, _), value = keys.args, values.args[0]
+            key, start, _ = keys.args
+            value = values.args[0]
         key, key_tail = self._joined_from(key, index) or (key, None)
         args = (
             query,
@@ -210,7 +213,8 @@ class Rewriter:
 
     def _copies(self, view: View, before: int) -> tuple[View, ...]:
         """Return what was copied to consecutive channels of `view`, if that is all it was given."""
-        sources, offset = [], view.offset
+        sources = []
+        offset = view.offset
         for index in self._writes.get(view.buffer, ()):
             copy = self._operations[index]
             if copy.function is not aten.copy_.default or index > before or not view.is_contiguous:
@@ -300,7 +304,8 @@ class Rewriter:
                 parts = [operations[index] for index in joined]
                 weights = tuple(part.args[-1].transposed() for part in parts)
                 biases = tuple(part.args[0] if len(part.args) == 3 else None for part in parts)
-                args, outputs = (parts[0].args[-2], weights, biases), tuple(x.output for x in parts)
+                args = (parts[0].args[-2], weights, biases)
+                outputs = tuple(x.output for x in parts)
                 for index in joined:
                     replaced[index] = None
                 replaced[joined[0]] = Operation(gemv, args, (), outputs)
@@ -329,7 +334,8 @@ def _masks_added(mask: Tensor, bias: Tensor) -> Tensor:
 
 def gemv(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Sequence[Tensor]:
     """Apply linear layers to one row, in one launch."""
-    sizes, gpu = [len(weight) for weight in weights], runtime.gpu_properties(x.device)
+    sizes = [len(weight) for weight in weights]
+    gpu = runtime.gpu_properties(x.device)
     linears = [Linear(*pair, x.dtype) for pair in zip(weights, biases, strict=True)]
     tile = gemv_tile(sum(sizes), x.shape[1], x.itemsize, False, gpu)
     return gemm(x, linears, tile)[0].split(sizes, 1)

@@ -90,7 +90,8 @@ def decode_attention(
     already, and a sequence may have several new tokens.
     """
     _, num_kv_heads, head_dim, dtype, device, scales, _ = metadata.layout
-    num_tokens, group_size = len(query), query.shape[1] // num_kv_heads
+    num_tokens = len(query)
+    group_size = query.shape[1] // num_kv_heads
     gpu = runtime.gpu_properties(device)
     head_dim_padded = max(next_power_of_two(head_dim), 16)
     tile = tiles.decode_tile(

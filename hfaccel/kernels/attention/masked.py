@@ -35,7 +35,8 @@ def masked_attention_reference(
         key = torch.cat([key, key_tail], -1)
     if start is not None:
         columns = start + torch.arange(num_keys, device=key.device)
-        key, value = key.index_select(2, columns), value.index_select(2, columns)
+        key = key.index_select(2, columns)
+        value = value.index_select(2, columns)
     result = F.scaled_dot_product_attention(query, key, value, mask, scale=scale, enable_gqa=True)
     return query.new_empty_strided(result.shape, result_stride).copy_(result)
 
@@ -56,9 +57,12 @@ def masked_attention(
     `key_tail` continues each key, as the rotated part does in latent attention.
     """
     num_rows, num_heads, query_len, _ = query.shape
-    key_dim, tail_dim = key.shape[3], 0 if key_tail is None else key_tail.shape[3]
-    num_kv_heads, value_dim = key.shape[1], value.shape[3]
-    num_queries, gpu = num_heads // num_kv_heads * query_len, runtime.gpu_properties(query.device)
+    key_dim = key.shape[3]
+    tail_dim = 0 if key_tail is None else key_tail.shape[3]
+    num_kv_heads = key.shape[1]
+    value_dim = value.shape[3]
+    num_queries = num_heads // num_kv_heads * query_len
+    gpu = runtime.gpu_properties(query.device)
     key_dim_padded, tail_dim_padded, value_dim_padded = (
         max(next_power_of_two(x), 16) if x else 0 for x in (key_dim, tail_dim, value_dim)
     )
@@ -71,7 +75,8 @@ def masked_attention(
         if num_queries_padded * (width + tile) * 4 + tile * column_bytes > gpu.shared_memory:
             operands = (query, key, value, mask, start, num_keys, scale, result_stride, key_tail)
             return masked_attention_reference(*operands)
-    num_programs, num_tiles = num_rows * num_kv_heads, ceil_div(num_keys, tile)
+    num_programs = num_rows * num_kv_heads
+    num_tiles = ceil_div(num_keys, tile)
     tiles_per_split = ceil_div(num_tiles, min(ceil_div(2 * gpu.num_sms, num_programs), MAX_SPLITS))
     num_splits = ceil_div(num_tiles, tiles_per_split)
 

@@ -176,9 +176,11 @@ class ReferenceKV:
     """
 
     def __init__(self, metadata: AttentionMetadata) -> None:
-        storage, layout = metadata.storage, metadata.layout
+        storage = metadata.storage
+        layout = metadata.layout
         assert storage is not None
-        self.layout, self._block_size = layout, storage.shape[-2]
+        self.layout = layout
+        self._block_size = storage.shape[-2]
         self._vectors = storage.view(-1, layout.head_dim)
         self._seq_lens = metadata.slots + 1
         self._window_starts = metadata.window_starts
@@ -220,11 +222,13 @@ class ReferenceKV:
     @cached_property
     def batches(self) -> list[UniformBatch]:
         """The sequences, divided so that each batch is attended in one call with no padding."""
-        begins, windows = self._cu_seqlens_q[:-1], self._window_starts
+        begins = self._cu_seqlens_q[:-1]
+        windows = self._window_starts
         firsts = [0] * len(begins) if windows is None else windows[begins].tolist()
         seq_lens = self._seq_lens[self._cu_seqlens_q[1:] - 1].tolist()
         shapes = zip(self._cu_seqlens_q.diff().tolist(), firsts, seq_lens, strict=True)
-        by_shape, batches = defaultdict(list), []
+        by_shape = defaultdict(list)
+        batches = []
         for seq, shape in enumerate(shapes):
             by_shape[shape].append(seq)
         for (query_len, first, seq_len), members in by_shape.items():

@@ -17,7 +17,8 @@ def prefill_attention_reference(
     query: Tensor, params: AttentionParams, metadata: AttentionMetadata
 ) -> Tensor:
     """Take rotated queries, [tokens, heads, head_dim]; return [tokens, heads * head_dim]."""
-    kv, output = metadata.reference, query.new_empty(query.shape)
+    kv = metadata.reference
+    output = query.new_empty(query.shape)
     assert isinstance(kv, ReferenceKV)
     for batch in kv.batches:
         keys, values = kv.read_kv(params.layer, batch)
@@ -42,7 +43,8 @@ def attend_causally(
     Keys may have fewer heads than queries. `window_starts`, [sequences, queries], gives the first
     of `keys` that each query sees.
     """
-    num_queries, context_len = queries.shape[2], keys.shape[2] - queries.shape[2]
+    num_queries = queries.shape[2]
+    context_len = keys.shape[2] - queries.shape[2]
     is_plain = window_starts is None and params.softcap is None and params.sinks is None
     is_long = num_queries > QUERY_TILE and queries.is_cpu
     if not (is_plain and (is_long if context_len else num_queries > FEW_QUERIES)):
@@ -67,11 +69,15 @@ def _attend_in_tiles(
 
     A KV head's query heads stand in for more query positions, so keys are not repeated.
     """
-    num_kv_heads, context_len = keys.shape[1], keys.shape[2] - queries.shape[2]
+    num_kv_heads = keys.shape[1]
+    context_len = keys.shape[2] - queries.shape[2]
     grouped = queries.unflatten(1, (num_kv_heads, -1))
-    group_size, begin, outputs = grouped.shape[2], 0, []
+    group_size = grouped.shape[2]
+    begin = 0
+    outputs = []
     for tile in grouped.split(ceil_div(QUERY_TILE, group_size), 3):
-        size, end = tile.shape[3], begin + tile.shape[3]
+        size = tile.shape[3]
+        end = begin + tile.shape[3]
         first = 0 if window_starts is None else int(window_starts[:, begin].min())
         seen = slice(first, context_len + end if is_visible is None else keys.shape[2])
         kv_index = torch.arange(seen.start, seen.stop, device=keys.device)

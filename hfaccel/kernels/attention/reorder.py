@@ -31,7 +31,8 @@ def reorder_kv_reference(
     counts = table.gather(1, 1 + parents[:, None])
     rows, back = (torch.arange(int(counts.max()), device=table.device) < counts).nonzero().T
     tokens = table[rows, 0] - 1 - back
-    block, slot = tokens // BLOCK_SIZE, tokens % BLOCK_SIZE
+    block = tokens // BLOCK_SIZE
+    slot = tokens % BLOCK_SIZE
     taken = storage[blocks[rows - rows % num_beams + parents[rows], block], :, :, :, slot]
     storage[blocks[rows, block], :, :, :, slot] = taken
 
@@ -45,7 +46,8 @@ def reorder_kv(
     storage: Tensor | None,
 ) -> None:
     """Copy the differing tokens in place. `parents` [rows] names a beam of the same prompt."""
-    num_pages, beams = math.prod(layout.block_shape(1)[:3]), next_power_of_two(num_beams)
+    num_pages = math.prod(layout.block_shape(1)[:3])
+    beams = next_power_of_two(num_beams)
     head_dim_padded = next_power_of_two(layout.head_dim)
     pages = min(max(8192 // (beams * head_dim_padded), 1), next_power_of_two(num_pages))
     _reorder_kv[(len(table) // num_beams, ceil_div(num_pages, pages), _TOKEN_LANES)](

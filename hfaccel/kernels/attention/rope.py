@@ -46,7 +46,8 @@ def rope_and_write_kv_reference(
             return x
         return rms_norm_reference(x.flatten(1) if params.norms_span_heads else x, norm).view_as(x)
 
-    x, dtype = normed(query, params.query_norm), query.dtype
+    x = normed(query, params.query_norm)
+    dtype = query.dtype
     if key is None or value is None:
         return _rotate_reference(x, cos_sin, params.interleaved_rope).to(dtype), None
     x = torch.cat([x, normed(key, params.key_norm)], 1)
@@ -59,13 +60,12 @@ def rope_and_write_kv_reference(
 def _rotate_reference(x: Tensor, cos_sin: Tensor | None, interleaved: bool) -> Tensor:
     if cos_sin is None:
         return x
-    (cos, sin), pairs = cos_sin.chunk(2, 1), cos_sin.shape[2]
+    cos, sin = cos_sin.chunk(2, 1)
+    pairs = cos_sin.shape[2]
     if interleaved:
-        first, second, rest = (
-            x[..., : 2 * pairs : 2],
-            x[..., 1 : 2 * pairs : 2],
-            x[..., 2 * pairs :],
-        )
+        first = x[..., : 2 * pairs : 2]
+        second = x[..., 1 : 2 * pairs : 2]
+        rest = x[..., 2 * pairs :]
     else:
         first, second, rest = x.split([pairs, pairs, x.shape[2] - 2 * pairs], 2)
     turned = [first * cos - second * sin, second * cos + first * sin]
@@ -85,7 +85,8 @@ def rope_and_write_kv(
     """Return the normed and rotated queries and keys, and write keys and values to the cache."""
     rotated_query = query.new_empty(query.shape)
     rotated_key = None if key is None else key.new_empty(key.shape)
-    (num_tokens, num_heads, head_dim), layout = query.shape, metadata.layout
+    num_tokens, num_heads, head_dim = query.shape
+    layout = metadata.layout
     use_pdl = runtime.gpu_properties(layout.device).supports_pdl
     _rope_and_write_kv[(num_tokens,)](
         **head_arguments(query, key, value, cos_sin, params),

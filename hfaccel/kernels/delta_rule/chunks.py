@@ -41,9 +41,13 @@ def prepare_chunks(
     inputs: DeltaRuleInputs, params: DeltaRuleParams, metadata: StateMetadata, tile: PrefillTile
 ) -> Chunks:
     """Compute each chunk's operands, and write the targets' conv state."""
-    layout, num_tokens, num_seqs = metadata.layout, len(inputs.query), len(metadata.sources)
-    num_key_heads, num_heads = layout.num_key_heads, layout.num_value_heads
-    empty, dtype = inputs.query.new_empty, inputs.query.dtype
+    layout = metadata.layout
+    num_tokens = len(inputs.query)
+    num_seqs = len(metadata.sources)
+    num_key_heads = layout.num_key_heads
+    num_heads = layout.num_value_heads
+    empty = inputs.query.new_empty
+    dtype = inputs.query.dtype
     dot_dtype = torch.float32 if dtype == torch.float32 else torch.float16
     chunks = Chunks(
         empty(num_tokens, num_key_heads, 2, layout.key_dim, dtype=dot_dtype),

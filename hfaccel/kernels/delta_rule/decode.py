@@ -24,7 +24,8 @@ def decode_delta_rule(
     inputs: DeltaRuleInputs, params: DeltaRuleParams, metadata: StateMetadata
 ) -> Tensor:
     """Advance each sequence by one token; return [tokens, value heads * value_dim]."""
-    layout, num_tokens = metadata.layout, len(inputs.query)
+    layout = metadata.layout
+    num_tokens = len(inputs.query)
     use_pdl = runtime.gpu_properties(layout.device).supports_pdl
     key_dim_padded, value_dim_padded = map(next_power_of_two, (layout.key_dim, layout.value_dim))
     tile = tiles.decode_tile(key_dim_padded, value_dim_padded)

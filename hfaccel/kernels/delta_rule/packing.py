@@ -19,7 +19,8 @@ class Packing:
         def arange(count: int) -> Tensor:
             return torch.arange(count, device=cu_seqlens_q.device)
 
-        starts, lengths = cu_seqlens_q[:-1], cu_seqlens_q.diff()
+        starts = cu_seqlens_q[:-1]
+        lengths = cu_seqlens_q.diff()
         seq_of_token = torch.repeat_interleave(lengths)
         first_rows = starts + arange(len(starts)) * conv_size
         self.token_rows = arange(len(seq_of_token)) + (seq_of_token + 1) * conv_size  # [tokens]

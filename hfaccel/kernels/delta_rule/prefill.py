@@ -22,8 +22,10 @@ def prefill_delta_rule(
     inputs: DeltaRuleInputs, params: DeltaRuleParams, metadata: StateMetadata
 ) -> Tensor:
     """Run packed sequences of any lengths; return [tokens, value heads * value_dim]."""
-    layout, num_tokens = metadata.layout, len(inputs.query)
-    key_dim_padded, value_dim_padded = tiles.padded(layout.key_dim), tiles.padded(layout.value_dim)
+    layout = metadata.layout
+    num_tokens = len(inputs.query)
+    key_dim_padded = tiles.padded(layout.key_dim)
+    value_dim_padded = tiles.padded(layout.value_dim)
     itemsize = runtime.gpu_properties(layout.device).dot_itemsize(inputs.query.itemsize)
     tile = tiles.prefill_tile(key_dim_padded, value_dim_padded, itemsize)
     chunks = prepare_chunks(inputs, params, metadata, tile)

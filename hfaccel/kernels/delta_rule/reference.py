@@ -29,7 +29,8 @@ def delta_rule_reference(
     inputs: DeltaRuleInputs, params: DeltaRuleParams, metadata: StateMetadata
 ) -> Tensor:
     """Run packed sequences of any lengths; return [tokens, value heads * value_dim]."""
-    layout, dtype = metadata.layout, inputs.query.dtype
+    layout = metadata.layout
+    dtype = inputs.query.dtype
     conv_state, state = metadata.reference.read(params.layer)
     state = state.unflatten(1, (layout.num_key_heads, -1))
     x = torch.cat([part.flatten(1) for part in inputs[:3]], 1).float()
@@ -83,7 +84,8 @@ def _convolve(
 
 def _activate(convolved: Tensor, layout: StateLayout) -> tuple[Tensor, Tensor]:
     """Return unit queries and keys, [tokens, key heads, 2, key_dim], and the values, in fp32."""
-    x, num_heads = F.silu(convolved, inplace=True).float(), layout.num_key_heads
+    x = F.silu(convolved, inplace=True).float()
+    num_heads = layout.num_key_heads
     boundary = 2 * num_heads * layout.key_dim
     query_key = x[:, :boundary].view(len(x), 2, num_heads, -1)
     query_key = query_key * query_key.square().sum(-1, keepdim=True).add_(L2_NORM_EPS).rsqrt_()
@@ -121,11 +123,14 @@ def _scan_chunks(
     from_start, to_end = decay(cumulative_g), decay(cumulative_g[..., -1:, :] - cumulative_g)
     between = decay(cumulative_g - cumulative_g.mT).tril_()
     query_dots, key_dots = (query_key @ key.mT).split(1, 2)
-    scores, system = query_dots * between, (key_dots * between).mul_(beta)
+    scores = query_dots * between
+    system = (key_dots * between).mul_(beta)
 
-    output, start = torch.empty_like(value), 0
+    output = torch.empty_like(value)
+    start = 0
     for size in packing.step_sizes:
-        now, current = slice(start, start + size), state[:size]
+        now = slice(start, start + size)
+        current = state[:size]
         recalled = (query_key[now].flatten(2, 3)[:, :, None] @ current).chunk(2, -2)
         by_query, by_key = (x * from_start[now] for x in recalled)
         delta = torch.linalg.solve_triangular(

@@ -55,7 +55,9 @@ class StateLayout(NamedTuple):
         The recurrent state is [..., value heads, key_dim, value_dim].
         """
         conv = blocks.narrow(-1, 0, self.conv_size * self.num_channels)
-        heads, key_dim, value_dim = self.num_value_heads, self.key_dim, self.value_dim
+        heads = self.num_value_heads
+        key_dim = self.key_dim
+        value_dim = self.value_dim
         recurrent = blocks.narrow(-1, self.recurrent_offset, heads * key_dim * value_dim)
         return (
             conv.unflatten(-1, (self.conv_size, -1)).mT,
@@ -102,7 +104,9 @@ class ReferenceState:
     """
 
     def __init__(self, metadata: StateMetadata) -> None:
-        storage, sources, targets = metadata.storage, metadata.sources, metadata.targets
+        storage = metadata.storage
+        sources = metadata.sources
+        targets = metadata.targets
         assert storage is not None
         conv, self._recurrent = metadata.layout.split(storage)
         self._conv = conv.mT
@@ -127,7 +131,8 @@ class ReferenceState:
 
     def write(self, layer: int, conv: Tensor, recurrent: Tensor) -> None:
         if self._live is not None:
-            conv, recurrent = conv[self._live], recurrent[self._live]
+            conv = conv[self._live]
+            recurrent = recurrent[self._live]
         self._conv[:, layer].index_copy_(0, self._targets, conv)
         self._recurrent[:, layer].index_copy_(0, self._targets, recurrent)
 

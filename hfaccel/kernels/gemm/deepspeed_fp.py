@@ -56,7 +56,8 @@ def regroup(groups: Tensor, bits: int, size: int) -> Tensor:
 
 
 def _code_values(bits: int, device: torch.device) -> Tensor:
-    steps, code = 1 << _MANTISSA_BITS[bits], torch.arange(1 << bits - 1, device=device)
+    steps = 1 << _MANTISSA_BITS[bits]
+    code = torch.arange(1 << bits - 1, device=device)
     sizes = (1 << code // steps) * (steps + code % steps) / (steps << _BIASES[bits])
     return torch.cat([sizes, -sizes]).float()
 

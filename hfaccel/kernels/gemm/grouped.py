@@ -28,7 +28,8 @@ def grouped_gemm(
     Either the rows are sorted by expert and `ends` says where each expert's rows end, or `ids`
     names each row's expert.
     """
-    num_rows, (num_experts, in_features, out_features) = len(x), weights.shape
+    num_rows = len(x)
+    num_experts, in_features, out_features = weights.shape
     gpu = runtime.gpu_properties(x.device)
     result = x.new_empty_strided((num_rows, out_features), (row_stride, 1))
     tile_n = 64 if num_rows * out_features >= 128 * gpu.num_sms else 32

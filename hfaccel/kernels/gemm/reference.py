@@ -40,7 +40,8 @@ def linear_reference(
 
 def _torch_gemm(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Compute `F.linear`, avoiding MKL's path for a few fp32 rows: it is up to 2.5 times slower."""
-    num_rows, (out_features, in_features) = x.shape[0], weight.shape
+    num_rows = x.shape[0]
+    out_features, in_features = weight.shape
     uses_mkl = x.is_cpu and _HAS_MKL and x.dtype == torch.float32
     if not (uses_mkl and 4 <= num_rows <= 64):
         return F.linear(x, weight, bias)

@@ -156,7 +156,8 @@ def gemv_tile(
         # Longer tiles would leave half of the last one empty.
         is_tall = gated or out_features > 128 * gpu.num_sms
         return GemmTile(1, 2, 512, 2, 1) if is_tall else GemmTile(1, 8, 512, 4, 1)
-    tile_n, tile_k = 2, 1024
+    tile_n = 2
+    tile_k = 1024
     if itemsize == 1:
         tile_n, tile_k = (2, 2048) if out_features > in_features else (4, 1024)
     elif gated:

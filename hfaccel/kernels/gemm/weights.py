@@ -102,7 +102,8 @@ def storage_of(weight: Weight) -> WeightStorage:
 def as_packed(weight: Weight, dtype: torch.dtype) -> PackedWeight | None:
     """Return an expert's weight as the packed kernels take it, if they multiply it in `dtype`."""
     if isinstance(weight, DeepSpeedFPWeight) and dtype == torch.bfloat16:
-        packing, (out_features, in_features) = Packing(weight.bits, weight.group_size), weight.shape
+        packing = Packing(weight.bits, weight.group_size)
+        out_features, in_features = weight.shape
         packed = PackedWeight(
             deepspeed.FORMAT, packing, (out_features, in_features), (weight.groups,)
         )
@@ -131,7 +132,8 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
         return dequantize_packed(weight, dtype)
     if not isinstance(weight, ChannelScaledWeight):
         return dequantize_reference(weight, dtype)
-    (out_features, in_features), result = weight.shape, torch.empty_like(weight.codes, dtype=dtype)
+    out_features, in_features = weight.shape
+    result = torch.empty_like(weight.codes, dtype=dtype)
     grid = (ceil_div(out_features, 8), ceil_div(in_features, 512))
     _dequantize[grid](
         weight.codes, weight.scales, result, N=out_features, K=in_features, enable_fp_fusion=True

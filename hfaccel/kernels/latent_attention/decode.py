@@ -56,8 +56,11 @@ def _attend(
     params: LatentParams,
     metadata: AttentionMetadata,
 ) -> Tensor:
-    dims, gpu = params.dims(metadata.layout), runtime.gpu_properties(query.device)
-    num_tokens, num_heads, use_pdl = len(query), dims.num_heads, gpu.supports_pdl
+    dims = params.dims(metadata.layout)
+    gpu = runtime.gpu_properties(query.device)
+    num_tokens = len(query)
+    num_heads = dims.num_heads
+    use_pdl = gpu.supports_pdl
     absorb = tiles.absorb_tile(num_tokens, dims, gpu.dot_itemsize(query.itemsize))
     attend = tiles.attend_tile(num_tokens, dims, query.itemsize, gpu)
     project = tiles.project_tile(num_tokens, dims, query.itemsize, gpu)

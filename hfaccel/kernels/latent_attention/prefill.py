@@ -30,7 +30,8 @@ def prefill_latent_attention(
     metadata: AttentionMetadata,
 ) -> Tensor:
     """Attend causally. Borrows memory for the expanded keys and values of `num_kv_tokens`."""
-    dims, num_tokens = params.dims(metadata.layout), len(query)
+    dims = params.dims(metadata.layout)
+    num_tokens = len(query)
     assert metadata.num_kv_tokens >= num_tokens
     rotated_query = query.new_empty(num_tokens, dims.num_heads, dims.rope)
     rope_and_write_entry[(num_tokens,)](
@@ -78,7 +79,8 @@ def prefill_latent_attention(
 
 def _gather(layer: int, metadata: AttentionMetadata) -> Tensor:
     """Return every sequence's entries, [num_kv_tokens, latent_dim + rope_dim]."""
-    layout, num_seqs = metadata.layout, len(metadata.cu_seqlens_q) - 1
+    layout = metadata.layout
+    num_seqs = len(metadata.cu_seqlens_q) - 1
     shape = (metadata.num_kv_tokens, layout.head_dim)
     entries = metadata.seq_lens.new_empty(shape, dtype=layout.dtype)
     _gather_entries[(len(entries) // _GATHERED_TOKENS + num_seqs,)](

@@ -19,7 +19,9 @@ def latent_attention_reference(
     params: LatentParams,
     metadata: AttentionMetadata,
 ) -> Tensor:
-    kv, dims, dtype = metadata.reference, params.dims(metadata.layout), query.dtype
+    kv = metadata.reference
+    dims = params.dims(metadata.layout)
+    dtype = query.dtype
     query_nope, query_rope = query.unflatten(1, (dims.num_heads, -1)).tensor_split([dims.nope], 2)
     latent, key_rope = compressed_kv[:, None].tensor_split([dims.latent], 2)
     rotated = _rotate(torch.cat([query_rope, key_rope], 1), cos_sin, params)
@@ -40,11 +42,14 @@ def latent_attention_reference(
     assert isinstance(kv, ReferenceKV)
     output = query.new_empty(len(query), dims.num_heads * dims.value)
     for batch in kv.batches:
-        tokens, query_len, seq_len = batch.tokens, batch.tokens.shape[1], len(batch.keys)
+        tokens = batch.tokens
+        query_len = batch.tokens.shape[1]
+        seq_len = len(batch.keys)
         entries = kv.read_kv(params.layer, batch)[0]
         may_absorb = query_len < seq_len and query_len <= QUERY_TILE  # It needs a whole mask.
         if may_absorb and _absorbing_costs_less(query_len, seq_len, dims):
-            tokens, kv_index = tokens.flatten(), torch.arange(seq_len, device=query.device)
+            tokens = tokens.flatten()
+            kv_index = torch.arange(seq_len, device=query.device)
             mask = (kv_index <= kv_index[-query_len:, None]).repeat_interleave(dims.num_heads, 0)
             queries = query_nope[tokens], query_rope[tokens]
             output[tokens] = _attend_absorbed(*queries, entries, mask, params, dims)

@@ -64,7 +64,8 @@ def project_tile(
 ) -> ProjectTile:
     """Choose a tile. The splits of a round set the order of their sum, so they are fixed."""
     num_outputs = num_tokens * dims.num_heads
-    rows, value = 32, 32 if num_outputs <= 32 else 64
+    rows = 32
+    value = 32 if num_outputs <= 32 else 64
     if gpu.dot_itemsize(itemsize) == 4:
         rows = value = 16 if gpu.has_fast_dot else 8
     tokens = min(next_power_of_two(ceil_div(num_outputs, 128)), rows // 8)

@@ -42,13 +42,16 @@ def apply_experts_reference(
     if experts.clamped is None:
         activation = ACTIVATIONS[experts.activation]
         return mix_experts_reference(x, experts.matrices, routing, activation, pairs_type)[None]
-    (gate, up, down), (alpha, limit) = experts.matrices, experts.clamped
+    gate, up, down = experts.matrices
+    alpha, limit = experts.clamped
     pairs = pairs_type(routing, len(down))
     gates, ups = pairs.multiply_gate_up(pairs.gather(x), gate, up)
     if experts.biases:
         bias = experts.biases[0].index_select(0, pairs.experts).to(x.dtype)
-        gates, ups = gates + bias[:, ::2], ups + bias[:, 1::2]
-    gates, ups = gates.clamp(max=limit), ups.clamp(-limit, limit)
+        gates = gates + bias[:, ::2]
+        ups = ups + bias[:, 1::2]
+    gates = gates.clamp(max=limit)
+    ups = ups.clamp(-limit, limit)
     rows = pairs.multiply((ups + 1) * (gates * torch.sigmoid(gates * alpha)), down)
     if experts.biases:
         rows += experts.biases[1].index_select(0, pairs.experts)
@@ -72,9 +75,11 @@ def mix_experts_reference(
 def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -> Tensor:
     """Run the experts. With `skinny` the tiles suit the token count; otherwise they are fixed."""
     num_tokens, top_k = routing.topk_ids.shape
-    num_experts, gpu = experts.addresses.shape[1], runtime.gpu_properties(x.device)
+    num_experts = experts.addresses.shape[1]
+    gpu = runtime.gpu_properties(x.device)
     gate, _, down = (role[0] for role in experts.matrices)
-    packed_gate, packed_down = as_packed(gate, x.dtype), as_packed(down, x.dtype)
+    packed_gate = as_packed(gate, x.dtype)
+    packed_down = as_packed(down, x.dtype)
     is_long = not skinny and _repays_unpacking(x, top_k / num_experts, gate.shape, gpu)
     if (
         packed_gate
@@ -97,7 +102,8 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
         rows = num_tokens * top_k / num_experts if skinny else None
         gate_up_tile, down_tile = (tiles.grouped_tile(rows, problem, gpu) for problem in problems)
         tile_m = min(gate_up_tile.m, down_tile.m)  # They differ only if the two formats do.
-        gate_up_tile, down_tile = gate_up_tile._replace(m=tile_m), down_tile._replace(m=tile_m)
+        gate_up_tile = gate_up_tile._replace(m=tile_m)
+        down_tile = down_tile._replace(m=tile_m)
         row_tiles = group_by_expert(routing.topk_ids, num_experts, tile_m, skinny)
     intermediate = x.new_empty(num_tokens * top_k, gate.shape[0])
     result = x.new_empty(top_k, *x.shape)
@@ -118,8 +124,10 @@ def _repays_unpacking(
 
 def _apply_unpacked_experts(x: Tensor, experts: Experts, routing: Routing) -> Tensor:
     """Unpack one expert at a time."""
-    top_k, (gate, up, down) = routing.topk_ids.shape[1], experts.matrices
-    pairs, result = SortedPairs(routing, experts.addresses.shape[1]), x.new_empty(top_k, *x.shape)
+    top_k = routing.topk_ids.shape[1]
+    gate, up, down = experts.matrices
+    pairs = SortedPairs(routing, experts.addresses.shape[1])
+    result = x.new_empty(top_k, *x.shape)
 
     sums_in_order = runtime.gpu_properties(x.device).sums_in_order(x.dtype)
 
@@ -135,7 +143,8 @@ def _apply_unpacked_experts(x: Tensor, experts: Experts, routing: Routing) -> Te
 
     for expert, own in enumerate(pairs.order.split(pairs.counts.tolist())):
         if len(own):
-            tokens, choices = own // top_k, own % top_k
+            tokens = own // top_k
+            choices = own % top_k
             inner = multiply(x[tokens], [gate[expert], up[expert]], experts.activation)
             weights = routing.topk_weights[tokens, choices, None]
             result[choices, tokens] = (
@@ -151,15 +160,18 @@ def _apply_packed_experts(
     skinny: bool,
     weights: tuple[PackedWeight, PackedWeight],
 ) -> Tensor:
-    (num_tokens, top_k), num_experts = routing.topk_ids.shape, experts.addresses.shape[1]
-    (gate, down), rows = weights, num_tokens * top_k / num_experts if skinny else None
+    num_tokens, top_k = routing.topk_ids.shape
+    num_experts = experts.addresses.shape[1]
+    gate, down = weights
+    rows = num_tokens * top_k / num_experts if skinny else None
     max_rows = max_packed_rows(x.dtype, runtime.gpu_properties(x.device))
     gate_up_tile = packed_expert_tile(rows, gate, True, max_rows)
     down_tile = packed_expert_tile(rows, down, False, max_rows)
     row_tiles = None
     if num_tokens > 1 or not skinny:
         row_tiles = group_by_expert(routing.topk_ids, num_experts, down_tile.m, skinny)
-    inner, result = x.new_empty(num_tokens * top_k, gate.shape[0]), x.new_empty(top_k, *x.shape)
+    inner = x.new_empty(num_tokens * top_k, gate.shape[0])
+    result = x.new_empty(top_k, *x.shape)
     x = rounded_input(x, gate)
     packed_grouped_gemm(x, inner, experts, gate, routing, row_tiles, gate_up_tile, is_gate_up=True)
     inner = rounded_input(inner, down)

@@ -32,11 +32,13 @@ def grouped_gemm(
     [top_k, tokens, hidden]. The second must follow the first, which it relies on to have waited
     for the routing. Without `row_tiles`, each pair is a tile of its own.
     """
-    (num_tokens, top_k), out_features = routing.topk_ids.shape, target.shape[-1]
+    num_tokens, top_k = routing.topk_ids.shape
+    out_features = target.shape[-1]
     weight = experts.matrices[0 if is_gate_up else 2][0]
     sample_weight, scales, bits, group_size = storage_of(weight)
     tile_experts, tile_sizes, tile_pairs = row_tiles or (routing.topk_ids, None, None)
-    num_row_tiles, as_columns = tile_experts.numel(), isinstance(weight, Tensor) and tile.m > 1
+    num_row_tiles = tile_experts.numel()
+    as_columns = isinstance(weight, Tensor) and tile.m > 1
     group_m = 1 if row_tiles is None else GROUP_M
     num_programs = ceil_div(num_row_tiles, group_m) * group_m * ceil_div(out_features, tile.n)
     use_pdl = runtime.gpu_properties(source.device).supports_pdl

@@ -75,5 +75,6 @@ def clamped_experts(
     """
     matrices = (gate_up[..., ::2].mT, gate_up[..., 1::2].mT, down.mT)
     addresses = stack_addresses(matrices)
-    aligned, table = not (addresses[::2] % 16).any(), upload(addresses, down.device)
+    aligned = not (addresses[::2] % 16).any()
+    table = upload(addresses, down.device)
     return Experts(router, matrices, table, aligned, rule, all_reduce, gating, biases)

@@ -26,9 +26,11 @@ def packed_grouped_gemm(
     is_gate_up: bool,
 ) -> None:
     """Do as `grouped_gemm` does. `weight` is any expert's gate or down, and has groups."""
-    (num_tokens, top_k), out_features = routing.topk_ids.shape, target.shape[-1]
+    num_tokens, top_k = routing.topk_ids.shape
+    out_features = target.shape[-1]
     tile_experts, tile_sizes, tile_pairs = row_tiles or (routing.topk_ids, None, None)
-    num_row_tiles, group_m = tile_experts.numel(), 1 if row_tiles is None else GROUP_M
+    num_row_tiles = tile_experts.numel()
+    group_m = 1 if row_tiles is None else GROUP_M
     use_pdl = runtime.gpu_properties(source.device).supports_pdl
     _packed_grouped_gemm[(ceil_div(num_row_tiles, group_m) * group_m * out_features // tile.n,)](
         source,

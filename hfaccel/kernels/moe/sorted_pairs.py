@@ -39,7 +39,8 @@ class SortedPairs:
     def multiply_gate_up(self, rows: Tensor, gate: Any, up: Any) -> tuple[Tensor, ...]:
         """Multiply by gate and by up; in one product, if together they make up one tensor."""
         if _share_storage(gate, up):
-            (num_experts, size, hidden_size), strides = gate.shape, gate.stride()
+            num_experts, size, hidden_size = gate.shape
+            strides = gate.stride()
             shape = (num_experts, 2 * size, hidden_size)
             distance = up.storage_offset() - gate.storage_offset()
             if distance == size * strides[1]:

@@ -22,7 +22,8 @@ class ExpertProblem(NamedTuple):
 def one_token_tile(problem: ExpertProblem, gpu: GPUProperties) -> GemmTile:
     """Choose the tile for one token's experts."""
     weight, _, transposed, gated = problem
-    (out_features, in_features), itemsize = weight.shape, storage_of(weight).values.itemsize
+    out_features, in_features = weight.shape
+    itemsize = storage_of(weight).values.itemsize
     if transposed:  # Few programs, each reading 128 bytes of every row, so their loads are staged.
         tile_n, tile_k = (32, 128 // itemsize) if gated else (64, 256 // itemsize)
         return _fitted(GemmTile(gpu.min_dot_rows, tile_n, tile_k, 4, num_stages=4), problem, gpu)
@@ -42,7 +43,9 @@ def one_token_tile(problem: ExpertProblem, gpu: GPUProperties) -> GemmTile:
 
 def grouped_tile(rows: float | None, problem: ExpertProblem, gpu: GPUProperties) -> GemmTile:
     """Choose the tile for `rows` per expert on average; None stands for any prefill."""
-    weight, gated, itemsize = problem.weight, problem.gated, _staged_itemsize(problem, gpu)
+    weight = problem.weight
+    gated = problem.gated
+    itemsize = _staged_itemsize(problem, gpu)
     deepspeed_fp = isinstance(weight, DeepSpeedFPWeight)
     if rows is not None and not gpu.has_fast_dot:
         tile = GemmTile(min(max(next_power_of_two(int(2 * rows)), 2), 16), 64, 64, 4, 1)

@@ -41,7 +41,8 @@ def draw_layout(
 ) -> DrawLayout:
     """`max_threads` is how many the card can keep resident."""
     total = num_rows * vocab_size
-    num_threads, sizes = min(ceil_div(total, 256) * 256, max_threads), [total]
+    num_threads = min(ceil_div(total, 256) * 256, max_threads)
+    sizes = [total]
     while max(sizes) > _MAX_PIECE:
         sizes = [x for n in sizes for x in ((n // 2, n - n // 2) if n > _MAX_PIECE else (n,))]
     # A tensor that is split has first moved the generator as if it were not.
@@ -66,14 +67,17 @@ def philox_noise(
     piece = layout.bounds.searchsorted(firsts, "right") - 1
     table = np.empty((len(rows), 8), np.int64)  # An even width keeps it aligned.
     table[:, 0] = np.uint64(seed).view(np.int64)
-    table[:, 1], table[:, 2] = firsts - layout.bounds[piece], layout.bounds[piece + 1] - firsts
-    table[:, 3], table[:, 4] = offsets + layout.offsets[piece], offsets + layout.offsets[piece + 1]
+    table[:, 1] = firsts - layout.bounds[piece]
+    table[:, 2] = layout.bounds[piece + 1] - firsts
+    table[:, 3] = offsets + layout.offsets[piece]
+    table[:, 4] = offsets + layout.offsets[piece + 1]
     table[:, 5] = layout.num_threads
     if whole is None:
         noise = torch.empty(len(rows), layout.vocab_size, dtype=torch.float32, device=device)
         table[:, 6] = np.arange(len(rows))
     else:
-        noise, table[:, 6] = whole, rows
+        noise = whole
+        table[:, 6] = rows
     _philox_noise[(len(rows), ceil_div(layout.vocab_size, TILE))](
         upload(table, device),
         noise,

@@ -90,7 +90,8 @@ def next_tokens(
     Returns [3, batch]: the tokens, which rows are still unfinished, and which rows had no
     distribution to draw from.
     """
-    num_rows, vocab_size = len(state.unfinished), logits.shape[1]
+    num_rows = len(state.unfinished)
+    vocab_size = logits.shape[1]
     num_groups = ceil_div(vocab_size, GROUP_SIZE)
     top_k = params.top_k if params.top_k < vocab_size else 0
     filtered = noise is not None and (top_k > 0 or params.top_p < 1 or params.min_p > 0)

@@ -93,7 +93,8 @@ class ArcticSparseMoeBlock(nn.Module):
 class ArcticDecoderLayer(GradientCheckpointingLayer):
     def __init__(self, config: ArcticConfig, layer_idx: int) -> None:
         super().__init__()
-        hidden_size, eps = config.hidden_size, config.rms_norm_eps
+        hidden_size = config.hidden_size
+        eps = config.rms_norm_eps
         sparse = (layer_idx + 1) % config.moe_layer_frequency == 0
         self.self_attn = MistralAttention(config, layer_idx)
         self.block_sparse_moe = (ArcticSparseMoeBlock if sparse else ArcticDenseBlock)(config)

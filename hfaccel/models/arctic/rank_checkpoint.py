@@ -28,7 +28,8 @@ def rank_files(folder: Path) -> list[Path]:
 
 class RankCheckpoint:
     def __init__(self, folder: Path, config: Any) -> None:
-        self.config, self.format = config, _read_format(folder)
+        self.config = config
+        self.format = _read_format(folder)
         by_rank: dict[int, dict[str, Tensor]] = {}
         for file in rank_files(folder):
             try:
@@ -58,7 +59,8 @@ class RankCheckpoint:
         return result
 
     def _joined(self, key: str, slices: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
-        config, hidden_size = self.config, self.config.hidden_size
+        config = self.config
+        hidden_size = self.config.hidden_size
         path, _, name = key.removesuffix(".weight").rpartition(".")
         if name in ("ws", "w2s"):
             yield from self._experts(path, name, slices)
@@ -71,7 +73,8 @@ class RankCheckpoint:
             for own, parts in zip(("w1", "w3"), halves, strict=True):
                 yield f"{path}.{own}.weight", torch.cat(parts)
         elif name == "qkv_proj":
-            ranks, num_kv_heads = len(slices), config.num_key_value_heads
+            ranks = len(slices)
+            num_kv_heads = config.num_key_value_heads
             heads = (config.num_attention_heads // ranks, *[max(num_kv_heads // ranks, 1)] * 2)
             sizes = [count * config.head_dim for count in heads]
             thirds = zip(*(x.split(sizes) for x in self._rows(slices)), strict=True)
@@ -82,8 +85,10 @@ class RankCheckpoint:
             yield key, self._rows(slices[:1])[0] if name == "gate" else self._values(slices[0])
 
     def _experts(self, path: str, name: str, slices: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
-        config, bits = self.config, self.format.bits
-        intermediate_size, hidden_size = config.intermediate_size // len(slices), config.hidden_size
+        config = self.config
+        bits = self.format.bits
+        intermediate_size = config.intermediate_size // len(slices)
+        hidden_size = config.hidden_size
         # A rank's values run on unbroken in the whole matrix for this long. Smaller groups, with
         # their scale repeated, can be put in the whole matrix's order.
         roles, runs, run = (
@@ -108,7 +113,8 @@ class RankCheckpoint:
         return decode_reference(self._groups(stored), self.format.bits).flatten()
 
     def _groups(self, stored: Tensor) -> Tensor:
-        bits, size = self.format.bits, self.format.group_size
+        bits = self.format.bits
+        size = self.format.group_size
         if stored.is_floating_point():
             return encode(stored.view(-1, size), bits)
         if stored.shape[-1] != size * bits // 8 + SCALE_BYTES:

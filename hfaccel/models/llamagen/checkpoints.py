@@ -17,7 +17,8 @@ ENCODER_KEYS = r"^(encoder\.|quant_conv\.|quantize\.codebook_used)"
 PIXELS_PER_CODE = 16
 # No weight's shape shows the number of heads. GPT-B, L, XL, XXL, 1B, XXXL, 3B and 7B:
 HEADS_BY_DIM = {768: 12, 1024: 16, 1280: 20, 1536: 24, 2048: 32, 2560: 40, 3200: 32, 4096: 32}
-_GPT_KEY, _VQ_KEY = "tok_embeddings.weight", "quantize.embedding.weight"
+_GPT_KEY = "tok_embeddings.weight"
+_VQ_KEY = "quantize.embedding.weight"
 
 
 def read_gpt(path: str | PathLike, overrides: dict[str, Any]) -> tuple[Weights, dict[str, Any]]:

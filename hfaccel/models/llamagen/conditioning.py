@@ -14,7 +14,8 @@ from torch import Tensor, nn
 class ClassEmbedder(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
-        self.classes, self.has_null = config.num_classes, config.class_dropout_prob > 0
+        self.classes = config.num_classes
+        self.has_null = config.class_dropout_prob > 0
         self.embedding_table = nn.Embedding(self.classes + self.has_null, config.dim)
 
     def forward(
@@ -40,7 +41,8 @@ class CaptionEmbedder(nn.Module):
 
     def __init__(self, config: Any) -> None:
         super().__init__()
-        caption_dim, dim = config.caption_dim, config.dim
+        caption_dim = config.caption_dim
+        dim = config.dim
         self.cap_proj = nn.ModuleDict(
             {"fc1": nn.Linear(caption_dim, dim, bias=False), "fc2": nn.Linear(dim, dim, bias=False)}
         )
@@ -76,6 +78,7 @@ class CaptionEmbedder(nn.Module):
         mask = mask.bool()
         captions = captions.masked_fill(~mask[..., None], 0)
         if guided:
-            captions, mask = torch.cat([captions, null.expand_as(captions)]), mask.repeat(2, 1)
+            captions = torch.cat([captions, null.expand_as(captions)])
+            mask = mask.repeat(2, 1)
         inner = F.gelu(self.cap_proj["fc1"](captions), approximate="tanh")
         return self.cap_proj["fc2"](inner), mask

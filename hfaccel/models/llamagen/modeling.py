@@ -99,7 +99,8 @@ class LlamaGenRotaryEmbedding(nn.Module):
 
     def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
         config = self.config
-        size, side = config.dim // config.n_head, math.isqrt(config.block_size)
+        size = config.dim // config.n_head
+        side = math.isqrt(config.block_size)
         inv_freq = config.rope_base ** (-torch.arange(0, size, 4, device=x.device).float() / size)
         code = position_ids[..., None] - config.cls_token_num
         angles = torch.cat([code // side * inv_freq, code % side * inv_freq], -1)
@@ -111,7 +112,8 @@ class LlamaGenRotaryEmbedding(nn.Module):
 class LlamaGenAttention(nn.Module):
     def __init__(self, config: LlamaGenConfig, layer_idx: int) -> None:
         super().__init__()
-        self.layer_idx, self.head_dim = layer_idx, config.dim // config.n_head
+        self.layer_idx = layer_idx
+        self.head_dim = config.dim // config.n_head
         kv_size = (config.n_kv_head or config.n_head) * self.head_dim
         self.widths = (config.dim, kv_size, kv_size)
         self.wqkv = nn.Linear(config.dim, sum(self.widths), bias=False)
@@ -252,7 +254,9 @@ class LlamaGenForImageGeneration(PreTrainedModel):
 
         `condition` is then the embedding of that last one.
         """
-        cache, embedded, codes = DynamicCache() if cache is None else cache, condition, []
+        cache = DynamicCache() if cache is None else cache
+        embedded = condition
+        codes = []
         if earlier_codes is not None:
             codes = list(earlier_codes.T)
         for index in range(len(codes), self.config.block_size):

@@ -35,8 +35,10 @@ def _norm(channels: int) -> nn.GroupNorm:
 class Residual(nn.Module):
     def __init__(self, in_channels: int, out_channels: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(in_channels), _conv(in_channels, out_channels)
-        self.norm2, self.conv2 = _norm(out_channels), _conv(out_channels, out_channels)
+        self.norm1 = _norm(in_channels)
+        self.conv1 = _conv(in_channels, out_channels)
+        self.norm2 = _norm(out_channels)
+        self.conv2 = _conv(out_channels, out_channels)
         self.nin_shortcut = (
             nn.Identity() if in_channels == out_channels else _conv(in_channels, out_channels, 1)
         )
@@ -83,7 +85,9 @@ class PixelDecoder(nn.Module):
     def __init__(self, config: LlamaGenVQConfig) -> None:
         super().__init__()
         level_channels = [config.ch * multiple for multiple in reversed(config.decoder_ch_mult)]
-        first, last, blocks = level_channels[0], level_channels[-1], config.num_res_blocks + 1
+        first = level_channels[0]
+        last = level_channels[-1]
+        blocks = config.num_res_blocks + 1
         self.conv_in = _conv(config.z_channels, first)
         self.mid = nn.Sequential(
             Residual(first, first), PixelAttention(first), Residual(first, first)
@@ -94,7 +98,8 @@ class PixelDecoder(nn.Module):
             self.conv_blocks.append(
                 Level(level_channels[max(i - 1, 0)], channels, blocks, i == 0, grows)
             )
-        self.norm_out, self.conv_out = _norm(last), _conv(last, 3)
+        self.norm_out = _norm(last)
+        self.conv_out = _conv(last, 3)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.conv_out(F.silu(self.norm_out(self.conv_blocks(self.mid(self.conv_in(x))))))
@@ -121,7 +126,8 @@ class LlamaGenVQModel(PreTrainedModel):
         return checkpoints.build(cls, fields, weights, path)
 
     def forward(self, codes: Tensor) -> Tensor:
-        side, size = math.isqrt(codes.shape[-1]), self.config.codebook_size
+        side = math.isqrt(codes.shape[-1])
+        size = self.config.codebook_size
         if codes.ndim != 2 or side**2 != codes.shape[1]:
             raise ValueError(f"codes is {list(codes.shape)}, not [batch, a square number]")
         if ((codes < 0) | (codes >= size)).any():

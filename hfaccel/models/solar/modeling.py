@@ -126,7 +126,8 @@ class SolarForCausalLM(_SolarTraits, DecoderForCausalLM):
     @functools.wraps(MistralForCausalLM.forward)  # generate() reads the signature.
     def forward(self, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> Any:
         output = MistralForCausalLM.forward(self, *args, return_dict=True, **kwargs)
-        scale, loss = self.config.logit_scale, output.loss
+        scale = self.config.logit_scale
+        loss = output.loss
         logits = output.logits if scale == 1 else output.logits * scale
         if labels is not None:
             loss = self.loss_function(logits, labels, self.config.vocab_size, **kwargs)

@@ -224,7 +224,8 @@ def _read_words(module: Any, args: Any, block: tuple[int, int]) -> PackedWeight 
 
 
 def _dequantize_reference(weight: PackedWeight) -> Tensor:
-    (codes, scales, *zeros), bits = weight.tensors, weight.packing.bits
+    codes, scales, *zeros = weight.tensors
+    bits = weight.packing.bits
     zero: Any = 1 << bits - 1
     if zeros:
         zero = spread_reference(unpack_reference(zeros[0].T, bits).T, weight)

@@ -90,14 +90,16 @@ def is_reordered(module: Any) -> bool | None:
     group_size = module.group_size
     state = (groups.data_ptr(), 0 if groups.is_inference() else groups._version, group_size)
     if _ORDERS.get(groups, (None,))[0] != state:
-        own, plain = groups.cpu(), torch.arange(len(groups), device="cpu") // group_size
+        own = groups.cpu()
+        plain = torch.arange(len(groups), device="cpu") // group_size
         is_valid = own.min() >= 0 and own.max() <= plain[-1]
         _ORDERS[groups] = state, bool((own != plain).any()) if is_valid else None
     return _ORDERS[groups][1]
 
 
 def _dequantize_reference(weight: PackedWeight) -> Tensor:
-    (codes, scales, zeros, *order), (bits, group_size, *_) = weight.tensors, weight.packing
+    codes, scales, zeros, *order = weight.tensors
+    bits, group_size, *_ = weight.packing
     groups = order[0] if order else torch.arange(weight.shape[1], device=codes.device) // group_size
     values = unpack_reference(codes.T, bits).to(scales.dtype)
     return (values - unpack_reference(zeros, bits)[groups].T) * scales[groups].T

@@ -28,7 +28,8 @@ _BIAS = 127
 def stack_of(blocks: Tensor, exponents: Tensor, first_row: int | None = None) -> PackedStack:
     """Describe experts' matrices, or every second row of them from `first_row` on."""
     if first_row is not None:
-        blocks, exponents = blocks[:, first_row::2], exponents[:, first_row::2]
+        blocks = blocks[:, first_row::2]
+        exponents = exponents[:, first_row::2]
     packing = Packing(4, GROUP_SIZE, row_stride=2 * blocks.stride(1))
     if first_row is not None:
         packing = packing._replace(kind="interleaved")

@@ -27,7 +27,8 @@ def extract_attention(context: Context, module: Any, layer_idx: int) -> Attentio
     parts = attention_parts(context, module, layer_idx, KV_CACHE_HOME if kv_scales else None)
     if kv_scales:
         context.kv_scales[layer_idx] = (context.record(kv_scales[0]), context.record(kv_scales[1]))
-    head_dim, window = module.head_dim, family.sliding_window(module)
+    head_dim = module.head_dim
+    window = family.sliding_window(module)
     if window is not None and window < 2:  # Stock's cache then keeps every token.
         raise Unsupported(f"the sliding window is {window}")
     source = _kv_source(context, module) if family.shared_kv else None
@@ -41,7 +42,8 @@ def extract_attention(context: Context, module: Any, layer_idx: int) -> Attentio
     if source is None:
         group, index = context.cache_grouper.add(layer_idx, spec)
     else:
-        group, index = source.cache_group, source.params.layer
+        group = source.cache_group
+        index = source.params.layer
         if context.cache_grouper.groups()[group][0] != spec:
             raise Unsupported("a layer reads KV from another device, or of another shape")
 
@@ -116,7 +118,8 @@ def kv_spec(context: Context, num_kv_heads: int, head_dim: int, window: int | No
 
 def rope_pairs(context: Context, layer_idx: int, head_dim: int) -> slice:
     """Give a layer its pairs in `BatchInfo.cos_sin`. Some families have a RoPE per layer type."""
-    rotary, by_type = context.rotary, context.rope_pairs
+    rotary = context.rotary
+    by_type = context.rope_pairs
     kind = context.config.layer_types[layer_idx] if isinstance(rotary.rope_type, dict) else None
     if kind not in by_type:
         inv_freq = getattr(rotary, f"{kind}_inv_freq" if kind else "inv_freq", None)
@@ -150,15 +153,18 @@ def _count_heads(
 ) -> tuple[int, int]:
     """Return this rank's numbers of query heads and KV heads."""
     check_head_dim(head_dim := module.head_dim)
-    family, sizes = context.family, [linear.out_features / head_dim for linear in inputs]
+    family = context.family
+    sizes = [linear.out_features / head_dim for linear in inputs]
     if family.joined_qkv:
-        queries, keys = context.config.num_attention_heads, module.num_key_value_heads
+        queries = context.config.num_attention_heads
+        keys = module.num_key_value_heads
         check_fit(sizes == [queries + 2 * keys])
     else:
         queries = sizes[0] / 2 if family.gated_attention else sizes[0]
         keys = source.inputs[1].out_features / head_dim if source else sizes[1]
         check_fit(len(set(sizes[1:])) <= 1)
-    group_size, whole = module.num_key_value_groups, queries % 1 == keys % 1 == 0
+    group_size = module.num_key_value_groups
+    whole = queries % 1 == keys % 1 == 0
     whole &= min(queries, keys) >= 1
     # A rank has whole groups of query heads, or part of one with its KV head.
     grouped = whole and (queries == keys * group_size or (keys == 1 and group_size % queries == 0))

@@ -36,7 +36,8 @@ class Context:
     def __init__(
         self, decoder: Any, family: Family, ranks: Ranks, autocast: torch.dtype | None
     ) -> None:
-        self.family, self.ranks = family, ranks
+        self.family = family
+        self.ranks = ranks
         self.config = decoder.config  # A script may have given the outer model another.
         self.dtype = next(x.dtype for x in decoder.parameters() if x.is_floating_point())
         self.compute_dtype = autocast or self.dtype
@@ -52,7 +53,8 @@ class Context:
         self.rounds_kv = False
         self.packed_modules: set[nn.Module] = set()  # Those whose packed weights are read.
         self.notes: tuple[str, ...] = ()
-        self.cache_grouper, self.state_grouper = Grouper[CacheSpec](), Grouper[StateSpec]()
+        self.cache_grouper = Grouper[CacheSpec]()
+        self.state_grouper = Grouper[StateSpec]()
         self.rotary: Any = None  # The module.
         self.rope_pairs: dict[str | None, slice] = {}  # By layer type; see `RotarySpec`.
         # By layer type, the attention whose KV later layers read.

@@ -18,8 +18,10 @@ MAX_HEAD_DIM = 256
 
 
 def extract_delta_rule(context: Context, module: Any, layer_idx: int) -> DeltaRule:
-    parts, names = context.children(module, "GatedDeltaNet"), context.family.delta_rule_inputs
-    conv, norm = parts["conv1d"], parts["norm"]
+    parts = context.children(module, "GatedDeltaNet")
+    names = context.family.delta_rule_inputs
+    conv = parts["conv1d"]
+    norm = parts["norm"]
     context.children(norm, "RMSNormGated")
     if module.layer_idx != layer_idx:
         raise Unsupported("the layers have been reordered")
@@ -52,7 +54,9 @@ def _fits(rule: DeltaRule, module: Any) -> bool:
     num_heads, num_value_heads, key_dim, value_dim, conv_size = rule.shape[:5]
     if min(rule.shape[:5]) < 1 or num_value_heads % num_heads:
         return False
-    keys, values, params = num_heads * key_dim, rule.output_size, rule.params
+    keys = num_heads * key_dim
+    values = rule.output_size
+    params = rule.params
     sizes = [2 * keys + values, values, num_value_heads, num_value_heads]
     if len(rule.inputs) == 2:
         sizes = [sum(sizes[:2]), sum(sizes[2:])]

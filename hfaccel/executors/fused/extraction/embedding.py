@@ -52,7 +52,8 @@ def extract_layer_inputs(
     if not (context.family.layer_inputs and decoder.hidden_size_per_layer_input):
         check_fit(not gates)
         return None
-    size, module = decoder.hidden_size_per_layer_input, decoder.embed_tokens_per_layer
+    size = decoder.hidden_size_per_layer_input
+    module = decoder.embed_tokens_per_layer
     shape = (count_tokens(context, module), len(layers) * size)
     with context.outside_graphs():
         second = extract_embedding(context, module, shape)

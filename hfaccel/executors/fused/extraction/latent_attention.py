@@ -16,9 +16,12 @@ from hfaccel.kernels.latent_attention.tiles import LARGEST_DIMS, kernels_fit
 
 
 def extract_latent_attention(context: Context, module: Any, layer_idx: int) -> LatentAttention:
-    parts, family = attention_parts(context, module, layer_idx), context.family
-    latent_dim, rope_dim = module.kv_lora_rank, module.qk_rope_head_dim
-    nope_dim, value_dim = module.qk_nope_head_dim, module.v_head_dim
+    parts = attention_parts(context, module, layer_idx)
+    family = context.family
+    latent_dim = module.kv_lora_rank
+    rope_dim = module.qk_rope_head_dim
+    nope_dim = module.qk_nope_head_dim
+    value_dim = module.v_head_dim
     check_fit(min(latent_dim, rope_dim, nope_dim, value_dim) > 0)
 
     query_expansion = None

@@ -35,7 +35,8 @@ _LORA_CLASSES = {
 
 
 def extract_linear(context: Context, module: Any) -> Linear:
-    cls, shard = type(module), None
+    cls = type(module)
+    shard = None
     if (cls.__module__, cls.__name__) in _LORA_CLASSES:
         return _extract_lora_linear(context, module)
     if cls is not nn.Linear or call_alteration(module):
@@ -51,7 +52,8 @@ def extract_linear(context: Context, module: Any) -> Linear:
     if weight is None:
         shape = (local(module.weight) if shard else module.weight).shape
         return opaque_linear(context, module, tuple(shape))
-    bias, all_reduce = local(parameter(module, "bias")), extract_all_reduce(context, shard)
+    bias = local(parameter(module, "bias"))
+    all_reduce = extract_all_reduce(context, shard)
     if all_reduce and all_reduce.group.rank():
         bias = None  # The sum needs it once.
     context.graph_key.append(bias is None)
@@ -62,7 +64,9 @@ def extract_linear(context: Context, module: Any) -> Linear:
 
 def halves_of(linear: Linear) -> tuple[Linear, Linear] | None:
     """View a linear as two that each have half of its outputs, unless it is opaque or packed."""
-    weight, bias, half = linear.weight, linear.bias, linear.out_features // 2
+    weight = linear.weight
+    bias = linear.bias
+    half = linear.out_features // 2
     if isinstance(weight, OpaqueModule | PackedWeight):
         return None
     first, second = (
@@ -112,7 +116,8 @@ def _extract_lora_linear(context: Context, module: Any) -> Linear:
 
 
 def _extract_adapter(context: Context, module: Any, name: str) -> Lora:
-    dropout, linears = module.lora_dropout[name], (module.lora_A[name], module.lora_B[name])
+    dropout = module.lora_dropout[name]
+    linears = (module.lora_A[name], module.lora_B[name])
     if dropout.training and getattr(dropout, "p", 0):
         raise Unsupported(f"`lora_dropout` is active; {END_DROPOUT}")
     for part in (dropout, *linears):

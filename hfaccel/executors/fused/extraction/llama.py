@@ -44,12 +44,14 @@ def top_modules(context: Context, model: Any) -> TopModules:
 
 
 def extract_layer(context: Context, module: Any, layer_idx: int) -> Layer:
-    parts, family = context.children(module, "DecoderLayer"), context.family
+    parts = context.children(module, "DecoderLayer")
+    family = context.family
     for name in family.dropouts:
         check_no_dropout(context, parts[name])
     mlp, moe = _extract_feed_forward(context, parts)
     mixer = _extract_mixer(context, module, parts, layer_idx)
-    scale, skips = family.residual_scale(module), family.skips(module)
+    scale = family.residual_scale(module)
+    skips = family.skips(module)
     context.graph_key += (scale, skips)
     if mlp and scale != 1:
         mixer = mixer._replace(output=mixer.output._replace(scale=scale))
@@ -77,11 +79,13 @@ def _extract_mixer(context: Context, layer: Any, parts: dict[str, Any], layer_id
     family = context.family
     if family.delta_rule_inputs and _layer_type(context, layer, layer_idx) == "linear_attention":
         module = parts["linear_attn"]
-        core, output = extract_delta_rule(context, module, layer_idx), module.out_proj
+        core = extract_delta_rule(context, module, layer_idx)
+        output = module.out_proj
     else:
         module = parts["self_attn"]
         extract = extract_latent_attention if family.latent_attention else extract_attention
-        core, output = extract(context, module, layer_idx), module.o_proj
+        core = extract(context, module, layer_idx)
+        output = module.o_proj
     norm, post_norm = (optional_norm(context, parts, name) for name in family.norms[:2])
     return Mixer(norm, core, extract_linear(context, output), post_norm)
 

@@ -47,7 +47,9 @@ def extract_model(
     model: Any, ranks: Ranks, autocast: torch.dtype | None, with_head: bool
 ) -> ModelSpec:
     """Describe the model for the decoder. Raises Unsupported for what that would not reproduce."""
-    (family, _), wrapper, decoder = family_of(model), wrapper_of(model), decoder_of(model)
+    family, _ = family_of(model)
+    wrapper = wrapper_of(model)
+    decoder = decoder_of(model)
     context = Context(decoder, family, ranks, autocast)
     if part := family.uncovered(decoder):
         raise Unsupported(f"there is no fused decoder for {part}")
@@ -56,7 +58,8 @@ def extract_model(
     if wrapper:
         _check_wrapper(context, model, wrapper)
     naming = llamagen if family.task == "ForImageGeneration" else llama
-    modules, config = naming.top_modules(context, model), context.config
+    modules = naming.top_modules(context, model)
+    config = context.config
     context.children(modules.rotary, "RotaryEmbedding")
     context.rotary = modules.rotary
     count = None if family.runs_every_layer else config.num_hidden_layers
@@ -163,7 +166,8 @@ def _guard_skipped_code(context: Context) -> Guard:
 
 
 def _check_config(context: Context) -> None:
-    dtype, config = context.dtype, context.config
+    dtype = context.dtype
+    config = context.config
     if dtype not in DTYPES:
         raise Unsupported(f"the weights are {dtype}")
     if context.compute_dtype != dtype != torch.float32:
@@ -178,7 +182,8 @@ def _check_config(context: Context) -> None:
 
 def _check_wrapper(context: Context, model: Any, wrapper: Wrapper) -> None:
     """Check the module between a vision-language model and its decoder."""
-    base, cls = model.model, type(model.model)
+    base = model.model
+    cls = type(model.model)
     if not wrapper.defines(cls, "Model") or is_foreign(cls.forward):
         raise Unsupported(f"{wrapper.name}Model has been replaced")
     context.stand_in_for(base)

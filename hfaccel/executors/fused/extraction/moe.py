@@ -67,7 +67,8 @@ def extract_moe(context: Context, block: Any, norm: RMSNorm | None) -> MoE:
     parts = context.children(block, "SparseMoeBlock", mxfp4_hub.HOME if has_hub_experts else None)
     if block.training and getattr(block, "jitter_noise", 0):
         raise Unsupported("router jitter is active; call model.eval()")
-    router, experts = _extract_router(context, parts[family.router], parts["experts"]), None
+    router = _extract_router(context, parts[family.router], parts["experts"])
+    experts = None
     # Stock gives a router other shapes than it gives a projection.
     if router and not isinstance(router.weight, OpaqueModule):
         rule = _checked_rule(context, family.routing(block), router.out_features)
@@ -116,7 +117,8 @@ def _extract_router(context: Context, module: Any, experts: Any) -> Linear | Non
     if not context.is_stock(module, "TopKRouter") or instance_forward(module) is not None:
         return None
     context.stand_in_for(module)
-    family, dtype = context.family, context.compute_dtype
+    family = context.family
+    dtype = context.compute_dtype
     if family.fp32_router:
         weight = extract_small_tensor(context, module.weight)
         return Linear(weight, None, torch.float32 if dtype == context.dtype else dtype)
@@ -165,7 +167,8 @@ def _gated_experts(
     if weights is None:
         return None
     matrices, addresses, all_reduce = weights
-    aligned, table = not (addresses[:3] % 16).any(), upload(addresses, context.device)
+    aligned = not (addresses[:3] % 16).any()
+    table = upload(addresses, context.device)
     return Experts(router, matrices, table, aligned, rule, all_reduce, activation=activation)
 
 
@@ -202,7 +205,8 @@ def _separate_experts(context: Context, modules: list[list[Any]]) -> _ExpertWeig
     if any(isinstance(matrix, PackedWeight) for role in matrices for matrix in role):
         return _packed_experts(context, matrices)
     stored = [[storage_of(matrix) for matrix in role] for role in matrices]
-    gates_and_ups, downs = stored[0] + stored[1], stored[2]
+    gates_and_ups = stored[0] + stored[1]
+    downs = stored[2]
     if any(len({(x.kind, x.values.shape) for x in half}) > 1 for half in (gates_and_ups, downs)):
         return None
     all_reduces = {x.all_reduce for x in roles[2] if x}

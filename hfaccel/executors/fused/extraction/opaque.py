@@ -29,7 +29,8 @@ def extract_opaque(
     check_callable(module)
     state = state_of(module)
     context.num_opaque_modules += 1
-    is_independent, batch_shape = treats_tokens_independently(context, module), context.batch_shape
+    is_independent = treats_tokens_independently(context, module)
+    batch_shape = context.batch_shape
     context.tokens_are_independent &= is_independent
     if not (state is not None and is_independent and can_be_captured(module, context.device)):
         context.prevent_graphs(_why_called(context, module))
@@ -41,7 +42,8 @@ def extract_opaque(
             context.record(leaf)
         else:
             context.graph_key.append(leaf)
-    dtype, is_autocast = context.compute_dtype, context.compute_dtype != context.dtype
+    dtype = context.compute_dtype
+    is_autocast = context.compute_dtype != context.dtype
     output_dtype = context.dtype if is_embedding else dtype
 
     def function(x: Tensor) -> Tensor:

@@ -23,7 +23,8 @@ from hfaccel.quantization.packed import prefers_own_forward, read_packed
 
 def extract_packed(context: Context, module: Any) -> Linear | None:
     """Return the layer with its weight in place, or None if it has to be called."""
-    weight, dtype = None if has_hooks(module) else read_packed(module), context.compute_dtype
+    weight = None if has_hooks(module) else read_packed(module)
+    dtype = context.compute_dtype
     if (
         weight is None
         or weight.device != context.device

@@ -54,7 +54,8 @@ def extract_mlp(
 
 def mlp_modules(context: Context, module: Any) -> tuple[list[Any], Activation]:
     """Return an MLP's gate, up and down modules, of which the first two may be one."""
-    parts, family = context.children(module, "MLP"), context.family
+    parts = context.children(module, "MLP")
+    family = context.family
     liger = liger_layer_of(module)
     linears = [parts[name] for name in (liger.linears if liger else family.mlp_linears)]
     return linears, activation_in(context, module, family.activation)

@@ -43,7 +43,8 @@ def is_known_peft_module(module: nn.Module) -> bool:
 
 def _is_token_wise(context: Context, module: Any) -> bool:
     """Judge the module's own code, without its children's."""
-    cls, package = type(module), package_of(type(module))
+    cls = type(module)
+    package = package_of(type(module))
     if is_foreign(cls.forward) and not home_of(cls.forward).startswith(f"{package}."):
         return False
     if cls in (nn.Linear, nn.Embedding) or context.family.defines(cls, "ScaledWordEmbedding"):

@@ -43,7 +43,8 @@ def _launch(
     scales: Tensor | None,
 ) -> None:
     assert weight.activations
-    size, use_pdl = next_power_of_two(x.shape[1]), runtime.gpu_properties(x.device).supports_pdl
+    size = next_power_of_two(x.shape[1])
+    use_pdl = runtime.gpu_properties(x.device).supports_pdl
     _quantize_activations[(len(x),)](
         x,
         weight.input_scale,

@@ -34,10 +34,8 @@ def eight_bit_gemm(
     num_rows, in_features = codes.shape
     weights: list[Any] = [linear.weight for linear in linears]
     epilogue, plan = prepare_epilogue(codes, linears, tile.split_k, lora_hidden, activation, add_to)
-    output_tiles, use_pdl = (
-        plan.output_tiles(tile.n),
-        runtime.gpu_properties(codes.device).supports_pdl,
-    )
+    output_tiles = plan.output_tiles(tile.n)
+    use_pdl = runtime.gpu_properties(codes.device).supports_pdl
     _eight_bit_gemm[(output_tiles * ceil_div(num_rows, tile.m), 1, tile.split_k)](
         codes,
         scales,

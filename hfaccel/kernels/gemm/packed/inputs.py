@@ -15,7 +15,8 @@ from hfaccel.kernels.runtime import ceil_div, jit, pdl_wait, tl
 
 
 def arrange_inputs(x: Tensor) -> Tensor:
-    (num_rows, in_features), use_pdl = x.shape, runtime.gpu_properties(x.device).supports_pdl
+    num_rows, in_features = x.shape
+    use_pdl = runtime.gpu_properties(x.device).supports_pdl
     arranged = x.new_empty(ceil_div(num_rows, 8), ceil_div(in_features, 128), 1024)
     _arrange_inputs[arranged.shape[:2]](
         x,

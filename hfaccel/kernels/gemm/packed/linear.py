@@ -29,7 +29,8 @@ def choose_tile(
     Unless `skinny`, the tile is one for many rows.
     """
     weights: list[Any] = [linear.weight for linear in linears]
-    first, dtype = weights[0], linears[0].dtype
+    first = weights[0]
+    dtype = linears[0].dtype
     if not all(
         isinstance(weight, PackedWeight) and weight.kind == first.kind for weight in weights
     ):
@@ -74,7 +75,8 @@ def packed_linear(x: Tensor, weight: PackedWeight, bias: Tensor | None, skinny: 
     """Do as `packed_reference` does, in the fastest way. Many rows are summed in torch's order."""
     if x.dtype not in HALF_DTYPES or not len(x):
         return packed_reference(x, weight, bias)
-    x, linears = x.contiguous(), [Linear(weight, bias, x.dtype)]
+    x = x.contiguous()
+    linears = [Linear(weight, bias, x.dtype)]
     tile = choose_tile(x, linears, skinny, False, False)
     if tile and not isinstance(tile, Segments):
         return packed_gemm(x, linears, tile)[0]

@@ -30,7 +30,8 @@ def packed_skinny_gemm(
     num_rows, in_features = x.shape
     weights: list[Any] = [linear.weight for linear in linears]
     epilogue, plan = prepare_epilogue(x, linears, 1, lora_hidden, activation, add_to)
-    format, packing = weights[0].format, weights[0].packing
+    format = weights[0].format
+    packing = weights[0].packing
     use_pdl = runtime.gpu_properties(x.device).supports_pdl
     is_arranged = tile.m > 8
     # The rows come first, so that programs which share weights run together.
