@@ -3,11 +3,14 @@
 python examples/captions.py FOLDER ANSWERS.jsonl [QUESTION [MODEL]]
 """
 
+import itertools
 import json
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 from tqdm import tqdm
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -18,11 +21,25 @@ BATCH_SIZE = 32
 MAX_NEW_TOKENS = 256
 
 
-def read(file: Path) -> Image.Image:
-    """Return the picture as a viewer shows it: upright, and on white where it is transparent."""
-    with Image.open(file) as stored:
-        picture = ImageOps.exif_transpose(stored).convert("RGBA")
-    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+def as_viewed(page: Image.Image) -> Image.Image:
+    """Return it upright, and on white where it is transparent."""
+    page = ImageOps.exif_transpose(page)
+    if page.mode.startswith("I;16"):  # Converting would clip it.
+        page = page.convert("I").point(lambda level: level / 257).convert("L")
+    white = Image.new("RGBA", page.size, "white")
+    return Image.alpha_composite(white, page.convert("RGBA")).convert("RGB")
+
+
+def pages_of(files: Iterable[Path], answers: TextIO) -> Iterator[tuple[dict, Image.Image]]:
+    """Yield each with the start of its answer. A file that cannot be read gets an error there."""
+    for file in files:
+        try:
+            with Image.open(file) as stored:
+                pages = ImageSequence.Iterator(stored) if stored.format == "TIFF" else [stored]
+                for number, page in enumerate(pages, 1):
+                    yield {"file": file.name, "page": number}, as_viewed(page)
+        except (OSError, Image.DecompressionBombError) as error:
+            print(json.dumps({"file": file.name, "error": str(error)}), file=answers)
 
 
 def main(
@@ -34,7 +51,7 @@ def main(
     files = sorted(x for x in Path(folder).iterdir() if x.suffix.lower() in SUFFIXES)
     if not files:
         sys.exit(f"{folder} has no images ({', '.join(sorted(SUFFIXES))})")
-    with Path(target).open("x") as answers, tqdm(total=len(files), unit="image") as progress:
+    with Path(target).open("x") as answers:
         model = hfaccel.patch(AutoModelForImageTextToText.from_pretrained(name, device_map="auto"))
         processor = AutoProcessor.from_pretrained(name)
         processor.tokenizer.padding_side = "left"
@@ -58,19 +75,12 @@ def main(
                 ids[:, inputs.input_ids.shape[1] :], skip_special_tokens=True
             )
 
-        for begin in range(0, len(files), BATCH_SIZE):
-            batch = files[begin : begin + BATCH_SIZE]
-            pictures = {}
-            for file in batch:
-                try:
-                    pictures[file.name] = read(file)
-                except (OSError, Image.DecompressionBombError) as error:
-                    print(json.dumps({"file": file.name, "error": str(error)}), file=answers)
-            texts = ask(list(pictures.values())) if pictures else []
-            for file_name, text in zip(pictures, texts, strict=True):
-                print(json.dumps({"file": file_name, "text": text.strip()}), file=answers)
+        pages = pages_of(tqdm(files, unit="file"), answers)
+        while batch := list(itertools.islice(pages, BATCH_SIZE)):
+            texts = ask([picture for _, picture in batch])
+            for (place, _), text in zip(batch, texts, strict=True):
+                print(json.dumps(place | {"text": text.strip()}), file=answers)
             answers.flush()
-            progress.update(len(batch))
     print(hfaccel.report(model))
 
 

@@ -29,8 +29,17 @@ def read_images(paths: Sequence[Path]) -> list[Image.Image]:
     images = []
     for path in paths:
         with explained(f"cannot read {str(path)!r}"), Image.open(path) as image:
-            images.append(ImageOps.exif_transpose(image).convert("RGB"))  # Upright, as viewed.
+            images.append(_as_viewed(image))
     return images
+
+
+def _as_viewed(image: Image.Image) -> Image.Image:
+    """Return it upright, and on white where it is transparent."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Converting would clip it.
+        image = image.convert("I").point(lambda level: level / 257).convert("L")
+    white = Image.new("RGBA", image.size, "white")
+    return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
 
 
 def read_prompts(path: Path) -> list[str]:
