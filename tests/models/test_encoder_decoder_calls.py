@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import hfaccel
+from tests.contract.test_encoder_decoders import audio, whisper
 from tests.helpers.encoder_decoders import encoder_decoder, sources
 from tests.helpers.pairs import DEVICE, Pair, assert_same, generate, rng_state
 
@@ -90,3 +91,16 @@ def test_a_random_call(seed):
 
     assert_same(outcome(pair.fast), outcome(pair.stock))
     assert hfaccel.report(pair.fast).accelerated or options.get("use_cache") is False
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="torch.ao has only kernels for a CPU")
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_an_encoder_that_scales_by_its_batch_reads_each_batch_anew():
+    def scenario(model):
+        torch.manual_seed(1)
+        fallback = {"temperature": (0.0, 0.4, 0.8), "logprob_threshold": -1.5}
+        clips = audio(310, 170, 250)
+        return model.generate(**clips, max_new_tokens=12, return_timestamps=True, **fallback)
+
+    stock, fast = (torch.ao.quantization.quantize_dynamic(whisper()).eval() for _ in range(2))
+    assert_same(scenario(hfaccel.patch(fast)), scenario(stock))

@@ -1,5 +1,6 @@
 """Prompts with images go through hfaccel's prefill: packed, shared, in waves and cached."""
 
+import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, wraps
@@ -284,7 +285,8 @@ def tower_inputs(monkeypatch):
     def counting(model, method):
         @wraps(method)
         def get_features(*args, **kwargs):
-            counts.append((args[0] if args else kwargs["pixel_values"]).numel())
+            named = kwargs.get("pixel_values", kwargs.get("pixel_values_videos"))
+            counts.append((args[0] if args else named).numel())
             return method(*args, **kwargs)
 
         return in_parts(model, get_features)
@@ -301,11 +303,87 @@ def test_the_tower_gets_each_distinct_image_once_and_in_parts(kind, tower_inputs
     pixels[7] = pixels[0].flip(0)
     monkeypatch.setattr(towers, "MAX_PIXEL_VALUES", 3 * pixels.shape[1])
     check_scenario(pair_of(kind), partial(generate, **inputs, **OPTIONS, **WITH_LOGITS))
-    assert [x // pixels.shape[1] for x in tower_inputs] == [1, 3, 2, 1]
+    assert [x // pixels.shape[1] for x in tower_inputs] == [3, 3, 1]
     tower_inputs.clear()
     samples = {"do_sample": True, "num_return_sequences": 2}
     check_scenario(pair_of(kind), partial(generate, **inputs, **OPTIONS, **samples))
     assert sum(tower_inputs) == 7 * pixels.shape[1]
+
+
+@pytest.mark.parametrize("kind", ["smolvlm", "idefics3"])
+def test_rows_of_several_images_share_them_and_drop_their_blank_ones(kind, tower_inputs):
+    one = image_prompts(kind, 24, 24, 24)
+    first, second, third = one["pixel_values"][:, 0]
+    blank = torch.zeros_like(first)
+    images = [(first, second), (first, third), (second, blank), (blank, blank)]
+    with_image = one["input_ids"][0]
+    words = with_image.masked_fill(with_image == IMAGE_TOKEN, 9)
+    ids = [torch.cat([words if x is blank else with_image for x in row]) for row in images]
+    pixels = torch.stack([*map(torch.stack, images)])
+    options = {"input_ids": torch.stack(ids), "pixel_values": pixels} | OPTIONS | WITH_LOGITS
+    options["attention_mask"] = torch.ones_like(options["input_ids"])
+    check_scenario(pair_of(kind), partial(generate, **options))
+    assert tower_inputs == [3 * first.numel()]
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "gemma4_unified"])
+def test_gemma_4s_tower_gets_a_video_once(kind, tower_inputs):
+    inputs = image_prompts(kind, 24, 24)  # These become the two frames.
+    ids = inputs["input_ids"].view(1, -1).repeat(3, 1)
+    pair = pair_of(kind)
+    for model in pair:
+        model.config.video_token_id = IMAGE_TOKEN + 1
+    frames = inputs["pixel_values"].repeat(3, 1, 1)
+    places = inputs["image_position_ids"].repeat(3, 1, 1)
+    options = {
+        "input_ids": ids + (ids == IMAGE_TOKEN),
+        "attention_mask": torch.ones_like(ids),
+        "mm_token_type_ids": 2 * (ids == IMAGE_TOKEN),
+    }
+    if "num_frames_per_video" in inspect.signature(pair.stock.model.forward).parameters:
+        options["num_frames_per_video"] = torch.full((3,), 2, device=DEVICE)
+    else:
+        frames, places = (x.unflatten(0, (3, 2)) for x in (frames, places))
+    options |= {"pixel_values_videos": frames, "video_position_ids": places}
+    check_scenario(pair, partial(generate, **options, **OPTIONS, **WITH_LOGITS))
+    assert tower_inputs == [inputs["pixel_values"].numel()]
+
+
+def test_mistral_3s_images_of_one_token():
+    icon = torch.randn(1, 3, 8, 8, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+    inputs = text_prompts(9, 9)
+    inputs["input_ids"][:, 2] = IMAGE_TOKEN
+    inputs["pixel_values"] = icon.repeat(2, 1, 1, 1)
+    inputs["image_sizes"] = torch.full((2, 2), 8, device=DEVICE)
+    check(pair_of("mistral3"), **inputs, **OPTIONS)
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize("change", ["torch.ao", "class's forward"])
+def test_a_tower_that_reads_its_whole_batch_gets_it(change, monkeypatch):
+    if change == "torch.ao" and DEVICE.type != "cpu":
+        pytest.skip("it has only kernels for a CPU")
+    pair = pair_of("llava")
+    projector = type(pair.stock.model.multi_modal_projector)
+    if change == "torch.ao":
+        for model in pair:
+            own = model.model.multi_modal_projector
+            torch.ao.quantization.quantize_dynamic(own, inplace=True).eval()
+        monkeypatch.setattr(towers, "MAX_PIXEL_VALUES", 1)
+    else:
+        forward = projector.forward
+        monkeypatch.setattr(projector, "forward", lambda self, x: forward(self, x - x.mean(0)))
+    inputs = image_prompts("llava", 24, 24, 24)
+    inputs["pixel_values"][1] = inputs["pixel_values"][0]
+    check_scenario(pair, partial(generate, **inputs, **OPTIONS, **WITH_LOGITS))
+
+
+def test_a_tower_with_lora_still_gets_each_image_once(tower_inputs):
+    inputs = image_prompts("llava", 24, 24)
+    inputs["pixel_values"][1] = inputs["pixel_values"][0]
+    pair = Pair(*map(add_lora, pair_of("llava")))
+    check_scenario(pair, partial(generate, **inputs, **OPTIONS, **WITH_LOGITS))
+    assert tower_inputs == [inputs["pixel_values"][0].numel()]
 
 
 @pytest.mark.exhaustive

@@ -16,12 +16,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from hfaccel.guards import guard_for
-from hfaccel.inspection import MODULE_METHODS, call_alteration, has_global_hooks
 from hfaccel.patches.compat.stock_code import runs_user_code
 from hfaccel.patches.model.kept import Look
 from hfaccel.patches.model.overrides import overridden
 from hfaccel.patches.model.path_to_model import path_to_model
+from hfaccel.patches.model.purity import are_pure
 
 _LAYER_OUTPUTS = ("attentions", "hidden_states")
 # The encoder ignores the mask, which spans the whole audio.
@@ -123,11 +122,7 @@ class _Windows:
     @cached_property
     def _is_pure(self) -> bool:
         """Whether the encoder gives the same for the same row, unseen, until the call ends."""
-        modules = list(self._encoder.modules())
-        if has_global_hooks() or any(x.training or call_alteration(x) for x in modules):
-            return False
-        classes = dict.fromkeys(map(type, modules))
-        if guard_for(tuple((cls, MODULE_METHODS) for cls in classes)).replaced:
+        if not are_pure(list(self._encoder.modules())):
             return False
         listed = (x if isinstance(x, list) else [x] for x in self._arguments)
         callbacks = [x for own in listed for x in own if _is_users_callback(x, self._model)]

@@ -41,18 +41,31 @@ def is_known_peft_module(module: nn.Module) -> bool:
     return is_known or cls.__name__ == "BufferDict"
 
 
+def scales_by_batch(module: Any) -> bool:
+    """Whether it quantises its input in a way that depends on all the tokens."""
+    if type(module).__module__.startswith("torch.ao."):
+        return True
+    if type(module).__name__ == "Linear8bitLt":  # It chooses its outliers over the whole batch.
+        return bool(module.state.threshold)
+    weight = local(module._parameters.get("weight"))
+    activations = getattr(weight, "act_quant_kwargs", None)  # torchao's.
+    granularity = type(getattr(activations, "granularity", None)).__name__
+    return activations is not None and granularity != "PerRow"
+
+
 def _is_token_wise(context: Context, module: Any) -> bool:
     """Judge the module's own code, without its children's."""
     cls = type(module)
     package = package_of(type(module))
     if is_foreign(cls.forward) and not home_of(cls.forward).startswith(f"{package}."):
         return False
+    if scales_by_batch(module):
+        return False
     if cls in (nn.Linear, nn.Embedding) or context.family.defines(cls, "ScaledWordEmbedding"):
-        return _quantizes_by_token(local(module.weight))
+        weight_class = type(local(module.weight))
+        return weight_class in (Tensor, nn.Parameter) or package_of(weight_class) == "torchao"
     if package == "bitsandbytes":
-        if cls.__name__ == "Linear8bitLt":  # It chooses its outliers over the whole batch.
-            return not module.state.threshold
-        return cls.__name__ == "Linear4bit"
+        return cls.__name__ in ("Linear4bit", "Linear8bitLt")
     if cls.__module__ == finegrained_fp8.HOME:  # A scale is a token's own, or is calibrated.
         return cls.__name__ in ("FP8Linear", "FP8Experts")
     if package == "peft":
@@ -61,12 +74,3 @@ def _is_token_wise(context: Context, module: Any) -> bool:
         return True
     is_stock = any(context.family.defines(cls, part) for part in _FAMILY_PARTS)
     return is_stock or cls in _PLAIN_CLASSES or package in ("gptqmodel", "deepspeed")
-
-
-def _quantizes_by_token(weight: Tensor) -> bool:
-    """Whether the weight's class leaves activations alone, or scales each token by itself."""
-    if package_of(type(weight)) == "torchao":
-        activations = getattr(weight, "act_quant_kwargs", None)
-        granularity = type(getattr(activations, "granularity", None)).__name__
-        return activations is None or granularity == "PerRow"
-    return type(weight) in (Tensor, nn.Parameter)
