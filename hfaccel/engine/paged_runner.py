@@ -139,7 +139,7 @@ class PagedRunner(Runner):
         inputs = GraphInputs(shape, packed, cos_sin[step.number], buffers)
         return self._logits_of(batch, inputs, tokens.shape[:2])
 
-    def run_trees(self, step: Step, trees: Trees) -> TreeOutput:
+    def run_trees(self, step: Step, trees: Trees) -> TreeOutput | None:
         executor = self.executor
         batch = step.decodes
         assert batch is not None
@@ -165,7 +165,11 @@ class PagedRunner(Runner):
         max_keys = step_graph.padded_keys(executor, least_lens + MAX_REACH)
         shape = GraphShape(Phase.VERIFY, num_padded, shares, max_keys, has_trees=True)
         inputs = GraphInputs(shape, self._packed(nodes.tokens[None]), cos_sin, metadata, trees)
-        return TreeOutput(self._logits_of(batch, inputs, (1, count))[0], states)
+        logits = self._logits_of(batch, inputs, (1, count))[0]
+        # Outside graphs the references only mask the other nodes, which does not stop a NaN.
+        if executor.pads_keys and not self.uses_graphs and logits.isnan().any():
+            return None
+        return TreeOutput(logits, states)
 
     def draft_costs(self) -> costs.DraftCosts | None:
         return costs.draft_costs(self.executor, self.uses_graphs)

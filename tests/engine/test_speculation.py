@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import hfaccel
+from hfaccel.engine import graph_capture
 from hfaccel.engine.drafts import forest
 from hfaccel.engine.drafts.costs import DraftCosts
 from hfaccel.engine.drafts.repeats import Acceptance, Repeats
@@ -16,15 +17,18 @@ from hfaccel.engine.engine import Engine
 from hfaccel.engine.sequence import Request, Sequence
 from hfaccel.engine.usage import Usage
 from hfaccel.executors.fused import bits
+from hfaccel.kernels import backend
 from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.changes import FOLLOWED, LEFT_TO_STOCK, calling
 from tests.helpers.models import RETURNED, TINY
 from tests.helpers.pairs import (
     DEVICE,
+    VOCAB_SIZE,
     WITH_LOGITS,
     Pair,
     RecordingStreamer,
+    assert_same,
     build_model,
     build_pair,
     check_scenario,
@@ -36,6 +40,7 @@ from tests.helpers.pairs import (
 
 LONG = {"max_new_tokens": 70}
 SAMPLED = {"do_sample": True, "temperature": 0.1}  # Most drafts are right, and some are not.
+REFERENCES = backend.TORCH  # The `graphs` fixture puts others in their place.
 pytestmark = pytest.mark.usefixtures("graphs", "free_drafts")
 
 
@@ -309,6 +314,66 @@ def test_assisted_calls_are_stocks(case):
         return ids, streamer.events, assistant.generation_config.num_assistant_tokens
 
     assert steps_saved(pair, scenario) > 0
+
+
+@pytest.mark.parametrize("case", ["length", "eos", "early exit", "static window"])
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_stocks_assisted_loop_keeps_its_oddities(case):
+    """Its drafts overshoot a criterion of the caller's, and some caches cannot take them back."""
+    pair = repeating("gemma3")
+    assistant = copy.deepcopy(pair.stock)
+    assistant.generation_config.assistant_confidence_threshold = 0
+    eos = transformers.EosTokenCriteria(new_tokens(pair.stock, prompts(9))[0][3])
+    options = {
+        "length": {"stopping_criteria": [transformers.MaxLengthCriteria(14)]},
+        "eos": {"stopping_criteria": [eos]},
+        "early exit": {"assistant_model": None, "assistant_early_exit": 0},
+        "static window": {"cache_implementation": "static"},
+    }
+    options = prompts(9) | {"assistant_model": assistant, "max_new_tokens": 30} | options[case]
+
+    def scenario(model):
+        try:
+            return generate(model, **options)
+        except ValueError as error:
+            return str(error)
+
+    assert_same(*map(scenario, pair))
+
+
+@pytest.mark.parametrize("executor", ["fused", "generic"])
+def test_the_default_device_plays_no_part(executor):
+    pair = repeating(executor=executor)
+    options = prompts(9) | LONG
+    with torch.device("meta"):
+        assert_same(*(model.generate(**options) for model in pair))
+    assert hfaccel.report(pair.fast).steps < 60
+
+
+@pytest.mark.parametrize("has_graphs", [False, True])
+@pytest.mark.parametrize(
+    ("family", "executor"), [("llama", "fused"), ("deepseek_v3", "fused"), ("llama", "generic")]
+)
+def test_a_wrong_draft_that_gives_nan_changes_no_token(family, executor, has_graphs, monkeypatch):
+    if not has_graphs:
+        monkeypatch.setattr(graph_capture, "works_on", lambda device: False)
+        monkeypatch.setattr(backend, "TORCH", REFERENCES)
+    pair = repeating(family, executor=executor)
+    expected = generate(pair.stock, **prompts(9), **LONG)
+    unread = min(set(range(3, VOCAB_SIZE)) - set(expected[0].tolist()))
+    pair.fast.get_input_embeddings().weight.data[unread] = torch.nan
+    spoilt, draft = [], forest.Forest.draft
+
+    def draft_with_nan(self, sizes, *args):
+        drafted = draft(self, sizes, *args)
+        if sizes[0] > 2 and len(spoilt) < 2:
+            drafted.trees.tokens[2] = unread
+            spoilt.append(drafted)
+        return drafted
+
+    monkeypatch.setattr(forest.Forest, "draft", draft_with_nan)
+    assert torch.equal(generate(pair.fast, **prompts(9), **LONG), expected)
+    assert len(spoilt) == 2
 
 
 @pytest.mark.parametrize("seed", range(5))

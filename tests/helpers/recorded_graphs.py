@@ -36,7 +36,9 @@ def frozen(value):
     """Return `value` with each tensor replaced by a view of the memory that it has now."""
     if isinstance(value, Tensor):
         geometry = (value.storage_offset(), value.shape, value.stride())
-        return torch.empty(0, dtype=value.dtype).set_(value.untyped_storage(), *geometry)
+        return torch.empty(0, dtype=value.dtype, device="cpu").set_(
+            value.untyped_storage(), *geometry
+        )
     if dataclasses.is_dataclass(value):
         fields = {x.name: frozen(getattr(value, x.name)) for x in dataclasses.fields(value)}
         return type(value)(**fields)

@@ -118,7 +118,8 @@ def test_a_block_drafter():
 
 @each_mode
 @pytest.mark.parametrize("family", ["gemma4", "gemma4_unified"])
-def test_gemma_4s_assistant(family, mode):
+@pytest.mark.parametrize("slides", [True, False])
+def test_gemma_4s_assistant(family, slides, mode):
     pair = pair_of(family)
     own = {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
     own |= {"num_kv_shared_layers": pair.stock.config.num_hidden_layers}
@@ -137,6 +138,8 @@ def test_gemma_4s_assistant(family, mode):
         )
         with record:
             options = {"assistant_model": assistant, "max_new_tokens": 20} | mode
-            return generate(model, **prompts(9), **options), seen, rng_state()
+            if not slides:
+                options["past_key_values"] = transformers.DynamicCache()
+            return generate(model, **prompts(19), **options), seen, rng_state()
 
     assert len(check_fused(pair, scenario)[1]) > 2

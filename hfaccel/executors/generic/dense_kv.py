@@ -155,6 +155,10 @@ class DenseKV:
             self.layer.cumulative_length -= self.end - end
         self._show(self.start, end)
 
+    def clear_spare_room(self) -> None:
+        for buffer in self.buffers:
+            buffer[:, :, self.end :] = 0
+
     def room(self) -> int:
         """Count the columns that can be added before the buffers or the window have to move."""
         unmoved = self.window - 1 - self.layer.cumulative_length if self.window else self.capacity

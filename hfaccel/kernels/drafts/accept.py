@@ -55,9 +55,9 @@ def accept_paths_reference(trees: Trees, rows: Rows, cu_nodes: Tensor, status: T
         text_len, num_cached = counters.tolist()[:2]
         for depth, node in enumerate(path):
             found = [sampled[node], is_invalid[node], node - path[0], num_cached + depth]
-            result[:, row, depth] = torch.tensor(found)
+            result[:, row, depth] = result.new_tensor(found)
             rows.text[row, text_len + depth] = sampled[node]
-        counters += len(path) * torch.tensor([1, 1, 1, -1])
+        counters += len(path) * counters.new_tensor([1, 1, 1, -1])
     return result
 
 

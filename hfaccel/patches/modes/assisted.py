@@ -17,14 +17,16 @@ from hfaccel.inspection import unpatched
 from hfaccel.kernels.drafts.nodes import MAX_NODES
 from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.fused.context import FusedCall
+from hfaccel.patches.call.fused.eligibility import check_call
 from hfaccel.patches.call.fused.examination import examine
 from hfaccel.patches.call.plan import Loop, Saving
+from hfaccel.patches.call.stopping import Stopping, whole_length
 from hfaccel.patches.compat.stock_code import assists_as_stock
 from hfaccel.patches.model.report import report_of
 from hfaccel.patches.model.state import PATCH_STATES, PatchState
 
 _OWN_ARGUMENTS = ("assistant_model", "inputs_tensor", "tokenizer")
-_OTHER_KINDS = ("assistant_early_exit", "assistant_ensemble_weight", "use_mtp", "speculation_type")
+_OTHER_KINDS = ("assistant_early_exit", "assistant_ensemble_weight", "speculation_type")
 
 
 def as_plain_call(state: PatchState, call: Call) -> tuple[FusedCall, Call] | None:
@@ -40,10 +42,12 @@ def as_plain_call(state: PatchState, call: Call) -> tuple[FusedCall, Call] | Non
     try:
         context = FusedCall(state, options, plain)
         arguments = context.arguments
-        is_seen = arguments.has_criteria or arguments.has_streamer or arguments.cache_is_kept
+        has_criteria = arguments.has_criteria or not _stops_as_configured(call)
+        is_seen = has_criteria or arguments.has_streamer or arguments.cache_is_kept
         is_free = context.plan.loop is Loop.FREE and context.plan.allows(Saving.DRAFT)
-        if is_seen or not is_free or arguments.has_media or context.passes.executor.state_groups:
+        if is_seen or not is_free or arguments.has_media:
             return None
+        check_call(call, context.passes.executor)  # Stock's loop refuses more than its plain one.
         if call.config.prompt_lookup_num_tokens is None:
             _add_assistant(context, call)
     except Unsupported:
@@ -53,12 +57,22 @@ def as_plain_call(state: PatchState, call: Call) -> tuple[FusedCall, Call] | Non
 
 def _is_only_greedy(call: Call) -> bool:
     config = call.config
-    has_other_kind = any(getattr(config, x, None) not in (None, False) for x in _OTHER_KINDS)
+    has_other_kind = any(getattr(config, x, None) is not None for x in _OTHER_KINDS)
+    has_other_kind |= bool(getattr(config, "use_mtp", False))
     has_translation = call.kwargs.get("assistant_tokenizer") is not None
     sizes = (config.prompt_lookup_num_tokens, config.max_matching_ngram_size, config.max_length)
     is_valid = config.use_cache and len(call.input_ids) == 1 and all(map(_is_size, sizes))
     is_alone = not ranks_of(call.model).are_several
     return is_valid and is_alone and not (config.do_sample or has_other_kind or has_translation)
+
+
+def _stops_as_configured(call: Call) -> bool:
+    """Whether stock's drafts end where the call does. They know only the config's limits."""
+    config = call.config
+    stopping = Stopping(call.criteria, config, call.input_ids.device)
+    both = (stopping.eos_token_ids(), config._eos_token_tensor)
+    own, configured = (set() if x is None else set(x.tolist()) for x in both)
+    return stopping.max_length == whole_length(config.max_length) and own == configured
 
 
 def _is_size(setting: Any) -> bool:

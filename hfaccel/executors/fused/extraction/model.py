@@ -143,6 +143,8 @@ def extract_model(
 def extract_stages(
     context: Context, modules: list[Any], extract_layer: Callable[[Context, Any, int], Layer]
 ) -> tuple[Stage, ...]:
+    if not modules:
+        raise Unsupported("the model has no layers")
     own = [(index, x) for index, x in enumerate(modules) if not is_on_another_rank(x)]
     if not own:
         raise BadSplit(f"the pipeline has more stages than the {len(modules)} layers")

@@ -56,22 +56,25 @@ def check_call(call: Call, executor: Executor) -> tuple[int, int]:
         raise Unsupported("`logits_to_keep` is not a number")
 
     embeds = kwargs.get("inputs_embeds")
-    cache = kwargs.get(CACHE_KEYWORD)
+    cache: Any = kwargs.get(CACHE_KEYWORD)
     embeds = None if config.is_assistant else embeds
     inputs = _check_inputs(input_ids, embeds, executor)
     if not config.use_cache and (cache is not None or assisted or config.prefill_chunk_size):
         raise Unsupported("use_cache=False is combined with an option that needs a cache")
 
     rows, query_len = inputs.shape[:2]
-    if assisted and type(cache) is StaticCache and getattr(cache, "_is_user_defined", False):
-        raise Unsupported("a supplied StaticCache is combined with assisted decoding")
+    is_supplied = getattr(cache, "_is_user_defined", False)
+    if assisted and type(cache) is StaticCache and (is_supplied or any(cache.is_sliding)):
+        raise Unsupported("a supplied or sliding StaticCache is combined with assisted decoding")
     mask = kwargs.get("attention_mask")
     positions = kwargs.get("position_ids")
     columns = getattr(config, "_mask_length", query_len) if mask is None else mask.shape[-1]
     max_columns = call.max_length + columns - input_ids.shape[-1]  # The limit counts only the ids.
     past = 0 if cache is None else check_cache(cache, executor, rows, max_columns)
     # After a cache, the ids may be the whole conversation or only what is new.
-    whole = columns == query_len > past and not (past and assisted)
+    whole = columns == query_len > past
+    if whole and past and assisted:
+        raise Unsupported("assisted decoding begins from a filled cache")
     only_new = columns == past + query_len and inputs is input_ids
     if not (whole or only_new) or (mask is not None and mask.shape != (rows, columns)):
         raise Unsupported("the inputs, the attention mask and the cache disagree in length")
@@ -82,7 +85,7 @@ def check_call(call: Call, executor: Executor) -> tuple[int, int]:
     check_mask(mask, executor, text_config, past)
     if executor.state_groups:
         _check_recurrent(config, mask, assisted)
-    is_own_cache = type(cache) is DynamicCache and not getattr(cache, "_is_user_defined", False)
+    is_own_cache = type(cache) is DynamicCache and not is_supplied
     is_plain = is_own_cache and embeds is None and not (assisted or config.is_assistant)
     may_drop = config.use_cache and may_restart(model, past, max_columns)
     only_in_prefill = may_drop and not past and not may_restart(model, columns, max_columns)

@@ -68,7 +68,7 @@ def shared_kv(batch: PaddedBatch, num_new: int, config: Any) -> dict[str, tuple[
     end = batch.num_columns
     found = {}
     for group, pool in enumerate(batch.kv_cache.pools):
-        window = pool.group.spec.sliding_window
+        window = batch.kv_cache.eviction_windows.get(group)  # Not every cache slides.
         tokens = np.arange(max(end - num_new + 1 - window, 0) if window else 0, end)
         blocks = np.array([x.block_tables[group].blocks for x in batch.sequences])
         blocks = blocks[:, tokens // BLOCK_SIZE]

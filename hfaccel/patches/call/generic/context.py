@@ -57,7 +57,9 @@ class GenericCall(CallContext):
             raise Unsupported("the model does not use one of transformers' caches in this call")
         self._keyword = keywords[0] if keywords else CACHE_KEYWORD
         self._given = call.kwargs.get(self._keyword)
-        self.cache = cache_to_run_on(model, self._given, bool(config.return_dict_in_generate))
+        is_returned = bool(config.return_dict_in_generate)
+        is_cropped = call.mode == "_assisted_decoding"
+        self.cache = cache_to_run_on(model, self._given, is_returned, is_cropped)
         self._look = state.keeper.look_at(model)
         self._facts = examine(self._look, self.cache)
 

@@ -55,7 +55,7 @@ def generating_models(model: Any) -> list[Any]:
     return found
 
 
-def cache_to_run_on(model: Any, given: Any, is_returned: bool) -> Cache:
+def cache_to_run_on(model: Any, given: Any, is_returned: bool, is_cropped: bool = False) -> Cache:
     """Return the cache that generate() prepared, or a dynamic one that stands in for it."""
     if model.config.is_encoder_decoder:
         return _encoder_decoder_cache(model, given, is_returned)
@@ -67,8 +67,8 @@ def cache_to_run_on(model: Any, given: Any, is_returned: bool) -> Cache:
     elif type(given) is StaticCache and not getattr(given, "_is_user_defined", False):
         cache = DynamicCache(config=model.config)
         pairs = zip(given.layers, cache.layers, strict=False)
-        # A static window shows one column more than a dynamic one keeps.
-        is_shown = is_returned and any(given.is_sliding)
+        # A static window shows one column more than a dynamic one keeps, and cannot go back.
+        is_shown = (is_returned or is_cropped) and any(given.is_sliding)
         if (
             is_shown
             or given.offloading

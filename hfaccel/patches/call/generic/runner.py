@@ -175,6 +175,10 @@ class DenseRunner(Runner):
         try:
             singly = None if self._trusts_drafts else self._try(batch, tokens[:, :2].split(1, 1))
             logits = self._try(batch, (tokens,))
+            if logits.isnan().any():  # A mask keeps it neither from earlier tokens nor from later.
+                for kv in batch.dense.filled_layers():
+                    kv.clear_spare_room()
+                return None
             dtype = autocast_on(self.device) or self.model.dtype
             if singly is not None and not is_close(logits[:, :2], singly, {dtype}):
                 raise Unsupported("a pass of several tokens gave other logits than single steps")
