@@ -1,23 +1,78 @@
 """Computes every token's hidden state, once for all the sequences that begin with it."""
 
+from collections import defaultdict
+from itertools import chain
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from hfaccel.engine import scheduler
 from hfaccel.engine.beginnings import find_beginnings
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.prefix_cache import PrefixCache
 from hfaccel.engine.runner import Runner
-from hfaccel.engine.sequence import Sequence
+from hfaccel.engine.sequence import Beginning, Sequence
 from hfaccel.kernels.runtime import upload
 
 
-def compute_all(runner: Runner, sequences: list[Sequence], kept: PrefixCache | None) -> Tensor:
+def compute_all(
+    runner: Runner, sequences: list[Sequence], kept: PrefixCache | None, keeps_kv: bool
+) -> Tensor:
     """Compute sequences that have tokens and no KV. Returns all their hidden states, packed.
 
-    Nothing is evicted. `kept` has hidden states beside its KV.
+    `kept` has hidden states beside its KV. If nobody `keeps_kv`, it is held for a part at a time.
     """
     beginnings = find_beginnings({x: len(x.ids) for x in sequences})
+    parts = [sequences] if keeps_kv else _parts_of(sequences, beginnings)
+    if len(parts) == 1:
+        return _compute_part(runner, sequences, beginnings, {}, kept)
+    last_uses = {x: number for number, part in enumerate(parts) for x in part}
+    last_uses |= {beginnings[x].source: last_uses[x] for x in chain(*parts) if x in beginnings}
+    states: dict[Sequence, Tensor] = {}
+    holding: list[Sequence] = []
+    for number, part in enumerate(parts):
+        packed = _compute_part(runner, part, beginnings, states, kept)
+        states.update(zip(part, packed.split([x.seq_len for x in part]), strict=True))
+        holding += part
+        for sequence in holding:
+            if last_uses[sequence] == number:
+                sequence.drop_kv()
+        holding = [x for x in holding if x.seq_len]
+    return torch.cat([states[x] for x in sequences])
+
+
+def _parts_of(
+    sequences: list[Sequence], beginnings: dict[Sequence, Beginning]
+) -> list[list[Sequence]]:
+    """Cut them into about a pass's worth each. Those that share a beginning follow its source."""
+    followers = defaultdict(list)
+    for sequence, beginning in beginnings.items():
+        followers[beginning.source].append(sequence)
+    unplaced = [x for x in reversed(sequences) if x not in beginnings]
+    parts: list[list[Sequence]] = []
+    room = 0
+    while unplaced:
+        sequence = unplaced.pop()
+        unplaced += followers[sequence]
+        count = len(sequence.ids) - (beginnings[sequence].length if sequence in beginnings else 0)
+        if count > room:
+            parts.append([])
+            room = scheduler.MAX_PREFILL_TOKENS
+        parts[-1].append(sequence)
+        room -= count
+    return parts
+
+
+def _compute_part(
+    runner: Runner,
+    sequences: list[Sequence],
+    beginnings: dict[Sequence, Beginning],
+    earlier: dict[Sequence, Tensor],
+    kept: PrefixCache | None,
+) -> Tensor:
+    """Nothing is evicted. `earlier` has the hidden states of any sources in other parts."""
+    beginnings = {x: beginnings[x] for x in sequences if x in beginnings}
     parts: list[Tensor] = []
     places = dict.fromkeys(sequences, np.zeros(0, np.int64))  # Of each one's states, in `parts`.
 
@@ -42,7 +97,10 @@ def compute_all(runner: Runner, sequences: list[Sequence], kept: PrefixCache | N
         for sequence in filter(beginnings.__contains__, ready):
             source, length = beginnings[sequence]
             sequence.share_beginning(beginnings[sequence])
-            places[sequence] = places[source][:length]
+            if source in earlier:
+                note([sequence], [length], earlier[source][:length])
+            else:
+                places[sequence] = places[source][:length]
         if lacking := [x for x in ready if x.num_missing]:
             counts = [x.num_missing for x in lacking]
             note(lacking, counts, _compute(runner, lacking))

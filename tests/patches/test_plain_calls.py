@@ -7,11 +7,24 @@ import random
 import pytest
 import torch
 import transformers
+from torch.autograd import forward_ad
 
 import hfaccel
+from hfaccel.engine import scheduler
 from hfaccel.executors.generic import dense_cache
 from hfaccel.executors.generic.executor import GenericExecutor
-from tests.helpers.pairs import DEVICE, Pair, add_lora, assert_same, check_scenario, generate
+from tests.helpers.models import TINY
+from tests.helpers.pairs import (
+    DEVICE,
+    FAMILIES,
+    Pair,
+    add_lora,
+    assert_same,
+    build_pair,
+    check_scenario,
+    generate,
+    prompts,
+)
 from tests.helpers.tiny_models import text_model, text_prompts
 
 pytestmark = pytest.mark.usefixtures("graphs")
@@ -99,6 +112,116 @@ def test_the_base_model(kind):
     pair = pair_of(kind, strict=True)
     check_scenario(pair, lambda model: model.model(ids_of(20, 20), use_cache=False))
     assert hfaccel.report(pair.fast).prefill_tokens == 40
+
+
+@pytest.mark.parametrize(
+    "family",
+    [x if x == "gemma4" else pytest.param(x, marks=pytest.mark.exhaustive) for x in FAMILIES],
+)
+def test_every_family_scores_on_the_fused_executor(family):
+    pair = build_pair(family, **TINY.get(family, {}))
+    hfaccel.patch(pair.fast, forward=True, strict=True)
+    ids = prompts(30, 30)["input_ids"]
+    for kept in (0, 1, 3, torch.tensor([2, 7], device=DEVICE)):
+        assert_same(*(model(ids, logits_to_keep=kept).logits for model in pair))
+        assert hfaccel.report(pair.fast).executor == "fused"
+
+
+@pytest.mark.parametrize("prefix_cache", [None, "4MiB"])
+def test_scoring_without_a_cache_holds_a_pass_of_kv(prefix_cache, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 128)
+    pair = pair_of(prefix_cache=prefix_cache)
+    ids = ids_of(*[64] * 64)
+    ids[32:, :40] = ids[:32, :40]
+    reports = []
+    for use_cache in (False, True):
+        assert_same(*(model(ids, use_cache=use_cache).logits for model in pair))
+        reports.append(hfaccel.report(pair.fast))
+        hfaccel.release(pair.fast)
+    assert reports[0].prefill_tokens <= reports[1].prefill_tokens == 32 * (64 + 24)
+    assert 8 * reports[0].peak_kv_bytes < reports[1].peak_kv_bytes
+
+
+@pytest.mark.parametrize("prefix_cache", [None, "4MiB"])
+def test_random_rows_in_parts(prefix_cache, monkeypatch):
+    monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", 50)
+    pair = pair_of(prefix_cache=prefix_cache)
+    for seed in range(12):
+        inputs = rows_that_begin_alike(random.Random(seed))[0]
+        assert_same(*(real_logits(model, **inputs, use_cache=False) for model in pair))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("transform", ["jvp", "dual", "vmap", "trace"])
+def test_torchs_transforms_see_stocks_operations(transform):
+    embeds = torch.randn(1, 9, 64, generator=torch.Generator().manual_seed(0)).to(DEVICE)
+
+    def scenario(model):
+        def logits(x):
+            return model(inputs_embeds=x, use_cache=False).logits
+
+        model.requires_grad_(False).set_attn_implementation("eager")
+        logits(embeds)
+        if transform == "jvp":
+            return torch.func.jvp(logits, (embeds,), (embeds,))
+        if transform == "vmap":
+            return torch.vmap(logits)(torch.stack([embeds, -embeds]))
+        if transform == "trace":
+            return torch.jit.trace(logits, embeds, check_trace=False)(-embeds)
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(logits(forward_ad.make_dual(embeds, embeds))).tangent
+
+    check_scenario(pair_of(), scenario)
+
+
+@pytest.mark.parametrize("held", ["layer", "list", "shallow copy"])
+@pytest.mark.parametrize("in_generate", [False, True])
+def test_a_part_of_a_cache_that_is_held_follows_it(held, in_generate):
+    ids = ids_of(12)
+
+    def scenario(model):
+        cache = model(ids[:, :9]).past_key_values
+        parts = {"layer": lambda: cache.layers[:1], "list": lambda: cache.layers}
+        layers = parts.get(held, lambda: copy.copy(cache).layers)()
+        if in_generate:
+            generate(model, input_ids=ids[:, :10], past_key_values=cache, max_new_tokens=2)
+        else:
+            model(ids[:, 9:11], past_key_values=cache)
+        seen = layers[0].keys.clone()
+        layers[0].values.mul_(-3)
+        return seen, model(ids[:, 11:], past_key_values=cache).logits
+
+    check_scenario(pair_of(), scenario)
+
+
+def test_a_cache_whose_layers_were_only_read_stays_in_blocks():
+    model = pair_of().fast
+    cache = model(ids_of(9)).past_key_values
+    assert cache.layers[0].keys.shape[2] == 9
+    model(ids_of(1), past_key_values=cache)
+    assert cache.batch is not None
+
+
+def test_a_cache_keeps_its_users_attributes_and_stocks_errors():
+    model = pair_of().fast
+    cache = transformers.DynamicCache()
+    cache.turn = 5
+    model(ids_of(9, 9), past_key_values=cache)
+    cache.speaker = "user"
+    if DEVICE.type == "cpu":
+        with pytest.raises(IndexError):
+            cache.reorder_cache(torch.tensor([-1, 0]))
+    for each in (cache, copy.deepcopy(cache)):
+        assert (each.turn, each.speaker, each.get_seq_length()) == (5, "user", 9)
+
+
+def test_recurrent_state_from_inference_mode_is_read_outside_it():
+    def scenario(model):
+        with torch.inference_mode():
+            cache = model(ids_of(9), use_cache=True).past_key_values
+        return copy.deepcopy(cache).layers[0].recurrent_states[0]
+
+    check_scenario(pair_of("qwen3_5_text"), scenario)
 
 
 DECLINED = {

@@ -3,6 +3,8 @@
 Latent attention keeps its latent in the place of keys, and its RoPE key in that of values.
 """
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +15,7 @@ from hfaccel.cache.block_table import BlockTable, allocate_slots
 from hfaccel.cache.slab_pool import NO_BLOCK
 from hfaccel.cache.spec import specs_by_layer, state_specs_by_layer
 from hfaccel.engine.sequence import UNKNOWN_ID
+from hfaccel.executors.generic.dense_cache import states_of
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.runtime import upload
 from hfaccel.patches.cache.padded_batch import PaddedBatch
@@ -109,10 +112,13 @@ def _copy_states_to_dense(dense: Cache, batch: PaddedBatch, dtype: torch.dtype) 
         for index, number in enumerate(pool.group.layers):
             layer: LinearAttentionLayer = dense.layers[number]
             conv, recurrent = pool.read(index, blocks)
-            layer.update_conv_state(conv.to(dtype), conv_kernel_size=conv.shape[-1])
-            layer.update_recurrent_state(recurrent.contiguous())
-            if hasattr(layer, "cumulative_length_linear"):
-                layer.cumulative_length_linear.fill_(batch.num_columns)
+            # These write in place, and a cache may be read after inference mode has ended.
+            is_inference = any(x[key].is_inference() for x, key in states_of(layer))
+            with torch.inference_mode() if is_inference else nullcontext():
+                layer.update_conv_state(conv.to(dtype), conv_kernel_size=conv.shape[-1])
+                layer.update_recurrent_state(recurrent.contiguous())
+                if hasattr(layer, "cumulative_length_linear"):
+                    layer.cumulative_length_linear.fill_(batch.num_columns)
 
 
 def _stacked(tables: list[BlockTable], min_blocks: int = 1) -> np.ndarray:

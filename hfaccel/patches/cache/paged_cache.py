@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import operator
+import sys
+from collections.abc import Callable, Container
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,9 +24,23 @@ def page_in_place(cache: Any) -> PagedCache:
     """Make the user's own `DynamicCache` a paged one, so that later calls need not copy it."""
     if type(cache) is not PagedCache:
         paged = PagedCache(copy.copy(cache))
-        cache.__dict__ = vars(paged)
+        cache.__dict__ = _added_to(cache, _DENSE_NAMES) | vars(paged)
         cache.__class__ = PagedCache
     return cache
+
+
+def _added_to(cache: Cache, own_names: Container[str]) -> dict[str, Any]:
+    """Return the attributes that the user has given it."""
+    return {name: value for name, value in vars(cache).items() if name not in own_names}
+
+
+def _most_references(holder: Any) -> tuple[int, int]:
+    """Count those to its list of layers, and to any one layer. Only a comparison means anything."""
+    return sys.getrefcount(holder.layers), max(map(sys.getrefcount, holder.layers), default=0)
+
+
+_DENSE_NAMES = frozenset(vars(DynamicCache()))
+_UNSHARED = _most_references(SimpleNamespace(layers=[object()]))
 
 
 class PagedCache(DynamicCache):
@@ -85,7 +102,9 @@ class PagedCache(DynamicCache):
 
     def leave(self, is_wanted: bool, is_filled: bool, has_failed: bool) -> None:
         """End a call on it. If it `is_filled`, the caller wants `dense` and not the blocks."""
-        if is_wanted and not is_filled:
+        # A layer that the caller still holds has to go on showing the cache.
+        is_held = any(map(operator.gt, _most_references(self.dense), _UNSHARED))
+        if is_wanted and not (is_filled or is_held):
             if self.batch is not None and not self.complete:
                 self.batch.roll_back()
                 if has_failed:
@@ -134,13 +153,15 @@ class PagedCache(DynamicCache):
         if (batch := self._whole_batch()) is None:
             return self.dense.reorder_cache(beam_idx)
         rows = beam_idx.cpu().numpy()
+        if rows.min(initial=0) < 0 or rows.max(initial=0) >= len(batch):
+            return self.unpage().reorder_cache(beam_idx)  # Stock's own error.
         batch.select(rows)
         self._dense_rows = rows.copy() if self._dense_rows is None else self._dense_rows[rows]
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.batch is None:
             return self.dense.batch_repeat_interleave(repeats)
-        self.reorder_cache(torch.arange(len(self.batch)).repeat_interleave(repeats))
+        self.reorder_cache(torch.arange(len(self.batch), device="cpu").repeat_interleave(repeats))
 
     def crop(self, tokens_to_remove: int) -> None:
         change = int(tokens_to_remove)
@@ -162,7 +183,8 @@ class PagedCache(DynamicCache):
     def __reduce_ex__(self, protocol: Any) -> Any:
         """Make copies and pickles transformers' own cache."""
         dense = self.unpage()
-        return object.__new__, (type(dense),), copy.copy(vars(dense))
+        added = _added_to(self, vars(PagedCache(dense)))
+        return object.__new__, (type(dense),), vars(dense) | added
 
     def __repr__(self) -> str:
         return f"PagedCache(layers={len(self)}, length={self.get_seq_length()})"

@@ -8,6 +8,7 @@ import inspect
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd import forward_ad
 
 from hfaccel.distributed.device_map import device_of
 from hfaccel.equivalents import is_liger_forward
@@ -37,6 +38,17 @@ class OuterCall(NamedTuple):
 
 def autocast_on(device: torch.device) -> torch.dtype | None:
     return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def is_transformed() -> bool:
+    """Whether something records or differentiates this thread's operations, and must see them."""
+    return (
+        torch.compiler.is_compiling()
+        or torch.is_grad_enabled()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
 
 
 def check_global_hooks() -> None:

@@ -35,9 +35,11 @@ class PaddedForward:
         kv_memory: int | None,
         prompt_columns: int,
         is_scoring: bool = False,
+        keeps_kv: bool = True,
     ) -> None:
         """If it `is_scoring`, it gives every column's output, and no callback follows."""
         self._is_scoring = is_scoring
+        self._keeps_kv = keeps_kv
         self.runner = runner
         self.cache = cache
         self.prompt_columns = prompt_columns
@@ -194,7 +196,8 @@ class PaddedForward:
         may_share = is_first and has_labels and executor.supports_prefix_caching
         if self._is_scoring and may_share and not executor.state_groups and mask.any():
             filled = [sequence for sequence in sequences if sequence.ids]
-            packed: Tensor | None = compute_all(self.runner, filled, memory.kept_states())
+            states = memory.kept_states()
+            packed: Tensor | None = compute_all(self.runner, filled, states, self._keeps_kv)
         else:
             with memory.trusting_weights(is_first):
                 packed = engine.compute(sequences)

@@ -5,10 +5,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from hfaccel.executors.fused.families import has_family, wrapper_of
+from hfaccel.patches.compat.outer_call import is_transformed
 from hfaccel.patches.model.in_flight import in_flight, is_calling, state_of
 from hfaccel.patches.model.report import Report
 from hfaccel.patches.model.state import PatchState
@@ -32,7 +32,7 @@ _THREAD = _Thread()
 
 def plain_call(module: Any, stock_call: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     """Stand in for a call that no `generate()` has claimed."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
+    if is_transformed():
         return stock_call(*args, **kwargs)
     model: Any = OWNERS[module]() if module in OWNERS else module
     state = None if model is None else state_of(model)

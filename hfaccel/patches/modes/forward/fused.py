@@ -1,6 +1,7 @@
 """A plain call of a base model, on the fused executor: scoring, or one step of the user's loop."""
 
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -32,10 +33,19 @@ _COLLECTED = ("output_attentions", "output_router_logits")
 _SETTINGS = ("use_cache", "return_dict", "output_hidden_states")
 
 
+@dataclass
+class _OutputForHead(MoeModelOutputWithPast):
+    """Has every field that any family's outer forward reads."""
+
+    shared_kv_states: Any = None
+
+
 def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
     """If it `is_for_head`, the caller is the model's own forward."""
     config = call.model.config
     given = {name: x for name, x in call.named().items() if name not in _FOR_THE_LOSS}
+    if is_for_head:  # Gemma 4 passes it on, and slices any states that come back whole.
+        given.pop("logits_to_keep", None)
     if (examined := state.attempt(lambda: _examine(state, call.model, given))) is None:
         return call.run_as_stock()
     executor, cache = examined
@@ -51,7 +61,9 @@ def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
 
     runner = state.paged_runner(executor, state.options)
     usage = Usage()
-    forward = PaddedForward(runner, cache, usage, None, prompt_columns, is_scoring=True)
+    forward = PaddedForward(
+        runner, cache, usage, None, prompt_columns, is_scoring=True, keeps_kv=is_kept
+    )
     has_failed = True
     try:
         outputs = forward(**inputs, logits_to_keep=sys.maxsize)
@@ -64,8 +76,8 @@ def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
     if is_kept and executor.state_groups and not forward.batch.mask[:, -1].all():
         cache.complete = _refuse_state
 
-    # The first has every field that any family's outer forward reads.
-    cls = MoeModelOutputWithPast if is_for_head or executor.has_experts else BaseModelOutputWithPast
+    own_class = MoeModelOutputWithPast if executor.has_experts else BaseModelOutputWithPast
+    cls = _OutputForHead if is_for_head else own_class
     final, layers = split_outputs(outputs, executor, config, given)
     kept = {CACHE_KEYWORD: cache if is_kept else None}
     output = cls(last_hidden_state=final, hidden_states=layers, **kept)
