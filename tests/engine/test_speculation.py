@@ -320,7 +320,7 @@ def test_assisted_calls_are_stocks(case):
 @pytest.mark.filterwarnings("ignore:hfaccel")
 def test_stocks_assisted_loop_keeps_its_oddities(case):
     """Its drafts overshoot a criterion of the caller's, and some caches cannot take them back."""
-    pair = repeating("gemma3")
+    pair = repeating("gemma3" if case == "static window" else "llama")
     assistant = copy.deepcopy(pair.stock)
     assistant.generation_config.assistant_confidence_threshold = 0
     eos = transformers.EosTokenCriteria(new_tokens(pair.stock, prompts(9))[0][3])
