@@ -25,7 +25,7 @@ from tests.helpers.pairs import (
     generate,
     prompts,
 )
-from tests.helpers.tiny_models import text_model, text_prompts
+from tests.helpers.tiny_models import image_prompts, text_model, text_prompts, vision_model
 
 pytestmark = pytest.mark.usefixtures("graphs")
 BOTH_EXECUTORS = pytest.mark.parametrize("kind", ["llama", "gpt_neox"])
@@ -222,6 +222,47 @@ def test_recurrent_state_from_inference_mode_is_read_outside_it():
         return copy.deepcopy(cache).layers[0].recurrent_states[0]
 
     check_scenario(pair_of("qwen3_5_text"), scenario)
+
+
+WRAPPED = ("llava", "smolvlm", "idefics3", "mistral3", "gemma4", "gemma4_unified")
+
+
+def wrapped_pair(kind, **options):
+    return Pair(vision_model(kind), hfaccel.patch(vision_model(kind), forward=True, **options))
+
+
+@pytest.mark.parametrize(
+    "kind", ["gemma3", *(pytest.param(x, marks=pytest.mark.exhaustive) for x in WRAPPED)]
+)
+def test_a_vision_language_model_scores_text_and_goes_on_after_an_image(kind):
+    pair = wrapped_pair(kind)
+    ids = ids_of(40, 40)
+    ids[1, :30] = ids[0, :30]
+    check_scenario(pair, lambda model: model(ids, labels=ids, use_cache=False))
+    assert hfaccel.report(pair.fast).prefill_tokens == 50
+    check_scenario(pair, lambda model: model(ids, output_hidden_states=True).hidden_states)
+    check_scenario(pair, lambda model: real_logits(model, **text_prompts(20, 9)))
+    check_scenario(pair, lambda model: model(ids, logits_to_keep=2, return_dict=False)[0])
+
+    def loop(model):
+        output = model(**image_prompts(kind, 24), use_cache=True)
+        for token in ids[:1, :3].split(1, 1):
+            output = model(token, past_key_values=output.past_key_values)
+        return output.logits
+
+    check_scenario(pair, loop)
+    assert hfaccel.report(pair.fast).executor == "fused"
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize("place", ["", "model", "model.language_model", "lm_head"])
+def test_a_vision_language_models_hooks_see_its_text(place):
+    def scenario(model):
+        calls = []
+        with model.get_submodule(place).register_forward_hook(lambda *_: calls.append(place)):
+            return model(ids_of(9)).logits, calls
+
+    assert_same(*map(scenario, wrapped_pair("gemma3")))
 
 
 DECLINED = {

@@ -10,7 +10,7 @@ from torch import Tensor
 from hfaccel.executors.fused.families import family_of, wrapper_of
 from hfaccel.patches.compat.versions import CACHE_KEYWORD
 
-_TEXT_ARGUMENTS = {
+TEXT_ARGUMENTS = {
     *("self", "kwargs", "input_ids", "inputs_embeds", "attention_mask", "position_ids"),
     *(CACHE_KEYWORD, "past_key_values", "use_cache", "logits_to_keep", "return_dict", "labels"),
     *("output_attentions", "output_hidden_states"),
@@ -69,4 +69,4 @@ def has_media(model: Any, input_ids: Tensor, kwargs: dict[str, Any], vocab_size:
 @functools.cache
 def _media_arguments(cls: Any) -> frozenset[str]:
     names = inspect.signature(cls.forward).parameters
-    return frozenset(names) - _TEXT_ARGUMENTS - _NOT_ONLY_FOR_PREFILL
+    return frozenset(names) - TEXT_ARGUMENTS - _NOT_ONLY_FOR_PREFILL

@@ -15,6 +15,7 @@ from hfaccel.patches.model.state import PatchState
 from hfaccel.patches.modes.forward.arguments import ForwardCall
 from hfaccel.patches.modes.forward.fused import run_fused
 from hfaccel.patches.modes.forward.generic import run_generic
+from hfaccel.patches.modes.forward.wrapped import is_wrapped_text, run_wrapped
 from hfaccel.quantization.idle_offloading import drop_idle_offloading
 from hfaccel.quantization.staying_packed import staying_packed
 
@@ -54,7 +55,8 @@ def plain_call(module: Any, stock_call: Callable[..., Any], args: tuple, kwargs:
 
 def _run(state: PatchState, call: ForwardCall) -> Any:
     model = call.model
-    is_fused = state.options.executor != "generic" and has_family(model) and not wrapper_of(model)
+    is_fused = state.options.executor != "generic" and has_family(model)
+    is_fused = is_fused and (not wrapper_of(model) or is_wrapped_text(call))
     if call.module is not model:
         if is_fused:
             return run_fused(state, call, is_for_head=False)
@@ -63,6 +65,8 @@ def _run(state: PatchState, call: ForwardCall) -> Any:
         return run_generic(state, call)
     elif _loss_reads_padding(call):
         state.decline("`labels` count a prediction from a masked column; set those to -100")
+    elif wrapper_of(model):
+        return run_wrapped(state, call)
     else:  # The model's own forward then runs the head, and computes any loss.
         _THREAD.awaited = model.model
     try:

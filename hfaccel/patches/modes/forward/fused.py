@@ -28,7 +28,8 @@ from hfaccel.patches.model.state import PatchState
 from hfaccel.patches.modes.forward.arguments import ForwardCall
 
 _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
-_FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index")  # A model passes them on.
+# A model passes these on.
+_FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index", "labels")
 _COLLECTED = ("output_attentions", "output_router_logits")
 _SETTINGS = ("use_cache", "return_dict", "output_hidden_states")
 
@@ -38,6 +39,11 @@ class _OutputForHead(MoeModelOutputWithPast):
     """Has every field that any family's outer forward reads."""
 
     shared_kv_states: Any = None
+    image_hidden_states: Any = None
+    audio_hidden_states: Any = None
+    image_outputs: Any = None
+    video_outputs: Any = None
+    audio_outputs: Any = None
 
 
 def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
@@ -50,7 +56,7 @@ def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
         return call.run_as_stock()
     executor, cache = examined
     supplied = given.get(CACHE_KEYWORD)
-    is_kept = supplied is not None or given.get("use_cache", config.use_cache)
+    is_kept = supplied is not None or given.get("use_cache", config.get_text_config().use_cache)
     if supplied is not None:
         cache = page_in_place(supplied)
     inputs = {name: given.get(name) for name in _INPUTS}

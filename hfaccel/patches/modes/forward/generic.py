@@ -64,7 +64,7 @@ def run_generic(state: PatchState, call: ForwardCall) -> Any:
 
 def _examine(state: PatchState, model: Any, cache: Any) -> Facts:
     if state.options.executor == "fused":
-        raise Unsupported("the fused executor takes plain calls only of text models")
+        raise Unsupported("the fused executor takes only plain calls that have nothing but text")
     return examine(state.keeper.look_at(model), cache_to_run_on(model, cache, is_returned=True))
 
 
