@@ -16,7 +16,6 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import hfaccel
 
-SUFFIXES = {".bmp", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 BATCH_SIZE = 32
 MAX_NEW_TOKENS = 256
 
@@ -39,6 +38,7 @@ def pages_of(files: Iterable[Path], answers: TextIO) -> Iterator[tuple[dict, Ima
                 for number, page in enumerate(pages, 1):
                     yield {"file": file.name, "page": number}, as_viewed(page)
         except (OSError, Image.DecompressionBombError) as error:
+            tqdm.write(f"cannot read {file.name}", sys.stderr)
             print(json.dumps({"file": file.name, "error": str(error)}), file=answers)
 
 
@@ -48,9 +48,9 @@ def main(
     question: str = "Describe this image in one sentence.",
     name: str = "HuggingFaceTB/SmolVLM-256M-Instruct",
 ) -> None:
-    files = sorted(x for x in Path(folder).iterdir() if x.suffix.lower() in SUFFIXES)
+    files = sorted(x for x in Path(folder).glob("[!.]*") if x.is_file())
     if not files:
-        sys.exit(f"{folder} has no images ({', '.join(sorted(SUFFIXES))})")
+        sys.exit(f"there are no files in {folder}")
     with Path(target).open("x") as answers:
         model = hfaccel.patch(AutoModelForImageTextToText.from_pretrained(name, device_map="auto"))
         processor = AutoProcessor.from_pretrained(name)

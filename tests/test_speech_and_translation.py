@@ -64,14 +64,18 @@ def test_t5_small_with_beams():
 
 
 def test_the_transcription_example(tmp_path, capsys):
-    speak("The weather is fine today.", tmp_path / "b.WAV")
+    wav = speak("The weather is fine today.", tmp_path / "b.WAV")
+    padded = ["-af", "apad=whole_dur=25", "-c:a", "alac"]  # Too large to be read from a pipe.
+    subprocess.run(["ffmpeg", "-i", wav, *padded, tmp_path / "memo: 1.m4a"], check=True)
+    (tmp_path / "._b.WAV").write_text("a Mac's notes on b.WAV")
     (tmp_path / "a.mp3").write_text("not sound")
     target = tmp_path / "out.jsonl"
     main = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "transcribe.py"))["main"]
     main(str(tmp_path), str(target))
-    damaged, spoken = map(json.loads, target.read_text().splitlines())
+    damaged, spoken, memo = map(json.loads, target.read_text().splitlines())
     assert damaged["file"] == "a.mp3" and damaged["error"]
     assert spoken["file"] == "b.WAV" and "fine today" in spoken["text"]
+    assert memo["file"] == "memo: 1.m4a" and "fine today" in memo["text"]
     assert "hfaccel: accelerated" in capsys.readouterr().out
     with pytest.raises(FileExistsError):
         main(str(tmp_path), str(target))
