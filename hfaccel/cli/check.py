@@ -119,8 +119,7 @@ def run(arguments: argparse.Namespace) -> None:
                 answers = stock_ids[title][:, -count:]
                 if comparison := compare(model, inputs, answers, arguments.repeats, eos):
                     comparisons[title] = comparison
-            is_text = inputs.keys() == {"input_ids", "attention_mask"}
-            if comparisons and is_text and not inner.config.is_encoder_decoder:
+            if comparisons:
                 print_sameness(model, inputs, count)
     _print_verdict(comparisons)
 

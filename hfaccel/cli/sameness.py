@@ -12,11 +12,12 @@ from hfaccel.executors.fused.bits import bits_note
 
 def print_sameness(model: Any, inputs: dict[str, Tensor], count: int) -> None:
     """Compare each row of a batch with itself alone, with drafts, and as one long prompt."""
+    if model.config.is_encoder_decoder or inputs.keys() != {"input_ids", "attention_mask"}:
+        return _print_not_promised("the model's own code reads this input")
     hfaccel.patch(model, speculate=False)
     ids, batched = _answers(model, inputs, count)
     if cause := _why_not_promised(model):
-        print(printable(f"\nSame bits: not promised, since {cause}."))
-        return
+        return _print_not_promised(cause)
     ways = {  # Whether it speculates, and how many tokens it generates.
         "alone": (False, count),
         "with speculation": (True, count),
@@ -33,6 +34,10 @@ def print_sameness(model: Any, inputs: dict[str, Tensor], count: int) -> None:
     print("\nSame bits: rows whose logits are those that they get in the batch")
     for name, num_rows in same.items():
         print(f"  {num_rows} of {len(ids)} {name}")
+
+
+def _print_not_promised(cause: str) -> None:
+    print(printable(f"\nSame bits: not promised, since {cause}."))
 
 
 def _answers(model: Any, inputs: dict[str, Tensor], count: int) -> tuple[Tensor, Tensor]:

@@ -279,6 +279,7 @@ def test_an_encoder_decoder_is_loaded_whole_and_compared(name, folder, capsys):
     output = capsys.readouterr().out
     assert output.startswith(name) and "accelerated, generic executor" in output
     assert "4 of 4 answers identical" in output and "Safe" in output
+    assert "Same bits: not promised" in output
 
 
 def test_a_wrong_step_of_an_encoder_decoder_is_not_called_safe(folder, capsys, monkeypatch):

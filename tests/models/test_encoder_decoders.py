@@ -3,10 +3,12 @@
 import copy
 from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from transformers import DynamicCache
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
@@ -295,6 +297,51 @@ def test_whisper_encodes_again_for_a_hook_or_after_a_callbacks_change():
 
     check_scenario(whispers(), hooked)
     check_scenario(whispers(), changed)
+
+
+def test_whisper_encodes_again_after_its_features_are_masked_in_place():
+    def scenario(model):
+        model.config.apply_spec_augment = True
+        model.config.mask_time_prob = 0.3
+        model.train().get_encoder().eval()
+        np.random.seed(0)
+        options = {"temperature": (0.0, 0.4), "logprob_threshold": 0.0, "no_speech_threshold": 1.0}
+        return generate(model, **audio(FRAMES), **options)
+
+    assert_same(*map(scenario, whispers()))
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize("change", ["own half", "cross half", "values set aside"])
+def test_a_callback_changes_a_supplied_cache(change):
+    def scenario(model):
+        cache = transformers.EncoderDecoderCache(DynamicCache(), DynamicCache())
+        aside = []
+
+        def processor(ids, scores):
+            cross = cache.cross_attention_cache
+            if ids.shape[1] == 4 and change == "own half":
+                cache.self_attention_cache = copy.deepcopy(cache.self_attention_cache)
+            elif ids.shape[1] == 4:
+                aside.append(cross.layers[0].values)
+                if change == "cross half":
+                    cross = cache.cross_attention_cache = copy.deepcopy(cross)
+                cross.layers[0].values = -2 * cross.layers[0].values
+            return scores
+
+        options = {"past_key_values": cache, "logits_processor": [processor], "max_new_tokens": 12}
+        output = generate(model, **sources(model, 12), **options, **RETURNED, output_logits=True)
+        return output.logits, aside, cache.get_seq_length()
+
+    check_scenario(pair_of("bart"), scenario)
+
+
+def test_a_plain_call_says_that_only_generate_gains():
+    model = hfaccel.patch(pair_of("t5").fast, forward=True)
+    inputs = sources(model, 5)
+    with torch.no_grad():
+        model(**inputs, decoder_input_ids=inputs["input_ids"][:, :1])
+    assert "only generate()" in hfaccel.report(model).reason
 
 
 def test_whispers_encoder_is_stock_again_after_unpatch():

@@ -104,7 +104,7 @@ class _Windows:
             order = [next(later) if place is None else place for place in places]
             is_in_order = order == list(range(count))
             self._fields = fields if is_in_order else tree_map(lambda x: x[order], fields)
-        self._features = features
+        self._features = features.clone()  # SpecAugment masks them in place.
         return self._output_class(**self._fields)  # A new one: beams are expanded in place.
 
     def _is_wanted(self, name: str, given: dict[str, Any]) -> bool:

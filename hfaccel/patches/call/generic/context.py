@@ -236,6 +236,9 @@ class GenericCall(CallContext):
         )
         if call.mode == "_assisted_decoding" or call.config.is_assistant:
             runner.forward.give_up_graphs("drafts differ in length; leave assisted decoding out")
+        if runner.forward.has_callbacks and self.arguments.cache_is_supplied and self._dense.cross:
+            # A graph follows neither an exchanged half of the cache, nor keys that are set aside.
+            runner.forward.give_up_graphs("your code could change the cache; leave the cache out")
         options = {"prefix_cache": self.options.prefix_tree, 'kv_cache="fp8"': self.options.fp8_kv}
         unused = (name for name, is_on in options.items() if is_on)
         self.notes += (f"{name} was not used: only the fused executor has it" for name in unused)

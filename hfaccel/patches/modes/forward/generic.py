@@ -25,6 +25,7 @@ from hfaccel.patches.model.state import PatchState
 from hfaccel.patches.modes.forward.arguments import ForwardCall
 
 _NOT_A_STEP = "on the generic executor, only one token after a cache is accelerated"
+_HAS_ENCODER = "of an encoder-decoder's calls, only generate() is accelerated"
 _NOT_KEPT = "a graph would have to be made again at every step; use generate()"
 
 
@@ -34,8 +35,10 @@ def run_generic(state: PatchState, call: ForwardCall) -> Any:
     ids: Any = given.get("input_ids")
     cache: Any = given.get(CACHE_KEYWORD)
     is_step = isinstance(ids, Tensor) and ids.shape[1:] == (1,) and isinstance(cache, DynamicCache)
-    if not is_step or model.config.is_encoder_decoder or not cache.get_seq_length():
-        state.latest.report = Report(False, _NOT_A_STEP)  # As every loop's first call is.
+    has_encoder = model.config.is_encoder_decoder
+    if has_encoder or not is_step or not cache.get_seq_length():
+        # With no warning: every loop begins with such a call.
+        state.latest.report = Report(False, _HAS_ENCODER if has_encoder else _NOT_A_STEP)
         return call.run_as_stock()
     if (facts := state.attempt(lambda: _examine(state, model, cache))) is None:
         return call.run_as_stock()
