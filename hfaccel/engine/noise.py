@@ -36,7 +36,7 @@ class SeededNoise:
 
     def __init__(self, device: torch.device, seed: int) -> None:
         self._device = device
-        self._seed = seed % 2**63
+        self._seed = int(seed) % 2**63
 
     def draw(self, steps: np.ndarray, rows: np.ndarray, vocab_size: int) -> Tensor:
         device = self._device

@@ -66,7 +66,7 @@ def test_samples_are_named_as_stocks_and_follow_the_seed(pair):
         names = ("req_0", "req_0__child#0", "req_0__child#1")
         return [tuple(results[name].generated_tokens) for name in names]
 
-    assert answers(1) == answers(1) != answers(2) and len(set(answers(1))) == 3
+    assert answers(1) == answers(np.int64(1)) != answers(2) and len(set(answers(1))) == 3
     assert hfaccel.report(pair.fast).prefill_tokens == 3
 
 
@@ -112,6 +112,24 @@ def test_streaming_cancelling_and_a_hard_stop(pair):
     assert not manager.is_running()
     with pytest.warns(UserWarning, match="has been stopped"):
         assert manager.add_request(PROMPTS[0]) is None
+
+
+@pytest.mark.parametrize(
+    ("cancelled", "has_begun", "left"),
+    [("a__child#0", True, {"a"}), ("a", True, {"a__child#0"}), ("a", False, set())],
+)
+def test_each_sample_is_cancelled_by_its_own_id(cancelled, has_begun, left, pair):
+    options = configs(do_sample=True, num_return_sequences=2, max_new_tokens=10**6)
+    manager = pair.fast.init_continuous_batching(**options)
+    manager.add_request(PROMPTS[0], "a", streaming=True)
+    if not has_begun:
+        manager.cancel_request(cancelled)
+    manager.start()
+    if has_begun:
+        assert manager.get_result(timeout=TIMEOUT_S).generated_tokens
+        manager.cancel_request(cancelled)
+    manager.stop(hard_stop=True)
+    assert {x.request_id for x in manager if x.status is RequestStatus.FAILED} == left
 
 
 def test_a_result_handler_runs_on_its_event_loop(pair):

@@ -17,6 +17,7 @@ from hfaccel.forks import free_in_child, repair_in_child
 from hfaccel.patches.model.state import PATCH_STATES, PatchState
 from hfaccel.patches.modes.batching.eligibility import batching_runner
 from hfaccel.patches.modes.batching.requests import (
+    CHILD_MARK,
     Answer,
     Options,
     answer_of,
@@ -261,7 +262,7 @@ class BatchingManager(stock.ContinuousBatchingManager):
         sequences: list[Sequence] = []
         deliver = functools.partial(self._deliver, self._session, request_id, sequences)
         shown = prompts.setdefault(ids.tobytes(), ids)
-        children = (f"{request_id}__child#{x}" for x in range(self.num_return_sequences - 1))
+        children = (f"{request_id}{CHILD_MARK}{x}" for x in range(self.num_return_sequences - 1))
         for name in (request_id, *children):
             own = replace(request, notify=Answer(name, ids.tolist(), options, deliver))
             row = next(self._rows)

@@ -13,6 +13,8 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 
 from hfaccel.engine.sequence import Sequence
 
+CHILD_MARK = "__child#"  # In the id of each of a request's samples but the first.
+
 
 class Options(NamedTuple):
     """A request's arguments besides its prompt, as they were given."""
@@ -74,6 +76,11 @@ class Answer:
         self.created_time = time.perf_counter()
         self.is_complete = False  # Its last result has been made.
         self._num_sent = 0
+
+    def cancel(self) -> None:
+        """Send nothing more."""
+        self.deliver = lambda output: None
+        self.is_complete = True
 
     def __call__(self, sequence: Sequence) -> None:
         now = time.perf_counter()

@@ -20,6 +20,7 @@ from hfaccel.patches.model.watch import ModelWatch
 from hfaccel.patches.modes.batching.eligibility import batching_runner
 from hfaccel.patches.modes.batching.handover import Handover
 from hfaccel.patches.modes.batching.monitor import Monitor
+from hfaccel.patches.modes.batching.requests import CHILD_MARK, answer_of
 from hfaccel.patches.modes.batching.settings import ManagerArguments
 
 
@@ -67,8 +68,17 @@ class Session(Worker):
             leave_report(self._state, self.loop.engine.runner, self.usage)
 
     def cancel(self, request_id: str) -> None:
-        if sequences := self.jobs.pop(request_id, None):
-            self.post(lambda: self._drop(sequences))
+        """Drop one sample. As on stock, a request's others exist only from its first token on."""
+        job = request_id if request_id in self.jobs else str(request_id).rpartition(CHILD_MARK)[0]
+        sequences = self.jobs.get(job, [])
+        is_whole = job == request_id and not any(x.answer_len for x in sequences)
+        dropped = [x for x in sequences if is_whole or answer_of(x).request_id == request_id]
+        for sequence in dropped:
+            answer_of(sequence).cancel()
+        if dropped and all(answer_of(x).is_complete for x in sequences):
+            self.jobs.pop(job, None)
+        if dropped:
+            self.post(lambda: self._drop(dropped))
 
     def pause(self) -> None:
         super().pause()
