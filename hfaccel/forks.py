@@ -1,9 +1,11 @@
 """Repairs what a forked child inherits. It has its parent's objects, but only one thread."""
 
+import functools
 import operator
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 Kept = TypeVar("Kept")
@@ -33,6 +35,14 @@ def delay_forks(lock: Kept) -> Kept:
             before=held.acquire, after_in_parent=held.release, after_in_child=held.release
         )
     return lock
+
+
+class cached_property(functools.cached_property[Kept]):
+    """Without the lock that Python 3.11's has for all instances, which a child could find held."""
+
+    def __init__(self, function: Callable[[Any], Kept]) -> None:
+        super().__init__(function)
+        self.lock = nullcontext()
 
 
 def _repair_all() -> None:

@@ -13,6 +13,7 @@ import torch
 
 import hfaccel
 from hfaccel.engine.noise import DRAW_LOCK
+from hfaccel.kernels.attention.paged_kv import ReferenceKV
 from hfaccel.quantization import stand_ins
 from tests.helpers.changes import calling
 from tests.helpers.models import ON_GPU
@@ -81,6 +82,27 @@ def test_a_fork_beside_a_shared_call(pair):
         assert in_child(lambda: sampled(pair.fast)) == sampled(pair.stock)
     may_go_on.set()
     assert torch.equal(other.result(TIMEOUT_S), generate(pair.stock, **prompts(9)))
+
+
+@forks
+def test_a_fork_while_another_thread_computes_a_cached_property(pair, monkeypatch):
+    def wait_once(self, metadata):
+        if not has_begun.is_set():
+            has_begun.set()
+            may_go_on.wait(TIMEOUT_S)
+        init(self, metadata)
+
+    has_begun = threading.Event()
+    may_go_on = threading.Event()
+    init = ReferenceKV.__init__
+    monkeypatch.setattr(ReferenceKV, "__init__", wait_once)
+    other = in_thread(lambda: generate(pair.fast, **prompts(9)))
+    assert has_begun.wait(TIMEOUT_S)
+    try:
+        assert in_child(lambda: sampled(pair.fast)) == sampled(pair.stock)
+    finally:
+        may_go_on.set()
+        other.result(TIMEOUT_S)
 
 
 @forks

@@ -13,13 +13,13 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hfaccel.forks import cached_property
 from hfaccel.kernels.addresses import Vectors
 from hfaccel.kernels.drafts.nodes import Trees
 from hfaccel.kernels.eight_bit import (

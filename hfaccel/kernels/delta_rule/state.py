@@ -9,12 +9,12 @@ again, and sequences can fork, without a copy.
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from hfaccel.forks import cached_property
 from hfaccel.kernels.addresses import Vectors
 from hfaccel.kernels.delta_rule.packing import Packing
 from hfaccel.kernels.drafts.nodes import Trees

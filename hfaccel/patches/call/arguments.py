@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from numbers import Integral
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from hfaccel.forks import cached_property
 from hfaccel.inspection import package_of
 from hfaccel.patches.call.device_rules import without_waits
 from hfaccel.patches.call.logits_processors import is_row_wise, split_processors

@@ -6,7 +6,6 @@ Nothing here keeps a module or a weight alive: those are named by their places i
 import dataclasses
 import threading
 from collections.abc import Callable, Hashable
-from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -17,7 +16,7 @@ from hfaccel.distributed.ranks import Ranks
 from hfaccel.engine.traced_graph import KeptSteps
 from hfaccel.executors.fused.extraction.model import extract_model
 from hfaccel.executors.fused.spec import ModelSpec
-from hfaccel.forks import free_in_child
+from hfaccel.forks import cached_property, free_in_child
 from hfaccel.inspection import has_hooks
 from hfaccel.kernels.attention.flash import bundled_varlen
 from hfaccel.kernels.backend import backend_for

@@ -1,7 +1,6 @@
 """Notices what the user's code changes while a call is running, cheaply enough for every step."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch.nn.modules import module as torch_module
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
+from hfaccel.forks import cached_property
 from hfaccel.guards import Guard
 from hfaccel.kernels.runtime import start_reading
 from hfaccel.patches.model.kept import Look

@@ -7,7 +7,6 @@ temperature. Here the encoder remembers its latest rows until the call ends.
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from hfaccel.forks import cached_property
 from hfaccel.patches.compat.stock_code import runs_user_code
 from hfaccel.patches.model.kept import Look
 from hfaccel.patches.model.overrides import overridden
