@@ -266,8 +266,9 @@ class TracedGraph:
 
     @contextmanager
     def _telltale_columns(self) -> Iterator[None]:
-        """Fill an encoder-decoder's spare values, since nothing else shows that it masks them."""
-        layers = [kv for kv in self.inputs.layers if self.inputs.source and not kv.window]
+        """Fill the spare values, if nothing else shows that the model masks them."""
+        is_unproven = self.observation or self.inputs.source
+        layers = self.inputs.layers if is_unproven else []
         spare = [kv.buffers[1][:, :, kv.end + 1 :] for kv in layers]
         try:
             for values in spare:

@@ -214,10 +214,12 @@ def test_latents_that_are_rounded_give_stocks_logits_and_caches(name, executor, 
     assert hfaccel.report(pair.fast).executor == executor
 
 
-def test_another_kv_scheme_runs_the_librarys_code(tmp_path):
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_another_kv_scheme_runs_the_librarys_code(tmp_path, graphs):
     int8 = FP8_KV | {"type": "int"}
     pair = loaded_pair(write_compressed(tmp_path, "w4a16", small_model(), kv_scheme=int8))
     check(pair, **prompts(9, 4), max_new_tokens=6)
+    assert "the checkpoint's scheme" in hfaccel.report(pair.fast).graph_obstacle
     assert hfaccel.report(pair.fast).executor == "generic"
 
 

@@ -36,6 +36,7 @@ from hfaccel.inspection import (
     instance_forward,
     kernel_funcs,
     only_moves_tensors,
+    package_of,
     replaced_kernel_func,
     unpatched,
 )
@@ -117,6 +118,9 @@ class GenericExecutor:
             return "a global module hook is called at every step; remove it"
         for name, module in self.model.named_modules():
             if has_hooks(module):
+                hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+                if all(package_of(hook) == "compressed_tensors" for hook in hooks):
+                    return "compressed-tensors has put in a hook for the checkpoint's scheme"
                 return f"a hook on {name or 'the model'} is called at every step; remove it"
             for hook in accelerate_hooks(module):
                 if not only_moves_tensors(hook) or hook.offload:

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Size, Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -76,6 +77,9 @@ class LengthWatch(TorchFunctionMode):
         given: list[Any] = []
         args, kwargs = _with_values((args, kwargs or {}), given)
         result = function(*args, **kwargs)
+        is_unlike_int = _differs_from_an_int(function, result)
+        if is_unlike_int and self.observation.called_by_foreign_code(caller):
+            self.observation.refuse(caller, _DEED)
         has_length = any(type(x) is _Length or self._has_length(x) for x in given)
         if not (has_length and self.observation.called_by_foreign_code(caller)):
             return result
@@ -98,6 +102,13 @@ class LengthWatch(TorchFunctionMode):
 
     def _hidden(self, size: int) -> int | _Length:
         return _Length(size, self) if self._is_length(size) else size
+
+
+def _differs_from_an_int(function: Any, result: Any) -> bool:
+    """In a graph the cache's length is a tensor, with no negative power and no sum of truths."""
+    if not isinstance(result, Tensor) or result.ndim or result.is_floating_point():
+        return False
+    return "pow" in function.__name__ or ("add" in function.__name__ and result.dtype == torch.bool)
 
 
 def _with_values(value: Any, leaves: list[Any]) -> Any:

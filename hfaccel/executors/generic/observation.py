@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
-from torch import nn
+from torch import Tensor, nn
 
 from hfaccel.errors import Uncapturable
 from hfaccel.executors.generic.reach import CHECKPOINTS, STOCK_LIBRARIES, TRUSTED, OutOfSight, Reach
@@ -19,6 +19,7 @@ _HELPERS_AND_TORCH = _HELPERS | {"torch"}
 # Called wherever a tensor happens to die.
 _FINALISERS = {"WeakKeyDictionary.__init__.<locals>.remove", "finalize.__call__"}
 _MODULE_CALL = nn.Module._call_impl.__code__
+_TENSOR_HASH = Tensor.__hash__.__code__
 _REMEDY = "so a graph could compute something else; keep state and lengths in tensors"
 
 
@@ -79,6 +80,9 @@ class Observation:
         return _package(caller) not in TRUSTED and not self._is_beneath_known_code(caller)
 
     def _enter(self, frame: FrameType, reach: Reach) -> None:
+        is_hash = frame.f_code is _TENSOR_HASH and not frame.f_locals["self"].ndim
+        if is_hash and self.called_by_foreign_code(frame):  # In a graph, a length is such a tensor.
+            self.refuse(frame, "looks a tensor up by its identity")
         package = _package(frame)
         if package in STOCK_LIBRARIES or frame.f_code.co_qualname in _FINALISERS:
             return

@@ -5,7 +5,8 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 CONTAINERS = (dict, list, set, deque)
 # torch's own bookkeeping in a module, which a forward pass leaves alone.
@@ -14,10 +15,11 @@ _UNBOUND = object()
 
 
 class Snapshot:
-    """Shallow copies of containers, and single names of classes and Python modules."""
+    """Shallow copies of containers, their tensors' `.data`, and names of classes and modules."""
 
     def __init__(self) -> None:
         self._copies: dict[int, tuple[Any, Any]] = {}
+        self._data: dict[int, tuple[Tensor, Tensor]] = {}
         self._bindings: dict[tuple[int, str], tuple[Any, Any]] = {}
 
     def add_objects(self, objects: Iterable[Any]) -> None:
@@ -33,6 +35,9 @@ class Snapshot:
         if id(container) not in self._copies:
             copy = dict(container) if isinstance(container, dict) else list(container)
             self._copies[id(container)] = (container, copy)
+            for item in copy.values() if isinstance(copy, dict) else copy:
+                if type(item) in (Tensor, nn.Parameter) and item.layout == torch.strided:
+                    self._data.setdefault(id(item), (item, item.data))
 
     def add_binding(self, owner: Any, name: str) -> None:
         """Add one name of a class or of a dict of globals, whether or not it is bound."""
@@ -40,12 +45,14 @@ class Snapshot:
 
     def keys(self) -> set[Any]:
         """Identify all that it holds. The keys are unique for as long as the snapshot lives."""
-        return {*self._copies, *self._bindings}
+        return {*self._copies, *self._data, *self._bindings}
 
     def changed_keys(self) -> set[Any]:
         containers = (key for key, pair in self._copies.items() if _differ(*pair))
+        tensors = (key for key, (x, old) in self._data.items() if x.data_ptr() != old.data_ptr())
         bindings = self._bindings.items()
-        return {*containers, *(key for key, (x, old) in bindings if _bound(x, key[1]) is not old)}
+        names = (key for key, (x, old) in bindings if _bound(x, key[1]) is not old)
+        return {*containers, *tensors, *names}
 
     def has_changed(self) -> bool:
         return bool(self.changed_keys())
@@ -55,6 +62,10 @@ class Snapshot:
             if key in self._bindings:
                 owner, value = self._bindings[key]
                 _rebind(owner, key[1], value)
+                continue
+            if key in self._data:
+                tensor, data = self._data[key]
+                tensor.data = data
                 continue
             container, copy = self._copies[key]
             container.clear()

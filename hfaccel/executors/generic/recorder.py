@@ -17,6 +17,11 @@ aten = torch.ops.aten
 _KNOWN_NAMESPACES = ("aten", "prims", "hfaccel", "bitsandbytes")
 UNSEEN_KERNEL = "a decode step launches a kernel outside torch's dispatcher; use PyTorch's own"
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
+_BATCH_NORMS = (
+    aten.native_batch_norm.default,
+    aten.cudnn_batch_norm.default,
+    aten.miopen_batch_norm.default,
+)
 _ALLOCATING = ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
 
 
@@ -163,6 +168,8 @@ class Recorder(TorchDispatchMode):
             return value
         if traits.obstacle:
             raise Uncapturable(traits.obstacle)
+        if function in _BATCH_NORMS and args[5] and args[3] is not None:  # No schema says so.
+            raise Uncapturable("a decode step updates running statistics; call model.eval()")
         if function in _INDEXING and any(x is not None and x.itemsize == 1 for x in args[1]):
             raise Uncapturable("a decode step waits to index with a mask")
 

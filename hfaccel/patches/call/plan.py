@@ -153,6 +153,13 @@ LIMITS = (
         f"a hook or a module of yours {_EVERY_ROW}; remove it",
     ),
     Limit(
+        "A layer that quantises or normalises over the batch, as LLM.int8() does",
+        lambda model, call: model.mixes_rows,
+        _STOCKS_BATCH,
+        f"a layer that quantises or normalises over the batch {_EVERY_ROW}",
+        "generic",
+    ),
+    Limit(
         "Active dropout",
         lambda model, call: model.draws_numbers,
         _STOCKS_BATCH,

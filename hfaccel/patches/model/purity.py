@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from torch import nn
 
-from hfaccel.executors.fused.extraction.token_wise import scales_by_batch
+from hfaccel.executors.fused.extraction.token_wise import reads_whole_batch
 from hfaccel.guards import guard_for
 from hfaccel.inspection import (
     MODULE_METHODS,
@@ -27,4 +27,4 @@ def are_pure(modules: Collection[nn.Module]) -> bool:
     if any(package_of(cls) not in _STOCK_PACKAGES for cls in stock):
         return False
     is_replaced = guard_for(tuple((cls, MODULE_METHODS) for cls in stock)).replaced
-    return not (is_replaced or any(map(scales_by_batch, modules)))
+    return not (is_replaced or any(map(reads_whole_batch, modules)))

@@ -11,6 +11,7 @@ class ModelTraits(NamedTuple):
     vocab_size: int
     is_split: bool = False  # Over ranks.
     runs_user_code: bool = False  # In a pass: a hook, or a module that could do anything.
+    mixes_rows: bool = False  # A layer quantises or normalises over the whole batch.
     draws_numbers: bool = False  # In a pass, as dropout does.
     rope_depends_on_length: bool = False  # On the highest position in the batch.
     max_positions: float = math.inf  # Beyond these, a table of position embeddings may end.

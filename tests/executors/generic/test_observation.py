@@ -10,10 +10,12 @@ import random
 import sys
 import threading
 import types
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hfaccel
 from hfaccel.kernels import activation
@@ -255,6 +257,9 @@ OF_THE_LENGTH = {
     "last column": lambda mask, cache: 1 + mask[:, -18:].sum() * 1e-4,
     "keys": lambda mask, cache: -1.0 if columns_of(cache.layers[0].keys) == 20 else 1.0,
     "cache": lambda mask, cache: -1.0 if cache.get_seq_length() % 7 == 0 else 1.0,
+    "in a set": lambda mask, cache: -1.0 if cache.get_seq_length() in {20, 21} else 1.0,
+    "power": lambda mask, cache: 2 ** -(cache.get_seq_length() // 20 % 2),
+    "truths": lambda mask, cache: 1 + (((n := cache.get_seq_length()) > 50) + (n > 55)),
 }
 
 
@@ -266,6 +271,51 @@ def test_code_that_depends_on_the_length(name):
     for length in (44, 9):
         options = text_prompts(length, length - 2) | WITH_LOGITS | {"max_length": 64}
         check_scenario(pair, lambda model, options=options: generate(model, **options))
+
+
+class Rebinding(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls.data = self.calls.data + 1
+        return x * (1 + self.calls / 10)
+
+
+class Averaging(torch.nn.BatchNorm1d):
+    def forward(self, x):
+        super().forward(x.reshape(-1, self.num_features))
+        return x + self.running_var.mean()
+
+
+WITH_STATE = {
+    "data": Rebinding,
+    "running statistics": lambda: Averaging(8),
+    "observer": torch.ao.quantization.HistogramObserver,
+}
+
+
+@pytest.mark.parametrize("name", WITH_STATE)
+def test_trial_passes_leave_no_mark_on_tensors(name):
+    def scenario(model):
+        layer = model.model.layers[0]
+        layer.mlp = torch.nn.Sequential(layer.mlp, added := WITH_STATE[name]().to(DEVICE))
+        return generate(model, **text_prompts(9, 9), max_new_tokens=24), [*added.buffers()]
+
+    check_scenario(pair_of(), scenario)
+
+
+def test_attention_that_needs_no_mask_for_one_row_is_not_replayed():
+    def unmasked(module, query, key, value, *args, **kwargs):
+        options = {"is_causal": query.shape[2] > 1, "enable_gqa": True}
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, **options)
+        return output.transpose(1, 2), None
+
+    model = hfaccel.patch(text_model("phi").bfloat16())  # Its rounding would hide a few zeros.
+    with mock.patch.dict(ALL_ATTENTION_FUNCTIONS._global_mapping, sdpa=unmasked):
+        generate(model, **text_prompts(200), max_new_tokens=20)
+    assert "computes something else" in hfaccel.report(model).graph_obstacle
 
 
 CHECKPOINT = """

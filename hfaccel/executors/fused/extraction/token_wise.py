@@ -41,8 +41,10 @@ def is_known_peft_module(module: nn.Module) -> bool:
     return is_known or cls.__name__ == "BufferDict"
 
 
-def scales_by_batch(module: Any) -> bool:
-    """Whether it quantises its input in a way that depends on all the tokens."""
+def reads_whole_batch(module: Any) -> bool:
+    """Whether it quantises or normalises its input in a way that depends on all the tokens."""
+    if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        return module.training or module.running_mean is None
     if type(module).__module__.startswith("torch.ao."):
         return True
     if type(module).__name__ == "Linear8bitLt":  # It chooses its outliers over the whole batch.
@@ -59,7 +61,7 @@ def _is_token_wise(context: Context, module: Any) -> bool:
     package = package_of(type(module))
     if is_foreign(cls.forward) and not home_of(cls.forward).startswith(f"{package}."):
         return False
-    if scales_by_batch(module):
+    if reads_whole_batch(module):
         return False
     if cls in (nn.Linear, nn.Embedding) or context.family.defines(cls, "ScaledWordEmbedding"):
         weight_class = type(local(module.weight))

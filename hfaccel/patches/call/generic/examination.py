@@ -10,6 +10,7 @@ from torch import nn
 from hfaccel.distributed.ranks import ranks_of
 from hfaccel.engine.drafts.costs import read_microseconds
 from hfaccel.errors import OFFLOADED, Unsupported
+from hfaccel.executors.fused.extraction.token_wise import reads_whole_batch
 from hfaccel.executors.generic.dense_cache import DenseCache, halves_of
 from hfaccel.executors.generic.executor import GenericExecutor
 from hfaccel.executors.generic.packed_linears import calling_kernels, has_packed_linears
@@ -102,17 +103,20 @@ def _find_facts(model: Any, cache: Any) -> Facts:
     has_rope = bool(getattr(config, "rope_parameters", None))
     limits = (getattr(config, name, None) for name in _POSITION_LIMITS)
     max_columns = min(filter(None, limits), default=math.inf)
+    is_known = is_stock and all(map(_treats_tokens_alone, modules))
+    mixes_rows = any(map(reads_whole_batch, modules))
     traits = ModelTraits(
         "generic",
         getattr(config, "vocab_size", 0),
         max_positions=math.inf if has_rope else max_columns,
         runs_user_code=not is_stock and executor.has_scripts(),
+        mixes_rows=mixes_rows,
         draws_numbers=any(map(_draws_numbers, modules)),
         rope_depends_on_length=any(map(rope_depends_on_length, modules)),
         has_recurrent_layers=has_other_state or getattr(model, "_is_stateful", False),
         has_encoder=bool(model.config.is_encoder_decoder),
         is_wrapped=is_hooked,
-        has_known_layers=is_stock and not obstacle and all(map(_treats_tokens_alone, modules)),
+        has_known_layers=is_known and not (obstacle or mixes_rows),
         rows_can_leave=False,
         rows_can_join=False,
     )
