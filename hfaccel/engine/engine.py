@@ -23,6 +23,7 @@ class Engine:
         self.scheduler.memory = runner.memory
         self.scheduler.replan()
 
+    @torch.no_grad()  # A callback may have switched gradients on.
     def launch(self, step: Step, tokens: Tensor | None = None) -> Tensor:
         """Queue a pass. See `Runner.run_step`, or if it has prompts, `Runner.run_prefill`."""
         runner = self.runner
@@ -34,6 +35,7 @@ class Engine:
         self._count(step)
         return output
 
+    @torch.no_grad()
     def launch_trees(self, step: Step, trees: Trees) -> TreeOutput | None:
         """Queue a pass of drafts. Its tokens count by `Memory.accept`, and not by `commit`."""
         if output := self.runner.run_trees(step, trees):

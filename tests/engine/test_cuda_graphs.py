@@ -183,3 +183,11 @@ def test_few_steps_are_described_for_many_rows_that_keep_leaving(kv_memory, monk
     assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
     assert {steps for rows, steps in described if 12 < rows < 40} == {1}
     assert max(steps for rows, steps in described if rows <= 6) >= 4
+
+
+def test_a_callback_may_leave_gradients_on(pair):
+    def processor(ids, scores):
+        torch.set_grad_enabled(True)
+        return scores.detach()
+
+    check(pair, **prompts(9), logits_processor=[processor])

@@ -17,6 +17,7 @@ from tests.helpers.models import TINY
 from tests.helpers.pairs import (
     DEVICE,
     FAMILIES,
+    WITH_LOGITS,
     Pair,
     add_lora,
     assert_same,
@@ -125,6 +126,16 @@ def test_every_family_scores_on_the_fused_executor(family):
     for kept in (0, 1, 3, torch.tensor([2, 7], device=DEVICE)):
         assert_same(*(model(ids, logits_to_keep=kept).logits for model in pair))
         assert hfaccel.report(pair.fast).executor == "fused"
+    assert type(pair.fast.model(ids)) is type(pair.stock.model(ids))
+
+
+@pytest.mark.filterwarnings("ignore:hfaccel")
+def test_recurrent_layers_multiply_by_a_mask_of_other_values():
+    inputs = text_prompts(9, 6)
+    inputs["attention_mask"][:, -3:] = 2
+    pair = pair_of("qwen3_5_text")
+    assert_same(*(real_logits(model, **inputs) for model in pair))
+    assert_same(*(generate(model, **inputs, **WITH_LOGITS).logits for model in pair))
 
 
 @pytest.mark.parametrize("prefix_cache", [None, "4MiB"])
@@ -213,6 +224,15 @@ def test_a_cache_keeps_its_users_attributes_and_stocks_errors():
             cache.reorder_cache(torch.tensor([-1, 0]))
     for each in (cache, copy.deepcopy(cache)):
         assert (each.turn, each.speaker, each.get_seq_length()) == (5, "user", 9)
+
+
+def test_a_cache_of_its_class_and_one_of_no_rows():
+    def scenario(model):
+        cache = model(ids_of(9, 9)).past_key_values
+        cache.reorder_cache(torch.zeros(0, dtype=torch.long))
+        return cache.layers[0].keys, type(cache)(config=model.config).get_seq_length()
+
+    check_scenario(pair_of(), scenario)
 
 
 def test_recurrent_state_from_inference_mode_is_read_outside_it():

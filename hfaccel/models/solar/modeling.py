@@ -104,6 +104,7 @@ class SolarModel(_SolarTraits, DecoderModel):
     config_class = SolarConfig
     layer_class = SolarDecoderLayer
 
+    @functools.wraps(MistralModel.forward)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # Both reach the layers. FlashAttention takes its window from there, not from the mask.
         extras = {"saved_residuals": {}, "sliding_window": self.config.sliding_window}

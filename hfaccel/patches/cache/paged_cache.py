@@ -53,6 +53,11 @@ class PagedCache(DynamicCache):
     offloading = False
     is_compileable = False
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """A user who calls `type(cache)(...)` for an empty one gets transformers' own."""
+        is_paged = bool(args) and isinstance(args[0], Cache)
+        return super().__new__(cls) if is_paged else DynamicCache(*args, **kwargs)
+
     def __init__(self, dense: Cache) -> None:
         self.dense = dense
         self.layer_class_to_replicate = dense.layer_class_to_replicate
@@ -153,8 +158,8 @@ class PagedCache(DynamicCache):
         if (batch := self._whole_batch()) is None:
             return self.dense.reorder_cache(beam_idx)
         rows = beam_idx.cpu().numpy()
-        if rows.min(initial=0) < 0 or rows.max(initial=0) >= len(batch):
-            return self.unpage().reorder_cache(beam_idx)  # Stock's own error.
+        if not (rows.ndim == 1 and rows.size and 0 <= rows.min() <= rows.max() < len(batch)):
+            return self.unpage().reorder_cache(beam_idx)  # Stock's own result, or its error.
         batch.select(rows)
         self._dense_rows = rows.copy() if self._dense_rows is None else self._dense_rows[rows]
 

@@ -199,10 +199,16 @@ def check_not_packed(positions: Any, mask: Tensor | None) -> None:
         raise Unsupported("`position_ids` jump, which without a cache or padding marks packed rows")
 
 
+def check_mask_values(mask: Tensor, executor: Executor) -> None:
+    if executor.state_groups and (mask != mask.bool()).any():
+        raise Unsupported("recurrent layers multiply by the attention mask; pass only 0 and 1")
+
+
 def check_mask(mask: Tensor | None, executor: Executor, config: Any, past: int = 0) -> None:
     """Check a mask whose first `past` columns are in the cache."""
     if mask is None:
         return
+    check_mask_values(mask, executor)
     mask = mask.cpu().bool()
     attention = config._attn_implementation or ""
     if not ends_in_tokens(mask):

@@ -1,23 +1,29 @@
 """A plain call of a base model, on the fused executor: scoring, or one step of the user's loop."""
 
+import functools
+import inspect
 import sys
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
-from transformers.modeling_outputs import BaseModelOutputWithPast, MoeModelOutputWithPast
 
 from hfaccel.distributed.ranks import Ranks, ranks_of
 from hfaccel.engine.usage import Usage
 from hfaccel.errors import Unsupported
 from hfaccel.executors.base import Executor
 from hfaccel.executors.fused.executor import FusedExecutor
+from hfaccel.inspection import unpatched
 from hfaccel.patches.cache.eligibility import check_cache
 from hfaccel.patches.cache.paged_cache import PagedCache, page_in_place
-from hfaccel.patches.call.fused.eligibility import check_forward, check_mask, check_not_packed
+from hfaccel.patches.call.fused.eligibility import (
+    check_forward,
+    check_mask,
+    check_mask_values,
+    check_not_packed,
+)
 from hfaccel.patches.call.fused.examination import Examined, examine
 from hfaccel.patches.call.fused.hidden_states import is_asked, split_outputs
 from hfaccel.patches.call.fused.padded_forward import PaddedForward
@@ -32,18 +38,6 @@ _INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 _FOR_THE_LOSS = ("num_items_in_batch", "shift_labels", "ignore_index", "labels")
 _COLLECTED = ("output_attentions", "output_router_logits")
 _SETTINGS = ("use_cache", "return_dict", "output_hidden_states")
-
-
-@dataclass
-class _OutputForHead(MoeModelOutputWithPast):
-    """Has every field that any family's outer forward reads."""
-
-    shared_kv_states: Any = None
-    image_hidden_states: Any = None
-    audio_hidden_states: Any = None
-    image_outputs: Any = None
-    video_outputs: Any = None
-    audio_outputs: Any = None
 
 
 def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
@@ -82,8 +76,7 @@ def run_fused(state: PatchState, call: ForwardCall, is_for_head: bool) -> Any:
     if is_kept and executor.state_groups and not forward.batch.mask[:, -1].all():
         cache.complete = _refuse_state
 
-    own_class = MoeModelOutputWithPast if executor.has_experts else BaseModelOutputWithPast
-    cls = _OutputForHead if is_for_head else own_class
+    cls = _output_class(unpatched(type(call.module)))
     final, layers = split_outputs(outputs, executor, config, given)
     kept = {CACHE_KEYWORD: cache if is_kept else None}
     output = cls(last_hidden_state=final, hidden_states=layers, **kept)
@@ -147,12 +140,21 @@ def _check_call(model: Any, executor: Executor, given: dict[str, Any], cache: Pa
         check_not_packed(positions, mask)
     if mask is None:
         return
+    check_mask_values(mask, executor)
     is_token = mask.cpu().bool().numpy()
     is_before_end = np.logical_or.accumulate(is_token[:, ::-1], 1)[:, ::-1]
     check_mask(torch.from_numpy(is_token | ~is_before_end), executor, model.config, past)
     wants_cache = CACHE_KEYWORD in given or given.get("use_cache")
     if executor.state_groups and wants_cache and not is_before_end.all():
         raise Unsupported("recurrent layers would keep a state from after right padding")
+
+
+@functools.lru_cache(maxsize=256)
+def _output_class(model_class: Any) -> Any:
+    """Find the one that a family's own forward makes."""
+    forward = inspect.unwrap(model_class.forward)
+    names = (x for x in forward.__code__.co_names if x.endswith("OutputWithPast"))
+    return forward.__globals__[next(names)]
 
 
 def _tokens_of(given: dict[str, Any]) -> Tensor:
