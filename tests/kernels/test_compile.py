@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 # By part, the cards that the quick run compiles for.
 QUICK = {
-    "common_kernels": (75, 86, 90),
+    "common_kernels": (90,),
     "delta_rule": (86,),
     "experts": (90,),
     "latent_attention": (86,),
