@@ -37,13 +37,10 @@ class BatchInfo(NamedTuple):
     # [all tokens, layers, hidden_size] What images add to the outputs of the first layers.
     deep_features: Tensor | None = None
 
-    def cu_seqlens_q(self, device: torch.device) -> Tensor:
-        """See `AttentionMetadata`. Every group has it, so a stage can read its own device's."""
-        return self._group_on(device).cu_seqlens_q
-
     def liveness(self, device: torch.device) -> Tensor:
         """Return [tokens] on the device: 0 for a graph's padding rows, and otherwise positive."""
-        group = self._group_on(device)
+        groups: list[AttentionMetadata | StateMetadata] = [*self.attention, *self.states]
+        group = next(x for x in groups if x.layout.device == device)
         return group.seq_lens if isinstance(group, AttentionMetadata) else group.targets
 
     def to(self, device: torch.device) -> "BatchInfo":
@@ -72,10 +69,6 @@ class BatchInfo(NamedTuple):
             for metadata, group in zip(self.attention, groups, strict=True)
         ]
         return self._replace(attention=attention, states=[replace(x) for x in self.states])
-
-    def _group_on(self, device: torch.device) -> AttentionMetadata | StateMetadata:
-        groups: list[AttentionMetadata | StateMetadata] = [*self.attention, *self.states]
-        return next(group for group in groups if group.layout.device == device)
 
 
 class MetadataParts(NamedTuple):
@@ -117,7 +110,7 @@ def pack_metadata(
     parts.seq_lens[:, :num_tokens] = seq_lens
     if window_starts is not None:
         parts.window_starts[:, :num_tokens] = window_starts
-    parts.cu_seqlens_q[:, 1 : 1 + len(tables)] = query_lens.cumsum()
+    _fill_bounds(parts.cu_seqlens_q, query_lens)
     parts.block_size[:] = pool.block_size
     parts.block_table[:] = pool.addresses[np.fromiter(blocks, np.int64, table_bounds[-1])]
     return buffers
@@ -189,7 +182,7 @@ def pack_states(
     buffers = np.zeros((num_steps, 3 * section), np.int64)
     buffers[:, :count] = addresses[:-1]
     buffers[:, section : section + count] = addresses[1:]
-    buffers[:, 2 * section + 1 : 2 * section + 1 + count] = query_lens.cumsum()
+    _fill_bounds(buffers[:, 2 * section :], query_lens)
     return buffers
 
 
@@ -214,6 +207,13 @@ def view_states(
         cu_seqlens_q[: num_padded + 1],
         storage,
     )
+
+
+def _fill_bounds(cu_seqlens_q: np.ndarray, query_lens: np.ndarray) -> None:
+    """Fill zeros [steps, section]. The sequences that pad a graph have no queries."""
+    ends = query_lens.cumsum()
+    cu_seqlens_q[:, 1:] = ends[-1]
+    cu_seqlens_q[:, 1 : 1 + len(ends)] = ends
 
 
 def _section_size(num_tokens: int) -> int:

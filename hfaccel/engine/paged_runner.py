@@ -111,8 +111,11 @@ class PagedRunner(Runner):
         prompt = prompt_inputs(batch, positions, decoded, executor)
         inputs, positions, deep_features, lookaheads = prompt
         cos_sin = executor.cos_sin(positions, max(int(positions.max()), self.max_position))
-        if not step.decodes and lookaheads is None and self._has_prefill_graph(batch, wanted):
-            return self._replay_prefill(batch, prompt, cos_sin)[: len(wanted)]
+        if not step.decodes and lookaheads is None and self._has_prefill_graph(batch):
+            outputs = self._replay_prefill(batch, prompt, cos_sin)
+            return (
+                outputs if len(wanted) == len(outputs) else outputs[upload(wanted, outputs.device)]
+            )
         batch_info = self._describe(Phase.PREFILL, batch, cos_sin[count:])
         batch_info = batch_info._replace(deep_features=deep_features)
         if lookaheads is not None:
@@ -245,22 +248,21 @@ class PagedRunner(Runner):
             inputs = self.executor.embed(inputs)
         return inputs.flatten(0, 1)
 
-    def _has_prefill_graph(self, batch: Batch, output_tokens: np.ndarray) -> bool:
-        if not self.uses_graphs or len(batch.sequences) > 1:
+    def _has_prefill_graph(self, batch: Batch) -> bool:
+        if not self.uses_graphs or len(batch.sequences) > step_graph.MAX_CAPTURED_PROMPTS:
             return False
-        count = int(batch.query_lens.sum())
         limit = min(step_graph.MAX_CAPTURED_PREFILL_TOKENS, self.executor.capturable_prefill_tokens)
-        is_short = step_graph.padded_prompt_size(count) <= limit
-        return is_short and bool((output_tokens == count - 1).all())  # It returns only the last.
+        return step_graph.padded_prompt_size(int(batch.query_lens.sum())) <= limit
 
     def _replay_prefill(self, batch: Batch, prompt: PromptInputs, cos_sin: Tensor) -> Tensor:
-        """Return the last token's hidden state."""
+        """Return every token's hidden state."""
+        num_prompts = 1 if len(batch.sequences) == 1 else step_graph.MAX_CAPTURED_PROMPTS
         size = step_graph.padded_prompt_size(len(prompt.tokens))
         metadata = self._upload_metadata(self._pack_metadata(batch, _seq_lens(batch), size))
-        buffers = [steps[0] for steps in (*metadata, *_upload_states(batch, 1))]
+        buffers = [steps[0] for steps in (*metadata, *_upload_states(batch, num_prompts))]
         features = prompt.deep_features
         deep_layers = 0 if features is None else features.shape[1]
-        shape = GraphShape(Phase.PREFILL, size, deep_layers=deep_layers)
+        shape = GraphShape(Phase.PREFILL, size, deep_layers=deep_layers, num_prompts=num_prompts)
         tokens = self._packed(prompt.tokens[None])
         return self._replay(GraphInputs(shape, tokens, cos_sin, buffers, None, features))[0]
 

@@ -23,8 +23,8 @@ MAX_PREFILL_TOKENS = 8192  # Per pass, which bounds the activations.
 MAX_RUNNING_ROWS = 1024  # More would make products no more efficient, and logits larger.
 MAX_SCHEDULED_STEPS = 32  # Describing so many decode steps at once keeps the host ahead.
 FEW_TOKENS = 1024  # Describing so many, as rows times steps, takes hardly longer than one.
-# A pass with prompts has no graph. With many rows and few prompts, the GPU would then wait for the
-# host. So prompts gather in between, for one pass per so many decoding rows.
+# A mixed pass has no graph. With many rows and few prompts, the GPU would then wait for the host.
+# So prompts gather in between, for one pass per so many decoding rows.
 ROWS_PER_GATHERING_PASS = 256
 
 

@@ -25,6 +25,7 @@ from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 MAX_CAPTURED_LOGIT_ROWS = 64  # A graph keeps its output, so larger ones stop before the head.
 # Below this, launching a prefill's kernels takes longer than running them.
 MAX_CAPTURED_PREFILL_TOKENS = 1024
+MAX_CAPTURED_PROMPTS = 32
 PREFILL_MULTIPLE = 64
 KEYS_MULTIPLE = 256
 
@@ -36,25 +37,21 @@ def graph_key(executor: Executor) -> Hashable:
 
 def padded_size(num_tokens: int) -> int:
     """Round up to a size that has a graph. The rest of its tokens are padding rows."""
-    if num_tokens <= 16:
-        return next_power_of_two(num_tokens)
-    multiple = max(next_power_of_two(num_tokens) // 8, 16)
-    return ceil_div(num_tokens, multiple) * multiple
+    return next_power_of_two(num_tokens) if num_tokens <= 16 else _rounded(num_tokens, 4, 16)
 
 
 def padded_prompt_size(num_tokens: int) -> int:
-    """As `padded_size`, for a prefill: at most four sizes for each doubling."""
-    multiple = max(next_power_of_two(num_tokens) // 8, PREFILL_MULTIPLE)
-    return ceil_div(num_tokens, multiple) * multiple
+    return _rounded(num_tokens, 4, PREFILL_MULTIPLE)
 
 
 def padded_keys(executor: Executor, seq_lens: np.ndarray) -> int:
-    """Round the longest up to a length that has a graph: two for each doubling. 0 serves any."""
-    if not executor.pads_keys:
-        return 0
-    longest = int(seq_lens.max())
-    multiple = max(next_power_of_two(longest) // 4, KEYS_MULTIPLE)
-    return ceil_div(longest, multiple) * multiple
+    """Round the longest up to a length that has a graph. 0 serves any."""
+    return _rounded(int(seq_lens.max()), 2, KEYS_MULTIPLE) if executor.pads_keys else 0
+
+
+def _rounded(count: int, sizes_per_doubling: int, least_multiple: int) -> int:
+    multiple = max(next_power_of_two(count) // (2 * sizes_per_doubling), least_multiple)
+    return ceil_div(count, multiple) * multiple
 
 
 class GraphShape(NamedTuple):
@@ -64,6 +61,7 @@ class GraphShape(NamedTuple):
     max_keys: int = 0  # See `padded_keys`.
     has_trees: bool = False
     deep_layers: int = 0  # Those with `BatchInfo.deep_features`.
+    num_prompts: int = 0  # Of a prefill, with the empty ones that pad it.
 
 
 class GraphInputs(NamedTuple):
@@ -89,8 +87,7 @@ class _StageGraph:
         self.deep_features = self.input.new_zeros(size, shape.deep_layers, executor.hidden_size)
         self._stage = stage
         self._max_keys = shape.max_keys
-        self._is_last = stage == len(executor.stage_devices) - 1
-        self._has_head = has_head and self._is_last
+        self._has_head = has_head and stage == len(executor.stage_devices) - 1
         deep_features = self.deep_features if shape.deep_layers else None
         self._batch_info = step._replace(cos_sin=self.cos_sin, deep_features=deep_features)
         self._graph: Graph | None = None  # Without one, each kernel is launched as usual.
@@ -110,10 +107,7 @@ class _StageGraph:
         batch_info = self._batch_info
         if self._max_keys:
             batch_info = batch_info.with_padded_keys(self._max_keys, executor.cache_groups)
-        wanted = None
-        if batch_info.phase is Phase.PREFILL and self._is_last:  # Only the last token's output.
-            wanted = (batch_info.cu_seqlens_q(self._device)[1:] - 1).clamp(min=0)
-        output = executor.run_stage(self._stage, self.input, batch_info, wanted, is_warm_up)
+        output = executor.run_stage(self._stage, self.input, batch_info, None, is_warm_up)
         return executor.compute_logits(output[None])[0] if self._has_head else output
 
 
@@ -121,8 +115,8 @@ class StepGraph:
     """A captured step, with the buffers that it reads and writes."""
 
     def __init__(self, executor: Executor, inputs: GraphInputs) -> None:
-        phase, size, shares, _, has_trees, _ = inputs.shape
-        num_seqs = 1 if phase is Phase.PREFILL else size
+        phase, size, shares, _, has_trees, _, num_prompts = inputs.shape
+        num_seqs = num_prompts or size
         # With room for the block tables to grow. Each is on its own layers' device.
         self.metadata = [
             x.new_zeros(max(4 * len(x), 512 * num_seqs, 16384)) for x in inputs.metadata

@@ -56,7 +56,7 @@ class Executor(ABC):
     embedding_is_lookup: bool  # Embedding calls no module.
     pads_keys: bool  # Its attention is torch's, so a graph has a number of keys built in.
     head_is_capturable: bool
-    capturable_prefill_tokens: float  # The most of one sequence, with the padding rows after it.
+    capturable_prefill_tokens: float  # The most in one pass, with the padding rows.
 
     # For noticing changes during a call.
     guards: list[Guard]  # Of the code that the executor stands in for.

@@ -58,15 +58,16 @@ def test_a_new_length_compiles_nothing_and_captures_no_step(pair, captures, monk
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
-def test_a_short_prompt_is_replayed_from_a_graph(family, prefill_replays, monkeypatch):
+def test_short_prompts_are_replayed_from_graphs(family, prefill_replays, monkeypatch):
     pair = build_pair(family, **TINY.get(family, {}))
     monkeypatch.setattr(step_graph, "MAX_CAPTURED_PREFILL_TOKENS", 128)
-    for lengths in [(64,), (1,), (30,), (65,), (129,), (9, 4)]:
+    batches = [(9, 4), (1, 30, 2, 20), (3, 2), (40, 1, 70), (2,) * 32, (2,) * 33, (60, 70)]
+    for lengths in [(64,), (1,), (30,), (65,), (129,), *batches]:
         options = prompts(*lengths) | WITH_LOGITS | {"max_new_tokens": 2}
         assert_same(generate(pair.fast, **options), generate(pair.stock, **options))
     graphs, shapes = zip(*prefill_replays, strict=True)
-    assert len(set(graphs)) == 2
-    assert [shape.num_padded for shape in shapes] == [64, 64, 64, 128]
+    assert len(set(graphs)) == 4
+    assert [shape.num_padded for shape in shapes] == [64, 64, 64, 128, 64, 64, 64, 128, 64]
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("llama", [512, 640, 1024]), ("mixtral", [512])])

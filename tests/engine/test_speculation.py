@@ -382,9 +382,11 @@ def test_the_match_is_the_longest(seed):
     repeats = Repeats(np.array(ids[:2]), Acceptance())
     for end in range(3, len(ids)):
         repeats.add(ids[end - 1])
+        if end % (seed + 1):  # It then catches up with several tokens.
+            continue
         pairs = ((length, stop) for length in range(2, end) for stop in range(length, end))
         found = (n for n, stop in pairs if ids[stop - n : stop] == ids[end - n : end])
-        assert repeats.match == max(found, default=0)
+        assert repeats.longest_match() == max(found, default=0)
 
 
 def rows(count, ids=None):
@@ -399,6 +401,26 @@ def test_the_size_follows_the_rows_and_the_costs():
     assert TreeSizer(small).size(rows(1, np.arange(60) % 20), False) == 32
     with_experts = large._replace(experts=3.6, routed=0.25)
     assert TreeSizer(with_experts).size(rows(1), False) == 1
+
+
+def test_a_small_model_seldom_stops_to_look_for_repeats(monkeypatch):
+    sizer, sequences = TreeSizer(DraftCosts(3, 0.002, choice=0.2, match=0.03)), rows(8)
+    looks = []
+    monkeypatch.setattr(Repeats, "longest_match", lambda _: looks.append(step) or 0)
+    for step in range(60):  # noqa: B007 - the stand-in reads it
+        assert sizer.size(sequences, False) == 1
+        sizer.count_pass(False)
+    assert sorted(set(looks)) == [0, 22, 44]
+
+
+@pytest.mark.parametrize("num_rows", [1, 8])
+def test_drafting_outlasts_the_first_passes_on_an_empty_table(num_rows):
+    sizer, sequences = TreeSizer(DraftCosts(0.1, 0.001, wait=0.5)), rows(num_rows)
+    for number in range(40):
+        assert (size := sizer.size(sequences, False)) > 1
+        sizer.count_pass(True)
+        for _ in sequences:
+            sizer.record(size, number > 8 and number % 2)
 
 
 def test_drafts_that_are_never_right_are_seldom_tried():

@@ -197,7 +197,7 @@ class AddressSpace:
                 block_table_starts=starts,
                 seq_lens=seq_lens,
                 window_starts=None if windows is None else windows[:count],
-                cu_seqlens_q=metadata.cu_seqlens_q if reads_cu_seqlens else torch.arange(count + 1),
+                cu_seqlens_q=_bounds(metadata) if reads_cu_seqlens else torch.arange(count + 1),
                 storage=storage,
             )
             result = reference(*_first_rows(inputs, count), params, gathered)
@@ -249,13 +249,19 @@ class AddressSpace:
             blocks = [self.block_at(address, shape) for address in addresses.tolist()]
             storage = torch.stack(blocks)
             moved = storage.data_ptr() + torch.searchsorted(addresses, named) * storage[0].nbytes
-            bounds = torch.arange(count + 1) if is_decode else metadata.cu_seqlens_q
+            bounds = torch.arange(count + 1) if is_decode else _bounds(metadata)
             gathered = type(metadata)(metadata.layout, *(moved * (named != 0)), bounds, storage)
             result = reference(type(inputs)(*_first_rows(inputs, bounds[-1])), params, gathered)
             torch._foreach_copy_(blocks, list(storage))
             return _with_garbage_rows(result, num_padded)
 
         return as_one_launch(kernel)
+
+
+def _bounds(metadata):
+    """Leave out the empty sequences that pad a graph."""
+    assert (metadata.cu_seqlens_q.diff() >= 0).all()
+    return metadata.cu_seqlens_q.unique()
 
 
 def _first_rows(tensors, count):

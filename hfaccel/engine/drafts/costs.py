@@ -30,6 +30,8 @@ REFERENCE_DRAFT_TIME = 4000
 HOST_STEP_TIME = 400
 HOST_DRAFT_TIME = 1600  # To queue a pass with drafts.
 HOST_WAIT_TIME = 1800  # From the end of a pass to the start of one that did not run ahead.
+HOST_CHOICE_TIME = 100  # To choose a size.
+HOST_MATCH_TIME = 15  # To follow one row's repeats.
 
 
 class DraftCosts(NamedTuple):
@@ -38,6 +40,8 @@ class DraftCosts(NamedTuple):
     draft: float  # Of drafting and accepting.
     token: float  # Of each further token in a pass.
     wait: float = 0.0  # For the host, before a pass that does not run ahead.
+    choice: float = 0.0  # The host's, of choosing a size.
+    match: float = 0.0  # The host's, of following one row's repeats.
     context: float = 0.0  # Per token and token of its context.
     max_context: float = math.inf  # Of a longer one, a row's nodes read the KV only once.
     experts: float = 0.0  # Of reading them all.
@@ -108,6 +112,8 @@ def estimate_costs(executor: Executor) -> DraftCosts:
         draft=max(draft_time, HOST_DRAFT_TIME - step_time) / step_time,
         token=token_time / step_time,
         wait=HOST_WAIT_TIME / step_time,
+        choice=HOST_CHOICE_TIME / step_time,
+        match=HOST_MATCH_TIME / step_time,
         context=kv_time / step_time,
         max_context=MIN_SAVED_BYTES / (8 * layer_bytes) if shares else math.inf,
         experts=work.in_experts * time_per_weight / step_time,

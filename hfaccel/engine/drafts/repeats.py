@@ -1,6 +1,6 @@
 """Follows how far a row's text repeats itself, so that the host knows when a long draft pays.
 
-What followed the longest earlier match is scored as each true token arrives, drafted or not. So a
+What followed the longest earlier match is scored against the true tokens, drafted or not. So a
 call learns for free how far to trust a match of each length.
 """
 
@@ -45,24 +45,33 @@ class Repeats:
         codes = ids.clip(0, sys.maxunicode).astype("<u4")
         self._text = codes.tobytes().decode("utf-32-le", "surrogatepass")
         self._acceptance = acceptance
-        self.match = 0  # So many last tokens also come before `_next`.
+        self._unread: list[int] = []
+        self._match = 0  # So many last tokens also come before `_next`.
         self._next = 0
         self._search()
 
     def add(self, token: int) -> None:
-        self._text += chr(token)
-        is_right = self.match > 0 and self._text[self._next] == self._text[-1]
-        if self.match:
-            self._acceptance.record(self.match, is_right)
-        if is_right:
-            self.match = min(self.match + 1, MAX_MATCH)
+        self._unread.append(token)
+
+    def longest_match(self) -> int:
+        """Count the last tokens that also occur earlier. It searches the text at most once."""
+        begin = len(self._text)
+        self._text += "".join(map(chr, self._unread))
+        self._unread.clear()
+        for character in self._text[begin:]:
+            is_right = self._match > 0 and self._text[self._next] == character
+            if self._match:
+                self._acceptance.record(self._match, is_right)
+            if not is_right:
+                self._search()
+                break
+            self._match = min(self._match + 1, MAX_MATCH)
             self._next += 1
-        else:
-            self._search()
+        return self._match
 
     def _search(self) -> None:
         text = self._text
-        self.match = 0
+        self._match = 0
         length = MIN_MATCH
         while length <= min(MAX_MATCH, len(text)):
             if (start := text.rfind(text[-length:], 0, len(text) - 1)) < 0:
@@ -71,5 +80,5 @@ class Repeats:
             most = min(MAX_MATCH, self._next)
             while length < most and text[self._next - length - 1] == text[-length - 1]:
                 length += 1
-            self.match = length
+            self._match = length
             length += 1

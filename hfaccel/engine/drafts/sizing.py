@@ -10,13 +10,14 @@ from hfaccel.kernels.drafts.nodes import MAX_NODES
 
 # In free text, a tree's gain grows with its size as `_reach` does. This is the usual factor.
 PRIOR_YIELD = 0.18
-PRIOR_WEIGHT = 12.0
+PRIOR_WEIGHT = 12.0  # For each row, so that a batch too outlasts the passes that fill a new table.
 MAX_CREDITED = 4  # Of one tree's nodes. Any more are a repeat's.
 DRAFTING_MEMORY = 0.97
 PLAIN_MEMORY = 0.998  # Without drafts a poor yield is forgotten slowly, and then tried again.
 PASSES_PER_CHOICE = 16
 LONG_MATCH = 4  # A shorter repeat adds little to the table's guesses.
 MAX_FOLLOWED_ROWS = 16  # Following more rows' repeats would hold the host up.
+MAX_CHOOSING_SHARE = 0.02  # Of plain steps' time. A small model's steps wait for the host.
 
 
 class TreeSizer:
@@ -32,16 +33,17 @@ class TreeSizer:
 
     def size(self, sequences: list[Sequence], host_waits: bool) -> int:
         """Return 1 if a plain step is better."""
-        if not 0 < len(sequences) <= self._costs.max_rows:
+        costs = self._costs
+        if not 0 < len(sequences) <= costs.max_rows or self._num_passes < self._rests_until:
             return 1
         follows = len(sequences) <= MAX_FOLLOWED_ROWS
-        matches = [self._repeats(x).match for x in sequences] if follows else [0]
-        if self._num_passes < self._rests_until:
-            return 1
+        matches = [self._repeats(x).longest_match() for x in sequences] if follows else [0]
         long_matches = sum((x // LONG_MATCH).bit_length() for x in matches)
         key = (len(sequences), long_matches, self._num_passes // PASSES_PER_CHOICE, host_waits)
         if key != self._choice[0]:
             self._choice = (key, self._best_size(sequences, matches, host_waits))
+        if self._choice[1] == 1:
+            self.rest(int((costs.choice + costs.match * len(matches)) / MAX_CHOOSING_SHARE))
         return self._choice[1]
 
     def count_pass(self, has_drafts: bool) -> None:
@@ -56,9 +58,9 @@ class TreeSizer:
         self._accepted += min(num_accepted, MAX_CREDITED)
         self._reached += _reach(size)
 
-    def rest(self) -> None:
-        """Draft nothing for a while, since a pass could not be made."""
-        self._rests_until = self._num_passes + PASSES_PER_CHOICE
+    def rest(self, num_passes: int = PASSES_PER_CHOICE) -> None:
+        """Draft nothing for a while."""
+        self._rests_until = self._num_passes + num_passes
 
     def _repeats(self, sequence: Sequence) -> Repeats:
         if sequence.repeats_itself is None:
@@ -69,7 +71,8 @@ class TreeSizer:
         costs = self._costs
         num_rows = len(sequences)
         context_len = sum(x.seq_len for x in sequences) / num_rows
-        own_yield = (PRIOR_YIELD * PRIOR_WEIGHT + self._accepted) / (PRIOR_WEIGHT + self._reached)
+        prior_weight = PRIOR_WEIGHT * num_rows
+        own_yield = (PRIOR_YIELD * prior_weight + self._accepted) / (prior_weight + self._reached)
         own_yield *= 1 if costs.may_branch else 0.5
         in_chains = self.acceptance.expected(matches) if max(matches) >= LONG_MATCH else None
         # The host waits before the first pass with drafts, and again after the last. Free text

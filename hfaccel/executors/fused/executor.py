@@ -82,7 +82,9 @@ class FusedExecutor(Executor):
             and not isinstance(head.weight, OpaqueModule)
             and spec.head_device == spec.stages[-1].device
         )
-        self.capturable_prefill_tokens = 0 if self.pads_keys else _capturable_prefill_tokens(spec)
+        # A graph keeps its output, and every layer's would be large.
+        is_eager = self.pads_keys or shows_layers
+        self.capturable_prefill_tokens = 0 if is_eager else _capturable_prefill_tokens(spec)
 
         rotary = spec.modules.rotary
         is_dynamic = self._rotary.depends_on_length
@@ -257,7 +259,6 @@ def _capturable_prefill_tokens(spec: ModelSpec) -> float:
     if (
         spec.num_opaque_modules
         or spec.ranks.are_several
-        or not spec.stages[-1].layers  # It has no metadata, to find the last token by.
         or any(group.spec.latent_dim for group in spec.cache_groups)
         or any(x not in (None, bundled_varlen) for x in spec.varlen_functions)
     ):

@@ -30,7 +30,7 @@ from hfaccel.kernels.rms_norm import (
     ordered_sum,
     rms_norm_reference,
 )
-from hfaccel.kernels.runtime import jit, next_power_of_two, pdl_wait, tl
+from hfaccel.kernels.runtime import ceil_div, jit, next_power_of_two, pdl_wait, tl
 
 
 def rope_and_write_kv_reference(
@@ -87,8 +87,11 @@ def rope_and_write_kv(
     rotated_key = None if key is None else key.new_empty(key.shape)
     num_tokens, num_heads, head_dim = query.shape
     layout = metadata.layout
-    use_pdl = runtime.gpu_properties(layout.device).supports_pdl
-    _rope_and_write_kv[(num_tokens,)](
+    gpu = runtime.gpu_properties(layout.device)
+    tile_heads = min(next_power_of_two(num_heads), 8)
+    num_tiles = ceil_div(num_heads, tile_heads) + ceil_div(layout.num_kv_heads, tile_heads)
+    # A few tokens, such as drafts, would leave most of the card idle.
+    _rope_and_write_kv[(num_tokens, num_tiles if num_tokens <= gpu.num_sms else 1)](
         **head_arguments(query, key, value, cos_sin, params),
         rotated_query=rotated_query,
         rotated_key=rotated_key,
@@ -101,10 +104,10 @@ def rope_and_write_kv(
         kv_scales=layout.scales_of(params.layer),
         NUM_KV_HEADS=layout.num_kv_heads,
         HEAD_DIM_PADDED=next_power_of_two(head_dim),
-        TILE_HEADS=min(next_power_of_two(num_heads), 8),
+        TILE_HEADS=tile_heads,
         BLOCK_SIZE=BLOCK_SIZE,
-        USE_PDL=use_pdl,
-        launch_pdl=use_pdl,
+        USE_PDL=gpu.supports_pdl,
+        launch_pdl=gpu.supports_pdl,
         enable_fp_fusion=False,
     )
     return rotated_query, rotated_key
@@ -248,7 +251,10 @@ def _rope_and_write_kv(
     dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
     dim_mask = dim < HEAD_DIM
 
-    for first in range(0, NUM_HEADS, TILE_HEADS):
+    # A token's programs take its query heads from the first on, and its KV heads from the last.
+    first_head = tl.program_id(1) * TILE_HEADS
+    stride = tl.num_programs(1) * TILE_HEADS
+    for first in range(first_head, NUM_HEADS, stride):
         head = first + tl.arange(0, TILE_HEADS)[:, None]
         x = load_heads(
             query, token, head, head < NUM_HEADS, query_norm, cos_sin,
@@ -264,7 +270,7 @@ def _rope_and_write_kv(
         if trees is not None:
             kv_index = path_slots(trees, token, kv_index, seq_len > 0)
         slot = slot_pointer(block_table, kv_index, KV_DTYPE, HEAD_DIM, BLOCK_SIZE) + dim
-        for first in range(0, NUM_KV_HEADS, TILE_HEADS):
+        for first in range(stride - TILE_HEADS - first_head, NUM_KV_HEADS, stride):
             head = first + tl.arange(0, TILE_HEADS)[:, None]
             head_mask = head < NUM_KV_HEADS
             mask = head_mask & dim_mask

@@ -71,8 +71,15 @@ STAND_INS = {
 }
 
 
+class _OwnProcessors(transformers.LogitsProcessorList):
+    """Stock's list inspects each processor's signature at every step, to check users' own."""
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        for processor in self:
+            scores = processor(input_ids, scores)
+        return scores
+
+
 def without_waits(processors: list[Any]) -> transformers.LogitsProcessorList:
     """Only for a call in which none of the user's code runs."""
-    return transformers.LogitsProcessorList(
-        STAND_INS[type(x)](x) if type(x) in STAND_INS else x for x in processors
-    )
+    return _OwnProcessors(STAND_INS[type(x)](x) if type(x) in STAND_INS else x for x in processors)

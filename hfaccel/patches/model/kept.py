@@ -58,7 +58,8 @@ class Look:
 
     @cached_property
     def has_hooks(self) -> bool:
-        return any(map(has_hooks, self.model.modules()))
+        found = self.contents.objects if self.kept else self.model.modules()  # That walk is slow.
+        return any(has_hooks(x) for x in found if isinstance(x, nn.Module))
 
     def spec(self, ranks: Ranks, autocast: torch.dtype | None, with_head: bool) -> ModelSpec:
         """Describe the model for the fused decoder, or raise Unsupported."""

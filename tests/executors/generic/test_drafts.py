@@ -48,7 +48,7 @@ def test_verified_logits_are_stocks(kind, monkeypatch):
     draft = Forest.draft
     monkeypatch.setattr(Forest, "draft", foresee)
     monkeypatch.setattr(TreeSizer, "_best_size", lambda *_: 8)
-    monkeypatch.setattr(TreeSizer, "rest", lambda _: None)  # A sampled pad token would begin one.
+    monkeypatch.setattr(TreeSizer, "rest", lambda *_: None)  # A sampled pad token would begin one.
     hfaccel.patch(model, executor="generic")
     actual = generate()
     assert torch.equal(actual.sequences, expected.sequences)

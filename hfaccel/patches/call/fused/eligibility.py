@@ -208,8 +208,8 @@ def check_mask(mask: Tensor | None, executor: Executor, config: Any, past: int =
     """Check a mask whose first `past` columns are in the cache."""
     if mask is None:
         return
-    check_mask_values(mask, executor)
-    mask = mask.cpu().bool()
+    check_mask_values(mask := mask.cpu(), executor)
+    mask = mask.bool()
     attention = config._attn_implementation or ""
     if not ends_in_tokens(mask):
         raise Unsupported("the batch is padded on the right; set padding_side='left'")

@@ -140,8 +140,8 @@ def _check_call(model: Any, executor: Executor, given: dict[str, Any], cache: Pa
         check_not_packed(positions, mask)
     if mask is None:
         return
-    check_mask_values(mask, executor)
-    is_token = mask.cpu().bool().numpy()
+    check_mask_values(mask := mask.cpu(), executor)
+    is_token = mask.bool().numpy()
     is_before_end = np.logical_or.accumulate(is_token[:, ::-1], 1)[:, ::-1]
     check_mask(torch.from_numpy(is_token | ~is_before_end), executor, model.config, past)
     wants_cache = CACHE_KEYWORD in given or given.get("use_cache")
