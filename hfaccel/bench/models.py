@@ -2,6 +2,7 @@
 
 import tempfile
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -166,10 +167,11 @@ def random_model(name: str, device: torch.device, **overrides: Any) -> Any:
     auto = transformers.AutoModel if model_type == "llamagen" else transformers.AutoModelForCausalLM
     with device:
         built = auto.from_config(config, dtype=torch.bfloat16)
-    # Loading puts in what users get by default, such as kernels from the Hub.
-    return type(built).from_pretrained(
-        None, config=config, state_dict=built.state_dict(), dtype=torch.bfloat16, device_map=device
-    )
+    # Loading puts in what users get by default, such as kernels from the Hub. It takes the weights
+    # as they are, but would first reserve as much memory again.
+    options = {"config": config, "dtype": torch.bfloat16, "device_map": device}
+    with mock.patch("transformers.modeling_utils.caching_allocator_warmup"):
+        return type(built).from_pretrained(None, state_dict=built.state_dict(), **options)
 
 
 def saved_and_loaded(model: Any, **options: Any) -> Any:

@@ -135,6 +135,21 @@ def test_floor_of_chat_counted_by_hand():
     assert floor == pytest.approx(read / 3.1e12)
 
 
+def test_a_random_model_needs_its_memory_only_once(monkeypatch):
+    monkeypatch.setattr("transformers.modeling_utils.caching_allocator_warmup", None)
+    built, state_dict = set(), torch.nn.Module.state_dict
+
+    def recording(self, *args, **kwargs):
+        state = state_dict(self, *args, **kwargs)
+        built.update(x.untyped_storage() for x in state.values())
+        return state
+
+    monkeypatch.setattr(torch.nn.Module, "state_dict", recording)
+    sizes = {"hidden_size": 64, "vocab_size": 8, "num_hidden_layers": 1, "num_experts": 2}
+    model = random_model("qwen-moe", torch.device("cpu"), **sizes)
+    assert {x.data_ptr() for x in model.parameters()} <= {x.data_ptr() for x in built}
+
+
 def test_floor_of_layers_with_heads_of_two_sizes_counted_by_hand():
     model = random_model("gemma-26b", torch.device("meta"), num_hidden_layers=6)
     floors = [
