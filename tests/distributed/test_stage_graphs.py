@@ -119,7 +119,7 @@ def test_a_last_stage_with_only_the_norm_and_the_head(captured, monkeypatch):
     pair = new_pair()
     for lengths in [(9,), (9, 4, 5)]:
         check(pair, **prompts(*lengths), max_new_tokens=3)
-    assert [len(graphs) for graphs in captured] == [2, 2]
+    assert [len(graphs) for graphs in captured] == [2] * 4  # A prefill and a step, twice.
 
 
 def test_accelerates_hooks_and_a_layer_that_is_called(three_stages, bitsandbytes_keeps_its_dtype):
