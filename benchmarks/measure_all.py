@@ -28,8 +28,8 @@ NAMES = (
     *BENCH_OPTIONS,
     *("scenarios", "fewer_bytes", "shard_times", "arctic_accuracy"),
     *("family_accuracy", "packed_weights", "generic", "loaded", "short"),
-    *("encoder_decoders", "plain_calls", "vision", "agent"),
-    *("real_model", "perplexity"),  # These download their models.
+    *("encoder_decoders", "plain_calls", "vision", "agent", "expert_formats"),
+    *("real_model", "perplexity", "same", "speculation"),  # These download their models.
 )
 CHOICES = (*NAMES, "against_stock")  # That is `against_vllm` without vLLM.
 

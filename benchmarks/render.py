@@ -175,7 +175,7 @@ def kernels() -> str:
 
 
 def same() -> str:
-    run = stored("same_h200")
+    run = stored("same_h100")
     changes = {
         "batch": "Each prompt alone, or all in one batch",
         "speculation": "Speculation off or on",
@@ -210,7 +210,7 @@ def weight_formats(run: str) -> str:
 
 
 def speculation() -> str:
-    run = stored("speculation_h200")
+    run = stored("speculation_h100")
     rows = []
     for x in run["results"]:
         plain = x["plain_seconds"]
@@ -379,7 +379,7 @@ def rendered(page: Path) -> str:
         "same_cost": same_cost(),
         "perplexity": perplexity(),
         "weight_formats": weight_formats("packed_weights_h100"),
-        "expert_formats": weight_formats("expert_formats_h200"),
+        "expert_formats": weight_formats("expert_formats_h100"),
         "generic": generic(),
         "model_types": model_types("model_types"),
         "encoder_decoder_types": model_types("encoder_decoder_types"),

@@ -46,7 +46,8 @@ def test_the_readme_repeats_the_tables_figures():
     figures = re.findall(r"(?<=\s)\d+(?:\.\d+)?\b", headline)
     plain, packed = (float(row(f"`8b` | {name}")[1]) for name in ("bf16", "int4"))
     percent = f"{100 * float(share):.0f}"
-    assert figures == [rate, *speed_ups, percent, cold, "4", f"{packed / plain:.1f}"]
+    drafts = (f"{float(row(f'grown | `{x}`')[3]):.1f}" for x in ("free", "edit"))
+    assert figures == [rate, *speed_ups, percent, cold, *drafts, "4", f"{packed / plain:.1f}"]
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)
