@@ -15,7 +15,7 @@ pytestmark = pytest.mark.download
     ("example", "client"),
     [
         ("pipeline", "transformers"),
-        ("grpo", "trl"),
+        pytest.param("grpo", "trl", marks=pytest.mark.exhaustive),
         pytest.param("evaluation", "lm_eval", marks=pytest.mark.exhaustive),
         ("json_output", "xgrammar"),
         pytest.param("image_question", "PIL", marks=pytest.mark.exhaustive),

@@ -25,6 +25,7 @@ from tests.helpers.pairs import (
 pytest.importorskip("triton")
 pytestmark = pytest.mark.pairwise(strength=1)
 QUICK_FAMILIES = ("qwen3_5",)
+ONE_ROW = pytest.param((3,), id="one-row", marks=pytest.mark.exhaustive)  # Slow to interpret.
 
 
 @pytest.fixture(autouse=True)
@@ -38,10 +39,12 @@ def check_on_triton(pair, **kwargs):
     assert hfaccel.report(pair.fast).backend == "triton"
 
 
+@pytest.mark.exhaustive
 def test_one_row_with_lora():
     check_on_triton(Pair(*map(add_lora, build_pair(intermediate_size=32))), **prompts(5))
 
 
+@pytest.mark.exhaustive
 def test_sampled_copies_across_a_block_boundary():
     pair = build_pair(
         "qwen3", head_dim=16, use_sliding_window=True, sliding_window=8, max_window_layers=1
@@ -58,14 +61,14 @@ def test_samples_read_their_prompt_together_beside_a_padding_row(monkeypatch):
     assert spy.called == has_fast_dot()
 
 
-@pytest.mark.parametrize("lengths", [(3,), (3, 2)], ids=["one-row", "two-rows"])
+@pytest.mark.parametrize("lengths", [ONE_ROW, pytest.param((3, 2), id="two-rows")])
 @pytest.mark.parametrize("family", ["arctic", "solar"])
 def test_experts_and_skips(family, lengths):
     narrow = {"hidden_size": 16, "intermediate_size": 16}
     check_on_triton(build_pair(family, **TINY[family] | narrow), **prompts(*lengths))
 
 
-@pytest.mark.parametrize("lengths", [(3,), (26, 2)], ids=["one-row", "two-rows"])
+@pytest.mark.parametrize("lengths", [ONE_ROW, pytest.param((26, 2), id="two-rows")])
 @pytest.mark.parametrize(
     "family",
     [

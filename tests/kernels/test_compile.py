@@ -16,9 +16,9 @@ pytest.importorskip("triton")
 # By part, the cards that the quick run compiles for.
 QUICK = {
     "common_kernels": (90,),
-    "delta_rule": (86,),
+    "delta_rule": (),
     "experts": (90,),
-    "latent_attention": (86,),
+    "latent_attention": (),
     "packed": (86,),
 }
 NEED_TENSOR_CORES = {"_attend_to_shared", "_eight_bit_gemm"}

@@ -202,7 +202,7 @@ def test_products_with_fp4_activations(rows, skinny, dtype):
 
 @half_dtypes
 @pytest.mark.parametrize(
-    ("tokens", "skinny"), [(1, True), exhaustive(9, True), exhaustive(9, False), (520, False)]
+    ("tokens", "skinny"), [(1, True), exhaustive(9, True), (9, False), exhaustive(520, False)]
 )
 def test_experts_round_the_inputs_of_both_products(tokens, skinny, dtype, monkeypatch):
     monkeypatch.setattr("hfaccel.kernels.moe.experts.MIN_PRODUCTS_TO_UNPACK", 0)
