@@ -53,6 +53,7 @@ def test_sampled_copies_across_a_block_boundary():
 
 
 @pytest.mark.usefixtures("graphs")
+@pytest.mark.exhaustive
 def test_samples_read_their_prompt_together_beside_a_padding_row(monkeypatch):
     monkeypatch.setattr(shared_prefix, "MIN_SAVED_BYTES", 0)
     monkeypatch.setattr(decode, "attend_to_shared", spy := mock.Mock(wraps=decode.attend_to_shared))

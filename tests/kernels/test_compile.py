@@ -17,9 +17,9 @@ pytest.importorskip("triton")
 QUICK = {
     "common_kernels": (90,),
     "delta_rule": (),
-    "experts": (90,),
+    "experts": (),
     "latent_attention": (),
-    "packed": (86,),
+    "packed": (),
 }
 NEED_TENSOR_CORES = {"_attend_to_shared", "_eight_bit_gemm"}
 CASES = [

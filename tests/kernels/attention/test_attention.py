@@ -211,6 +211,7 @@ def test_shared_prefixes(dtype, shape, new, shared_launches):
 
 
 @each_dtype
+@pytest.mark.exhaustive
 def test_a_long_draft_in_fp8_blocks(dtype, shared_launches):
     case = Case([330], dtype, Shape(8, 1, 32, rope_dim=0))
     case.group = case.group._replace(scales=((1.0, 1.0), (0.25, 2**-8)))
