@@ -128,12 +128,14 @@ def test_memory_goes_back_and_does_not_creep():
 
     def allocated_after(calls):
         for call in range(calls):
-            lengths = [1 + call * 35 % 200] * (1 + call % 4)
+            lengths = [1 + call * 7 % 200] * (1 + call % 4)
             generate(model, **prompts(*lengths, seed=call), do_sample=call % 3 == 0)
         return torch.cuda.memory_allocated()
 
+    for half in range(32, 449, 32):  # Each size of several prompts gets its graph.
+        generate(model, **prompts(half, half), max_new_tokens=1)
     gc.collect()
-    settled = allocated_after(40)  # The lengths then repeat, so each size has its graph.
+    settled = allocated_after(32)  # By then each size of a lone prompt has its graph.
     assert allocated_after(200) == settled
     hfaccel.release(model)
     assert torch.cuda.memory_allocated() < settled
