@@ -13,9 +13,7 @@ import torch
 from torch import Tensor
 
 from hfaccel.kernels.runtime import ceil_div, jit, next_power_of_two, tl
-from hfaccel.kernels.sampling.filters import best_filtered_token
-
-GROUP_SIZE = 128  # Tokens summarised together, so that searches can skip most of the vocabulary.
+from hfaccel.kernels.sampling.filters import GROUP_SIZE, best_filtered_token, load_scores
 
 
 class SamplingParams(NamedTuple):
@@ -92,41 +90,41 @@ def next_tokens(
     """
     num_rows = len(state.unfinished)
     vocab_size = logits.shape[1]
-    num_groups = ceil_div(vocab_size, GROUP_SIZE)
+    num_groups = ceil_div(vocab_size, int(GROUP_SIZE))
     top_k = params.top_k if params.top_k < vocab_size else 0
     filtered = noise is not None and (top_k > 0 or params.top_p < 1 or params.min_p > 0)
-    scores = logits.new_empty((num_rows, vocab_size), dtype=torch.float32) if filtered else None
     # Per group: the best draw, the highest score and the mass relative to that score.
     summaries = logits.new_empty((num_rows, 3, num_groups), dtype=torch.float32)
     # Per group: the best draw's token. Then the list of groups worth searching.
     indices = logits.new_empty((num_rows, 2, num_groups), dtype=torch.int32)
     status = state.unfinished.new_empty(3, num_rows)
     pad_finished = state.pad_token_id is not None
-    _summarize_groups[(num_rows, ceil_div(num_groups, 16))](
+    scoring = (
         logits,
         state.logit_rows,
-        state.unfinished,
         state.seen_tokens,
-        noise,
-        scores,
-        summaries,
-        indices,
         float(params.penalty),
         float(params.temperature),
+    )
+    _summarize_groups[(num_rows, ceil_div(num_groups, 16))](
+        *scoring,
+        state.unfinished,
+        noise,
+        summaries,
+        indices,
+        FILTERED=filtered,
         PAD_FINISHED=pad_finished,
         VOCAB_SIZE=vocab_size,
         NUM_GROUPS=num_groups,
-        GROUP_SIZE=GROUP_SIZE,
         TILE=16,
         enable_fp_fusion=True,
     )
     _choose_token[(num_rows,)](
-        scores,
+        *scoring,
         noise,
         summaries,
         indices,
         state.unfinished,
-        state.seen_tokens,
         state.eos_token_ids,
         status,
         0 if state.eos_token_ids is None else len(state.eos_token_ids),
@@ -134,11 +132,11 @@ def next_tokens(
         top_k,
         float(params.top_p),
         math.log(params.min_p) if params.min_p > 0 else -math.inf,
+        FILTERED=filtered,
         PAD_FINISHED=pad_finished,
         VOCAB_SIZE=vocab_size,
         NUM_GROUPS=num_groups,
         NUM_GROUPS_PADDED=next_power_of_two(num_groups),
-        GROUP_SIZE=GROUP_SIZE,
         TILE=min(next_power_of_two(num_groups), 64),
         num_warps=16 if filtered else 4,
         enable_fp_fusion=True,
@@ -150,18 +148,17 @@ def next_tokens(
 def _summarize_groups(
     logits: tl.tensor,
     logit_rows: tl.tensor,
-    unfinished: tl.tensor,
     seen_tokens: tl.tensor,
-    noise: tl.tensor,
-    scores: tl.tensor,
-    summaries: tl.tensor,
-    indices: tl.tensor,
     penalty: tl.tensor,
     temperature: tl.tensor,
+    unfinished: tl.tensor,
+    noise: tl.tensor,
+    summaries: tl.tensor,
+    indices: tl.tensor,
+    FILTERED: tl.constexpr,
     PAD_FINISHED: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -170,37 +167,37 @@ def _summarize_groups(
             return
     group = tl.program_id(1) * TILE + tl.arange(0, TILE)
     token = group[:, None] * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
-    mask, offsets = token < VOCAB_SIZE, row * VOCAB_SIZE + token
-    score = tl.load(logits + tl.load(logit_rows + row) * VOCAB_SIZE + token, mask).to(tl.float32)
+    logits += tl.load(logit_rows + row) * VOCAB_SIZE
     if seen_tokens is not None:
-        penalised = tl.where(score < 0, score * penalty, score / penalty)
-        score = tl.where(tl.load(seen_tokens + offsets, mask), penalised, score)
-    # For torch's argmax, NaN is the largest value.
-    score = tl.where(score != score, float("inf"), score / temperature)
-    score = tl.where(mask, score, float("-inf"))
-    draw = score if noise is None else score - tl.log(tl.load(noise + offsets, mask, 1.0))
+        seen_tokens += row * VOCAB_SIZE
+    score = load_scores((logits, seen_tokens, penalty, temperature), token, VOCAB_SIZE)
+    draw = score
+    if noise is not None:
+        draw -= tl.log(tl.load(noise + row * VOCAB_SIZE + token, token < VOCAB_SIZE, 1.0))
 
     summaries += row * 3 * NUM_GROUPS + group
     best = tl.max(draw, 1)
     best_token = tl.min(tl.where(draw == best[:, None], token, VOCAB_SIZE - 1), 1)
     tl.store(summaries, best, group < NUM_GROUPS)
     tl.store(indices + row * 2 * NUM_GROUPS + group, best_token, group < NUM_GROUPS)
-    if scores is not None:
+    if FILTERED:
         max_score = tl.max(score, 1)
         mass = tl.sum(tl.exp(score - tl.maximum(max_score, -3e38)[:, None]), 1)
-        tl.store(scores + offsets, score, mask)
         tl.store(summaries + NUM_GROUPS, max_score, group < NUM_GROUPS)
         tl.store(summaries + 2 * NUM_GROUPS, mass, group < NUM_GROUPS)
 
 
 @jit("unfinished", "eos_count", "pad_id", "top_k")
 def _choose_token(
-    scores: tl.tensor,
+    logits: tl.tensor,
+    logit_rows: tl.tensor,
+    seen_tokens: tl.tensor,
+    penalty: tl.tensor,
+    temperature: tl.tensor,
     noise: tl.tensor,
     summaries: tl.tensor,
     indices: tl.tensor,
     unfinished: tl.tensor,
-    seen_tokens: tl.tensor,
     eos_token_ids: tl.tensor,
     status: tl.tensor,
     eos_count: tl.tensor,
@@ -208,17 +205,20 @@ def _choose_token(
     top_k: tl.tensor,
     top_p: tl.tensor,
     log_min_p: tl.tensor,
+    FILTERED: tl.constexpr,
     PAD_FINISHED: tl.constexpr,
     VOCAB_SIZE: tl.constexpr,
     NUM_GROUPS: tl.constexpr,
     NUM_GROUPS_PADDED: tl.constexpr,
-    GROUP_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     row, num_rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    if seen_tokens is not None:
+        seen_tokens += row * VOCAB_SIZE
     is_unfinished = tl.load(unfinished + row)
     token, is_invalid = pad_token_id, is_unfinished < 0
     if (is_unfinished == 1) | (not PAD_FINISHED):
+        logits += tl.load(logit_rows + row) * VOCAB_SIZE
         summaries += row * 3 * NUM_GROUPS
         indices += row * 2 * NUM_GROUPS
         group = tl.arange(0, NUM_GROUPS_PADDED)
@@ -228,7 +228,7 @@ def _choose_token(
         token = tl.min(tl.where(draws == best, tokens, VOCAB_SIZE - 1))
         if noise is not None:
             is_invalid = tl.abs(best) == float("inf")
-        if scores is not None:
+        if FILTERED:
             if not is_invalid:
                 group_maxes = tl.load(
                     summaries + NUM_GROUPS + group, group < NUM_GROUPS, float("-inf")
@@ -236,16 +236,16 @@ def _choose_token(
                 group_masses = tl.load(summaries + 2 * NUM_GROUPS + group, group < NUM_GROUPS, 0.0)
                 token = best_filtered_token(
                     token,
-                    (scores + row * VOCAB_SIZE, noise + row * VOCAB_SIZE, indices + NUM_GROUPS),
-                    group_maxes,
-                    group_masses,
+                    (logits, seen_tokens, penalty, temperature),
+                    noise + row * VOCAB_SIZE,
+                    (draws, tokens, group_maxes, group_masses),
+                    indices + NUM_GROUPS,
                     (top_k, top_p, log_min_p),
                     VOCAB_SIZE,
-                    GROUP_SIZE,
                     TILE,
                 )
         if seen_tokens is not None:
-            tl.store(seen_tokens + row * VOCAB_SIZE + token, True)
+            tl.store(seen_tokens + token, True)
     if eos_token_ids is not None:
         for first in range(0, eos_count, 512):
             index = first + tl.arange(0, 512)

@@ -115,3 +115,12 @@ def test_rows_without_a_distribution_are_flagged(filters):
     tokens, _, broken = next_tokens(logits, noise, filters, rows_for(logits, filters))
     assert broken.tolist() == [1, 1, 1, 0]
     assert ((tokens >= 0) & (tokens < 300)).all()
+
+
+@pytest.mark.parametrize("filters", [SamplingParams(top_p=0.9), SamplingParams(min_p=0.5)])
+def test_the_draw_may_lie_in_a_group_whose_best_draw_is_filtered_out(filters):
+    logits = torch.full((1, 600), -20.0, device=DEVICE)
+    logits[0, [5, 130, 131, 400]] = torch.tensor([5.0, 0.0, 5.0, 5.0], device=DEVICE)
+    noise = torch.ones_like(logits)
+    noise[0, [130, 131, 400]] = torch.tensor([1e-9, 0.1, 0.5], device=DEVICE)
+    assert compare(logits, noise, filters, rows_for(logits, filters))[0].tolist() == [131]
