@@ -9,7 +9,7 @@ from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.attention.segments import whole_segments
 from hfaccel.kernels.runtime import joined_ranges
 
-MIN_SAVED_BYTES = 72 << 20  # Per layer. Fewer come from L2 in the time of the extra launch.
+MIN_SAVED_BYTES = 48 << 20  # Per layer. Fewer come from L2 in the time of the extra launch.
 
 
 def can_share(group: CacheGroup) -> bool:

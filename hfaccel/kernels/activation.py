@@ -86,6 +86,6 @@ def _act_and_mul(
     token, head, mask = row // NUM_HEADS, row % NUM_HEADS, channel < SIZE
     gate += token * GATE_STRIDES[0] + head * GATE_STRIDES[1] + channel * GATE_STRIDES[2]
     up += token * UP_STRIDES[0] + head * UP_STRIDES[1] + channel
-    pdl_wait(USE_PDL, EAGER=False)
+    pdl_wait(USE_PDL, is_eager=False)
     gates, ups = tl.load(gate, mask).to(tl.float32), tl.load(up, mask).to(tl.float32)
     tl.store(result + row * SIZE + channel, activate_and_mul(gates, ups, ACTIVATION), mask)

@@ -186,7 +186,10 @@ class LayerOps(NamedTuple):
         is_plain = residual.is_current and not any(linear.adapters for linear in linears)
         if is_plain and isinstance(tile, tiles.GemmTile) and tile.m == 1:
             return gemm(residual.hidden_states, linears, tile, norm=norm, activation=activation)[0]
-        x = self.norm(residual, norm, linears[0].dtype)
+        is_dense = isinstance(linears[0].weight, Tensor)
+        # A dense weight's kernel prefetches while it waits, so it may as well start early.
+        prefetches = is_dense and isinstance(tile, tiles.GemmTile) and tile.m > 1
+        x = add_rms_norm(residual, norm, linears[0].dtype, is_eager=prefetches)
         return _multiply(x, linears, tile, activation=activation)[0]
 
     def _tile(

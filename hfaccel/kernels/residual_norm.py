@@ -17,10 +17,12 @@ def add_rms_norm_reference(residual: Residual, norm: RMSNorm | None, dtype: torc
     return (rms_norm_reference(hidden_states, norm) if norm else hidden_states).to(dtype)
 
 
-def add_rms_norm(residual: Residual, norm: RMSNorm | None, dtype: torch.dtype) -> Tensor:
+def add_rms_norm(
+    residual: Residual, norm: RMSNorm | None, dtype: torch.dtype, is_eager: bool = False
+) -> Tensor:
     """Do what is pending in `residual` and return its RMSNorm, as `dtype`.
 
-    Without a norm, the result may be the residual's own tensor.
+    Without a norm, the result may be the residual's own tensor. For `is_eager`, see `pdl_wait`.
     """
     hidden_states = residual.hidden_states
     pending, post_norm, multiplier = residual.take()
@@ -38,6 +40,7 @@ def add_rms_norm(residual: Residual, norm: RMSNorm | None, dtype: torch.dtype) -
         multiplier,
         norm_arguments(norm),
         normed,
+        int(is_eager),  # Triton's interpreter takes no bool.
         NUM_ADDENDS=tuple(map(len, pending)),
         HIDDEN_SIZE=hidden_size,
         HIDDEN_SIZE_PADDED=padded_size,
@@ -49,7 +52,7 @@ def add_rms_norm(residual: Residual, norm: RMSNorm | None, dtype: torch.dtype) -
     return hidden_states if normed is None else normed
 
 
-@jit()
+@jit("is_eager")
 def _add_rms_norm(
     hidden_states: tl.tensor,
     pending: tl.tuple,
@@ -57,6 +60,7 @@ def _add_rms_norm(
     multiplier: tl.tensor,
     norm: tl.tuple,
     normed: tl.tensor,
+    is_eager: tl.tensor,
     NUM_ADDENDS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     HIDDEN_SIZE_PADDED: tl.constexpr,
@@ -67,7 +71,7 @@ def _add_rms_norm(
     offsets = tl.program_id(0).to(tl.int64) * HIDDEN_SIZE + channel
     weights = load_norm_weight(norm, channel, mask)
     post_weights = load_norm_weight(post_norm, channel, mask)
-    pdl_wait(USE_PDL, EAGER=False)
+    pdl_wait(USE_PDL, is_eager == 1)
 
     x = tl.load(hidden_states + offsets, mask, 0.0).to(tl.float32)
     if len(pending) > 0 or multiplier is not None:

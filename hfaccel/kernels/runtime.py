@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hfaccel.kernels.compiling import Kernel
+
 try:
     import triton
     import triton.language as tl
@@ -29,7 +31,8 @@ def jit(*varying: str) -> Callable[[Callable[..., Any]], Any]:
     """Decorate a kernel, which a new value of the `varying` arguments will not recompile."""
     if triton is None:
         return lambda function: function
-    return triton.jit(do_not_specialize=varying)
+    decorator = triton.jit if triton.knobs.runtime.interpret else Kernel
+    return functools.partial(decorator, do_not_specialize=varying)
 
 
 def constant(value: int) -> Any:
@@ -150,17 +153,17 @@ def start_reading(tensor: torch.Tensor) -> Callable[[], np.ndarray]:
 
 
 @jit()
-def pdl_wait(USE_PDL: tl.constexpr, EAGER: tl.constexpr = True) -> None:
+def pdl_wait(USE_PDL: tl.constexpr, is_eager: tl.tensor = True) -> None:
     """Wait until the earlier kernels have finished, and let the next one start.
 
-    Before this point a kernel may only read what no kernel of the step writes. Unless EAGER,
-    the next kernel starts after the wait, and so spreads evenly over an empty card.
+    Before this point a kernel may only read what no kernel of the step writes. Unless it
+    `is_eager`, the next one starts after the wait, and so spreads evenly over an empty card.
     """
     if USE_PDL:
-        if EAGER:
+        if is_eager:
             gdc_launch_dependents()
         gdc_wait()
-        if not EAGER:
+        if not is_eager:
             gdc_launch_dependents()
 
 

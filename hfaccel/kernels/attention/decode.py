@@ -15,6 +15,7 @@ from hfaccel.kernels.attention.online_softmax import (
     attend_reference,
     normalized,
     online_softmax_loop,
+    prefetch_tile,
 )
 from hfaccel.kernels.attention.paged_kv import (
     BLOCK_SIZE,
@@ -24,7 +25,12 @@ from hfaccel.kernels.attention.paged_kv import (
     write_kv,
 )
 from hfaccel.kernels.attention.prefill_reference import prefill_attention_reference
-from hfaccel.kernels.attention.rope import head_arguments, load_heads, rope_and_write_kv_reference
+from hfaccel.kernels.attention.rope import (
+    head_arguments,
+    load_angles,
+    load_heads,
+    rope_and_write_kv_reference,
+)
 from hfaccel.kernels.attention.segments import (
     empty_pieces,
     empty_state,
@@ -38,7 +44,14 @@ from hfaccel.kernels.attention.segments import (
 from hfaccel.kernels.attention.shared_prefix import attend_to_shared
 from hfaccel.kernels.drafts.nodes import root_slot
 from hfaccel.kernels.operands import AttentionParams
-from hfaccel.kernels.runtime import LOG2_E, jit, next_power_of_two, pdl_wait, tl
+from hfaccel.kernels.runtime import (
+    LOG2_E,
+    gdc_launch_dependents,
+    gdc_wait,
+    jit,
+    next_power_of_two,
+    tl,
+)
 
 
 def decode_attention_reference(
@@ -196,8 +209,23 @@ def _decode_attention(
     )
     if trees is not None:
         first_gathered = (root_slot(trees, token) + 1) // TILE_KV * TILE_KV
-    pdl_wait(USE_PDL)
-    if (seq_len == 0) | (split >= num_splits):
+    angles = None if cos_sin is None else load_angles(cos_sin, token, HEAD_DIM_PADDED, ROPE)
+    if key is not None:
+        slot = slot_pointer(block_table, tl.maximum(seq_len - 1, 0), KV_DTYPE, HEAD_DIM, BLOCK_SIZE)
+    kv_source = (block_table, key_offset, value_offset)
+    is_idle = (seq_len == 0) | (split >= num_splits)
+    if USE_PDL:
+        if not is_idle:
+            bounds = piece_bounds(split, second_segment, first, seq_len, SEGMENTS)
+            prefetch_tile(
+                kv_source, bounds[0] // TILE_KV * TILE_KV, bounds[1],
+                KV_DTYPE, HEAD_DIM, HEAD_DIM_PADDED, TILE_KV, BLOCK_SIZE,
+            )  # fmt: skip
+        gdc_wait()
+        # The next kernel prefetches. If there are pieces, memory is idle for that during the fold.
+        if num_pieces == 1:
+            gdc_launch_dependents()
+    if is_idle:
         return
 
     if kv_scales[0] is not None:
@@ -206,7 +234,7 @@ def _decode_attention(
     is_member = member < GROUP_SIZE
     queries = load_heads(
         query, token, kv_head * GROUP_SIZE + member[:, None], is_member[:, None], query_norm,
-        cos_sin, QUERY_STRIDES, NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
+        angles, QUERY_STRIDES, NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
     )  # fmt: skip
     stride = tl.where(split == 0, num_pieces, num_splits - 1)
     if key is not None:
@@ -214,7 +242,7 @@ def _decode_attention(
         writes_kv = (num_pieces - 1 - split) % stride == 0
         head = kv_head + tl.zeros((1, 1), tl.int32)
         new_key = load_heads(
-            key, token, head, writes_kv, key_norm, cos_sin,
+            key, token, head, writes_kv, key_norm, angles,
             KEY_STRIDES, NUM_KV_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
         )  # fmt: skip
         new_value = load_heads(
@@ -222,9 +250,8 @@ def _decode_attention(
             VALUE_STRIDES, NUM_KV_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
         )  # fmt: skip
         dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
-        slot = slot_pointer(block_table, seq_len - 1, KV_DTYPE, HEAD_DIM, BLOCK_SIZE) + dim
-        write_kv(slot + key_offset, new_key, kv_scales[0], writes_kv & (dim < HEAD_DIM))
-        write_kv(slot + value_offset, new_value, kv_scales[1], writes_kv & (dim < HEAD_DIM))
+        write_kv(slot + key_offset + dim, new_key, kv_scales[0], writes_kv & (dim < HEAD_DIM))
+        write_kv(slot + value_offset + dim, new_value, kv_scales[1], writes_kv & (dim < HEAD_DIM))
         tl.debug_barrier()
 
     program = token * NUM_KV_HEADS + kv_head
@@ -240,7 +267,7 @@ def _decode_attention(
                 fold_pieces(
                     shared[2], program * shared_capacity * GROUP_SIZE,
                     tl.load(shared[1] + token, piece == 0, 0),
-                    GROUP_SIZE, GROUP_SIZE_PADDED, HEAD_DIM_PADDED, NUM_WARPS,
+                    GROUP_SIZE, GROUP_SIZE_PADDED, HEAD_DIM_PADDED, NUM_WARPS, 4,
                 ),
                 ROWS,
             )  # fmt: skip
@@ -249,7 +276,6 @@ def _decode_attention(
         in_order = end  # Up to here, keys lie in their own slots.
         if trees is not None:
             in_order = tl.minimum(tl.maximum(first_gathered, first_tile), end)
-        kv_source = (block_table, key_offset, value_offset)
         total, state = online_softmax_loop(
             total, empty, queries, scale, softcap, kv_source, first_tile, in_order,
             (begin, begin, end), KV_DTYPE, HEAD_DIM, TILE_KV, SEGMENTS, BLOCK_SIZE,
@@ -267,12 +293,14 @@ def _decode_attention(
             store_piece(pieces, first_place + piece * GROUP_SIZE + member, total, is_member)
 
     if num_pieces > 1:
+        if USE_PDL:
+            gdc_launch_dependents()
         tl.debug_barrier()
         if tl.atomic_add(split_counters + program, 1) == num_splits - 1:
             tl.store(split_counters + program, 0)
             whole = fold_pieces(
                 pieces, first_place, num_pieces,
-                GROUP_SIZE, GROUP_SIZE_PADDED, HEAD_DIM_PADDED, NUM_WARPS,
+                GROUP_SIZE, GROUP_SIZE_PADDED, HEAD_DIM_PADDED, NUM_WARPS, 16,
             )  # fmt: skip
             _store_outputs(result, whole, sinks, kv_scales[1], GROUP_SIZE, HEAD_DIM)
 

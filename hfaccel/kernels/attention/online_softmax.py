@@ -11,7 +11,7 @@ from hfaccel.kernels.attention.segments import begins_segment, fold
 from hfaccel.kernels.drafts.nodes import path_slots
 from hfaccel.kernels.eight_bit import dequantize_8bit
 from hfaccel.kernels.operands import AttentionParams
-from hfaccel.kernels.runtime import jit, tl
+from hfaccel.kernels.runtime import jit, prefetch, tl
 
 
 def attend_reference(
@@ -77,6 +77,27 @@ def row_sums(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         units = tl.sum((weights + 2.0).to(tl.uint32, bitcast=True), 1)
         sums = units.to(tl.float32) * 2.0**-22
     return sums
+
+
+@jit()
+def prefetch_tile(
+    kv_source: tl.tuple,
+    start: tl.tensor,
+    end: tl.tensor,
+    KV_DTYPE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HEAD_DIM_PADDED: tl.constexpr,
+    TILE_KV: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Bring a tile's keys and values before `end` into L2, while the projections still run."""
+    LINE: tl.constexpr = 1024 // KV_DTYPE.primitive_bitwidth
+    if start < end:
+        slot = slot_pointer(kv_source[0], start, KV_DTYPE, HEAD_DIM, BLOCK_SIZE)
+        last = tl.minimum(end - start, TILE_KV) * HEAD_DIM - 1
+        lines = slot + tl.minimum(tl.arange(0, TILE_KV * HEAD_DIM_PADDED // LINE) * LINE, last)
+        prefetch(lines + kv_source[1])
+        prefetch(lines + kv_source[2])
 
 
 @jit()

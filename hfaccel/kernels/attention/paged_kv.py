@@ -98,7 +98,7 @@ class AttentionMetadata:
     cu_seqlens_q: Tensor  # [sequences + 1] Where each sequence's queries begin.
     storage: Tensor | None = None  # For the references: one tensor with every block.
     varlen: VarlenMetadata | None = None  # Set where FlashAttention can serve.
-    num_kv_tokens: int = 0  # The sum of the sequences' final lengths. Set for prefill.
+    num_kv_tokens: int = 0  # At least the sum of the sequences' final lengths. Set for prefill.
     shared: SharedPrefixes | None = None  # Set if reading those only once saves time.
     max_keys: int = 0  # For the references in a graph: no sequence is longer.
     trees: Trees | None = None  # Set if the queries are drafts. Padding rows may then be anywhere.
@@ -124,6 +124,7 @@ class AttentionMetadata:
     def cu_seqlens_k(self) -> Tensor:
         """Where each sequence would begin if all were packed with their context."""
         final_seq_lens = self.seq_lens[self.cu_seqlens_q[1:] - 1]
+        final_seq_lens *= self.cu_seqlens_q.diff() > 0  # Those that pad a graph are empty.
         return F.pad(final_seq_lens.cumsum(0), (1, 0))
 
     @cached_property

@@ -145,13 +145,30 @@ def head_arguments(
 
 
 @jit()
+def load_angles(
+    cos_sin: tl.tensor, token: tl.tensor, HEAD_DIM_PADDED: tl.constexpr, ROPE: tl.constexpr
+) -> tl.tuple:
+    """Return each channel's factor, and that of its partner. No kernel of a pass writes these.
+
+    ROPE holds the number of pairs, the two strides of `cos_sin`, and whether pairs interleave.
+    """
+    PAIRS: tl.constexpr = ROPE[0]
+    dim = tl.arange(0, HEAD_DIM_PADDED)[None, :]
+    cos_sin += token * ROPE[1] + (dim // 2 if ROPE[3] else dim % PAIRS)
+    is_first = dim % 2 == 0 if ROPE[3] else dim < PAIRS
+    cos = tl.load(cos_sin, dim < 2 * PAIRS, 1.0).to(tl.float32)
+    sin = tl.load(cos_sin + ROPE[2], dim < 2 * PAIRS, 0.0).to(tl.float32)
+    return cos, tl.where(is_first, -sin, sin)
+
+
+@jit()
 def load_heads(
     x: tl.tensor,
     token: tl.tensor,
     head: tl.tensor,
     head_mask: tl.tensor,
     norm: tl.tuple,
-    cos_sin: tl.tensor,
+    angles: tl.tuple,
     STRIDES: tl.constexpr,
     NUM_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -159,10 +176,7 @@ def load_heads(
     NORMS_SPAN_HEADS: tl.constexpr,
     ROPE: tl.constexpr,
 ) -> tl.tensor:
-    """Load a token's heads, `head` [heads, 1]; normalise and rotate in fp32, and round once.
-
-    ROPE holds the number of pairs, the two strides of `cos_sin`, and whether pairs interleave.
-    """
+    """Load a token's heads, `head` [heads, 1]; normalise and rotate in fp32, and round once."""
     row, dim = x + token * STRIDES[0], tl.arange(0, HEAD_DIM_PADDED)[None, :]
     starts, dim_mask = row + head * STRIDES[1], dim < HEAD_DIM
     heads = tl.load(starts + dim, head_mask & dim_mask, 0.0).to(tl.float32)
@@ -176,20 +190,14 @@ def load_heads(
         scale = tl.rsqrt(mean_square + norm[1])
         heads *= scale * load_norm_weight(norm, first_weight + dim, weight_mask)
 
-    if cos_sin is not None:
+    if angles is not None:
         PAIRS: tl.constexpr = ROPE[0]
-        if ROPE[3]:
-            pair, partner, is_first = dim // 2, dim ^ 1, dim % 2 == 0
-        else:
-            pair, partner, is_first = dim % PAIRS, (dim + PAIRS) % (2 * PAIRS), dim < PAIRS
+        partner = dim ^ 1 if ROPE[3] else (dim + PAIRS) % (2 * PAIRS)
         turns = dim < 2 * PAIRS
         others = tl.load(starts + partner, head_mask & turns, 0.0).to(tl.float32)
         if norm[1] is not None:
             others *= scale * load_norm_weight(norm, first_weight + partner, weight_mask & turns)
-        cos_sin += token * ROPE[1] + pair
-        cos = tl.load(cos_sin, turns, 1.0).to(tl.float32)
-        sin = tl.load(cos_sin + ROPE[2], turns, 0.0).to(tl.float32)
-        heads = tl.fma(heads, cos, others * tl.where(is_first, -sin, sin))
+        heads = tl.fma(heads, angles[0], others * angles[1])
     return heads.to(x.dtype.element_ty)
 
 
@@ -244,6 +252,7 @@ def _rope_and_write_kv(
     USE_PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
+    angles = None if cos_sin is None else load_angles(cos_sin, token, HEAD_DIM_PADDED, ROPE)
     pdl_wait(USE_PDL)
     seq_len = tl.load(seq_lens + token)
     if seq_len == 0:
@@ -257,7 +266,7 @@ def _rope_and_write_kv(
     for first in range(first_head, NUM_HEADS, stride):
         head = first + tl.arange(0, TILE_HEADS)[:, None]
         x = load_heads(
-            query, token, head, head < NUM_HEADS, query_norm, cos_sin,
+            query, token, head, head < NUM_HEADS, query_norm, angles,
             QUERY_STRIDES, NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
         )  # fmt: skip
         pointers = rotated_query + (token * NUM_HEADS + head) * HEAD_DIM + dim
@@ -276,7 +285,7 @@ def _rope_and_write_kv(
             mask = head_mask & dim_mask
             key_offset, value_offset = kv_offsets(block_size, layer, head, NUM_KV_HEADS, HEAD_DIM)
             x = load_heads(
-                key, token, head, head_mask, key_norm, cos_sin,
+                key, token, head, head_mask, key_norm, angles,
                 KEY_STRIDES, NUM_KV_HEADS, HEAD_DIM, HEAD_DIM_PADDED, NORMS_SPAN_HEADS, ROPE,
             )  # fmt: skip
             tl.store(rotated_key + (token * NUM_KV_HEADS + head) * HEAD_DIM + dim, x, mask)

@@ -166,10 +166,14 @@ def fold_pieces(
     GROUP_SIZE_PADDED: tl.constexpr,
     DIM: tl.constexpr,
     NUM_WARPS: tl.constexpr,
+    MOST_AT_ONCE: tl.constexpr,
 ) -> tl.tuple:
-    """Fold one KV head's pieces. Other SMs wrote them, so the loads skip L1."""
+    """Fold one KV head's pieces. Other SMs wrote them, so the loads skip L1.
+
+    Loading many at once saves trips to memory, but costs registers and much time to compile.
+    """
     REGISTERS: tl.constexpr = 2 + max(GROUP_SIZE_PADDED * DIM // (32 * NUM_WARPS), 1)
-    AT_ONCE: tl.constexpr = min(max(96 // REGISTERS, 1), 16)
+    AT_ONCE: tl.constexpr = min(max(96 // REGISTERS, 1), MOST_AT_ONCE)
     member = tl.arange(0, GROUP_SIZE_PADDED)
     total = empty_state(GROUP_SIZE_PADDED, DIM)
     for start in range(0, num_pieces, AT_ONCE):

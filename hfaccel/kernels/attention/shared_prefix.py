@@ -14,9 +14,9 @@ from torch import Tensor
 
 from hfaccel.kernels import runtime
 from hfaccel.kernels.attention import tiles
-from hfaccel.kernels.attention.online_softmax import online_softmax_loop
+from hfaccel.kernels.attention.online_softmax import online_softmax_loop, prefetch_tile
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, AttentionMetadata, kv_offsets
-from hfaccel.kernels.attention.rope import head_arguments, load_heads
+from hfaccel.kernels.attention.rope import head_arguments, load_angles, load_heads
 from hfaccel.kernels.attention.segments import (
     Pieces,
     empty_pieces,
@@ -147,12 +147,21 @@ def _attend_to_shared(
     writes_count, is_idle = (kv_head == 0) & (turn == 0), (shared_len == 0) | (split >= num_splits)
     if is_idle & (not writes_count):  # Before the wait, so that it makes room for the others.
         return
-    pdl_wait(USE_PDL, EAGER=False)
+    KV_DTYPE: tl.constexpr = query.dtype.element_ty if kv_scales[0] is None else tl.uint8
+    kv_source = (block_table, key_offset, value_offset)
+    if USE_PDL:
+        if not is_idle:
+            bounds = piece_bounds(split, second_segment, first, shared_len, SEGMENTS)
+            for index in tl.static_range(2):
+                prefetch_tile(
+                    kv_source, bounds[0] + index * TILE_KV, bounds[1],
+                    KV_DTYPE, HEAD_DIM, HEAD_DIM_PADDED, TILE_KV, BLOCK_SIZE,
+                )  # fmt: skip
+    pdl_wait(USE_PDL, is_eager=False)
     tl.store(counts + token, tl.where(shared_len == 0, 0, num_pieces), writes_count)
     if is_idle:
         return
 
-    KV_DTYPE: tl.constexpr = query.dtype.element_ty if kv_scales[0] is None else tl.uint8
     if kv_scales[0] is not None:
         scale *= kv_scales[0]
     GROUP_SIZE: tl.constexpr = NUM_HEADS // NUM_KV_HEADS
@@ -161,16 +170,19 @@ def _attend_to_shared(
     member = row % GROUP_SIZE_PADDED
     tokens = (first_token + tl.minimum(row // GROUP_SIZE_PADDED, count - 1)).to(tl.int64)
     row_mask = (row // GROUP_SIZE_PADDED < count) & (member < GROUP_SIZE)
+    angles = None
+    if cos_sin is not None:
+        angles = load_angles(cos_sin, tokens[:, None], HEAD_DIM_PADDED, ROPE)
     queries = load_heads(
         query, tokens[:, None], kv_head * GROUP_SIZE + member[:, None], row_mask[:, None],
-        query_norm, cos_sin, QUERY_STRIDES, NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED, False, ROPE,
+        query_norm, angles, QUERY_STRIDES, NUM_HEADS, HEAD_DIM, HEAD_DIM_PADDED, False, ROPE,
     )  # fmt: skip
     first_places = (tokens * NUM_KV_HEADS + kv_head) * capacity * GROUP_SIZE + member
     for piece in range(split, num_pieces, tl.where(split == 0, num_pieces, num_splits - 1)):
         empty = empty_state(ROWS, HEAD_DIM_PADDED)
         begin, end = piece_bounds(piece, second_segment, first, shared_len, SEGMENTS)
         total, state = online_softmax_loop(
-            empty, empty, queries, scale, softcap, (block_table, key_offset, value_offset),
+            empty, empty, queries, scale, softcap, kv_source,
             begin, end, None, KV_DTYPE, HEAD_DIM, TILE_KV, SEGMENTS, BLOCK_SIZE,
         )  # fmt: skip
         store_piece(pieces, first_places + piece * GROUP_SIZE, fold(total, state), row_mask)

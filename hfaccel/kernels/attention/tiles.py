@@ -4,8 +4,6 @@ from typing import NamedTuple
 
 from hfaccel.kernels.runtime import GPUProperties
 
-LARGE_SMEM = 160 * 1024  # A100s and H100s have more shared memory; consumer cards have less.
-
 
 class DecodeTile(NamedTuple):
     kv: int
@@ -61,6 +59,8 @@ def decode_tile(
     # Small programs, so that many splits fit on the card and a long row is no straggler.
     if programs <= 2 * gpu.num_sms:
         num_splits = _splits(8, programs, gpu)
+    elif programs <= 4 * gpu.num_sms and head_bytes < 256:  # Small ones would crowd a few SMs.
+        return DecodeTile(keys, 4, 3, num_splits)
     return DecodeTile(keys, 2, 2 if head_bytes == 256 and not fp8 else 3, num_splits)
 
 
@@ -80,8 +80,7 @@ def shared_tile(
     if head_dim > 256 or rows < 2 * group_size or not gpu.has_fast_dot:
         return None
     keys = keys_per_tile(head_dim, itemsize, gpu)
-    num_stages = 3 if gpu.shared_memory >= LARGE_SMEM and itemsize == 2 else 2
-    return SharedTile(rows // group_size, keys, 4, num_stages, 2 * gpu.num_sms)
+    return SharedTile(rows // group_size, keys, 4, 2, 2 * gpu.num_sms)
 
 
 def prefill_tile(head_dim: int, itemsize: int, gpu: GPUProperties) -> PrefillTile:

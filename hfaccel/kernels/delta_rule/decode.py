@@ -131,7 +131,7 @@ def _decode_delta_rule(
     v_window = _load_window(conv, v_channel + value_dim, value_mask, CONV_SIZE, NUM_CHANNELS)
     head_a_log, head_dt_bias = tl.load(a_log + head), tl.load(dt_bias + head)
     weight = tl.load(norm_weight + value_dim, value_mask, 0.0)
-    pdl_wait(USE_PDL, EAGER=False)
+    pdl_wait(USE_PDL, is_eager=False)
 
     # A padding row is masked rather than left early, or the loads above would sink below the wait.
     is_live = target_address != 0

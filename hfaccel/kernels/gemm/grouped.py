@@ -79,7 +79,7 @@ def _multiply_by_expert(
 ) -> None:
     """There is a program for every row. Only those of a tile's first row do any work."""
     first = tl.program_id(0)
-    pdl_wait(USE_PDL, EAGER=False)
+    pdl_wait(USE_PDL, is_eager=False)
     if ends is None:
         expert, begin, end = tl.load(ids + first), first, first + 1
         expert = tl.where(expert < 0, expert + NUM_EXPERTS, expert)

@@ -25,8 +25,8 @@ from hfaccel.kernels.rms_norm import norm_arguments
 from hfaccel.kernels.runtime import ceil_div, gdc_wait, jit, prefetch, tl
 
 # With few rows a launch is short, and memory would idle between two. So a kernel lets the next one
-# start before its last weights, and that one prefetches its first. Each is about a tenth of them.
-MAX_HANDOVER_BYTES = 5 << 20
+# start before its last weights, and that one prefetches its first, about a tenth of them.
+MAX_HANDOVER_BYTES = 16 << 20
 MIN_PREFETCHED_BYTES = 3 << 20
 MAX_PREFETCHED_BYTES = 6 << 20
 MAX_DESCRIBED_WEIGHTS = 4  # Each has an argument, since Triton 3.6 launches no tuple of them.
@@ -65,6 +65,8 @@ def gemm(
     input_bytes = sum(plan.sizes) * weights[0].itemsize * tile.split_k or 1  # Of one k in each.
     tenth = sum(weight.nbytes for weight in weights) // 10
     prefetched = min(max(tenth, MIN_PREFETCHED_BYTES), MAX_PREFETCHED_BYTES) if tile.m < 128 else 0
+    # A gated product is followed by another, which would take its bandwidth.
+    handover = min(tenth, MAX_HANDOVER_BYTES) if activation else MAX_HANDOVER_BYTES
     output_tiles = plan.output_tiles(tile.n)
     _gemm[(output_tiles * ceil_div(num_rows, tile.m), 1, tile.split_k)](
         x,
@@ -83,7 +85,7 @@ def gemm(
         NUM_SEGMENTS=num_segments,
         TILE=tile,
         PREFETCHED=prefetched // input_bytes,
-        HANDOVER=min(tenth, MAX_HANDOVER_BYTES) // input_bytes + 1,
+        HANDOVER=handover // input_bytes + 1,
         USE_PDL=gpu.supports_pdl,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,

@@ -340,7 +340,7 @@ def _project_and_merge(
     seq_len = tl.load(seq_lens + row_token, row_token < num_tokens, 0).to(tl.int32)
     num_splits = tl.cdiv(seq_len, _split_len(seq_len, max_splits, tile_kv))
     most_splits = tl.max(num_splits)
-    pdl_wait(USE_PDL, EAGER=False)
+    pdl_wait(USE_PDL, is_eager=False)
 
     running_max = tl.full((TILE_TOKENS,), -1e30, tl.float32)
     running_sum = tl.zeros((TILE_TOKENS,), tl.float32)

@@ -128,7 +128,7 @@ def _grouped_gemm(
     if USE_PDL and IS_GATE_UP:
         _prefetch_table(addresses, 3 * NUM_EXPERTS)
     if not waits_late:
-        pdl_wait(USE_PDL, EAGER=False)
+        pdl_wait(USE_PDL, is_eager=False)
     if GROUP_M > 1 and row_tile >= num_row_tiles:
         return
     expert = tl.load(tile_experts + row_tile, cache_modifier=cache)
@@ -160,7 +160,7 @@ def _grouped_gemm(
                 routing_weights = tl.load(topk_weights + pair, m_mask, 0.0, cache_modifier=cache)
 
             if AS_COLUMNS:
-                pdl_wait(waits_late, EAGER=False)
+                pdl_wait(waits_late, is_eager=False)
                 acc, up_acc = columns_main_loop(
                     rows,
                     m_mask,

@@ -101,7 +101,7 @@ def rows_main_loop(
             GROUP_SIZE,
         )
     else:
-        pdl_wait(USE_PDL, EAGER=False)
+        pdl_wait(USE_PDL, is_eager=False)
         acc, up_acc = gemm_main_loop(
             rows, m_mask, weights, ups, n_mask, 0, K, K, GATED, TILE_K, BITS, GROUP_SIZE
         )

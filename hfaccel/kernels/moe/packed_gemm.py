@@ -95,7 +95,7 @@ def _packed_grouped_gemm(
     row_tile = program // (GROUP_M * N // TILE_N) * GROUP_M + program % GROUP_M
     n_start = program // GROUP_M % (N // TILE_N) * TILE_N
     # Down finds its routing written, as in `grouped_gemm`, and waits in the main loop.
-    pdl_wait(USE_PDL and IS_GATE_UP, EAGER=False)
+    pdl_wait(USE_PDL and IS_GATE_UP, is_eager=False)
     if row_tile >= num_row_tiles:
         return
     expert = tl.load(row_tiles[0] + row_tile, cache_modifier=".cg")

@@ -109,7 +109,7 @@ def _route(
     bias = 0.0 if choice_bias is None else tl.load(choice_bias + expert, exists, 0.0).to(tl.float32)
     if expert_scales is not None:
         scale *= tl.load(expert_scales + expert, exists, 0.0).to(tl.float32)
-    pdl_wait(USE_PDL, EAGER=False)
+    pdl_wait(USE_PDL, is_eager=False)
 
     is_live = True if seq_lens is None else tl.load(seq_lens + token) > 0
     row = logits + token.to(tl.int64) * num_experts

@@ -53,7 +53,7 @@ def _group_by_expert(
     USE_PDL: tl.constexpr,
 ) -> None:
     expert, offsets = tl.program_id(0), tl.arange(0, TILE)
-    pdl_wait(USE_PDL, EAGER=False)
+    pdl_wait(USE_PDL, is_eager=False)
 
     # Each offset keeps its own count, so that one scan says where all of its pairs go.
     earlier, mine = tl.zeros((TILE,), tl.int32), tl.zeros((TILE,), tl.int32)

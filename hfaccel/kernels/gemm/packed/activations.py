@@ -79,7 +79,7 @@ def _quantize_activations(
     ROUNDED: tl.constexpr = DTYPE if SCHEME.rounds else tl.float32
     token, group = tl.program_id(0).to(tl.int64), tl.arange(0, K_PADDED // GROUP_SIZE)[:, None]
     k = group * GROUP_SIZE + tl.arange(0, GROUP_SIZE)[None, :]
-    pdl_wait(USE_PDL, EAGER=scales is None)
+    pdl_wait(USE_PDL, is_eager=scales is None)
 
     values = tl.load(x + token * K + k, k < K, 0.0).to(tl.float32)
     largest = tl.max(tl.abs(values), 1, keep_dims=True)

@@ -90,7 +90,7 @@ def _eight_bit_gemm(
         prefetch(matrix[0] + lines)
         if GATED:
             prefetch(up_matrix[0] + lines)
-    pdl_wait(USE_PDL, EAGER=False)
+    pdl_wait(USE_PDL, is_eager=False)
 
     has_groups: tl.constexpr = INPUT_GROUP != 0 or PACKING.group_size != 0
     sums_integers: tl.constexpr = PACKING.kind == "int8" and not has_groups

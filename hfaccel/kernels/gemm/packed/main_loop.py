@@ -57,7 +57,7 @@ def packed_main_loop(
     for turn in tl.static_range(DEPTH):
         ahead = tl.minimum(k + turn * STEP, K - 32)
         loaded += (_load(matrices, n, ahead, N, K, ROWS, LOAD, PACKING),)
-    pdl_wait(USE_PDL, EAGER=False)
+    pdl_wait(USE_PDL, is_eager=False)
     x = _load_inputs(starts, tl.minimum(k, K - 32), ARRANGED)
 
     zero, acc = tl.zeros(thread.shape, tl.float32), ()

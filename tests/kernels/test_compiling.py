@@ -1,0 +1,83 @@
+"""A rehearsal compiles kernels side by side, and launches none."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import hfaccel
+from hfaccel.kernels.compiling import rehearse
+from hfaccel.kernels.runtime import jit, tl
+from tests.helpers.pairs import DEVICE, build_model, generate, prompts
+
+triton = pytest.importorskip("triton")
+
+
+@jit()
+def _store(target, VALUE: tl.constexpr):
+    tl.static_assert(VALUE > 0)
+    tl.store(target, VALUE)
+
+
+@pytest.fixture
+def compilers(monkeypatch):
+    """Each kernel that is compiled or fetched from the disk, with the thread that does so."""
+    seen = []
+
+    def note(src, **details):
+        seen.append((src.name, threading.current_thread()))
+
+    monkeypatch.setattr(triton.knobs.compilation, "listener", note)
+    return seen
+
+
+@pytest.mark.gpu
+def test_other_threads_compile_each_variant_once_and_nothing_is_written(compilers):
+    target = torch.zeros(1, device=DEVICE)
+    rehearse(lambda: [_store[(1,)](target, value) for value in (1, 2, 1)])
+    assert target.item() == 0
+    _store[(1,)](target, 2)
+    assert target.item() == 2
+    assert len(compilers) == 2
+    assert threading.current_thread() not in dict(compilers).values()
+
+
+@pytest.mark.gpu
+def test_an_error_is_left_to_the_launch():
+    target = torch.zeros(1, device=DEVICE)
+    rehearse(lambda: _store[(1,)](target, -1))
+    with pytest.raises(triton.CompilationError):
+        _store[(1,)](target, -1)
+
+
+@pytest.mark.gpu
+def test_the_launch_compiles_once_python_starts_no_more_threads(monkeypatch):
+    def refuse(*args):
+        raise RuntimeError("cannot schedule new futures after interpreter shutdown")
+
+    monkeypatch.setattr(ThreadPoolExecutor, "submit", refuse)
+    target = torch.zeros(1, device=DEVICE)
+    rehearse(lambda: _store[(1,)](target, 3))
+    _store[(1,)](target, 3)
+    assert target.item() == 3
+
+
+@pytest.mark.gpu
+def test_a_call_that_only_prefills_has_compiled_for_decoding_too(compilers):
+    model = hfaccel.patch(build_model(head_dim=48), speculate=False)  # No other test has its shape.
+    generate(model, **prompts(9), max_new_tokens=1)
+    threads = dict(compilers)
+    assert threading.current_thread() not in [
+        threads[x] for x in ("_prefill_attention", "_decode_attention")
+    ]
+
+
+def test_an_interrupted_wait_leaves_the_next_rehearsal_working(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(triton.AsyncCompileMode, "__exit__", interrupt)
+        rehearse(list)
+    assert rehearse(lambda: rehearse(lambda: 5)) == 5
