@@ -62,6 +62,11 @@ class BatchInfo(NamedTuple):
         ]
         return self._replace(attention=attention)
 
+    def with_padded_prompts(self) -> "BatchInfo":
+        """Describe a graph's prefill. The copy has none of what the kernels derive."""
+        count = len(self.cos_sin)
+        return self._replace(attention=[replace(x, num_kv_tokens=count) for x in self.attention])
+
     def with_padded_keys(self, max_keys: int, groups: Sequence[CacheGroup]) -> "BatchInfo":
         """Describe a graph's step for the references. The copy has none of what they derive."""
         attention = [

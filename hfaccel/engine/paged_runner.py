@@ -31,6 +31,7 @@ from hfaccel.engine.step_graph import GraphInputs, GraphShape, StepGraph, padded
 from hfaccel.errors import Uncapturable, Unsupported
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, VarlenMetadata
+from hfaccel.kernels.compiling import rehearse
 from hfaccel.kernels.delta_rule.state import StateMetadata
 from hfaccel.kernels.drafts.nodes import MAX_REACH, Trees
 from hfaccel.kernels.drafts.table import CandidateTable
@@ -252,7 +253,11 @@ class PagedRunner(Runner):
         if not self.uses_graphs or len(batch.sequences) > step_graph.MAX_CAPTURED_PROMPTS:
             return False
         limit = min(step_graph.MAX_CAPTURED_PREFILL_TOKENS, self.executor.capturable_prefill_tokens)
-        return step_graph.padded_prompt_size(int(batch.query_lens.sum())) <= limit
+        num_tokens = int(batch.query_lens.sum())
+        size = step_graph.padded_prompt_size(num_tokens)
+        if any(group.spec.latent_dim for group in self.executor.cache_groups):
+            num_tokens += sum(x.seq_len for x in batch.sequences)  # It expands the context too.
+        return num_tokens <= size <= limit
 
     def _replay_prefill(self, batch: Batch, prompt: PromptInputs, cos_sin: Tensor) -> Tensor:
         """Return every token's hidden state."""
@@ -264,7 +269,21 @@ class PagedRunner(Runner):
         deep_layers = 0 if features is None else features.shape[1]
         shape = GraphShape(Phase.PREFILL, size, deep_layers=deep_layers, num_prompts=num_prompts)
         tokens = self._packed(prompt.tokens[None])
-        return self._replay(GraphInputs(shape, tokens, cos_sin, buffers, None, features))[0]
+        inputs = GraphInputs(shape, tokens, cos_sin, buffers, None, features)
+        if not self._step_graphs and self.is_replaying:
+            self._compile_with_decoding(inputs, len(batch.sequences))
+        return self._replay(inputs)[0]
+
+    def _compile_with_decoding(self, prefill: GraphInputs, num_rows: int) -> None:
+        """A first call would otherwise wait for the prompt's kernels, and then for the answer's."""
+        shapes = (GraphShape(Phase.DECODE, padded_size(num_rows)), prefill.shape)
+
+        def warm_up() -> None:
+            for shape in shapes:
+                StepGraph(self.executor, prefill._replace(shape=shape)).warm_up(self.executor)
+
+        with torch.inference_mode(False), torch.no_grad():
+            rehearse(warm_up)
 
     def _describe(self, phase: Phase, batch: Batch, cos_sin: Tensor) -> BatchInfo:
         """Describe one pass that runs without a graph."""

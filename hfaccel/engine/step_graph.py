@@ -19,6 +19,7 @@ from hfaccel.cache.batch_info import BatchInfo, Phase, view_metadata, view_state
 from hfaccel.engine.graph_capture import Graph
 from hfaccel.engine.graphs import Graphs
 from hfaccel.executors.base import Executor
+from hfaccel.kernels.compiling import rehearse
 from hfaccel.kernels.drafts.nodes import Trees
 from hfaccel.kernels.runtime import ceil_div, next_power_of_two
 
@@ -93,22 +94,28 @@ class _StageGraph:
         self._graph: Graph | None = None  # Without one, each kernel is launched as usual.
 
     def capture(self, executor: Executor, graphs: Graphs) -> None:
-        forward = functools.partial(self._forward, executor)
+        forward = functools.partial(self.forward, executor)
         self._graph, self._output = graphs.capture(forward, self._device)
 
     def replay(self, executor: Executor) -> Tensor:
         """Return the output, which the next graph on this device may overwrite."""
         if self._graph is None:
-            return self._forward(executor, False)
+            return self.forward(executor, False)
         self._graph.replay()
         return self._output
 
-    def _forward(self, executor: Executor, is_warm_up: bool) -> Tensor:
+    def forward(self, executor: Executor, is_warm_up: bool) -> Tensor:
         batch_info = self._batch_info
         if self._max_keys:
             batch_info = batch_info.with_padded_keys(self._max_keys, executor.cache_groups)
-        output = executor.run_stage(self._stage, self.input, batch_info, None, is_warm_up)
-        return executor.compute_logits(output[None])[0] if self._has_head else output
+        if batch_info.phase is Phase.PREFILL:
+            batch_info = batch_info.with_padded_prompts()
+
+        def run() -> Tensor:
+            output = executor.run_stage(self._stage, self.input, batch_info, None, is_warm_up)
+            return executor.compute_logits(output[None])[0] if self._has_head else output
+
+        return rehearse(run) if is_warm_up else run()
 
 
 class StepGraph:
@@ -138,6 +145,10 @@ class StepGraph:
             for stage in range(len(executor.stage_devices))
         ]
         self._kept_alive = executor.graph_inputs
+
+    def warm_up(self, executor: Executor) -> None:
+        for stage in self._stages:
+            stage.forward(executor, is_warm_up=True)
 
     def capture(self, executor: Executor, graphs: Graphs) -> None:
         """Raises Uncapturable. Every token is still a padding row, so nothing is stored."""

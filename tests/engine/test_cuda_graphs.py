@@ -10,7 +10,6 @@ from hfaccel.bench.models import random_model
 from hfaccel.cache.batch_info import Phase
 from hfaccel.engine import scheduler, step_graph
 from hfaccel.engine.paged_runner import PagedRunner
-from hfaccel.engine.step_graph import StepGraph
 from hfaccel.kernels import runtime
 from tests.helpers.cards import CARDS, has_fast_dot
 from tests.helpers.models import ON_GPU, TINY, assert_on_graphs
@@ -33,14 +32,14 @@ pytestmark = pytest.mark.usefixtures("graphs")
 
 @pytest.fixture
 def captures(monkeypatch):
-    seen, init = [], StepGraph.__init__
+    seen, capture = [], PagedRunner._capture
 
-    def recording_init(self, executor, inputs, *args):
-        if inputs.shape.phase is not Phase.PREFILL:
-            seen.append(inputs.shape.num_padded)
-        init(self, executor, inputs, *args)
+    def recording_capture(self, graph, shape):
+        if shape.phase is not Phase.PREFILL:
+            seen.append(shape.num_padded)
+        capture(self, graph, shape)
 
-    monkeypatch.setattr(StepGraph, "__init__", recording_init)
+    monkeypatch.setattr(PagedRunner, "_capture", recording_capture)
     return seen
 
 
@@ -57,7 +56,7 @@ def test_a_new_length_compiles_nothing_and_captures_no_step(pair, captures, monk
     assert_on_graphs(pair.fast)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5", "deepseek_v2"])
 def test_short_prompts_are_replayed_from_graphs(family, prefill_replays, monkeypatch):
     pair = build_pair(family, **TINY.get(family, {}))
     monkeypatch.setattr(step_graph, "MAX_CAPTURED_PREFILL_TOKENS", 128)
@@ -68,6 +67,23 @@ def test_short_prompts_are_replayed_from_graphs(family, prefill_replays, monkeyp
     graphs, shapes = zip(*prefill_replays, strict=True)
     assert len(set(graphs)) == 4
     assert [shape.num_padded for shape in shapes] == [64, 64, 64, 128, 64, 64, 64, 128, 64]
+
+
+def test_latent_attention_has_a_graph_while_the_context_fits_in_it(prefill_replays):
+    pair = build_pair("deepseek_v2", **TINY.get("deepseek_v2", {}))
+    ids = prompts(90)["input_ids"]
+
+    def turns(model):
+        cache, outputs = None, []
+        for length in (20, 50, 90):
+            options = {"input_ids": ids[:, :length], "past_key_values": cache} | WITH_LOGITS
+            output = generate(model, **options, max_new_tokens=1)
+            cache = output.past_key_values
+            outputs.append(output.logits[0])
+        return torch.cat(outputs)
+
+    torch.testing.assert_close(turns(pair.fast), turns(pair.stock), atol=1e-4, rtol=1e-4)
+    assert [shape.num_padded for _, shape in prefill_replays] == [64, 64]
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("llama", [512, 640, 1024]), ("mixtral", [512])])

@@ -259,7 +259,6 @@ def _capturable_prefill_tokens(spec: ModelSpec) -> float:
     if (
         spec.num_opaque_modules
         or spec.ranks.are_several
-        or any(group.spec.latent_dim for group in spec.cache_groups)
         or any(x not in (None, bundled_varlen) for x in spec.varlen_functions)
     ):
         return 0
