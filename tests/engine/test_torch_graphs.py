@@ -9,7 +9,7 @@ import hfaccel
 from hfaccel.engine import step_graph
 from hfaccel.engine.step_graph import StepGraph
 from hfaccel.kernels import addresses
-from hfaccel.kernels.attention import paged_kv
+from hfaccel.kernels.attention import reference_kv
 from tests.engine.test_speculation import repeating, steps_saved
 from tests.helpers.models import TINY, assert_on_graphs
 from tests.helpers.pairs import (
@@ -67,7 +67,7 @@ def test_a_graph_serves_later_calls_and_every_length_up_to_its_own(pair, capture
 
 
 def test_rows_are_gathered_a_few_at_a_time(pair, monkeypatch):
-    monkeypatch.setattr(paged_kv, "MAX_GATHERED_BYTES", 1)
+    monkeypatch.setattr(reference_kv, "MAX_GATHERED_BYTES", 1)
     check(pair, **prompts(9, 4, 5), max_new_tokens=3)
     assert_on_torch_graphs(pair.fast)
 

@@ -13,7 +13,7 @@ import torch
 
 import hfaccel
 from hfaccel.engine.noise import DRAW_LOCK
-from hfaccel.kernels.attention.paged_kv import ReferenceKV
+from hfaccel.kernels.attention.reference_kv import ReferenceKV
 from hfaccel.quantization import stand_ins
 from tests.helpers.changes import calling
 from tests.helpers.models import ON_GPU

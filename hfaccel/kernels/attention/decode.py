@@ -25,6 +25,7 @@ from hfaccel.kernels.attention.paged_kv import (
     write_kv,
 )
 from hfaccel.kernels.attention.prefill_reference import prefill_attention_reference
+from hfaccel.kernels.attention.reference_kv import reference_kv
 from hfaccel.kernels.attention.rope import (
     head_arguments,
     load_angles,
@@ -69,7 +70,7 @@ def decode_attention_reference(
 def verify_attention_reference(
     query: Tensor, params: AttentionParams, metadata: AttentionMetadata
 ) -> Tensor:
-    attend = _attend_by_token if metadata.reference.is_decode else prefill_attention_reference
+    attend = _attend_by_token if reference_kv(metadata).is_decode else prefill_attention_reference
     return attend(query, params, metadata)
 
 
@@ -81,7 +82,7 @@ def _attend_by_token(query: Tensor, params: AttentionParams, metadata: Attention
     def attend(tokens: Tensor | slice, states: Tensor, mask: Tensor | None) -> Tensor:
         return attend_reference(grouped[tokens], states[0], states[1], mask, params, sinks)
 
-    return metadata.reference.attend_by_token(params.layer, attend).flatten(1)
+    return reference_kv(metadata).attend_by_token(params.layer, attend).flatten(1)
 
 
 def verify_attention(query: Tensor, params: AttentionParams, metadata: AttentionMetadata) -> Tensor:

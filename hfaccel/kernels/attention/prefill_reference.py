@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.attention.online_softmax import aligned, attend_reference
-from hfaccel.kernels.attention.paged_kv import AttentionMetadata, ReferenceKV
+from hfaccel.kernels.attention.paged_kv import AttentionMetadata
+from hfaccel.kernels.attention.reference_kv import ReferenceKV, reference_kv
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.runtime import ceil_div
 
@@ -17,7 +18,7 @@ def prefill_attention_reference(
     query: Tensor, params: AttentionParams, metadata: AttentionMetadata
 ) -> Tensor:
     """Take rotated queries, [tokens, heads, head_dim]; return [tokens, heads * head_dim]."""
-    kv = metadata.reference
+    kv = reference_kv(metadata)
     output = query.new_empty(query.shape)
     assert isinstance(kv, ReferenceKV)
     for batch in kv.batches:

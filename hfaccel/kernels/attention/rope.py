@@ -22,6 +22,7 @@ from hfaccel.kernels.attention.paged_kv import (
     slot_pointer,
     write_kv,
 )
+from hfaccel.kernels.attention.reference_kv import reference_kv
 from hfaccel.kernels.drafts.nodes import path_slots
 from hfaccel.kernels.operands import AttentionParams, RMSNorm
 from hfaccel.kernels.rms_norm import (
@@ -53,7 +54,7 @@ def rope_and_write_kv_reference(
     x = torch.cat([x, normed(key, params.key_norm)], 1)
     rotated = _rotate_reference(x, cos_sin, params.interleaved_rope).to(dtype)
     query, key = rotated.split([query.shape[1], key.shape[1]], 1)
-    metadata.reference.write_kv(params.layer, key, normed(value, params.value_norm))
+    reference_kv(metadata).write_kv(params.layer, key, normed(value, params.value_norm))
     return query, key
 
 

@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hfaccel.kernels.attention.online_softmax import aligned
-from hfaccel.kernels.attention.paged_kv import AttentionMetadata, ReferenceKV
+from hfaccel.kernels.attention.paged_kv import AttentionMetadata
 from hfaccel.kernels.attention.prefill_reference import QUERY_TILE, attend_causally
+from hfaccel.kernels.attention.reference_kv import ReferenceKV, reference_kv
 from hfaccel.kernels.latent_attention.operands import LatentDims, LatentParams
 from hfaccel.kernels.operands import AttentionParams
 from hfaccel.kernels.rms_norm import rms_norm_reference
@@ -19,7 +20,7 @@ def latent_attention_reference(
     params: LatentParams,
     metadata: AttentionMetadata,
 ) -> Tensor:
-    kv = metadata.reference
+    kv = reference_kv(metadata)
     dims = params.dims(metadata.layout)
     dtype = query.dtype
     query_nope, query_rope = query.unflatten(1, (dims.num_heads, -1)).tensor_split([dims.nope], 2)

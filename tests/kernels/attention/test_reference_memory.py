@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import hfaccel
-from hfaccel.kernels.attention import paged_kv
+from hfaccel.kernels.attention import paged_kv, reference_kv
 from tests.helpers.models import ON_GPU, TINY, ids_of
 from tests.helpers.pairs import WITH_LOGITS, assert_same, build_pair, check, generate, prompts
 
@@ -16,14 +16,14 @@ LONG = 320
 def gathered(monkeypatch):
     """The tokens, padding included, of every read of a layer's KV."""
     sizes = []
-    read_kv = paged_kv.ReferenceKV.read_kv
+    read_kv = reference_kv.ReferenceKV.read_kv
 
     def recording(self, *args):
         states = read_kv(self, *args)
         sizes.append(states.shape[1] * states.shape[3])
         return states
 
-    monkeypatch.setattr(paged_kv.ReferenceKV, "read_kv", recording)
+    monkeypatch.setattr(reference_kv.ReferenceKV, "read_kv", recording)
     return sizes
 
 
