@@ -81,11 +81,11 @@ def ignored_columns(processors: list[Any]) -> Tensor | None:
     return next((x for x in found if isinstance(x, Tensor)), None)
 
 
-def for_rows(processors: list[Any], rows: np.ndarray) -> transformers.LogitsProcessorList:
-    """Return row-wise processors for a part of their batch."""
+def for_rows(processors: list[Any], rows: np.ndarray) -> Any:
+    """Return row-wise processors for a part of their batch, in the same kind of list."""
     parts = list(processors)
     for index, processor in enumerate(parts):
         if (ignored := ignored_columns([processor])) is not None:
             parts[index] = copy.copy(processor)
             parts[index].prompt_ignore_length = ignored[upload(rows, ignored.device)]
-    return transformers.LogitsProcessorList(parts)
+    return type(processors)(parts)
