@@ -1,8 +1,7 @@
-"""vLLM, then hfaccel and stock, on one card: python benchmarks/against_vllm.py FOLDER
+"""hfaccel and stock, and then vLLM, on one card: python benchmarks/against_vllm.py FOLDER
 
-vLLM has dummy weights, no tokenizer, and a KV cache that just holds the largest workload. Its other
-settings are its defaults. It runs in processes of its own, so VLLM_PYTHON may name the interpreter
-of another environment, which needs only vLLM. They start together, since that takes minutes.
+vLLM has dummy weights and no tokenizer, and otherwise its defaults. It runs in a process of its
+own, so VLLM_PYTHON may name the interpreter of another environment, which needs only vLLM.
 """
 
 import json
@@ -14,12 +13,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 MODELS = ("8b", "1b")
-NAMES = ("chat", "sampled", "batch", "ragged", "long", "rollouts")
-REPEATS = 3
+REPEATS = dict.fromkeys(("chat", "sampled", "batch", "ragged", "long", "rollouts"), 3) | {"bulk": 0}
+MAX_MODEL_LEN = 16_384 + 128  # That of `long`.
 
 
 def serve_vllm(descriptor: int) -> None:
@@ -30,10 +31,10 @@ def serve_vllm(descriptor: int) -> None:
     llm = vllm.LLM(**connection.recv(), load_format="dummy", skip_tokenizer_init=True)
     connection.send(vllm.__version__)
     while request := connection.recv():
-        prompt_lengths, row_tokens, options = request
+        prompt_lengths, row_tokens, options, repeats = request
         settings = {
             "n": options.get("num_return_sequences", 1),
-            "temperature": options.get("temperature", 0.0),
+            "temperature": options.get("temperature", float(options.get("do_sample", False))),
             "top_p": options.get("top_p", 1.0),
         }
         params = [
@@ -41,7 +42,7 @@ def serve_vllm(descriptor: int) -> None:
             for count in row_tokens
         ]
         times = []
-        for _ in range(1 + REPEATS):  # Fresh prompts, so that its prefix cache finds nothing.
+        for _ in range(1 + repeats):  # Fresh prompts, so that its prefix cache finds nothing.
             ids = (random.choices(range(1, 30_000), k=length) for length in prompt_lengths)
             prompts = [{"prompt_token_ids": own} for own in ids]
             start = time.perf_counter()
@@ -49,69 +50,66 @@ def serve_vllm(descriptor: int) -> None:
             times.append(time.perf_counter() - start)
         made = sum(len(sample.token_ids) for output in outputs for sample in output.outputs)
         assert made == sum(row_tokens) * settings["n"], made
-        connection.send(statistics.median(times[1:]))
+        connection.send(statistics.median(times[1:] or times))
 
 
-def start_vllm(name: str, stack: ExitStack) -> multiprocessing.connection.Connection:
-    import torch
+@contextmanager
+def vllm_for(name: str, **options: Any) -> Iterator[tuple[str, Callable[[Any, int], float]]]:
+    """Yield vLLM's version, and what times a workload with so many repeats."""
     from transformers import GenerationConfig
 
-    from hfaccel.bench.models import random_model
-    from hfaccel.bench.workloads import WORKLOADS
-
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    model = random_model(name, torch.device("meta"))
-    config = model.config
-    workloads = [WORKLOADS[key] for key in NAMES]
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)
-    GenerationConfig().save_pretrained(folder)
-    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
-    most_tokens = max(sum(x.prompt_lengths) + sum(x.row_tokens) for x in workloads)
+    from hfaccel.bench.models import config_of
 
     own, others = multiprocessing.Pipe()
     python = os.environ.get("VLLM_PYTHON", sys.executable)
     command = [python, __file__, "--vllm", str(others.fileno())]
-    with others:
-        stack.enter_context(subprocess.Popen(command, pass_fds=[others.fileno()]))
-    stack.enter_context(own)
-    own.send(
-        {
-            "model": folder,
-            "max_model_len": max(max(x.prompt_lengths) + max(x.row_tokens) for x in workloads),
-            "kv_cache_memory_bytes": int(1.1 * most_tokens * token_bytes),
-            "gpu_memory_utilization": 0.1,  # With the above, only its check for free memory.
-        }
-    )
-    return own
+
+    def seconds(workload: Any, repeats: int) -> float:
+        own.send((workload.prompt_lengths, workload.row_tokens, workload.options, repeats))
+        return own.recv()
+
+    with tempfile.TemporaryDirectory() as folder:
+        config_of(name, architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(
+            folder
+        )
+        GenerationConfig().save_pretrained(folder)
+        with subprocess.Popen(command, pass_fds=[others.fileno()]), own:
+            others.close()
+            own.send({"model": folder, "max_model_len": MAX_MODEL_LEN} | options)
+            yield own.recv(), seconds
+            own.send(None)
 
 
-def time_vllm(folder: str) -> None:
+def bulk_as_it_ends(name: str) -> Any:
+    """Its rows end at random, so vLLM is given the lengths that hfaccel's had."""
     import torch
 
-    from hfaccel.bench.workloads import WORKLOADS
+    from hfaccel.bench.measure import measure
+    from hfaccel.bench.models import random_model
+    from hfaccel.bench.workloads import LARGE_WORKLOADS
 
-    results = []
-    with ExitStack() as stack:
-        peers = {name: start_vllm(name, stack) for name in MODELS}
-        (version,) = {connection.recv() for connection in peers.values()}
-        for name, connection in peers.items():
-            for key in NAMES:
-                workload = WORKLOADS[key]
-                connection.send((workload.prompt_lengths, workload.row_tokens, workload.options))
-                results.append({"model": name, "workload": key, "seconds": connection.recv()})
-                print(results[-1], flush=True)
-        record = {"device": torch.cuda.get_device_name(), "vllm": version, "results": results}
-        Path(folder, "vllm_h100.json").write_text(json.dumps(record, indent=1) + "\n")
-        for connection in peers.values():
-            connection.send(None)
+    model = random_model(name, torch.device("cuda", 0))
+    return measure(model, LARGE_WORKLOADS["bulk"], "hfaccel", 0).workload
 
 
 def main(folder: str) -> None:
     import against_stock
+    import torch
 
-    time_vllm(folder)
+    from hfaccel.bench.workloads import WORKLOADS
+
     against_stock.main(folder)
+    results = []
+    for name in MODELS:
+        workloads = WORKLOADS | {"bulk": bulk_as_it_ends(name)}
+        torch.cuda.empty_cache()
+        with vllm_for(name) as (version, seconds):
+            for key, repeats in REPEATS.items():
+                taken = seconds(workloads[key], repeats)
+                results.append({"model": name, "workload": key, "seconds": taken})
+                print(results[-1], flush=True)
+    record = {"device": torch.cuda.get_device_name(), "vllm": version, "results": results}
+    Path(folder, "vllm_h100.json").write_text(json.dumps(record, indent=1) + "\n")
 
 
 if __name__ == "__main__":

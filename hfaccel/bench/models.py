@@ -158,13 +158,18 @@ SHAPES = {
 }
 
 
-def random_model(name: str, device: torch.device, **overrides: Any) -> Any:
+def config_of(name: str, **overrides: Any) -> Any:
     register_models()
     model_type, settings, _ = SHAPES[name]
     fixed = {"max_position_embeddings": 131_072, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(model_type, **settings | fixed | overrides)
+    return transformers.AutoConfig.for_model(model_type, **settings | fixed | overrides)
+
+
+def random_model(name: str, device: torch.device, **overrides: Any) -> Any:
+    config = config_of(name, **overrides)
     torch.manual_seed(0)
-    auto = transformers.AutoModel if model_type == "llamagen" else transformers.AutoModelForCausalLM
+    is_text = config.model_type != "llamagen"
+    auto = transformers.AutoModelForCausalLM if is_text else transformers.AutoModel
     with device:
         built = auto.from_config(config, dtype=torch.bfloat16)
     # Loading puts in what users get by default, such as kernels from the Hub. It takes the weights
