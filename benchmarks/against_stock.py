@@ -9,6 +9,7 @@ from hfaccel import cli
 
 RUNS = {
     "workloads": "--engine hfaccel",
+    "bulk": "--engine hfaccel --workload bulk --repeats 1",
     "stock": "--engine stock --repeats 0",
     "compiled": "--engine compiled --workload chat",
 }

@@ -18,8 +18,12 @@ BENCH_OPTIONS = {
     "llamagen": "--model llamagen-xl",
     "llamagen_3b": "--model llamagen-3b",
     "families": "--model gemma hybrid oss mla olmo --workload chat batch --repeats 1",
-    "bulk": "--model 1b --workload bulk bulk-batching --repeats 1",
-    "waves": "--model 8b --workload bulk bulk-batching --repeats 0",
+    "more_families": (
+        "--model ministral granite gemma-12b gemma-26b glm-air glm-flash"
+        " --workload chat --repeats 1"
+    ),
+    "batching": "--model 1b --workload bulk-batching --repeats 1",
+    "waves": "--model 8b --workload bulk-batching --repeats 0",
     "bulk_10k": "--model 1b --workload bulk-10k --repeats 0",
     "threads": "--model 8b --workload threads-as-batch threads",
 }
@@ -29,7 +33,7 @@ NAMES = (
     *("scenarios", "fewer_bytes", "shard_times", "arctic_accuracy"),
     *("family_accuracy", "packed_weights", "generic", "loaded", "short"),
     *("encoder_decoders", "plain_calls", "vision", "agent", "expert_formats"),
-    *("real_model", "perplexity", "same", "speculation"),  # These download their models.
+    *("real_model", "perplexity", "same", "speculation", "whole_jobs"),  # These download models.
 )
 CHOICES = (*NAMES, "against_stock")  # That is `against_vllm` without vLLM.
 

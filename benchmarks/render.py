@@ -12,7 +12,8 @@ from hfaccel.patches.call.plan import LIMITS, Saving
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 ALL_REDUCE_SECONDS = 15e-6  # Assumed, not measured.
-SCHEDULING_RUNS = ("bulk", "bulk_10k", "waves", "threads")
+SCHEDULING_RUNS = ("batching", "bulk_10k", "waves", "threads")
+HEADLINE_RUNS = ("workloads_h100", "bulk_h100")
 SAVINGS = {
     Saving.WAIT: "waves",
     Saving.LEAVE: "leaving",
@@ -31,8 +32,9 @@ def table(header: str, rows: Iterable[Iterable[Any]]) -> str:
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
 
 
-def seconds_in(name: str) -> dict[tuple[str, str], float]:
-    return {(x["model"], x["workload"]): x["seconds"] for x in stored(name)["results"]}
+def headline_results() -> dict[tuple[str, str], Any]:
+    results = (result for name in HEADLINE_RUNS for result in stored(name)["results"])
+    return {(x["model"], x["workload"]): x for x in results}
 
 
 def workloads(*names: str) -> str:
@@ -46,9 +48,12 @@ def workloads(*names: str) -> str:
     return table("Model|Workload|Seconds|Tokens/s|Floor, s|Share of floor|Peak GiB", rows)
 
 
-def speed_up_over(result: dict[str, Any]) -> float:
-    """Divide a peer's time by hfaccel's, which the same run stored as the workload table."""
-    return result["seconds"] / seconds_in("workloads_h100")[result["model"], result["workload"]]
+def speed_up_over(result: dict[str, Any], digits: int) -> str:
+    """Divide a peer's time by hfaccel's in the same run. A run before the latest has its own."""
+    if earlier := result.get("hfaccel_seconds"):
+        return f"{result['seconds'] / earlier:.{digits}f}× †"
+    own = headline_results()[result["model"], result["workload"]]["seconds"]
+    return f"{result['seconds'] / own:.{digits}f}×"
 
 
 def peer(run: str, name: str, digits: int) -> str:
@@ -57,7 +62,7 @@ def peer(run: str, name: str, digits: int) -> str:
             f"`{x['model']}`",
             f"`{x['workload']}`",
             f"{x['seconds']:.2f}",
-            f"{speed_up_over(x):.{digits}f}×",
+            speed_up_over(x, digits),
         ]
         for x in stored(run)["results"]
     )
@@ -96,7 +101,7 @@ def compiled() -> str:
     rows = []
     for x in stored("compiled_h100")["results"]:
         row = [f"`{x['model']}`", f"`{x['workload']}`", f"{x['first_call_seconds']:.0f}"]
-        rows.append([*row, f"{x['seconds']:.2f}", f"{speed_up_over(x):.1f}×"])
+        rows.append([*row, f"{x['seconds']:.2f}", speed_up_over(x, 1)])
     return table("Model|Workload|Compiled, first call, s|Compiled, s|hfaccel's speed-up", rows)
 
 
@@ -106,8 +111,7 @@ def scenarios() -> str:
         run[x] for x in ("first_call", "random_calls", "lora", "early_end")
     )
     rows = {
-        "First `chat` call of a process, Triton's cache empty": f"{first['empty_cache']:.1f} s",
-        "The same, cache filled": f"{first['filled_cache']:.1f} s",
+        "First `chat` call of a process, Triton's cache filled": f"{first['filled_cache']:.1f} s",
         "First `chat` call on the generic executor, cache empty": f"{first['generic']:.1f} s",
         "30 calls of 1 to 64 prompts of up to 512 tokens, 64 new each": f"{calls['first']:.1f} s",
         "The same 30 again": f"{calls['repeated']:.1f} s",
@@ -186,12 +190,12 @@ def same() -> str:
 
 
 def same_cost() -> str:
-    run = stored("same_cost_h200")
+    run = stored("same_cost")
     rows: dict[str, list[str]] = {}
     for x in run["results"]:
         row = rows.setdefault(x["workload"], [f"`{x['workload']}`"])
-        row += [f"{x['seconds']:.3f}", f"{x['seconds'] / x['baseline_seconds'] - 1:+.1%}"]
-    return f"{table('Workload|`8b`, s|Cost|`1b`, s|Cost', rows.values())}\n\n{setting_of(run)}."
+        row.append(f"{x['seconds'] / x['baseline_seconds'] - 1:+.1%}")
+    return f"{table('Workload|Cost on `8b`|Cost on `1b`', rows.values())}\n\n{setting_of(run)}."
 
 
 def perplexity() -> str:
@@ -323,6 +327,19 @@ def plain_calls() -> str:
     return f"{table(header, rows)}\n\n{setting_of(run)}."
 
 
+def whole_jobs() -> str:
+    run = stored("whole_jobs_h100")
+    names = {"grpo": "A GRPO step", "evaluation": "An lm-eval run"}
+    rows = []
+    for x in run["results"]:
+        stock, own = (x[name]["seconds"] for name in ("stock", "hfaccel"))
+        scores = (x[name].get("scores", {}).values() for name in ("stock", "hfaccel"))
+        shown = [", ".join(f"{score:.3f}" for score in each) or "-" for each in scores]
+        rows.append([names[x["job"]], f"{stock:.2f}", f"{own:.2f}", f"{stock / own:.2f}×", *shown])
+    header = "Job|Stock, s|hfaccel, s|Speed-up|Stock's scores|hfaccel's scores"
+    return f"{table(header, rows)}\n\n{setting_of(run)}."
+
+
 def cards() -> str:
     run = stored("cards")
     times: dict[tuple[str, ...], dict[str, str]] = {}
@@ -351,17 +368,18 @@ def setting_of(run: dict[str, Any]) -> str:
 def rendered(page: Path) -> str:
     blocks = {
         "machine": machine(),
-        "workloads": workloads("workloads_h100"),
+        "workloads": workloads(*HEADLINE_RUNS),
         "stock": peer("stock_h100", "Stock", 1),
         "vllm": peer("vllm_h100", "vLLM", 2),
         "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_3b_h100"),
         "families": workloads("families_h100", "llamagen_h100"),
-        "more_families": workloads("more_families_h200"),
+        "more_families": workloads("more_families_h100"),
         "scheduling": workloads(*(f"{name}_h100" for name in SCHEDULING_RUNS)),
         "loaded": loaded(),
         "short": short(),
         "encoder_decoders": encoder_decoders(),
         "plain_calls": plain_calls(),
+        "whole_jobs": whole_jobs(),
         "cards": cards(),
         "limits": limits(),
         "speculation": speculation(),
@@ -407,11 +425,11 @@ def draw_chart() -> None:
     for axes, model in zip(figure.subplots(1, 2, sharey=True), ("8b", "1b"), strict=True):
         results = [x for x in stored("workloads_h100")["results"] if x["model"] == model]
         for number, (name, (run, colour)) in enumerate(engines.items()):
-            times = seconds_in(run)
+            timed = {x["workload"]: x for x in stored(run)["results"] if x["model"] == model}
             shares = {
-                index + 0.28 * (number - 1): x["floor_seconds"] / times[model, x["workload"]]
+                index + 0.28 * (number - 1): (x | own)["floor_seconds"] / own["seconds"]
                 for index, x in enumerate(results)
-                if (model, x["workload"]) in times
+                if (own := timed.get(x["workload"]))
             }
             bars = axes.barh([*shares], [*shares.values()], 0.28, label=name, color=colour)
             axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)

@@ -3,6 +3,7 @@
 import importlib
 import json
 import runpy
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -32,8 +33,9 @@ def test_every_stored_result_has_a_command(started, tmp_path, monkeypatch):
     monkeypatch.setattr("torch.backends.cuda.enable_cudnn_sdp", mock.Mock())
     monkeypatch.setattr("torch.cuda.get_device_name", lambda: "a card")
     monkeypatch.syspath_prepend(BENCHMARKS)
-    script, peer = importlib.import_module(Path(against_vllm[1]).stem), mock.Mock(recv=lambda: 1)
-    monkeypatch.setattr(script, "start_vllm", lambda name, stack: peer)
+    script = importlib.import_module(Path(against_vllm[1]).stem)
+    monkeypatch.setattr(script, "vllm_for", lambda name: nullcontext(("0", lambda *args: 1)))
+    monkeypatch.setattr(script, "bulk_as_it_ends", mock.Mock())
     script.main(against_vllm[2])
     targets = [call.args[0].json for call in bench.call_args_list] + [x[-1] for x in others]
     targets += map(str, tmp_path.iterdir())
