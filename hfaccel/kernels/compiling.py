@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
@@ -15,12 +15,16 @@ except ImportError:
 
 Output = TypeVar("Output")
 
-_IS_REHEARSAL = ContextVar("is_rehearsal", default=False)
+# During a rehearsal, a context with Triton's asynchronous mode. Only hfaccel's kernels enter it,
+# since another library's launches would get futures in place of kernels.
+_REHEARSAL = ContextVar[Context | None]("rehearsal", default=None)
 
 
 class Kernel(triton.JITFunction if triton else object):  # type: ignore[misc]
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
-        return partial(self.run, grid=grid, warmup=_IS_REHEARSAL.get())
+        if (rehearsal := _REHEARSAL.get()) is None:
+            return partial(self.run, grid=grid, warmup=False)
+        return partial(rehearsal.run, self.run, grid=grid, warmup=True)
 
 
 class _Compilers(ThreadPoolExecutor):
@@ -48,12 +52,15 @@ def rehearse(function: Callable[[], Output]) -> Output:
 
     A kernel that fails to compile raises its error when it is launched.
     """
-    if triton is None or _IS_REHEARSAL.get():
+    if triton is None or _REHEARSAL.get() is not None:
         return function()
-
-    def compile_all() -> Output:
-        _IS_REHEARSAL.set(True)
-        with _Compilers() as pool, triton.AsyncCompileMode(pool, ignore_errors=True):
+    with _Compilers() as pool:
+        mode = triton.AsyncCompileMode(pool, ignore_errors=True)
+        rehearsal = Context()
+        rehearsal.run(mode.__enter__)
+        token = _REHEARSAL.set(rehearsal)
+        try:
             return function()
-
-    return copy_context().run(compile_all)  # Ctrl-C would leave Triton 3.6 in its mode.
+        finally:
+            _REHEARSAL.reset(token)
+            rehearsal.run(mode.__exit__, None, None, None)  # Waits for the kernels.

@@ -1,5 +1,8 @@
 """A rehearsal compiles kernels side by side, and launches none."""
 
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,6 +13,7 @@ import hfaccel
 from hfaccel.kernels.compiling import rehearse
 from hfaccel.kernels.runtime import jit, tl
 from tests.helpers.pairs import DEVICE, build_model, generate, prompts
+from tests.helpers.processes import ROOT
 
 triton = pytest.importorskip("triton")
 
@@ -81,3 +85,8 @@ def test_an_interrupted_wait_leaves_the_next_rehearsal_working(monkeypatch):
         patch.setattr(triton.AsyncCompileMode, "__exit__", interrupt)
         rehearse(list)
     assert rehearse(lambda: rehearse(lambda: 5)) == 5
+
+
+def test_only_hfaccels_own_kernels_are_rehearsed():
+    command = [sys.executable, "-m", "tests.kernels.offline.rehearsal"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
