@@ -4,6 +4,7 @@ vLLM has dummy weights and no tokenizer, and otherwise its defaults. It runs in 
 own, so VLLM_PYTHON may name the interpreter of another environment, which needs only vLLM.
 """
 
+import gc
 import json
 import multiprocessing.connection
 import os
@@ -54,7 +55,7 @@ def serve_vllm(descriptor: int) -> None:
 
 
 @contextmanager
-def vllm_for(name: str, **options: Any) -> Iterator[tuple[str, Callable[[Any, int], float]]]:
+def vllm_for(name: str) -> Iterator[tuple[str, Callable[[Any, int], float]]]:
     """Yield vLLM's version, and what times a workload with so many repeats."""
     from transformers import GenerationConfig
 
@@ -69,13 +70,12 @@ def vllm_for(name: str, **options: Any) -> Iterator[tuple[str, Callable[[Any, in
         return own.recv()
 
     with tempfile.TemporaryDirectory() as folder:
-        config_of(name, architectures=["LlamaForCausalLM"], dtype="bfloat16").save_pretrained(
-            folder
-        )
+        config = config_of(name, architectures=["LlamaForCausalLM"], dtype="bfloat16")
+        config.save_pretrained(folder)
         GenerationConfig().save_pretrained(folder)
         with subprocess.Popen(command, pass_fds=[others.fileno()]), own:
             others.close()
-            own.send({"model": folder, "max_model_len": MAX_MODEL_LEN} | options)
+            own.send({"model": folder, "max_model_len": MAX_MODEL_LEN})
             yield own.recv(), seconds
             own.send(None)
 
@@ -102,7 +102,8 @@ def main(folder: str) -> None:
     results = []
     for name in MODELS:
         workloads = WORKLOADS | {"bulk": bulk_as_it_ends(name)}
-        torch.cuda.empty_cache()
+        gc.collect()
+        torch.cuda.empty_cache()  # By default vLLM needs nearly the whole card.
         with vllm_for(name) as (version, seconds):
             for key, repeats in REPEATS.items():
                 taken = seconds(workloads[key], repeats)
