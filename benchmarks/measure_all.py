@@ -23,8 +23,6 @@ BENCH_OPTIONS = {
         " --workload chat --repeats 1"
     ),
     "batching": "--model 1b --workload bulk-batching --repeats 1",
-    "waves": "--model 8b --workload bulk-batching --repeats 0",
-    "bulk_10k": "--model 1b --workload bulk-10k --repeats 0",
     "threads": "--model 8b --workload threads-as-batch threads",
 }
 NAMES = (

@@ -12,7 +12,6 @@ from hfaccel.patches.call.plan import LIMITS, Saving
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 ALL_REDUCE_SECONDS = 15e-6  # Assumed, not measured.
-SCHEDULING_RUNS = ("batching", "bulk_10k", "waves", "threads")
 HEADLINE_RUNS = ("workloads_h100", "bulk_h100")
 SAVINGS = {
     Saving.WAIT: "waves",
@@ -161,21 +160,6 @@ def cpu() -> str:
         for x in stored("cpu")["results"]
     )
     return table("Case|Time|Peak memory", rows)
-
-
-def kernels() -> str:
-    run = stored("per_kernel_h200")
-    rows = []
-    for x in run["results"]:
-        time = x["microseconds"]
-        rate = "-"
-        if "bytes" in x:
-            rate = f"{x['bytes'] / time / 1e6:.2f} TB/s"
-        elif "flops" in x:
-            rate = f"{x['flops'] / time / 1e6:.0f} TFLOP/s"
-        peer = [x["peer"], f"{x['peer_microseconds']:.1f}"] if "peer" in x else ["-", "-"]
-        rows.append([x["kernel"], x["case"], f"{time:.1f}", rate, *peer])
-    return f"{table('Kernel|Case|µs|Rate|Peer|Peer, µs', rows)}\n\n{setting_of(run)}."
 
 
 def same() -> str:
@@ -374,7 +358,7 @@ def rendered(page: Path) -> str:
         "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_3b_h100"),
         "families": workloads("families_h100", "llamagen_h100"),
         "more_families": workloads("more_families_h100"),
-        "scheduling": workloads(*(f"{name}_h100" for name in SCHEDULING_RUNS)),
+        "scheduling": workloads("batching_h100", "threads_h100"),
         "loaded": loaded(),
         "short": short(),
         "encoder_decoders": encoder_decoders(),
@@ -392,7 +376,6 @@ def rendered(page: Path) -> str:
         "real_model": real_model(),
         "accuracy": accuracy(),
         "cpu": cpu(),
-        "kernels": kernels(),
         "same": same(),
         "same_cost": same_cost(),
         "perplexity": perplexity(),
