@@ -20,7 +20,21 @@ Output = TypeVar("Output")
 _REHEARSAL = ContextVar[Context | None]("rehearsal", default=None)
 
 
+class _FinishedKernels(dict):
+    """One card's variants of a kernel, without the futures that Triton keeps from 3.7 on.
+
+    A future may hold an error that has passed, or a kernel that another card has loaded.
+    """
+
+    def __setitem__(self, key: Any, kernel: Any) -> None:
+        if not isinstance(kernel, triton.FutureKernel):
+            super().__setitem__(key, kernel)
+
+
 class Kernel(triton.JITFunction if triton else object):  # type: ignore[misc]
+    def create_binder(self) -> tuple[Any, ...]:
+        return _FinishedKernels(), *super().create_binder()[1:]
+
     def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., Any]:
         if (rehearsal := _REHEARSAL.get()) is None:
             return partial(self.run, grid=grid, warmup=False)

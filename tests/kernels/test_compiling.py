@@ -87,6 +87,6 @@ def test_an_interrupted_wait_leaves_the_next_rehearsal_working(monkeypatch):
     assert rehearse(lambda: rehearse(lambda: 5)) == 5
 
 
-def test_only_hfaccels_own_kernels_are_rehearsed():
+def test_rehearsals_with_a_stand_in_for_the_driver():
     command = [sys.executable, "-m", "tests.kernels.offline.rehearsal"]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "0"}, check=True)
