@@ -492,6 +492,15 @@ def test_other_ways_to_ask(kind, arguments):
     )
 
 
+@pytest.mark.filterwarnings("ignore:hfaccel")
+@pytest.mark.parametrize("executor", [None, "generic"])
+def test_a_static_cache_that_is_not_returned_keeps_its_masks(executor):
+    pair = pair_of("gemma4_unified", executor=executor)
+    inputs = in_a_static_cache(None, image_prompts("gemma4_unified", 30, 24), None)
+    assert_same(*(generate(model, **inputs, **OPTIONS) for model in pair))
+    assert "other masks" in hfaccel.report(pair.fast).reason
+
+
 def test_features_reach_the_layers_of_later_stages(monkeypatch):
     tower = VISION["qwen3_vl"][2]
     monkeypatch.setitem(tower, "depth", 4)

@@ -23,6 +23,7 @@ from hfaccel.patches.call.context import CallContext
 from hfaccel.patches.call.generic.batch import DenseBatch, batch_of
 from hfaccel.patches.call.generic.eligibility import (
     cache_to_run_on,
+    check_static_masks,
     check_without_cache,
     fill_static,
     has_only_prompts,
@@ -57,6 +58,7 @@ class GenericCall(CallContext):
             raise Unsupported("the model does not use one of transformers' caches in this call")
         self._keyword = keywords[0] if keywords else CACHE_KEYWORD
         self._given = call.kwargs.get(self._keyword)
+        check_static_masks(call, self._given)
         is_returned = bool(config.return_dict_in_generate)
         is_cropped = call.mode == "_assisted_decoding"
         self.cache = cache_to_run_on(model, self._given, is_returned, is_cropped)

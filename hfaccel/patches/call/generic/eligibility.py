@@ -104,6 +104,13 @@ def _check_layers(model: Any, cache: Any) -> None:
             raise Unsupported("the model has no keys and values, and there are no graphs on a CPU")
 
 
+def check_static_masks(call: Call, given: Any) -> None:
+    """With a static cache stock takes the model's own masks, which may differ for media."""
+    has_own_masks = type(given) is StaticCache and hasattr(call.model, "create_masks_for_generate")
+    if has_own_masks and not _has_only_text(call):
+        raise Unsupported("a static cache gives this model's inputs other masks; leave it out")
+
+
 def check_without_cache(call: Call, facts: Facts, cache: Any, has_callbacks: bool) -> None:
     """Check use_cache=False. A cache gives the same only if no token depends on later ones."""
     config = call.config
