@@ -223,6 +223,13 @@ def test_a_window_of_one_token(options):
         check(pair, **prompts(9), **options, may_fall_back=True)
 
 
+@pytest.mark.parametrize("multiplier", [0.0, -0.5])
+def test_attention_whose_scale_is_not_positive(multiplier):
+    with pytest.warns(UserWarning, match="attention is scaled by"):
+        pair = build_pair("granite", attention_multiplier=multiplier, attn_implementation="eager")
+        check(pair, **prompts(40, 5), may_fall_back=True)
+
+
 @pytest.mark.parametrize("window", [12, 18, 19, 20, 4096])
 @pytest.mark.filterwarnings("ignore:hfaccel")
 def test_a_leftover_window_falls_back_only_if_the_call_can_reach_it(window):

@@ -31,6 +31,8 @@ def extract_attention(context: Context, module: Any, layer_idx: int) -> Attentio
     window = family.sliding_window(module)
     if window is not None and window < 2:  # Stock's cache then keeps every token.
         raise Unsupported(f"the sliding window is {window}")
+    if module.scaling <= 0:  # The kernels mask scores, and find the largest, before they scale.
+        raise Unsupported(f"attention is scaled by {module.scaling}")
     source = _kv_source(context, module) if family.shared_kv else None
     names = ["qkv_proj"] if family.joined_qkv else ["q_proj", "k_proj", "v_proj"]
     if source or (family.shared_kv and module.v_proj is None):
