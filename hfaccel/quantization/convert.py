@@ -18,7 +18,7 @@ _PROJECTIONS = {
     *("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"),
     *("qkv_proj", "q_a_proj", "q_b_proj", "kv_a_proj_with_mqa"),
     *("in_proj_qkv", "in_proj_z", "in_proj_qkvz", "out_proj"),
-    *("gate_up_proj", "w1", "w2", "w3", "wqkv", "wo"),
+    *("gate_up_proj", "w1", "w2", "w3", "wqkv", "wo", "input_linear", "output_linear"),
 }
 
 

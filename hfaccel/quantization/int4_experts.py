@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import Transpose
 from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 
 from hfaccel.kernels.gemm.packed.scaled_bytes import SCALE_DTYPES
@@ -77,7 +78,18 @@ class Int4ExpertsQuantizer(CompressedTensorsHfQuantizer):
                     del state[f"{path}.{name}"]
                 own = _one_by_one(module, names) if names else _unpacked(module)
                 state |= {f"{path}.{name}": tensor for name, tensor in own.items()}
+        _drop_transposes(model)
         return state, {}
+
+
+def _drop_transposes(model: Any) -> None:
+    """Saving transposes a stack only if it differs from the model's, which it would look up."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+    kept = [x for x in conversions if Transpose not in map(type, getattr(x, "operations", ()))]
+    if len(kept) < len(conversions):
+        model._weight_conversions = kept
 
 
 def _names_in_checkpoints(model: Any) -> list[str]:

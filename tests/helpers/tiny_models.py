@@ -125,6 +125,7 @@ VISION = {
     "qwen2_vl": ("qwen2_vl_text", mrope(2, 3, 3), dict(depth=2, embed_dim=32, hidden_size=64, num_heads=2, patch_size=4), QWEN_TOKENS, 4),
     "qwen2_5_vl": ("qwen2_5_vl_text", mrope(2, 3, 3), dict(QWEN_TOWER, fullatt_block_indexes=[1], window_size=16), QWEN_TOKENS, 4),
     "qwen3_vl": ("qwen3_vl_text", mrope(4, 2, 2), dict(QWEN_TOWER, deepstack_visual_indexes=[0], num_position_embeddings=16), QWEN_TOKENS, 4),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", mrope(4, 2, 2), dict(QWEN_TOWER, deepstack_visual_indexes=[0], num_position_embeddings=16), QWEN_TOKENS, 4),
     "qwen3_5": ("qwen3_5_text", mrope(2, 1, 1, partial_rotary_factor=0.5), dict(QWEN_TOWER, num_position_embeddings=16), QWEN_TOKENS, 4),
 }  # fmt: skip
 

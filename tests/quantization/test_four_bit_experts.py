@@ -17,6 +17,7 @@ from hfaccel.patches.model import kept
 from hfaccel.quantization.int4_experts import Int4Experts
 from tests.helpers.models import ON_GPU, TINY, speed_notes
 from tests.helpers.pairs import DEVICE, Pair, assert_same, check, generate, prompts
+from tests.helpers.tiny_models import vision_model
 from tests.quantization.checkpoints import aligned, load, small_model, write_gptqmodel
 from tests.quantization.test_packed_formats import HALF, check_within_rounding
 from tests.quantization.test_packed_formats import launches as launches
@@ -73,6 +74,17 @@ def test_int4_takes_stacked_experts_and_the_saved_model_loads_without_hfaccel(
     # Gemma's checkpoints have no names for single experts, and transformers unpacks no stack.
     keys = [x for x in load_file(tmp_path / "packed/model.safetensors") if ".experts." in x]
     assert any(x.endswith("weight_packed") for x in keys) == (family != "gemma4_moe")
+
+
+@pytest.mark.parametrize("is_loaded", [True, False], ids=["loaded", "built"])
+def test_int4_stacks_are_saved_though_their_checkpoints_may_be_transposed(is_loaded, tmp_path):
+    model = vision_model("qwen3_vl_moe")
+    if is_loaded:
+        model.save_pretrained(tmp_path / "plain")
+        model = type(model).from_pretrained(tmp_path / "plain", device_map=DEVICE)
+    hfaccel.quantize(model, "int4").save_pretrained(tmp_path / "packed")
+    again = type(model).from_pretrained(tmp_path / "packed", device_map=DEVICE)
+    assert_same(again(**prompts(5)).logits, model(**prompts(5)).logits)
 
 
 def test_int4_experts_run_unpatched_and_as_a_copy(tmp_path):

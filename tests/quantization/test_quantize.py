@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import weakref
 from functools import partial
 from pathlib import Path
@@ -58,6 +59,15 @@ def test_patched_gives_what_unpatched_gives_from_fewer_bytes(family, name):
     # The median, since a token may be routed elsewhere.
     error = (logits(pair.stock) - logits(original)).abs().median() / logits(original).std()
     assert 0 < error < (0.03 if name == "int8" else 0.2)
+
+
+@needs_torchao
+@pytest.mark.parametrize("family", [x for x in TINY if x != "gpt_oss"])
+def test_no_familys_large_matrices_are_left_out(family):
+    layers = hfaccel.quantize(tiny(family), "int8").model.layers
+    left = [key for key, x in layers.named_parameters() if x.ndim > 1 and not scaled.is_torchao(x)]
+    kept = r"gate\.|router|in_proj_(a|b|ba)\.|conv1d|kv_b_proj|per_layer_"
+    assert [key for key in left if not re.search(kept, key)] == []
 
 
 @pytest.mark.parametrize(("family", "name"), CASES)
