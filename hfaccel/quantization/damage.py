@@ -14,9 +14,11 @@ from huggingface_hub import try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from torch import nn
 
+from hfaccel.kernels.eight_bit import FP8_MAX
 from hfaccel.quantization.deepspeed import DeepSpeedFPModule
-from hfaccel.quantization.dtensor import is_dtensor
+from hfaccel.quantization.dtensor import is_dtensor, local
 from hfaccel.quantization.formats import finegrained_fp8, gptq, mxfp4_hub
+from hfaccel.quantization.formats.compressed import stored_by_attention
 from hfaccel.quantization.formats.stored import Stored, first_fault
 from hfaccel.quantization.int4_experts import Int4Experts
 from hfaccel.quantization.mxfp4_experts import Mxfp4Experts
@@ -38,11 +40,12 @@ def check_undamaged(model: Any) -> None:
         stored = stored_by(module)
         if any(_is_scattered(x.tensor) for x in stored):
             continue
-        fault = _never_loaded(path, stored, checkpoint_keys) or fault_of(module, stored)
+        fault = _never_loaded(path, module, stored, checkpoint_keys) or fault_of(module, stored)
         if fault:
             raise ValueError(f"the checkpoint is damaged: {path}.{fault}")
     if getattr(model, "is_quantized", False):
-        _check_files(model, checkpoint_keys())
+        _check_files(checkpoint_keys())
+        _check_stacks(model, checkpoint_keys())
 
 
 def stored_by(module: Any) -> list[Stored]:
@@ -53,7 +56,7 @@ def stored_by(module: Any) -> list[Stored]:
         return finegrained_fp8.stored_by_experts(module)
     if mxfp4_hub.is_hub_experts(module):
         return mxfp4_hub.stored(module)
-    return stored_by_linear(module) or stored_by_torchao(module)
+    return stored_by_linear(module) or stored_by_torchao(module) or stored_by_attention(module)
 
 
 def fault_of(module: Any, stored: list[Stored]) -> str | None:
@@ -76,31 +79,38 @@ def _was_loaded(tensor: Any) -> bool:
 
 
 def _never_loaded(
-    path: str, stored: list[Stored], checkpoint_keys: Callable[[], Collection[str]]
+    path: str, module: Any, stored: list[Stored], checkpoint_keys: Callable[[], Collection[str]]
 ) -> str | None:
     """Name a tensor that the loader has not marked, unlike its fellows, and that no file has."""
-    marked = [x.name for x in stored if _was_loaded(x.tensor) and not x.name.endswith("bias")]
     unmarked = [x.name for x in stored if not _was_loaded(x.tensor)]
-    # Unless a fellow is found, the model came from other files, or the loader has renamed it.
-    if not (unmarked and any(_is_among(checkpoint_keys(), path, name) for name in marked)):
+    if not unmarked:
         return None
-    lacking = (name for name in unmarked if not _is_among(checkpoint_keys(), path, name))
+    fellows = [(x.name, x.tensor) for x in stored]
+    for name, child in module.named_children():
+        fellows += ((f"{name}.{x.name}", x.tensor) for x in stored_by(child))
+    marked = (name for name, tensor in fellows if _was_loaded(tensor) and not name.endswith("bias"))
+    prefixes = {x for name in marked for x in _prefixes_of(checkpoint_keys(), path, name)}
+    if not prefixes:  # The model came from other files, or the loader has renamed the module.
+        return None
+    # A tower may have a layer of the same number and names.
+    own = min(sorted(prefixes), key=lambda x: len({*x.split(".")} ^ {*path.split(".")}))
+    lacking = (name for name in unmarked if own not in _prefixes_of(checkpoint_keys(), path, name))
     return next((f"{name} is missing" for name in lacking), None)
 
 
-def _is_among(keys: Collection[str], path: str, name: str) -> bool:
-    """Look for a module's tensor by its layer's number and its last two names."""
+def _prefixes_of(keys: Collection[str], path: str, name: str) -> set[str]:
+    """Find a tensor by its layer's number and its last names, and return what precedes those."""
     number = re.search(r"\.\d+\.", path)
     ending = f"{path.rpartition('.')[2]}.{name}"
-    endings = [ending]
+    endings = {ending}
     for stack, firsts in _FIRST_EXPERT.items():
-        endings += (ending.replace(stack, first) for first in firsts)
-    return any(key.endswith(tuple(endings)) and (not number or number[0] in key) for key in keys)
+        endings |= {ending.replace(stack, first) for first in firsts}
+    in_layer = (key for key in keys if not number or number[0] in key)
+    return {key.removesuffix(x) for key in in_layer for x in endings if key.endswith(x)}
 
 
-def _check_files(model: nn.Module, keys: dict[str, str]) -> None:
-    """Look for what the loader hides: it casts tensors, and unpacks experts into stacks."""
-    stacks = [x for key, x in model.named_parameters() if key.endswith("experts.down_proj")]
+def _check_files(keys: dict[str, str]) -> None:
+    """Look for damage that the loader hides: it casts tensors, and unpacks experts into stacks."""
     for key in sorted(keys):
         path, _, name = key.rpartition(".")
         is_integer = keys[key].startswith(("I", "U"))
@@ -110,16 +120,29 @@ def _check_files(model: nn.Module, keys: dict[str, str]) -> None:
             raise ValueError(f"the checkpoint is damaged: {key} is stored as {keys[key]}")
         if name == "weight_packed" and f"{path}.weight_scale" not in keys:
             raise ValueError(f"the checkpoint is damaged: {path}.weight_scale is missing")
-        if (
-            name == "qweight"
-            and ".experts." in key
-            and stacks
-            and not any(map(_was_loaded, stacks))
-        ):
-            raise ValueError(
-                f"transformers has dropped {key}, and the experts are random: it loads no GPTQ or"
-                " AWQ experts; load with gptqmodel.GPTQModel.load, and patch the result's .model"
-            )
+
+
+def _check_stacks(model: nn.Module, keys: Collection[str]) -> None:
+    """Look for experts' tensors that the loader drops without a word."""
+    stacks = [x for key, x in model.named_parameters() if key.endswith("experts.down_proj")]
+    # The first key of each name.
+    firsts = {x.rpartition(".")[2]: x for x in sorted(keys, reverse=True) if ".experts." in x}
+    if (key := firsts.get("qweight")) and stacks and not any(map(_was_loaded, stacks)):
+        raise ValueError(
+            f"transformers has dropped {key}, and the experts are random: it loads no GPTQ or"
+            " AWQ experts; load with gptqmodel.GPTQModel.load, and patch the result's .model"
+        )
+    if (key := firsts.get("weight_global_scale")) and any(map(_lacks_global_scale, stacks)):
+        raise ValueError(
+            f"transformers has dropped {key}, and the experts' weights are far too large: it"
+            " loads no NVFP4 experts; use a copy of the model in another format"
+        )
+
+
+def _lacks_global_scale(stack: Any) -> bool:
+    """Without NVFP4's divisor, an expert's largest weight is about 6 times FP8's largest number."""
+    first = local(stack)[:1]
+    return bool(first.numel() and not first.is_meta and first.abs().max() > FP8_MAX)
 
 
 def _checkpoint_keys(model: Any) -> dict[str, str]:

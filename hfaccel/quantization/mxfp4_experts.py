@@ -44,7 +44,10 @@ class Mxfp4Experts(nn.Module):
         """List the tensors, with the shapes that the biases imply."""
         count, hidden = self.down_proj_bias.shape
         inner = self.gate_up_proj_bias.shape[1] // 2
-        tensors = [attribute(self, "gate_up_proj_bias", (count, 2 * inner), *FLOATS)]
+        tensors = [
+            attribute(self, "gate_up_proj_bias", (count, 2 * inner), *FLOATS),
+            attribute(self, "down_proj_bias", (count, hidden), *FLOATS),
+        ]
         for name, sizes in zip(_MATRICES, ((2 * inner, hidden), (hidden, inner)), strict=True):
             shape = (count, sizes[0], sizes[1] // mxfp4.GROUP_SIZE)
             tensors.append(attribute(self, f"{name}_blocks", (*shape, 16), torch.uint8))

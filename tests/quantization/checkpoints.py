@@ -95,13 +95,18 @@ def pack_experts(folder, name):
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
 
-    scheme = QuantizationScheme(targets=["Linear"], weights=COMPRESSED[name][0])
-    compressor = BaseCompressor.get_value_from_registry("pack-quantized")
+    scheme = QuantizationScheme(targets=["Linear"], weights=(COMPRESSED | NVFP4)[name][0])
+    layout = "nvfp4-pack-quantized" if name in NVFP4 else "pack-quantized"
+    compressor = BaseCompressor.get_value_from_registry(layout)
     tensors = {key: x.clone() for key, x in load_file(folder / "model.safetensors").items()}
     for key in [x for x in tensors if ".experts." in x]:
         weight = tensors.pop(key)
-        scales = weight.unflatten(1, (-1, scheme.weights.group_size)).abs().amax(2) / 7.5
-        packed = compressor.compress({"weight": weight, "weight_scale": scales}, scheme)
+        largest = weight.unflatten(1, (-1, scheme.weights.group_size)).abs().amax(2)
+        state = {"weight": weight, "weight_scale": largest / 7.5}
+        if name in NVFP4:
+            state["weight_global_scale"] = divisor = 6 * 448 / largest.max().float().view(1)
+            state["weight_scale"] = (largest * divisor / 6).to(torch.float8_e4m3fn).float()
+        packed = compressor.compress(state, scheme)
         tensors |= {key.removesuffix("weight") + own: x for own, x in packed.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder

@@ -14,8 +14,10 @@ from hfaccel.quantization.damage import check_undamaged, stored_by
 from hfaccel.quantization.packed import read_packed
 from tests.helpers.models import TINY, needs_torchao
 from tests.helpers.pairs import DEVICE, Pair, check, prompts
+from tests.helpers.tiny_models import vision_model
 from tests.quantization import fp8_hub, mxfp4_hub, test_mxfp4_hub
 from tests.quantization.checkpoints import (
+    FP8_KV,
     load,
     pack_experts,
     small_model,
@@ -155,6 +157,48 @@ def test_one_experts_missing_scale_stops_a_command(tmp_path):
     rewrite(tmp_path, lambda _: {key: None})
     with pytest.raises(CommandError, match=f"{key} is missing"):
         load_model(str(tmp_path), DEVICE)
+
+
+def assert_missing(folder, keys, load=load):
+    hfaccel.patch(load(folder))
+    rewrite(folder, lambda _: dict.fromkeys(keys))
+    name = keys[0].partition("layers")[2]
+    with pytest.raises(ValueError, match=f"layers{name} is missing"):
+        hfaccel.patch(load(folder))
+
+
+@pytest.mark.parametrize("names", [["v_scale"], ["k_scale", "v_scale"]], ids="+".join)
+def test_missing_kv_scales(names, tmp_path):
+    write_compressed(tmp_path, "w4a16", small_model(), kv_scheme=FP8_KV)
+    assert_missing(tmp_path, [f"model.layers.0.self_attn.{name}" for name in names])
+
+
+@pytest.mark.parametrize("name", ["gate_up_proj_bias", "down_proj_bias"])
+def test_a_missing_bias_of_mxfp4_experts(name, tmp_path, monkeypatch):
+    folder, _ = own_mxfp4(tmp_path, monkeypatch)
+    assert_missing(folder, [f"model.layers.0.mlp.experts.{name}"])
+
+
+@pytest.mark.parametrize("part", ["language_model", "vision_tower"])
+def test_a_scale_is_missing_though_a_tower_and_a_decoder_share_its_name(part, tmp_path):
+    model = vision_model("gemma3")
+    write_compressed(tmp_path, "fp8-channel", model, ignore=["re:.*projector.*", "re:.*head.*"])
+    keys = load_file(tmp_path / "model.safetensors")
+    twins = [x for x in keys if x.endswith("layers.0.self_attn.q_proj.weight_scale")]
+    assert len(twins) == 2
+    assert_missing(tmp_path, [x for x in twins if part in x], type(model).from_pretrained)
+
+
+def test_nvfp4_experts_are_refused_while_they_lack_their_global_scales(tmp_path):
+    model = small_model("qwen3_moe", **TINY["qwen3_moe"] | {"moe_intermediate_size": 32})
+    pack_experts(write_compressed(tmp_path, "nvfp4a16", model.bfloat16()), "nvfp4a16")
+    loaded = load(tmp_path)
+    stack, original = (x.model.layers[0].mlp.experts.down_proj for x in (loaded, model))
+    if stack.norm() > 2 * original.norm():
+        with pytest.raises(ValueError, match=r"dropped \S+experts\.0\.\w+\.weight_global_scale"):
+            hfaccel.patch(loaded)
+        stack.data.copy_(original)
+    hfaccel.patch(loaded)
 
 
 @needs_torchao

@@ -73,6 +73,14 @@ def stored(module: Any) -> list[Stored]:
     return tensors and tensors + inputs
 
 
+def stored_by_attention(module: Any) -> list[Stored]:
+    """List the scales of an attention layer's queries, keys and values."""
+    if vars(module).get("quantization_status") != "compressed":
+        return []
+    names = (x for x in ("q_scale", "k_scale", "v_scale") if x in module._parameters)
+    return [attribute(module, x, module._parameters[x].numel(), *FLOATS) for x in names]
+
+
 def _stored_weight(module: Any, args: Any) -> list[Stored]:
     outputs, inputs = shape = (module.out_features, module.in_features)
     is_packed = "weight_packed" in module._parameters
