@@ -69,7 +69,7 @@ def filtered_scores(scores: Tensor, params: SamplingParams) -> Tensor:
         least = scores.topk(params.top_k).values[:, -1:]
         scores = scores.masked_fill(scores < least, -math.inf)
     if params.top_p < 1:
-        ascending, order = scores.sort(stable=True)
+        ascending, order = scores.sort()  # Stable on a GPU. A CPU has its own order for ties.
         dropped = ascending.softmax(-1).cumsum(-1) <= 1 - params.top_p
         dropped[:, -1] = False
         scores = scores.masked_fill(dropped.scatter(1, order, dropped), -math.inf)

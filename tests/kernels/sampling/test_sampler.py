@@ -1,5 +1,8 @@
 """The sampler against its reference, and the reference against transformers."""
 
+from functools import partialmethod
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -38,7 +41,9 @@ def rows_for(logits, filters, **changes):
 def compare(logits, noise, filters, rows):
     own = rows._replace(seen_tokens=None if rows.seen_tokens is None else rows.seen_tokens.clone())
     actual = next_tokens(logits, noise, filters, own)
-    assert torch.equal(actual, next_tokens_reference(logits, noise, filters, rows))
+    as_on_a_gpu = partialmethod(torch.Tensor.sort, stable=True)
+    with mock.patch.object(torch.Tensor, "sort", as_on_a_gpu):
+        assert torch.equal(actual, next_tokens_reference(logits, noise, filters, rows))
     assert rows.seen_tokens is None or torch.equal(own.seen_tokens, rows.seen_tokens)
     return actual
 
@@ -57,6 +62,7 @@ def test_draws_the_references_tokens(dtype, filters, vocab):
 @each_filter
 def test_reference_draws_transformers_tokens(filters):
     logits = random(64, 500, dtype=torch.float32, scale=2)
+    logits[:32] = logits[:32].round()  # Ties on every boundary.
     ids = torch.randint(500, (64, 100), device=DEVICE)
     processors = transformers.LogitsProcessorList(
         [
