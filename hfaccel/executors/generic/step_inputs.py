@@ -37,6 +37,12 @@ def step_names(model: Any) -> StepNames:
     return StepNames._make(prefix + name for name in names)
 
 
+def _writable_copy(state: Tensor) -> Tensor:
+    """Return a copy that passes can write to, in inference mode or outside it."""
+    with torch.inference_mode(False), torch.no_grad():
+        return state.clone()
+
+
 class StepInputs:
     def __init__(
         self,
@@ -63,6 +69,9 @@ class StepInputs:
         for kv in self.layers:
             kv.reserve(1)
         self._buffers = [kv.buffers for kv in self.layers]
+        for holder, key in cache.states():
+            if holder[key].is_inference() and not torch.is_inference_mode_enabled():
+                holder[key] = _writable_copy(holder[key])  # A trace puts even constants back.
         self._states = [(holder, key, holder[key]) for holder, key in cache.states()]
         self._layer_classes = [type(layer) for layer in cache.own.layers]
 
@@ -154,7 +163,7 @@ class StepInputs:
             kv.compact()
         for holder, key, state in self._states:
             if holder[key] is state:
-                holder[key] = state.clone()
+                holder[key] = _writable_copy(state)
         if self.source:
             self.source.cross.compact()
 

@@ -3,8 +3,6 @@
 Latent attention keeps its latent in the place of keys, and its RoPE key in that of values.
 """
 
-from contextlib import nullcontext
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -111,10 +109,10 @@ def _copy_states_to_dense(dense: Cache, batch: PaddedBatch, dtype: torch.dtype) 
         blocks = np.array([x.states[group].block_at(x.seq_len) for x in batch.sequences])
         for index, number in enumerate(pool.group.layers):
             layer: LinearAttentionLayer = dense.layers[number]
-            conv, recurrent = pool.read(index, blocks)
-            # These write in place, and a cache may be read after inference mode has ended.
+            # Passes write to states in place, so those must not take on the reader's mode.
             is_inference = any(x[key].is_inference() for x, key in states_of(layer))
-            with torch.inference_mode() if is_inference else nullcontext():
+            with torch.inference_mode(is_inference), torch.no_grad():
+                conv, recurrent = pool.read(index, blocks)
                 layer.update_conv_state(conv.to(dtype), conv_kernel_size=conv.shape[-1])
                 layer.update_recurrent_state(recurrent.contiguous())
                 if hasattr(layer, "cumulative_length_linear"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import sys
+import threading
 from collections.abc import Callable, Container
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +17,7 @@ from transformers import Cache, DynamicCache
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from hfaccel.executors.base import Executor
+from hfaccel.forks import free_in_child
 from hfaccel.patches.cache.dense_copies import copy_from_dense, extend_dense
 from hfaccel.patches.cache.padded_batch import PaddedBatch
 
@@ -64,6 +66,7 @@ class PagedCache(DynamicCache):
         self.batch: PaddedBatch | None = None
         # Set if the sequences lack tokens; see `completion`. It computes them, or raises.
         self.complete: Callable[[], None] | None = None
+        self._unpaging = free_in_child(threading.RLock())  # Threads may read or copy one cache.
         self._dense_dtype = torch.float32
         self._dense_columns = 0  # How many `dense` holds.
         self._dense_rows: np.ndarray | None = None  # A reordering that it has yet to see.
@@ -95,9 +98,11 @@ class PagedCache(DynamicCache):
 
     def unpage(self) -> Cache:
         """Bring `dense` up to date and give the blocks back."""
-        self._whole_batch()
-        self._flush()
-        self.drop_blocks()
+        if self.batch is not None or self.complete:
+            with self._unpaging:
+                self._whole_batch()
+                self._flush()
+                self.drop_blocks()
         return self.dense
 
     def drop_blocks(self) -> None:
@@ -146,12 +151,12 @@ class PagedCache(DynamicCache):
         return self.dense.is_croppable
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        if self.batch is None:
+        if (batch := self.batch) is None:
             return int(self.dense.get_seq_length(layer_idx))
-        return self.batch.num_columns if layer_idx < len(self) else 0
+        return batch.num_columns if layer_idx < len(self) else 0
 
     def __len__(self) -> int:
-        groups = () if self.batch is None else self.batch.kv_cache.groups
+        groups = () if (batch := self.batch) is None else batch.kv_cache.groups
         return max([len(self.dense), *(group.layers[-1] + 1 for group in groups)])
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
