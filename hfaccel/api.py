@@ -18,6 +18,7 @@ from hfaccel.patches.model.in_flight import PATCHING_LOCK, stay_patched, unpatch
 from hfaccel.patches.model.report import Report
 from hfaccel.patches.model.state import PATCH_STATES, Options, PatchState
 from hfaccel.patches.model.subclasses import swap_class
+from hfaccel.patches.modes.batching.entry import drop_idle_manager
 from hfaccel.patches.modes.forward.entry import OWNERS
 from hfaccel.patches.modes.windows import encoder_members, window_encoder
 from hfaccel.quantization.convert import quantize_model
@@ -111,7 +112,9 @@ def quantize(model: Model, format: str) -> Model:
 
 def unpatch(model: Model) -> Model:
     """Make `model` stock again, and return it."""
-    unpatch_model(unwrap_model(model))
+    inner = unwrap_model(model)
+    unpatch_model(inner)
+    drop_idle_manager(inner)
     return model
 
 
@@ -130,8 +133,10 @@ def report(model: object) -> Report:
 
 def release(model: object) -> None:
     """Free all that the model keeps between calls, such as CUDA graphs. It stays patched."""
-    if state := PATCH_STATES.get(unwrap_model(model)):
+    inner = unwrap_model(model)
+    if state := PATCH_STATES.get(inner):
         state.release()
+        drop_idle_manager(inner)
 
 
 def _swaps(model: Any, executor: str | None) -> dict[Any, Any]:
@@ -152,8 +157,9 @@ def _byte_count(name: str, size: int | str | None) -> int | None:
     problem = f'{name} is {size!r}, not a byte count or a size such as "4GiB"'
     if type(size) not in (int, str):
         raise TypeError(problem)
+    text = str(size).upper()  # accelerate would read "20gb" as bits.
     try:
-        return convert_file_size_to_int(int(size) if str(size).isdecimal() else size)
+        return convert_file_size_to_int(int(text) if text.isdecimal() else text)
     except (ValueError, OverflowError):
         raise ValueError(problem) from None
 

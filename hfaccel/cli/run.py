@@ -34,7 +34,7 @@ SERVING_HINT = (
 _PARSE_SIZE = """
 import sys
 from accelerate.utils import convert_file_size_to_int
-size = sys.argv[1]
+size = sys.argv[1].upper()
 try:
     print(convert_file_size_to_int(int(size) if size.isdecimal() else size))
 except (ValueError, OverflowError):

@@ -268,7 +268,8 @@ def test_threads():
 
 
 @pytest.mark.parametrize(
-    ("size", "count"), [("4GiB", 4 << 30), ("1.5 MB", 1_500_000), ("4096", 4096), (77, 77)]
+    ("size", "count"),
+    [("4GiB", 4 << 30), ("1.5 MB", 1_500_000), ("2gb", 2 * 10**9), ("4096", 4096), (77, 77)],
 )
 def test_sizes(size, count):
     model = hfaccel.patch(build_model(), prefix_cache=size)

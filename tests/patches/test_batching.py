@@ -1,6 +1,8 @@
 """`generate_batch()` and the continuous-batching manager."""
 
 import asyncio
+import gc
+import weakref
 from contextlib import nullcontext
 
 import numpy as np
@@ -12,7 +14,7 @@ from transformers.generation.continuous_batching.requests import GenerationOutpu
 import hfaccel
 from hfaccel.engine.paged_runner import PagedRunner
 from tests.helpers.models import ids_of
-from tests.helpers.pairs import DEVICE, TIMEOUT_S, add_lora, build_model
+from tests.helpers.pairs import DEVICE, TIMEOUT_S, add_lora, build_model, garbage_collector_off
 
 PROMPTS = [ids_of(length, seed=length)[0].tolist() for length in (3, 70, 18)]
 SMALL = {"num_blocks": 16, "max_batch_tokens": 128}
@@ -315,6 +317,26 @@ def test_stock_finishes_what_was_begun_and_the_next_session_is_fused_again(pair)
     (result,) = pair.fast.generate_batch(PROMPTS[:1], **options).values()
     assert result.generated_tokens == greedy(pair.stock, PROMPTS[0], 40)
     assert hfaccel.report(pair.fast).accelerated
+
+
+def test_a_deleted_models_weights_are_freed_at_once():
+    model = hfaccel.patch(build_model())
+    weight = weakref.ref(model.lm_head.weight.untyped_storage())
+    with garbage_collector_off():
+        model.generate_batch(PROMPTS, **configs())
+        del model
+        assert weight() is None
+
+
+@pytest.mark.parametrize("free", [hfaccel.release, hfaccel.unpatch])
+def test_what_a_persistent_manager_holds_can_be_freed(free):
+    model = hfaccel.patch(build_model())
+    model.generate_batch(PROMPTS, **configs(), persistent_manager=True)
+    weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight.untyped_storage())
+    model.load_state_dict({key: x.clone() for key, x in model.state_dict().items()}, assign=True)
+    free(model)
+    gc.collect()
+    assert weight() is None
 
 
 def test_a_strict_manager_refuses_a_changed_model(pair):

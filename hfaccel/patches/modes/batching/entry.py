@@ -10,6 +10,13 @@ from hfaccel.patches.modes.batching.manager import BatchingManager
 from hfaccel.patches.modes.batching.settings import ManagerArguments
 
 
+def drop_idle_manager(model: Any) -> None:
+    """Forget hfaccel's persistent manager, unless it runs. It holds the weights that it saw."""
+    manager = getattr(model, "_cached_continuous_batching_manager", None)
+    if isinstance(manager, BatchingManager) and not manager.is_running():
+        del model._cached_continuous_batching_manager
+
+
 def init_manager(
     state: PatchState,
     stock_method: Callable[..., Any],

@@ -95,6 +95,7 @@ class Answer:
             self.is_complete = True
             status = RequestStatus.FAILED if sequence.error else RequestStatus.FINISHED
             self.deliver(self._output(sequence, count, status, now))
+            self.cancel()  # `deliver` makes a cycle, which would keep a deleted model's weights.
 
     def _output(
         self, sequence: Sequence, count: int, status: RequestStatus, end: float
