@@ -54,6 +54,7 @@ class AutoPatch:
         register_post_import_hook(_register_models_on_demand, _AUTO_CONFIG_MODULE)
         register_post_import_hook(self._wrap_plain_calls, "transformers.modeling_utils")
         register_post_import_hook(self._wrap_patch, "hfaccel.api")
+        register_post_import_hook(self._wrap_unpatch, "hfaccel.api")
         self.tally.follow_forks()
         start = BaseProcess.start
 
@@ -137,6 +138,19 @@ class AutoPatch:
             return patched
 
         api.patch = patch_and_count
+
+    def _wrap_unpatch(self, api: Any) -> None:
+        from hfaccel.patches.compat.wrappers import unwrap_model
+
+        unpatch = api.unpatch
+
+        @functools.wraps(unpatch)
+        def unpatch_for_good(model: Any) -> Any:
+            unpatched = unpatch(model)
+            self._met.add(unwrap_model(model))
+            return unpatched
+
+        api.unpatch = unpatch_for_good
 
     def _patching(self, stock: Method, name: str) -> Method:
         @functools.wraps(stock)

@@ -316,6 +316,8 @@ model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
 model.generate(custom_generate=lambda model, input_ids, **options: input_ids, max_new_tokens=2)
 print(hfaccel.report(model).reason)
 hfaccel.unpatch(model).generate(max_new_tokens=2)
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+hfaccel.unpatch(model).generate(max_new_tokens=2)  # Before it was ever patched.
 print(hfaccel.report(model).reason)
 
 config = LlamaGenConfig(dim=16, n_layer=1, n_head=2, vocab_size=8, block_size=4)
@@ -387,9 +389,9 @@ def test_run_reports_a_first_call_respects_unpatch_and_patches_llamagen(script, 
     assert "decoding method" in first and first in result.stderr
     assert (unpatched, images) == ("the model is not patched", "True")
     assert result.stderr.splitlines()[-3:] == [
-        "hfaccel: 1 call accelerated, 2 fell back",
+        "hfaccel: 1 call accelerated, 3 fell back",
+        f"  2 calls: {unpatched}",
         f"  1 call: {first}",
-        f"  1 call: {unpatched}",
     ]
 
 
