@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.modules import module as torch_module
 
 from hfaccel.equivalents import LigerLayer, is_equivalent_forward, is_own_kernel_func, liger_layer
+from hfaccel.errors import Unsupported
 from hfaccel.guards import home_of, instance_override, is_own_method
 
 USER_CLASS = "_hfaccel_user_class"  # On the subclasses that `patch` makes.
@@ -162,3 +163,9 @@ def _is_inert(hook: Any) -> bool:
         return hook.__qualname__.startswith("ReplicatedWithGradAllReduce.")
     library = package_of(hook) in ("transformers", "peft", "trl")
     return library and name.startswith("make_inputs_require_grad")
+
+
+def check_keeps_weights(module: nn.Module) -> None:
+    """Decline a module whose weights would show that padding was skipped, or a draft tried."""
+    if isinstance(module, nn.Embedding) and module.max_norm is not None:
+        raise Unsupported("an embedding has `max_norm`, so each token changes its weights")

@@ -113,7 +113,7 @@ def test_the_report_after_a_call_that_raised(pair):
         hfaccel.report(pair.fast),
         in_thread(lambda: hfaccel.report(pair.fast)).result(),
     ):
-        assert report.reason == "generate() raised ValueError"
+        assert report.reason == "the call raised ValueError"
 
 
 @pytest.mark.skipif(CACHE_KEYWORD == "past_key_values", reason="this release has not renamed it")

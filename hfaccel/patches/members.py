@@ -15,7 +15,7 @@ from hfaccel.patches.compat.versions import changed_internals, with_deprecations
 from hfaccel.patches.model.in_flight import in_flight, state_of
 from hfaccel.patches.model.module_copies import copy_path
 from hfaccel.patches.model.overrides import overridden, overrides
-from hfaccel.patches.model.report import Report, joined
+from hfaccel.patches.model.report import joined, report_of_error
 from hfaccel.patches.model.state import PATCH_STATES, PatchState
 from hfaccel.patches.modes.batching.entry import init_manager
 from hfaccel.patches.modes.decoding import run_decoding
@@ -94,7 +94,7 @@ def _generate(state: PatchState, generate: Any, model: Any, /, *args: Any, **kwa
             output = generate(*args, **kwargs)
     except BaseException as error:
         if state.latest.report is None:
-            state.latest.report = Report(False, f"generate() raised {type(error).__name__}")
+            state.latest.report = report_of_error(error)
         raise
     # Stock's own has then loaded a mode from the Hub.
     if state.latest.report is None and model in PATCH_STATES:

@@ -249,3 +249,23 @@ def test_a_hook_on_the_embedding_sees_every_token_anew_without_a_cache(pair):
     with pytest.warns(UserWarning, match="set use_cache=True"):
         check(pair, **prompts(9), use_cache=False, may_fall_back=True)
     assert shapes.fast == shapes.stock
+
+
+@pytest.mark.parametrize("executor", [None, "generic"])
+def test_an_embedding_that_changes_as_it_is_read(executor):
+    pair = build_pair(tie_word_embeddings=True)
+    hfaccel.patch(pair.fast, executor=executor)
+    for model in pair:
+        model.get_input_embeddings().max_norm = 0.05
+    with pytest.warns(UserWarning, match="max_norm"):
+        check(pair, **prompts(9, 4), may_fall_back=True)
+    assert torch.equal(*(model.lm_head.weight for model in pair))
+
+
+@pytest.mark.skipif(ON_GPU, reason="torch's check of the id would end the CUDA context")
+@pytest.mark.parametrize(("executor", "method"), [("generic", "generate"), (None, "__call__")])
+def test_the_report_of_a_call_that_raises_in_its_first_pass(executor, method):
+    model = hfaccel.patch(build_pair().fast, executor=executor, forward=True)
+    with pytest.raises(IndexError), torch.no_grad():
+        getattr(model, method)(torch.tensor([[5, 9999]]))
+    assert hfaccel.report(model).reason == "the call raised IndexError"

@@ -19,7 +19,7 @@ from hfaccel.patches.call.arguments import Call
 from hfaccel.patches.call.callbacks import TextCallbacks
 from hfaccel.patches.call.plan import Arguments, CallPlan, Saving
 from hfaccel.patches.call.serving import serving
-from hfaccel.patches.model.report import Report, report_of
+from hfaccel.patches.model.report import Report, report_of, report_of_error
 from hfaccel.patches.model.state import Options, PatchState
 
 
@@ -54,7 +54,10 @@ class CallContext(ABC):
         if isinstance(error, torch.OutOfMemoryError):
             explain_memory(error, self.arguments.num_rows, self.plan.reasons.get(Saving.WAIT))
         try:
-            self.state.latest.report = self.report()
+            report = self.report()
+            if error is not None and not report.accelerated:
+                report = report_of_error(error)
+            self.state.latest.report = report
         finally:
             self.close(has_failed=error is not None)
 

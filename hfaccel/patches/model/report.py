@@ -78,6 +78,10 @@ def _note_on(graph_obstacle: str) -> str:
     return f"no CUDA graphs: {graph_obstacle}"
 
 
+def report_of_error(error: BaseException) -> Report:
+    return Report(False, f"the call raised {type(error).__name__}")
+
+
 class LatestCalls:
     """What is known of each thread's latest call, and of the very latest."""
 

@@ -13,7 +13,7 @@ from hfaccel.executors.fused.extraction.opaque import extract_opaque
 from hfaccel.executors.fused.extraction.parts import extract_norm
 from hfaccel.executors.fused.extraction.tensors import extract_matrix, extract_small_tensor
 from hfaccel.executors.fused.layers import Layer
-from hfaccel.inspection import call_alteration, instance_forward
+from hfaccel.inspection import call_alteration, check_keeps_weights, instance_forward
 from hfaccel.kernels.gemm.weights import OpaqueModule
 
 
@@ -32,9 +32,10 @@ def extract_embedding(
     if is_on_another_rank(module):  # A pipeline's later ranks need only the count of tokens.
         dtype = context.dtype
         return OpaqueModule(lambda ids: ids.new_zeros(len(ids), shape[1], dtype=dtype), shape)
+    check_keeps_weights(module)
     is_scaled = context.family.scaled_embedding and context.is_stock(module, "ScaledWordEmbedding")
     is_known = is_scaled or type(module) is nn.Embedding
-    is_observed = not is_known or module.max_norm or call_alteration(module, True)
+    is_observed = not is_known or call_alteration(module, True)
     table = (
         None if is_observed or instance_forward(module) else extract_matrix(context, module.weight)
     )

@@ -17,6 +17,7 @@ from hfaccel.executors.generic.packed_linears import calling_kernels, has_packed
 from hfaccel.guards import Guard
 from hfaccel.inspection import (
     USER_CLASS,
+    check_keeps_weights,
     has_global_hooks,
     has_hooks,
     package_of,
@@ -90,6 +91,7 @@ def examine(look: Look, cache: Any) -> Facts:
 def _find_facts(model: Any, cache: Any) -> Facts:
     modules = list(model.modules())
     for module in modules:
+        check_keeps_weights(module)
         forward = vars(module).get("forward")
         if module._compiled_call_impl or hasattr(forward, "_torchdynamo_orig_callable"):
             raise Unsupported("a module is compiled; leave torch.compile out")

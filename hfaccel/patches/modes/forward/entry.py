@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hfaccel.executors.fused.families import has_family, wrapper_of
 from hfaccel.patches.compat.outer_call import is_transformed
 from hfaccel.patches.model.in_flight import in_flight, is_calling, state_of
-from hfaccel.patches.model.report import Report
+from hfaccel.patches.model.report import Report, report_of_error
 from hfaccel.patches.model.state import PatchState
 from hfaccel.patches.modes.forward.arguments import ForwardCall
 from hfaccel.patches.modes.forward.fused import run_fused
@@ -22,6 +22,7 @@ from hfaccel.quantization.staying_packed import staying_packed
 # By base model, the patched model that has it.
 OWNERS = weakref.WeakKeyDictionary[nn.Module, weakref.ref[nn.Module]]()
 _IGNORED_LABEL = -100
+_UNREACHED = Report(False, "the call did not reach the model's decoder")
 
 
 class _Thread(threading.local):
@@ -47,8 +48,13 @@ def plain_call(module: Any, stock_call: Callable[..., Any], args: tuple, kwargs:
         return call.run_as_stock()
     drop_idle_offloading(model)
     with in_flight(model), staying_packed(model):
-        state.latest.report = Report(False, "the call did not reach the model's decoder")
-        output = _run(state, call)
+        state.latest.report = _UNREACHED
+        try:
+            output = _run(state, call)
+        except BaseException as error:
+            if state.latest.report is _UNREACHED:
+                state.latest.report = report_of_error(error)
+            raise
     state.warn_if_slow()
     return output
 
