@@ -54,6 +54,7 @@ def largest_held_and_stocks(pair, pools, **options):
     ],
     ids=str,
 )
+@pytest.mark.pairwise(strength=1)
 def test_sliding_layers_beside_a_full_one_hold_their_window(
     lengths, new_tokens, prefix_cache, pools, free_drafts
 ):

@@ -53,6 +53,7 @@ def test_equal_ids_at_other_positions_are_not_shared():
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.pairwise(strength=1)
 def test_in_waves_with_samples_and_small_passes(family, seed, monkeypatch):
     draw = random.Random(seed)
     monkeypatch.setattr(scheduler, "MAX_PREFILL_TOKENS", draw.choice([30, 200, 8192]))

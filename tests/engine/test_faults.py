@@ -62,6 +62,7 @@ def fail_later(patcher, place, calls, error):
     patcher.setattr(*place, failing)
 
 
+@pytest.mark.exhaustive
 def test_200_mixed_calls_with_faults(pools):
     draw, pair, failures = random.Random(0), build_pair("mistral", sliding_window=70), 0
     hfaccel.patch(pair.fast, prefix_cache=150_000)
@@ -166,6 +167,7 @@ def lines_run_in(classes, interrupted=None):
         sys.settrace(earlier)
 
 
+@pytest.mark.exhaustive
 def test_a_continued_cache_survives_an_interrupt_at_any_line_of_its_books():
     pair, ids, books = (
         build_pair(),

@@ -63,7 +63,7 @@ def test_samples_read_their_prompt_together_beside_a_padding_row(monkeypatch):
 
 
 @pytest.mark.parametrize("lengths", [ONE_ROW, pytest.param((3, 2), id="two-rows")])
-@pytest.mark.parametrize("family", ["arctic", "solar"])
+@pytest.mark.parametrize("family", ["arctic", pytest.param("solar", marks=pytest.mark.exhaustive)])
 def test_experts_and_skips(family, lengths):
     narrow = {"hidden_size": 16, "intermediate_size": 16}
     check_on_triton(build_pair(family, **TINY[family] | narrow), **prompts(*lengths))
@@ -112,6 +112,7 @@ def test_deepspeed_experts_of_an_odd_width_are_called(family):
     assert not hfaccel.report(pair.fast).cuda_graph
 
 
+@pytest.mark.exhaustive
 def test_beams_from_a_graph(graphs):
     check_on_triton(build_pair("qwen2"), input_ids=ids_of(5), num_beams=2)
 

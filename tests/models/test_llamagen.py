@@ -127,6 +127,7 @@ def test_patched_draws_the_same_codes(kind, options):
     assert torch.equal(results[0], results[2]) and torch.equal(results[1], results[3])
 
 
+@pytest.mark.exhaustive
 def test_head_size_100_on_the_triton_kernels(monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(runtime, "triton_runs_on", lambda device: True)
@@ -286,6 +287,7 @@ def test_example(tmp_path, monkeypatch):
 
 
 @pytest.mark.large
+@pytest.mark.exhaustive
 def test_benchmark_workload(monkeypatch, capsys):
     model = models.random_model("llamagen-xl", torch.device("meta"))
     floor = floor_seconds(model, workloads.IMAGE_WORKLOADS["image"], Ceilings(3.1e12, 730e12))

@@ -81,7 +81,9 @@ def draw_search(draw):
     return options | draw.choice([{}, {}, {}, *processing])
 
 
-@pytest.mark.parametrize("first_seed", range(0, 200, 50))
+@pytest.mark.parametrize(
+    "first_seed", [0, *(pytest.param(x, marks=pytest.mark.exhaustive) for x in (50, 100, 150))]
+)
 def test_random_searches_with_ties(first_seed, own_loop):
     pair = build_pair(num_hidden_layers=1)
     for seed in range(first_seed, first_seed + 50):

@@ -203,6 +203,7 @@ sys.exit(3)
 """
 
 
+@pytest.mark.exhaustive
 def test_exiting_with_requests_in_flight(folder, pair):
     paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     result = subprocess.run(

@@ -168,6 +168,7 @@ def test_compiled_and_ddp_wrappers_are_accepted(tmp_path):
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.exhaustive
 def test_a_compiled_model_still_trains_and_generates():
     pair, ids = build_pair(), prompts(6, 6)["input_ids"]
     compiled = torch.compile(pair.fast, backend="eager")

@@ -50,7 +50,9 @@ def repeating_call():
     return call, call(stock)
 
 
-@pytest.mark.parametrize("executor", ["fused", "generic"])
+@pytest.mark.parametrize(
+    "executor", ["fused", pytest.param("generic", marks=pytest.mark.exhaustive)]
+)
 def test_a_call_ends_with_stocks_result_and_then_the_model_is_stock(executor):
     call, expected = repeating_call()
     model = build_model()
