@@ -36,11 +36,12 @@ _FIRST_EXPERT = {  # What a checkpoint may have in place of a stack.
 def check_undamaged(model: Any) -> None:
     """Raise ValueError if a quantised tensor is missing, or does not fit its layer."""
     checkpoint_keys = functools.cache(lambda: _checkpoint_keys(model))
+    keys_of_layer = functools.cache(lambda layer: [x for x in checkpoint_keys() if layer in x])
     for path, module in model.named_modules():
         stored = stored_by(module)
         if any(_is_scattered(x.tensor) for x in stored):
             continue
-        fault = _never_loaded(path, module, stored, checkpoint_keys) or fault_of(module, stored)
+        fault = _never_loaded(path, module, stored, keys_of_layer) or fault_of(module, stored)
         if fault:
             raise ValueError(f"the checkpoint is damaged: {path}.{fault}")
     if getattr(model, "is_quantized", False):
@@ -79,7 +80,7 @@ def _was_loaded(tensor: Any) -> bool:
 
 
 def _never_loaded(
-    path: str, module: Any, stored: list[Stored], checkpoint_keys: Callable[[], Collection[str]]
+    path: str, module: Any, stored: list[Stored], keys_of_layer: Callable[[str], list[str]]
 ) -> str | None:
     """Name a tensor that the loader has not marked, unlike its fellows, and that no file has."""
     unmarked = [x.name for x in stored if not _was_loaded(x.tensor)]
@@ -89,24 +90,24 @@ def _never_loaded(
     for name, child in module.named_children():
         fellows += ((f"{name}.{x.name}", x.tensor) for x in stored_by(child))
     marked = (name for name, tensor in fellows if _was_loaded(tensor) and not name.endswith("bias"))
-    prefixes = {x for name in marked for x in _prefixes_of(checkpoint_keys(), path, name)}
+    number = re.search(r"\.\d+\.", path)
+    layer = number[0] if number else ""
+    prefixes = {x for name in marked for x in _prefixes_of(keys_of_layer(layer), path, name)}
     if not prefixes:  # The model came from other files, or the loader has renamed the module.
         return None
     # A tower may have a layer of the same number and names.
     own = min(sorted(prefixes), key=lambda x: len({*x.split(".")} ^ {*path.split(".")}))
-    lacking = (name for name in unmarked if own not in _prefixes_of(checkpoint_keys(), path, name))
+    lacking = (x for x in unmarked if own not in _prefixes_of(keys_of_layer(layer), path, x))
     return next((f"{name} is missing" for name in lacking), None)
 
 
 def _prefixes_of(keys: Collection[str], path: str, name: str) -> set[str]:
-    """Find a tensor by its layer's number and its last names, and return what precedes those."""
-    number = re.search(r"\.\d+\.", path)
+    """Find a tensor among its layer's keys by its last names, and return what precedes those."""
     ending = f"{path.rpartition('.')[2]}.{name}"
     endings = {ending}
     for stack, firsts in _FIRST_EXPERT.items():
         endings |= {ending.replace(stack, first) for first in firsts}
-    in_layer = (key for key in keys if not number or number[0] in key)
-    return {key.removesuffix(x) for key in in_layer for x in endings if key.endswith(x)}
+    return {key.removesuffix(x) for key in keys for x in endings if key.endswith(x)}
 
 
 def _check_files(keys: dict[str, str]) -> None:
