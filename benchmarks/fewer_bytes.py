@@ -26,7 +26,7 @@ def decode_step(model: Any, kv_cache: str | None) -> dict[str, float]:
         events.append(torch.cuda.current_stream().record_event(torch.cuda.Event(True)))
         return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
 
-    hfaccel.patch(model, kv_cache=kv_cache, strict=True)
+    hfaccel.patch(model, kv_cache=kv_cache, strict=True, speculate=False)
     arguments = Workload((8192,) * 32, 64).arguments(model.config.vocab_size, DEVICE)
     torch.cuda.reset_peak_memory_stats()
     model.generate(**arguments, stopping_criteria=StoppingCriteriaList([record]))

@@ -13,7 +13,7 @@ from hfaccel.bench.measure import environment, measure
 from hfaccel.bench.models import random_model
 from hfaccel.bench.workloads import WORKLOADS
 
-MODELS = ("1b", "8b", "gemma", "hybrid", "oss", "mla")
+MODELS = ("1b", "8b", "hybrid")
 # cuDNN plans anew for each length, which would count against stock's only call.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -27,13 +27,11 @@ def main(target: str, *names: str) -> None:
         model.generation_config = GenerationConfig()
         for workload in ("chat", "batch"):
             floor = floor_seconds(model, WORKLOADS[workload], ceilings)
-            own = measure(model, WORKLOADS[workload], "generic", 3 if workload == "chat" else 1)
+            own = measure(model, WORKLOADS[workload], "generic", repeats=1)
             result = {"model": name, "workload": workload, "floor_seconds": floor, **own.record()}
-            if workload == "batch" or name in ("oss", "mla"):
-                with sdpa_kernel(WITHOUT_CUDNN):
-                    result["stock_seconds"] = measure(
-                        model, WORKLOADS[workload], "stock", 0
-                    ).seconds
+            with sdpa_kernel(WITHOUT_CUDNN):
+                stock = measure(model, WORKLOADS[workload], "stock", repeats=0)
+            result["stock_seconds"] = stock.seconds
             print({key: x for key, x in result.items() if key != "report"}, flush=True)
             results.append(result)
             record = environment(device) | {"ceilings": ceilings._asdict(), "results": results}

@@ -12,11 +12,10 @@ import torch
 
 HERE = Path(__file__).parent
 BENCH_OPTIONS = {
-    "other_shapes": "--model mistral-7b qwen2.5-7b solar-64l arctic-2l --workload chat",
-    "moe": "--model moe --workload chat batch",
+    "other_shapes": "--model mistral-7b qwen2.5-7b solar-64l arctic-2l --workload chat --repeats 1",
+    "moe": "--model moe --workload chat batch --repeats 1",
     "large": "--model 1b --workload batch-320 long-120k --repeats 1",
-    "llamagen": "--model llamagen-xl",
-    "llamagen_3b": "--model llamagen-3b",
+    "llamagen": "--model llamagen-xl llamagen-3b --repeats 1",
     "families": "--model gemma hybrid oss mla olmo --workload chat batch --repeats 1",
     "more_families": (
         "--model ministral granite gemma-12b gemma-26b glm-air glm-flash"

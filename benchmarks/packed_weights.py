@@ -25,7 +25,6 @@ DEVICE = torch.device("cuda", 0)
 CASES = (
     *(f"8b:{x}" for x in ("bf16", "fp8", "int8", "fp8-dynamic", "int4", "nf4", "gptq", "awq")),
     *(f"moe:{x}" for x in ("bf16", "fp8", "deepspeed-fp8", "deepspeed-fp6")),
-    *("oss:bf16", "oss:mxfp4"),
 )
 
 

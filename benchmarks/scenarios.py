@@ -35,18 +35,14 @@ def warm_seconds(model: Any, workload: Workload, **changes: Any) -> float:
 
 
 def first_call(model: Any) -> dict[str, float]:
-    """`chat` in a new process, with Triton's cache empty and then as that call left it."""
+    """`chat` in a new process with default options: Triton's cache is empty, and then filled."""
 
-    def in_new_process(executor: str, cache: str) -> float:
-        command = [sys.executable, __file__, "--first-call", executor]
+    def in_new_process(cache: str) -> float:
+        command = [sys.executable, __file__, "--first-call"]
         return float(subprocess.check_output(command, env=os.environ | {"TRITON_CACHE_DIR": cache}))
 
-    with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as other_cache:
-        return {
-            "empty_cache": in_new_process("fused", cache),
-            "filled_cache": in_new_process("fused", cache),
-            "generic": in_new_process("generic", other_cache),
-        }
+    with tempfile.TemporaryDirectory() as cache:
+        return {"empty_cache": in_new_process(cache), "filled_cache": in_new_process(cache)}
 
 
 def random_calls(model: Any) -> dict[str, float]:
@@ -80,7 +76,7 @@ PARTS = {part.__name__: part for part in (random_calls, early_end, lora, first_c
 
 
 def main(target: str, *parts: str) -> None:
-    model = hfaccel.patch(random_model("8b", DEVICE), strict=True)
+    model = hfaccel.patch(random_model("8b", DEVICE), strict=True, speculate=False)
     result = json.loads(Path(target).read_text()) if parts else environment(DEVICE)
     result |= {name: PARTS[name](model) for name in parts or PARTS}
     Path(target).write_text(json.dumps(result, indent=1) + "\n")
@@ -88,7 +84,7 @@ def main(target: str, *parts: str) -> None:
 
 if __name__ == "__main__":
     if sys.argv[1] == "--first-call":
-        patched = hfaccel.patch(random_model("8b", DEVICE), strict=True, executor=sys.argv[2])
+        patched = hfaccel.patch(random_model("8b", DEVICE), strict=True)
         print(seconds(patched, WORKLOADS["chat"]))
     else:
         main(*sys.argv[1:])
