@@ -1,7 +1,8 @@
 """Quantised experts against bf16: python benchmarks/expert_formats.py OUT.json [MODEL:FORMAT ...]
 
 Each workload is timed on one call, after a first one. "fp8-block" is transformers' fine-grained
-FP8. "mxfp4-hub" is gpt-oss as plain `from_pretrained` loads it, which needs the Hub's kernels.
+FP8. "mxfp4-hub" is gpt-oss as plain `from_pretrained` loads it on a Hopper. A stand-in for the
+Hub's kernels lays its weights out, and no call runs that stand-in's code.
 """
 
 import gc
@@ -10,9 +11,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import pytest
 import torch
 from torch import Tensor
 from transformers import FineGrainedFP8Config
+from transformers.integrations import hub_kernels
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import hfaccel
@@ -20,6 +23,9 @@ from hfaccel.bench.measure import environment, measure
 from hfaccel.bench.models import random_model
 from hfaccel.bench.workloads import WORKLOADS
 from hfaccel.kernels.eight_bit import FP8, FP8_MAX
+
+sys.path.append(str(Path(__file__).parents[1]))
+from tests.quantization import mxfp4_hub  # noqa: E402
 
 DEVICE = torch.device("cuda", 0)
 CASES = (
@@ -53,7 +59,14 @@ def build(shape: str, name: str, **overrides: Any) -> Any:
         state = hfaccel.quantize(model, "mxfp4").state_dict()
         model.config.quantization_config = {"quant_method": "mxfp4"}
         options = {"dtype": model.dtype, "device_map": DEVICE}
-        return type(model).from_pretrained(None, config=model.config, state_dict=state, **options)
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            kernels = mxfp4_hub.stand_in(mxfp4_hub.LAYOUTS["hopper"])
+            mxfp4_hub.install(monkeypatch, kernels)
+            monkeypatch.setattr(hub_kernels, "get_kernel", lambda *args, **kwargs: kernels)
+            model = type(model).from_pretrained(
+                None, config=model.config, state_dict=state, **options
+            )
+        return model
     return model if name == "bf16" else hfaccel.quantize(model, name)
 
 
@@ -66,6 +79,7 @@ def run(case: str) -> dict[str, Any]:
     result = {"model": shape, "format": name, "bytes": torch.cuda.memory_allocated() - before}
     for workload in ("chat", "batch"):
         timing = measure(model, WORKLOADS[workload], "hfaccel", repeats=1)
+        assert timing.report["executor"] == "fused", timing.report
         result[f"{workload}_seconds"] = timing.seconds
     return result | {"report": timing.report}
 
