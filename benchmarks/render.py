@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables and chart from results/: python benchmarks/render.py"""
+"""Rewrites the documents' tables and chart from results/: python benchmarks/render.py"""
 
 import json
 import re
@@ -48,9 +48,7 @@ def workloads(*names: str) -> str:
 
 
 def speed_up_over(result: dict[str, Any], digits: int) -> str:
-    """Divide a peer's time by hfaccel's in the same run. A run before the latest has its own."""
-    if earlier := result.get("hfaccel_seconds"):
-        return f"{result['seconds'] / earlier:.{digits}f}× †"
+    """Divide a peer's time by hfaccel's in the same run."""
     own = headline_results()[result["model"], result["workload"]]["seconds"]
     return f"{result['seconds'] / own:.{digits}f}×"
 
@@ -68,14 +66,31 @@ def peer(run: str, name: str, digits: int) -> str:
     return table(f"Model|Workload|{name}, s|hfaccel's speed-up", rows)
 
 
+def headline() -> str:
+    speed_ups = {
+        (run, x["model"], x["workload"]): speed_up_over(x, digits)
+        for run, digits in (("stock_h100", 1), ("vllm_h100", 2))
+        for x in stored(run)["results"]
+    }
+    calls = {
+        "chat": "One prompt",
+        "batch": "A batch of 32",
+        "rollouts": "RL rollouts, 8 × 8",
+        "long": "A prompt of 16,384 tokens",
+    }
+    columns = [(run, model) for model in ("8b", "1b") for run in ("stock_h100", "vllm_h100")]
+    rows = ([y, *(speed_ups[*column, x] for column in columns)] for x, y in calls.items())
+    return table("Speed-up|8B, over stock|8B, over vLLM|1B, over stock|1B, over vLLM", rows)
+
+
 def generic() -> str:
     rows = []
     for x in stored("generic_h100")["results"]:
         seconds = x["seconds"]
         floor = x["floor_seconds"]
-        stock = x.get("stock_seconds")
+        stock = x["stock_seconds"]
         row = [f"`{x['model']}`", f"`{x['workload']}`", f"{seconds:.2f}", f"{floor / seconds:.2f}"]
-        rows.append(row + ([f"{stock:.2f}", f"{stock / seconds:.1f}×"] if stock else ["", ""]))
+        rows.append([*row, f"{stock:.2f}", f"{stock / seconds:.1f}×"])
     return table("Model|Workload|Seconds|Share of floor|Stock, s|Speed-up", rows)
 
 
@@ -110,8 +125,8 @@ def scenarios() -> str:
         run[x] for x in ("first_call", "random_calls", "lora", "early_end")
     )
     rows = {
-        "First `chat` call of a process, Triton's cache filled": f"{first['filled_cache']:.1f} s",
-        "First `chat` call on the generic executor, cache empty": f"{first['generic']:.1f} s",
+        "First `chat` call of a process, Triton's cache empty": f"{first['empty_cache']:.1f} s",
+        "The same, with the cache filled": f"{first['filled_cache']:.1f} s",
         "30 calls of 1 to 64 prompts of up to 512 tokens, 64 new each": f"{calls['first']:.1f} s",
         "The same 30 again": f"{calls['repeated']:.1f} s",
         "Memory still allocated after them, weights aside": f"{calls['kept_bytes'] >> 20} MiB",
@@ -324,17 +339,6 @@ def whole_jobs() -> str:
     return f"{table(header, rows)}\n\n{setting_of(run)}."
 
 
-def cards() -> str:
-    run = stored("cards")
-    times: dict[tuple[str, ...], dict[str, str]] = {}
-    for x in run["results"]:
-        path = x["path"] + (", stock" if x["engine"] == "stock" else "")
-        row = times.setdefault((path, f"`{x['model']}`", x["dtype"]), {"chat": "-", "batch": "-"})
-        row[x["workload"]] = f"{x['seconds']:.3f}"
-    rows = ([*names, *row.values()] for names, row in times.items())
-    return f"{table('Path|Model|Type|`chat`, s|`batch`, s', rows)}\n\n{setting_of(run)}."
-
-
 def limits() -> str:
     rows = []
     for limit in LIMITS:
@@ -351,11 +355,12 @@ def setting_of(run: dict[str, Any]) -> str:
 
 def rendered(page: Path) -> str:
     blocks = {
+        "headline": headline(),
         "machine": machine(),
         "workloads": workloads(*HEADLINE_RUNS),
         "stock": peer("stock_h100", "Stock", 1),
         "vllm": peer("vllm_h100", "vLLM", 2),
-        "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100", "llamagen_3b_h100"),
+        "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100"),
         "families": workloads("families_h100", "llamagen_h100"),
         "more_families": workloads("more_families_h100"),
         "scheduling": workloads("batching_h100", "threads_h100"),
@@ -364,7 +369,6 @@ def rendered(page: Path) -> str:
         "encoder_decoders": encoder_decoders(),
         "plain_calls": plain_calls(),
         "whole_jobs": whole_jobs(),
-        "cards": cards(),
         "limits": limits(),
         "speculation": speculation(),
         "tokens_per_pass": tokens_per_pass(),
@@ -425,6 +429,6 @@ def draw_chart() -> None:
 
 
 if __name__ == "__main__":
-    for page in DOCS.glob("*.md"):
+    for page in (HERE.parent / "README.md", *DOCS.glob("*.md")):
         page.write_text(rendered(page), encoding="utf-8")
     draw_chart()

@@ -38,19 +38,17 @@ def test_the_readme_repeats_the_tables_figures():
         return re.findall(r"\d[\d.]*", line.removeprefix(f"| {start}"))
 
     _, rate, _, share, _ = row("`8b` | `chat`", "workloads")
-    stock, vllm = (row("`8b` | `chat`", peer)[1] for peer in ("stock", "vllm"))
-    speed_ups = [f"{float(stock):.0f}", vllm]
-    performance = (ROOT / "docs" / "performance.md").read_text(encoding="utf-8")
-    parts = re.search(r"first call took ([\d.]+) s\s.*?([\d.]+) s more", performance, re.S)
-    cold = f"{sum(map(float, parts.groups())):.0f}"
-    headline = readme.partition("On an H100")[2].partition("\n\n")[0]
+    first_call = row("First `chat` call of a process, Triton's cache empty")[0]
+    cold = f"{float(first_call):.0f}"
+    headline = readme.partition("On an H100")[2].partition("**Same answers.**")[0]
+    headline = re.sub("<!-- headline.*<!-- end -->", "", headline, flags=re.S)
     figures = re.findall(r"(?<=\s)\d+(?:\.\d+)?\b", headline)
     plain, packed = (float(row(f"`8b` | {name}")[1]) for name in ("bf16", "int4"))
     percent = f"{100 * float(share):.0f}"
     drafts = (f"{float(row(f'grown | `{x}`')[3]):.1f}" for x in ("free", "edit"))
     four_bits = ["4", f"{packed / plain:.1f}"]
     grpo = f"{float(row('A GRPO step')[2]):.0f}"
-    assert figures == [rate, *speed_ups, percent, cold, *drafts, *four_bits, grpo]
+    assert figures == [rate, percent, *drafts, *four_bits, grpo, cold]
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if snippets(x, "python")], ids=lambda x: x.name)
