@@ -68,7 +68,7 @@ def stock_model(case: Case) -> Any:
 
 
 def patched(model: Any, case: Case) -> Any:
-    return patch(model, prefix_cache=case.prefix_cache, strict=True)
+    return patch(model, prefix_cache=case.prefix_cache, strict=True, speculate=False)
 
 
 def warm_up(model: Any) -> None:

@@ -188,15 +188,6 @@ def same() -> str:
     return f"{table('Compared|Answers that differ', rows)}\n\n{setting_of(run)}."
 
 
-def same_cost() -> str:
-    run = stored("same_cost")
-    rows: dict[str, list[str]] = {}
-    for x in run["results"]:
-        row = rows.setdefault(x["workload"], [f"`{x['workload']}`"])
-        row.append(f"{x['seconds'] / x['baseline_seconds'] - 1:+.1%}")
-    return f"{table('Workload|Cost on `8b`|Cost on `1b`', rows.values())}\n\n{setting_of(run)}."
-
-
 def perplexity() -> str:
     figures = stored("perplexity_h100")["perplexity"]
     rows = ([x, f"{y:.3f}", f"{y / figures['unquantised'] - 1:+.1%}"] for x, y in figures.items())
@@ -381,7 +372,6 @@ def rendered(page: Path) -> str:
         "accuracy": accuracy(),
         "cpu": cpu(),
         "same": same(),
-        "same_cost": same_cost(),
         "perplexity": perplexity(),
         "weight_formats": weight_formats("packed_weights_h100"),
         "expert_formats": weight_formats("expert_formats_h100"),
