@@ -20,15 +20,17 @@ from hfaccel.cli.common import best_device, load_model
 from hfaccel.cli.generate import DEFAULT_MODEL
 
 PROMPT = "Explain why the sky is blue."
+CPU_ROUNDS = 9  # A shared CPU's times vary.
 
 
 def compare(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """The median of three calls after one. The two take turns, since load varies."""
+    """The median of the calls after a first. The two take turns, since load varies."""
     models = {"stock": copy.deepcopy(model), "hfaccel": hfaccel.patch(model)}
     calls = {engine: partial(own.generate, **arguments) for engine, own in models.items()}
     same = torch.equal(*(call() for call in calls.values()))
     rounds = [
-        {engine: timed(call, model.device) for engine, call in calls.items()} for _ in range(3)
+        {engine: timed(call, model.device) for engine, call in calls.items()}
+        for _ in range(3 if model.device.type == "cuda" else CPU_ROUNDS)
     ]
     medians = {
         f"{engine}_seconds": statistics.median(x[engine] for x in rounds) for engine in calls
