@@ -15,7 +15,6 @@ import pytest
 import torch
 from torch import Tensor
 from transformers import FineGrainedFP8Config
-from transformers.integrations import hub_kernels
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import hfaccel
@@ -61,12 +60,8 @@ def build(shape: str, name: str, **overrides: Any) -> Any:
         options = {"dtype": model.dtype, "device_map": DEVICE}
         with pytest.MonkeyPatch.context() as monkeypatch:
             kernels = mxfp4_hub.stand_in(mxfp4_hub.LAYOUTS["hopper"])
-            mxfp4_hub.install(monkeypatch, kernels)
-            monkeypatch.setattr(hub_kernels, "get_kernel", lambda *args, **kwargs: kernels)
-            model = type(model).from_pretrained(
-                None, config=model.config, state_dict=state, **options
-            )
-        return model
+            load = mxfp4_hub.install(monkeypatch, kernels, type(model).from_pretrained)
+            return load(None, config=model.config, state_dict=state, **options)
     return model if name == "bf16" else hfaccel.quantize(model, name)
 
 

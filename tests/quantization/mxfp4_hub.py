@@ -128,7 +128,7 @@ def triton_kernels():
     return importlib.import_module("triton_kernels")
 
 
-def install(monkeypatch, kernels):
+def install(monkeypatch, kernels, load=load):
     """Return a function that loads a checkpoint as on a GPU with a network."""
     monkeypatch.setattr(Mxfp4HfQuantizer, "validate_environment", lambda *x, **y: None)
     # On a CPU, older releases would dequantise here.
