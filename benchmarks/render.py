@@ -13,6 +13,7 @@ HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 ALL_REDUCE_SECONDS = 15e-6  # Assumed, not measured.
 HEADLINE_RUNS = ("workloads_h100", "bulk_h100")
+SPEED_UP_DIGITS = {"stock_h100": 1, "vllm_h100": 2}
 SAVINGS = {
     Saving.WAIT: "waves",
     Saving.LEAVE: "leaving",
@@ -53,13 +54,13 @@ def speed_up_over(result: dict[str, Any], digits: int) -> str:
     return f"{result['seconds'] / own:.{digits}f}×"
 
 
-def peer(run: str, name: str, digits: int) -> str:
+def peer(run: str, name: str) -> str:
     rows = (
         [
             f"`{x['model']}`",
             f"`{x['workload']}`",
             f"{x['seconds']:.2f}",
-            speed_up_over(x, digits),
+            speed_up_over(x, SPEED_UP_DIGITS[run]),
         ]
         for x in stored(run)["results"]
     )
@@ -69,7 +70,7 @@ def peer(run: str, name: str, digits: int) -> str:
 def headline() -> str:
     speed_ups = {
         (run, x["model"], x["workload"]): speed_up_over(x, digits)
-        for run, digits in (("stock_h100", 1), ("vllm_h100", 2))
+        for run, digits in SPEED_UP_DIGITS.items()
         for x in stored(run)["results"]
     }
     calls = {
@@ -78,7 +79,7 @@ def headline() -> str:
         "rollouts": "RL rollouts, 8 × 8",
         "long": "A prompt of 16,384 tokens",
     }
-    columns = [(run, model) for model in ("8b", "1b") for run in ("stock_h100", "vllm_h100")]
+    columns = [(run, model) for model in ("8b", "1b") for run in SPEED_UP_DIGITS]
     rows = ([y, *(speed_ups[*column, x] for column in columns)] for x, y in calls.items())
     return table("Speed-up|8B, over stock|8B, over vLLM|1B, over stock|1B, over vLLM", rows)
 
@@ -349,8 +350,8 @@ def rendered(page: Path) -> str:
         "headline": headline(),
         "machine": machine(),
         "workloads": workloads(*HEADLINE_RUNS),
-        "stock": peer("stock_h100", "Stock", 1),
-        "vllm": peer("vllm_h100", "vLLM", 2),
+        "stock": peer("stock_h100", "Stock"),
+        "vllm": peer("vllm_h100", "vLLM"),
         "shapes": workloads("other_shapes_h100", "moe_h100", "large_h100"),
         "families": workloads("families_h100", "llamagen_h100"),
         "more_families": workloads("more_families_h100"),
