@@ -19,12 +19,12 @@ from hfaccel.kernels.gemm.packed.linear import (
     packed_linear,
 )
 from hfaccel.kernels.gemm.packed.reference import round_activations_reference
-from hfaccel.kernels.gemm.packed.scaled_bytes import scaled_bytes
 from hfaccel.kernels.gemm.packed.weight import InputRounding, PackedWeight
 from hfaccel.kernels.gemm.reference import linear_reference
 from hfaccel.kernels.gemm.weights import (
     ChannelScaledWeight,
     OpaqueModule,
+    as_packed,
     dequantize,
     dequantize_reference,
     storage_of,
@@ -158,12 +158,7 @@ class LayerOps(NamedTuple):
         if not self.triton:
             return linear
         if isinstance(weight, ChannelScaledWeight):
-            packed = scaled_bytes(weight.codes, weight.scales, (1, 0))
-            has_tensor_cores = runtime.gpu_properties(weight.codes.device).sums_in_order(
-                linear.dtype
-            )
-            if has_tensor_cores and packed and packed.is_readable:
-                linear = linear._replace(weight=packed)
+            linear = linear._replace(weight=as_packed(weight, linear.dtype) or weight)
         if len(linear.adapters) > 1:
             a = torch.cat([adapter.a.float() for adapter in linear.adapters])
             b = torch.cat([adapter.b.float() * adapter.scale for adapter in linear.adapters], 1)

@@ -8,6 +8,7 @@ from hfaccel.kernels.gemm.packed.weight import ActivationScheme, PackedWeight, P
 from hfaccel.kernels.gemm.weights import DeepSpeedFPWeight, as_packed
 from hfaccel.kernels.moe.operands import ClampedGating, Experts, RoutingRule
 from hfaccel.quantization.formats import awq, bnb, compressed, gptq, mxfp4, mxfp4_hopper, nvfp4
+from tests.helpers.kernels import scaled
 
 WEIGHT_ONLY = (
     *("w4", "w4-zeros", "w4-channel", "w8-zeros", "gptq", "gptq8", "gptq-ordered", "awq"),
@@ -112,6 +113,8 @@ def _mxfp4(name, blocks, exponents, first_row=None):
 
 
 def _expert(name, outputs, inputs, dtype, device, group):
+    if name in ("fp8", "int8"):  # As `quantize` makes them.
+        return scaled(torch.randn(outputs, inputs, device=device) * inputs**-0.5, name)
     if not name.startswith("deepspeed"):
         return packed_weight(name, outputs, inputs, dtype, device, group)
     values, bits = torch.randn(outputs * inputs // 512, 512, device=device), int(name[-1])

@@ -94,7 +94,9 @@ def test_a_feed_forward(form, extras, monkeypatch):
         assert torch.equal(feed_forward(TRITON.decode_ops, x[-count:]), prefilled[-count:]), count
 
 
-@pytest.mark.parametrize("name", only_quick(["w4"], ["w4", "mxfp4", "fp8-fine", "deepspeed6"]))
+@pytest.mark.parametrize(
+    "name", only_quick(["w4"], ["w4", "mxfp4", "fp8", "int8", "fp8-fine", "deepspeed6"])
+)
 def test_packed_experts(name, monkeypatch):
     dtype = torch.bfloat16 if name.startswith("deepspeed") else DTYPE
     hidden, inner = (1536, 640) if ON_GPU else (32, 32)

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
+from hfaccel.kernels import runtime
 from hfaccel.kernels.eight_bit import dequantize_8bit, dequantize_8bit_reference
 from hfaccel.kernels.gemm.deepspeed_fp import decode_reference, group_size
 from hfaccel.kernels.gemm.packed import deepspeed
 from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
+from hfaccel.kernels.gemm.packed.scaled_bytes import scaled_bytes
 from hfaccel.kernels.gemm.packed.weight import PackedWeight, Packing
 from hfaccel.kernels.runtime import ceil_div, jit, tl
 
@@ -100,7 +102,11 @@ def storage_of(weight: Weight) -> WeightStorage:
 
 
 def as_packed(weight: Weight, dtype: torch.dtype) -> PackedWeight | None:
-    """Return an expert's weight as the packed kernels take it, if they multiply it in `dtype`."""
+    """Return a weight as the packed kernels take it, if they multiply it in `dtype`."""
+    if isinstance(weight, ChannelScaledWeight):
+        has_tensor_cores = runtime.gpu_properties(weight.codes.device).sums_in_order(dtype)
+        packed = scaled_bytes(weight.codes, weight.scales, (1, 0))
+        return packed if has_tensor_cores and packed and packed.is_readable else None
     if isinstance(weight, DeepSpeedFPWeight) and dtype == torch.bfloat16:
         packing = Packing(weight.bits, weight.group_size)
         out_features, in_features = weight.shape

@@ -19,7 +19,7 @@ from hfaccel.kernels.gemm.packed.dequantize import dequantize_packed
 from hfaccel.kernels.gemm.packed.segmented import Segments, segmented_gemm
 from hfaccel.kernels.gemm.packed.tiles import MAX_PACKED_ROWS, max_packed_rows, packed_expert_tile
 from hfaccel.kernels.gemm.packed.weight import HALF_DTYPES, PackedWeight
-from hfaccel.kernels.gemm.weights import as_packed
+from hfaccel.kernels.gemm.weights import ChannelScaledWeight, as_packed
 from hfaccel.kernels.moe import tiles
 from hfaccel.kernels.moe.grouped_gemm import grouped_gemm
 from hfaccel.kernels.moe.operands import Experts
@@ -78,7 +78,9 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     num_experts = experts.addresses.shape[1]
     gpu = runtime.gpu_properties(x.device)
     gate, _, down = (role[0] for role in experts.matrices)
-    packed_gate = as_packed(gate, x.dtype)
+    # `as_packed` sees one expert, and another's 8-bit codes may lie anywhere.
+    may_pack = experts.aligned or not isinstance(gate, ChannelScaledWeight)
+    packed_gate = as_packed(gate, x.dtype) if may_pack else None
     packed_down = as_packed(down, x.dtype)
     is_long = not skinny and _repays_unpacking(x, top_k / num_experts, gate.shape, gpu)
     if (

@@ -25,7 +25,7 @@ def packed_grouped_gemm(
     tile: PackedTile,
     is_gate_up: bool,
 ) -> None:
-    """Do as `grouped_gemm` does. `weight` is any expert's gate or down, and has groups."""
+    """Do as `grouped_gemm` does. `weight` is any expert's gate or down."""
     num_tokens, top_k = routing.topk_ids.shape
     out_features = target.shape[-1]
     tile_experts, tile_sizes, tile_pairs = row_tiles or (routing.topk_ids, None, None)
@@ -52,6 +52,7 @@ def packed_grouped_gemm(
         GROUP_M=group_m,
         LOAD=weight.format.load,
         UNPACK=weight.format.unpack,
+        LOAD_SCALES=None if weight.packing.group_size else weight.format.load_output_scales,
         OUTPUT_AT=weight.format.output_at,
         PACKING=weight.packing,
         TILE=tile,
@@ -84,6 +85,7 @@ def _packed_grouped_gemm(
     GROUP_M: tl.constexpr,
     LOAD: tl.constexpr,
     UNPACK: tl.constexpr,
+    LOAD_SCALES: tl.constexpr,
     OUTPUT_AT: tl.constexpr,
     PACKING: tl.constexpr,
     TILE: tl.constexpr,
@@ -131,8 +133,12 @@ def _packed_grouped_gemm(
     if OUTPUT_AT is not None:
         n = OUTPUT_AT(n, PACKING)
     acc, pair = sums[0], _pairs(row_tiles[2], row_tile, tl.minimum(m, size - 1), TILE_M)
+    if LOAD_SCALES is not None:
+        acc *= LOAD_SCALES(matrices[0], n, PACKING)
     if IS_GATE_UP:
         up_acc = sums[1]
+        if LOAD_SCALES is not None:
+            up_acc *= LOAD_SCALES(matrices[1], n, PACKING)
         if biases is not None:
             acc += tl.load(biases + 2 * (expert * N + n)).to(tl.float32)
             up_acc += tl.load(biases + 2 * (expert * N + n) + 1).to(tl.float32)

@@ -233,10 +233,16 @@ def test_experts_round_the_inputs_of_both_products(tokens, skinny, dtype, monkey
         exhaustive("deepspeed8", BF16, 9, True),
         exhaustive("gptq", FP16, 3, True),
         exhaustive("nf4-nested", BF16, 3, True),
+        exhaustive("fp8", BF16, 1, True),
+        exhaustive("int8", FP16, 9, True),
+        exhaustive("fp8", FP16, 40, False),
     ],
     ids=str,
 )
-def test_experts(name, dtype, tokens, skinny):
+def test_experts(name, dtype, tokens, skinny, monkeypatch):
+    if name in ("fp8", "int8") and not has_fast_dot():
+        pytest.skip("on Turing these are not read as packed")
+    monkeypatch.delattr("hfaccel.kernels.moe.experts.grouped_gemm")  # That is for plain weights.
     hidden, inner = (192, 64) if name == "mxfp4-hopper" else (64, 32)
     experts = packed_experts(name, 3, 2, hidden, inner, dtype, DEVICE)
     routing = route_reference(random(tokens, 3, dtype=torch.float32), experts.rule)

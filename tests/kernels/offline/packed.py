@@ -62,6 +62,7 @@ def launch_every_variant():
         launch_layer("w4-zeros", rows)
     if has_fast_dot():  # Otherwise the CPU would really multiply.
         launch_layer("w4-channel", 1024, parts=["gate_up", "down"])
+        launch_experts("fp8", 1, True)
     launch_layer("nf4-nested", 1, torch.float16, rank=16)
     for name in WEIGHT_ONLY:
         launch_layer(name, 1, torch.float16, parts=["down"])
