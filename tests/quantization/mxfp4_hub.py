@@ -38,23 +38,23 @@ class HopperMXValueLayout(StridedLayout):
 
     BITS = ((6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14))
 
-    def places(self, outputs, inputs):
-        n, k, bit = torch.meshgrid(*map(torch.arange, (outputs, inputs, 4)), indexing="ij")
+    def places(self, outputs, inputs, device):
+        ranges = (torch.arange(x, device=device) for x in (outputs, inputs, 4))
+        n, k, bit = torch.meshgrid(*ranges, indexing="ij")
         line = n // 16 * 4 + n % 8 // 2
         word = (line * (inputs // 64) + k // 64) * 32 + n % 2 * 16 + k % 8 // 2 * 4 + k % 64 // 16
-        within = torch.tensor(self.BITS)[k % 16 // 8 * 2 + n % 16 // 8, bit]
+        within = torch.tensor(self.BITS, device=device)[k % 16 // 8 * 2 + n % 16 // 8, bit]
         return (word * 32 + k % 2 * 16 + within).flatten()
 
     def swizzle_data(self, data):
         count, size, outputs = data.shape
-        moved = _gather_bits(data.mT, self.places(outputs, 2 * size).argsort())
+        moved = _gather_bits(data.mT, self.places(outputs, 2 * size, data.device).argsort())
         return moved.view(count, outputs // 4, 4 * size).mT
 
     def unswizzle_data(self, data):
         count, size, lines = data.shape
-        return (
-            _gather_bits(data.mT, self.places(4 * lines, size // 2)).view(count, 4 * lines, -1).mT
-        )
+        moved = _gather_bits(data.mT, self.places(4 * lines, size // 2, data.device))
+        return moved.view(count, 4 * lines, -1).mT
 
 
 def _gather_bits(data, sources):
