@@ -25,13 +25,13 @@ from hfaccel.engine.blocks import Blocks
 from hfaccel.engine.drafts import costs
 from hfaccel.engine.graphs import Graphs, remember
 from hfaccel.engine.prompt_inputs import PromptInputs, prompt_inputs
+from hfaccel.engine.rehearsal import rehearse_call
 from hfaccel.engine.runner import Batch, Runner, Step, TreeOutput
 from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.step_graph import GraphInputs, GraphShape, StepGraph, padded_size
 from hfaccel.errors import Uncapturable, Unsupported
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, VarlenMetadata
-from hfaccel.kernels.compiling import rehearse
 from hfaccel.kernels.delta_rule.state import StateMetadata
 from hfaccel.kernels.drafts.nodes import MAX_REACH, Trees
 from hfaccel.kernels.drafts.table import CandidateTable
@@ -112,7 +112,11 @@ class PagedRunner(Runner):
         prompt = prompt_inputs(batch, positions, decoded, executor)
         inputs, positions, deep_features, lookaheads = prompt
         cos_sin = executor.cos_sin(positions, max(int(positions.max()), self.max_position))
-        if not step.decodes and lookaheads is None and self._has_prefill_graph(batch):
+        has_graph = not step.decodes and lookaheads is None and self._has_prefill_graph(batch)
+        if not self._step_graphs and (has_graph or self.outlook):
+            self._rehearse(batch, prompt, cos_sin, has_graph)
+        self.outlook = None
+        if has_graph:
             outputs = self._replay_prefill(batch, prompt, cos_sin)
             return (
                 outputs if len(wanted) == len(outputs) else outputs[upload(wanted, outputs.device)]
@@ -261,29 +265,24 @@ class PagedRunner(Runner):
 
     def _replay_prefill(self, batch: Batch, prompt: PromptInputs, cos_sin: Tensor) -> Tensor:
         """Return every token's hidden state."""
-        num_prompts = 1 if len(batch.sequences) == 1 else step_graph.MAX_CAPTURED_PROMPTS
-        size = step_graph.padded_prompt_size(len(prompt.tokens))
-        metadata = self._upload_metadata(self._pack_metadata(batch, _seq_lens(batch), size))
-        buffers = [steps[0] for steps in (*metadata, *_upload_states(batch, num_prompts))]
-        features = prompt.deep_features
-        deep_layers = 0 if features is None else features.shape[1]
-        shape = GraphShape(Phase.PREFILL, size, deep_layers=deep_layers, num_prompts=num_prompts)
+        shape = _prefill_shape(batch, prompt)
+        packed = self._pack_metadata(batch, _seq_lens(batch), shape.num_padded)
+        uploaded = (*self._upload_metadata(packed), *_upload_states(batch, shape.num_prompts))
+        buffers = [steps[0] for steps in uploaded]
         tokens = self._packed(prompt.tokens[None])
-        inputs = GraphInputs(shape, tokens, cos_sin, buffers, None, features)
-        if not self._step_graphs and self.is_replaying:
-            self._compile_with_decoding(inputs, len(batch.sequences))
+        inputs = GraphInputs(shape, tokens, cos_sin, buffers, None, prompt.deep_features)
         return self._replay(inputs)[0]
 
-    def _compile_with_decoding(self, prefill: GraphInputs, num_rows: int) -> None:
-        """A first call would otherwise wait for the prompt's kernels, and then for the answer's."""
-        shapes = (GraphShape(Phase.DECODE, padded_size(num_rows)), prefill.shape)
-
-        def warm_up() -> None:
-            for shape in shapes:
-                StepGraph(self.executor, prefill._replace(shape=shape)).warm_up(self.executor)
-
-        with torch.inference_mode(False), torch.no_grad():
-            rehearse(warm_up)
+    def _rehearse(
+        self, batch: Batch, prompt: PromptInputs, cos_sin: Tensor, has_graph: bool
+    ) -> None:
+        """A pass that is too large for a graph has mostly the kernels that one would have."""
+        shape = _prefill_shape(batch, prompt)
+        if not has_graph:
+            size = min(len(prompt.tokens), self.executor.capturable_prefill_tokens)
+            shape = shape._replace(num_padded=int(size))
+        if shape.num_padded and self.is_replaying:
+            rehearse_call(self, self.executor, batch.sequences, shape, cos_sin)
 
     def _describe(self, phase: Phase, batch: Batch, cos_sin: Tensor) -> BatchInfo:
         """Describe one pass that runs without a graph."""
@@ -337,6 +336,16 @@ class PagedRunner(Runner):
     def _upload_metadata(self, packed: list[np.ndarray]) -> list[Tensor]:
         pairs = zip(packed, self.executor.cache_groups, strict=True)
         return [upload(buffers, group.spec.device) for buffers, group in pairs]
+
+
+def _prefill_shape(batch: Batch, prompt: PromptInputs) -> GraphShape:
+    features = prompt.deep_features
+    return GraphShape(
+        Phase.PREFILL,
+        step_graph.padded_prompt_size(len(prompt.tokens)),
+        deep_layers=0 if features is None else features.shape[1],
+        num_prompts=1 if len(batch.sequences) == 1 else step_graph.MAX_CAPTURED_PROMPTS,
+    )
 
 
 def _upload_states(batch: Batch, num_padded: int) -> list[Tensor]:

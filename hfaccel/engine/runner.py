@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hfaccel.cache.budget import Budget
 from hfaccel.engine.drafts.costs import DraftCosts
+from hfaccel.engine.sampler import Sampler
 from hfaccel.engine.sequence import Sequence
 from hfaccel.guards import Guard
 from hfaccel.kernels.drafts.nodes import Trees
@@ -45,6 +46,14 @@ class Step(NamedTuple):
 class TreeOutput(NamedTuple):
     logits: Tensor  # [nodes, vocab_size]
     states: list[Tensor]  # Per group of recurrent layers, a block for each node.
+
+
+class Outlook(NamedTuple):
+    """How a call will go on after its prompts. A runner may compile for that beside them."""
+
+    sampler: Sampler
+    may_draft: bool
+    is_in_step: bool  # See `run_in_step`.
 
 
 class Memory(ABC):
@@ -141,6 +150,7 @@ class Runner(ABC):
     guards: list[Guard]  # Of the code that it stands in for.
     executor_name: str
     notes: list[str]  # What costs speed, for the report.
+    outlook: Outlook | None = None
     queues_trees = False  # `run_trees` does not read them on the host.
 
     @property

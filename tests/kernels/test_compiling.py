@@ -68,13 +68,18 @@ def test_the_launch_compiles_once_python_starts_no_more_threads(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_call_that_only_prefills_has_compiled_for_decoding_too(compilers):
-    model = hfaccel.patch(build_model(head_dim=48), speculate=False)  # No other test has its shape.
-    generate(model, **prompts(9), max_new_tokens=1)
-    threads = dict(compilers)
-    assert threading.current_thread() not in [
-        threads[x] for x in ("_prefill_attention", "_decode_attention")
-    ]
+@pytest.mark.parametrize(
+    ("head_dim", "prompt_len", "options"),  # No other test has these shapes.
+    [(48, 9, {}), (40, 9, {"do_sample": True}), (56, 1100, {})],
+)
+def test_a_first_call_compiles_its_answers_kernels_beside_its_prompts(
+    head_dim, prompt_len, options, compilers, free_drafts
+):
+    model = build_model(head_dim=head_dim, vocab_size=500 + head_dim, max_position_embeddings=2048)
+    generate(hfaccel.patch(model), **prompts(prompt_len), max_new_tokens=40, **options)
+    in_this_thread = {name for name, thread in compilers if thread is threading.current_thread()}
+    expected = {"_prefill_attention", "_decode_attention", "_choose_token", "_learn_candidates"}
+    assert expected <= dict(compilers).keys() - in_this_thread
 
 
 def test_an_interrupted_wait_leaves_the_next_rehearsal_working(monkeypatch):

@@ -7,6 +7,7 @@ from hfaccel.engine.drafts.costs import DraftCosts
 from hfaccel.engine.drafts.repeats import Acceptance, Repeats
 from hfaccel.engine.sequence import Sequence
 from hfaccel.kernels.drafts.nodes import MAX_NODES
+from hfaccel.kernels.runtime import next_power_of_two
 
 # In free text, a tree's gain grows with its size as `_reach` does. This is the usual factor.
 PRIOR_YIELD = 0.18
@@ -18,6 +19,11 @@ PASSES_PER_CHOICE = 16
 LONG_MATCH = 4  # A shorter repeat adds little to the table's guesses.
 MAX_FOLLOWED_ROWS = 16  # Following more rows' repeats would hold the host up.
 MAX_CHOOSING_SHARE = 0.02  # Of plain steps' time. A small model's steps wait for the host.
+MIN_PADDED_NODES = 16  # With powers of two from here on, there are four shapes of graph.
+
+
+def padded_nodes(num_nodes: int) -> int:
+    return max(next_power_of_two(num_nodes), MIN_PADDED_NODES)
 
 
 class TreeSizer:
@@ -45,6 +51,11 @@ class TreeSizer:
         if self._choice[1] == 1:
             self.rest(int((costs.choice + costs.match * len(matches)) / MAX_CHOOSING_SHARE))
         return self._choice[1]
+
+    def size_for_free_text(self, sequences: list[Sequence], host_waits: bool) -> int:
+        """Say what `size` would choose for rows that do not repeat themselves."""
+        may_draft = len(sequences) <= self._costs.max_rows
+        return self._best_size(sequences, [0], host_waits) if may_draft else 1
 
     def count_pass(self, has_drafts: bool) -> None:
         memory = DRAFTING_MEMORY if has_drafts else PLAIN_MEMORY

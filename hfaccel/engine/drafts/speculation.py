@@ -10,7 +10,7 @@ from torch import Tensor
 from hfaccel.engine.drafts.assistant import Assistant
 from hfaccel.engine.drafts.costs import DraftCosts
 from hfaccel.engine.drafts.forest import Draft, Forest, Guesser
-from hfaccel.engine.drafts.sizing import TreeSizer
+from hfaccel.engine.drafts.sizing import TreeSizer, padded_nodes
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.runner import TreeOutput
 from hfaccel.engine.sampler import Sampler
@@ -19,9 +19,6 @@ from hfaccel.kernels import runtime
 from hfaccel.kernels.drafts.nodes import MAX_NODES, MAX_REACH
 from hfaccel.kernels.drafts.table import CandidateTable
 from hfaccel.kernels.drafts.trees import MAX_VOCAB_SIZE
-from hfaccel.kernels.runtime import next_power_of_two
-
-MIN_PADDED_NODES = 16  # With powers of two from here on, there are four shapes of graph.
 
 
 class Verified(NamedTuple):
@@ -95,8 +92,7 @@ class Speculation:
                 most = min(max(self._costs.max_nodes // len(sequences), size), MAX_NODES)
                 forest.draw_noise(sampler, reach, 2 * most)
             given = self._assistant.propose(sequences[0], sizes[0] - 1) if self._assistant else None
-            num_padded = max(next_power_of_two(size * len(sequences)), MIN_PADDED_NODES)
-            draft = forest.draft(sizes, num_padded, given)
+            draft = forest.draft(sizes, padded_nodes(size * len(sequences)), given)
             if output := engine.launch_trees(step, draft.trees):
                 forest.learn(draft, output.logits)
                 self._sizer.count_pass(has_drafts=True)

@@ -12,6 +12,7 @@ from hfaccel.engine.drafts.speculation import speculation_for
 from hfaccel.engine.engine import Engine
 from hfaccel.engine.free_loop import FreeLoop
 from hfaccel.engine.in_step import run_in_step
+from hfaccel.engine.runner import Outlook
 from hfaccel.engine.sequence import Request, Sequence
 from hfaccel.engine.shared import SharedSteps
 from hfaccel.engine.worker import Worker
@@ -31,11 +32,11 @@ def generate_text(context: CallContext, call: Call) -> Any:
         share = _share_freely if plan.allows(Saving.FREE_ROWS) else _share_in_step
         ids = share(context, callbacks, shared)
     elif plan.allows(Saving.WAIT) and (queued := context.queue(call, callbacks.tokens_left)):
-        ids = _run_freely(context, callbacks, queued, None)
+        ids = _run_freely(context, callbacks, call, queued)
     elif plan.loop is Loop.FREE:
-        ids = _run_freely(context, callbacks, *_prefill(context, call))
+        ids = _run_freely(context, callbacks, call, None)
     else:
-        ids = _run_in_step(context, callbacks, *_prefill(context, call))
+        ids = _run_in_step(context, callbacks, call)
     if name := first_name(callbacks.stopping.all_or_none):
         context.notes.append(f"{name} stops all rows or none; return a flag for each row")
     if call.streamer is not None:  # Its reader may ask as soon as the stream ends.
@@ -53,11 +54,13 @@ def _prefill(context: CallContext, call: Call) -> tuple[list[Sequence], Tensor]:
 
 
 def _run_freely(
-    context: CallContext, callbacks: TextCallbacks, sequences: list[Sequence], logits: Tensor | None
+    context: CallContext, callbacks: TextCallbacks, call: Call, queued: list[Sequence] | None
 ) -> Tensor:
-    """Without `logits`, the sequences have yet to compute their prompts, and wait their turn."""
-    engine = Engine(context.runner, rows_may_wait=logits is None)
+    """Rows that are `queued` wait their turn to compute their prompts."""
     speculate = _may_draft(context, callbacks) and not callbacks.processors
+    _announce(context, callbacks, speculate, is_in_step=False)
+    sequences, logits = (queued, None) if queued else _prefill(context, call)
+    engine = Engine(context.runner, rows_may_wait=logits is None)
     loop = FreeLoop(engine, speculation_for(engine, context.assistant) if speculate else None)
     with FreeRows(context, callbacks, sequences) as rows:
         if logits is None:
@@ -85,13 +88,13 @@ def _share_freely(
         return rows.finish()
 
 
-def _run_in_step(
-    context: CallContext, callbacks: TextCallbacks, sequences: list[Sequence], logits: Tensor
-) -> Tensor:
+def _run_in_step(context: CallContext, callbacks: TextCallbacks, call: Call) -> Tensor:
     plan = context.plan
     callbacks.start_in_step()
+    speculate = _may_draft(context, callbacks) and len(call.input_ids) == 1
+    _announce(context, callbacks, speculate, is_in_step=True)
+    sequences, logits = _prefill(context, call)
     request = Request(context.usage, callbacks.sampler, max_new_tokens=callbacks.tokens_left)
-    speculate = _may_draft(context, callbacks) and len(sequences) == 1
     # Ranks have to run the same passes, though their callbacks may differ.
     runs_ahead, rows_leave = context.agree(plan.allows(Saving.RUN_AHEAD), plan.allows(Saving.LEAVE))
     try:
@@ -130,6 +133,13 @@ def _share_in_step(
     new_tokens = callbacks.sequences()[:, num_columns:-1]
     context.complete_cache(new_tokens.cpu().numpy(), may_wait=False)
     return callbacks.after_loop()
+
+
+def _announce(
+    context: CallContext, callbacks: TextCallbacks, may_draft: bool, is_in_step: bool
+) -> None:
+    if callbacks.tokens_left > 1:
+        context.runner.outlook = Outlook(callbacks.sampler, may_draft, is_in_step)
 
 
 def _may_draft(context: CallContext, callbacks: TextCallbacks) -> bool:
