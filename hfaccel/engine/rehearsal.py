@@ -20,6 +20,8 @@ from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.step_graph import GraphInputs, GraphShape, StepGraph, padded_size
 from hfaccel.executors.base import Executor
 from hfaccel.kernels.compiling import rehearse
+from hfaccel.kernels.drafts.accept import Accepted
+from hfaccel.kernels.drafts.nodes import MAX_NODES
 from hfaccel.kernels.drafts.table import CandidateTable
 
 
@@ -54,9 +56,10 @@ def rehearse_call(
         logits = torch.zeros(1, runner.vocab_size, dtype=executor.dtype, device=runner.device)
         sampler = _sample(outlook.sampler, logits)
         if costs and tree_size > 1:
-            accepted = _draft(sampler, logits, draws_noise=not outlook.is_in_step)
+            _draft(logits, None if outlook.is_in_step else sampler)
             if costs.may_branch:
-                runner.memory.move_kv(sequences[:1], accepted.zero_())
+                no_nodes = logits.new_zeros(len(Accepted._fields), 1, MAX_NODES, dtype=torch.int64)
+                runner.memory.move_kv(sequences[:1], no_nodes)
 
     with torch.inference_mode(False), torch.no_grad():
         rehearse(run)
@@ -74,14 +77,15 @@ def _sample(given: Sampler, logits: Tensor) -> Sampler:
     return sampler
 
 
-def _draft(sampler: Sampler, logits: Tensor, draws_noise: bool) -> Tensor:
-    """Draft and accept a tree of one node. Returns `Accepted`, stacked."""
-    table = CandidateTable.empty(1, sampler.device)
+def _draft(logits: Tensor, sampler: Sampler | None) -> None:
+    """Draft a tree of one node. With a `sampler` the device walks it, as in the free loop."""
+    table = CandidateTable.empty(1, logits.device)
     guesser = Guesser(table, Acceptance().rates, logits.shape[1], may_branch=True)
     forest = Forest([Sequence()], [np.zeros(1, np.int64)], guesser)
     sizes = np.ones(1, np.int64)
-    if draws_noise:
+    if sampler:
         forest.draw_noise(sampler, sizes, max_reach=2)
-    draft = forest.draft(sizes, num_padded=1, given=None)
+    draft = forest.draft(sizes, 1, None)
     forest.learn(draft, logits)
-    return forest.accept(draft, logits, sampler)
+    if sampler:
+        forest.accept(draft, logits, sampler)

@@ -25,6 +25,7 @@ from hfaccel.engine.step_graph import StepGraph
 from hfaccel.executors.fused.decoder import StageDecoder
 from hfaccel.kernels.attention.paged_kv import BlockLayout
 from hfaccel.patches.cache.padded_batch import PaddedBatch
+from hfaccel.patches.call.callbacks import TextCallbacks
 from hfaccel.patches.model.state import PATCH_STATES
 from tests.helpers.fixtures import with_and_without_graphs
 from tests.helpers.models import (
@@ -112,7 +113,7 @@ def test_every_pool_of_a_failed_call_goes_back(case, pools, monkeypatch):
     pair, filling = build_pair(), (BlockPool, "read")
     earlier = pair.stock(**prompts(5), use_cache=True).past_key_values
     place, options = {
-        "guidance": ((Sampler, "sample"), {"guidance_scale": 2.0}),
+        "guidance": ((TextCallbacks, "check_stop"), {"guidance_scale": 2.0}),
         "paging": ((BlockLayout, "quantize"), {"past_key_values": earlier}),
         "supplied": (filling, {"past_key_values": transformers.DynamicCache()}),
         "static": (

@@ -5,7 +5,7 @@ import pytest
 from hfaccel.cache.batch_info import Phase
 from hfaccel.engine import rehearsal
 from hfaccel.engine.step_graph import StepGraph
-from tests.helpers.pairs import RecordingStreamer, build_pair, check, generate, prompts
+from tests.helpers.pairs import WITH_LOGITS, RecordingStreamer, build_pair, check, generate, prompts
 
 pytestmark = pytest.mark.usefixtures("graphs", "free_drafts")
 SAMPLED = {"do_sample": True, "repetition_penalty": 1.2}
@@ -35,6 +35,11 @@ def rehearsed(monkeypatch):
 def test_only_a_first_call_is_rehearsed_and_it_is_stocks(lengths, options, rehearsed):
     check(build_pair(), **prompts(*lengths), **options)
     assert rehearsed == [Phase.DECODE, Phase.VERIFY, Phase.PREFILL, "sample", "draft"]
+
+
+def test_a_sampled_call_in_step_keeps_stocks_random_numbers(pair, rehearsed):
+    check(pair, **prompts(9), **SAMPLED, **WITH_LOGITS)
+    assert "draft" in rehearsed
 
 
 def test_a_streamed_batch_rehearses_no_drafts(pair, rehearsed):
