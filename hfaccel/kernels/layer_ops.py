@@ -36,7 +36,7 @@ from hfaccel.kernels.moe.sorted_pairs import SortedPairs
 from hfaccel.kernels.moe.unsorted_pairs import UnsortedPairs
 from hfaccel.kernels.operands import Linear, Lora, RMSNorm
 from hfaccel.kernels.residual import Residual
-from hfaccel.kernels.residual_norm import add_rms_norm, add_rms_norm_reference
+from hfaccel.kernels.residual_norm import ScaledNorm, add_rms_norms, add_rms_norms_reference
 
 
 class LayerOps(NamedTuple):
@@ -45,9 +45,17 @@ class LayerOps(NamedTuple):
     triton: bool  # Norms, activations, experts and products on tensor cores are kernels.
     skinny: bool  # There may be few rows. Then products without tensor cores are kernels too.
     captured: bool = False  # The references are in a graph, so the host reads nothing.
+    ready: Tensor | None = (
+        None  # An input that was whole before the latest kernel let others start.
+    )
+
+    def norms(
+        self, residual: Residual, norms: Sequence[ScaledNorm], dtype: torch.dtype
+    ) -> list[Tensor]:
+        return (add_rms_norms if self.triton else add_rms_norms_reference)(residual, norms, dtype)
 
     def norm(self, residual: Residual, norm: RMSNorm | None, dtype: torch.dtype) -> Tensor:
-        return (add_rms_norm if self.triton else add_rms_norm_reference)(residual, norm, dtype)
+        return self.norms(residual, [(norm, 1)], dtype)[0]
 
     def settle(self, residual: Residual) -> Tensor:
         """Do what is pending, rounding as the next norm would. Returns the residual's tensor."""
@@ -59,7 +67,7 @@ class LayerOps(NamedTuple):
     def linear(self, x: Tensor, linear: Linear) -> Tensor:
         linear = self._for_kernels(linear)
         if tile := self._tile(x, [linear], x.dtype):
-            return _multiply(x, [linear], tile)[0]
+            return self._multiply(x, [linear], tile)[0]
         return self._unfused(x, linear)
 
     def norm_linears(
@@ -102,23 +110,49 @@ class LayerOps(NamedTuple):
         if tile is None:
             residual.add(self._unfused(x, linear)[None], linear.all_reduce)
         elif tile.split_k == 1 and linear.all_reduce is None and post_norm is None:
-            _multiply(x, [linear], tile, add_to=residual.hidden_states)
+            self._multiply(x, [linear], tile, add_to=residual.hidden_states)
         else:
-            residual.add(_multiply(x, [linear], tile), linear.all_reduce)
+            residual.add(self._multiply(x, [linear], tile), linear.all_reduce)
+
+    def router_logits(self, x: Tensor, experts: Experts | OpaqueModule) -> Tensor | None:
+        """Return [addends, tokens, experts]. Only fp32 weights in a half model give several."""
+        if isinstance(experts, OpaqueModule):  # It has its own router.
+            return None
+        router = experts.router
+        is_fp32 = getattr(router.weight, "dtype", None) == router.dtype == torch.float32
+        if (
+            self.triton
+            and is_fp32
+            and (gpu := runtime.gpu_properties(x.device)).sums_in_order(x.dtype)
+        ):
+            tile = tiles.narrow_tile(len(x), x.shape[1], gpu)
+            return self._multiply(x, [self._for_kernels(router)], tile)
+        return self.linear(x, router)[None]
+
+    def beside_router(self, x: Tensor, experts: Experts | OpaqueModule) -> "LayerOps":
+        """Return the ops for x, if that was made before `router_logits`.
+
+        A plain weight's kernel lets the next one start only once it has waited for its own input.
+        """
+        is_plain = isinstance(experts, Experts) and isinstance(experts.router.weight, Tensor)
+        return self._replace(ready=x) if is_plain else self
+
+    def beside_experts(self, x: Tensor) -> "LayerOps":
+        """Return the ops for x, if that was made before `add_experts`, whose `route` waits."""
+        return self._replace(ready=x)
 
     def add_experts(
         self,
         residual: Residual,
         x: Tensor,
         experts: Experts | OpaqueModule,
+        logits: Tensor | None,
         seq_lens: Tensor | None,
-        router_input: Tensor | None = None,
     ) -> None:
         """Add the experts' output for x to the residual. `seq_lens` is 0 for padding rows."""
         if isinstance(experts, OpaqueModule):
             return residual.add(experts.function(x)[None])
-        routed = x if router_input is None else router_input
-        logits = self._router_logits(routed, experts.router)
+        assert logits is not None
         if self.triton and (self.skinny or _kernels_prefill_faster(experts, x)):
             routing = route(logits, experts.rule, seq_lens if self.skinny else None)
             addends = apply_experts(x, experts, routing, self.skinny)
@@ -139,18 +173,6 @@ class LayerOps(NamedTuple):
         for a, b, scale in linear.adapters:
             weight = torch.addmm(weight.to(a.dtype), b, a, alpha=scale)
         return weight.to(linear.dtype)
-
-    def _router_logits(self, x: Tensor, router: Linear) -> Tensor:
-        """Return [addends, tokens, experts]. Only fp32 weights in a half model give several."""
-        is_fp32 = getattr(router.weight, "dtype", None) == router.dtype == torch.float32
-        if (
-            self.triton
-            and is_fp32
-            and (gpu := runtime.gpu_properties(x.device)).sums_in_order(x.dtype)
-        ):
-            tile = tiles.narrow_tile(len(x), x.shape[1], gpu)
-            return _multiply(x, [self._for_kernels(router)], tile)
-        return self.linear(x, router)[None]
 
     def _for_kernels(self, linear: Linear) -> Linear:
         """Describe 8-bit weights as packed ones, and join several adapters into one."""
@@ -184,8 +206,15 @@ class LayerOps(NamedTuple):
         is_dense = isinstance(linears[0].weight, Tensor)
         # A dense weight's kernel prefetches while it waits, so it may as well start early.
         prefetches = is_dense and isinstance(tile, tiles.GemmTile) and tile.m > 1
-        x = add_rms_norm(residual, norm, linears[0].dtype, is_eager=prefetches)
-        return _multiply(x, linears, tile, activation=activation)[0]
+        (x,) = add_rms_norms(residual, [(norm, 1)], linears[0].dtype, is_eager=prefetches)
+        return self._multiply(x, linears, tile, activation=activation)[0]
+
+    def _multiply(self, x: Tensor, linears: Sequence[Linear], tile: Any, **fused: Any) -> Tensor:
+        x = x.contiguous()
+        hidden = lora_hidden(x, linears)
+        if isinstance(linears[0].weight, PackedWeight):
+            return packed_gemm(x, linears, tile, hidden, **fused)
+        return gemm(x, linears, tile, hidden, x_is_ready=x is self.ready, **fused)
 
     def _tile(
         self,
@@ -219,9 +248,3 @@ def _kernels_prefill_faster(experts: Experts, x: Tensor) -> bool:
     """On Turing only torch's GEMM has tensor cores. Its loop waits, which a graph cannot."""
     may_wait = len(x) >= MIN_TOKENS_TO_UNPACK
     return runtime.gpu_properties(x.device).has_fast_dot or not (experts.are_plain and may_wait)
-
-
-def _multiply(x: Tensor, linears: Sequence[Linear], tile: Any, **fused: Any) -> Tensor:
-    launch = packed_gemm if isinstance(linears[0].weight, PackedWeight) else gemm
-    x = x.contiguous()
-    return launch(x, linears, tile, lora_hidden(x, linears), **fused)

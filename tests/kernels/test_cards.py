@@ -54,7 +54,8 @@ def test_turing_loops_over_experts_only_beyond_a_prefill_graph(extra, waits, mon
     experts = Experts(router, (stack,) * 3, torch.zeros(3, 2), True, RoutingRule(1, True))
     x = torch.zeros(512 + extra, 8)
     with mock.patch.multiple(layer_ops, **kernels):
-        TRITON.prefill_ops.add_experts(Residual(x), x, experts, None)
+        ops = TRITON.prefill_ops
+        ops.add_experts(Residual(x), x, experts, ops.router_logits(x, experts), None)
     assert kernels["apply_experts_reference"].called == waits
     assert kernels["apply_experts"].called != waits
 

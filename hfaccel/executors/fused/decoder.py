@@ -132,6 +132,10 @@ class StageDecoder(NamedTuple):
     def backend(self) -> Backend:
         return self.stage.backend
 
+    @property
+    def liveness(self) -> Tensor | None:
+        return self.batch_info.liveness(self.stage.device)
+
     def layer(self, layer: Layer, residual: Residual, output_tokens: Tensor | None) -> Residual:
         mlp = layer.mlp
         moe = layer.moe
@@ -255,35 +259,38 @@ class StageDecoder(NamedTuple):
         self.ops.add_linear(residual, intermediate, mlp.down, mlp.post_norm)
 
     def mlp_beside_moe(self, mlp: MLP, moe: MoE, joint_norm: RMSNorm, residual: Residual) -> None:
+        """Each result is summed, over experts and ranks, and normalised before the two meet."""
         ops = self.ops
-        dtype = self.spec.compute_dtype
-        x = ops.norm(residual, moe.norm, dtype)
-        router_input = ops.norm(residual, moe.router_norm, dtype).mul_(moe.router_scale)
-        intermediate = ops.norm_glu(residual, mlp.norm, mlp.gate_up, mlp.activation)
-        # Each result is summed, over experts and ranks, and normalised before the two meet.
-        dense, sparse = map(Residual, residual.hidden_states.new_zeros(2, *x.shape))
-        ops.add_linear(dense, intermediate, mlp.down)
-        self.moe(moe, x, sparse, router_input)
-        for branch, post_norm in ((dense, mlp.post_norm), (sparse, moe.post_norm)):
+        norms = [(moe.norm, 1), (moe.router_norm, moe.router_scale), (mlp.norm, 1)]
+        x, router_input, mlp_input = ops.norms(residual, norms, self.spec.compute_dtype)
+        dense = Residual(residual.hidden_states)
+        sparse = Residual(residual.hidden_states, post_norm=moe.post_norm)
+        logits = ops.router_logits(router_input, moe.experts)
+        intermediate = self.glu_beside_router(mlp, mlp_input, moe)
+        ops.add_experts(sparse, x, moe.experts, logits, self.liveness)
+        ops.beside_experts(intermediate).add_linear(dense, intermediate, mlp.down, mlp.post_norm)
+        for branch in (dense, sparse):
             branch.reduce(self.is_warm_up)
-            residual.add(ops.norm(branch, post_norm, self.spec.dtype)[None])
+            residual.add_branch(branch)
         residual.post_norm = joint_norm
 
-    def moe(
-        self, moe: MoE, x: Tensor, residual: Residual, router_input: Tensor | None = None
-    ) -> None:
+    def moe(self, moe: MoE, x: Tensor, residual: Residual) -> None:
+        """A shared expert's products are too small to fill the card, so they run beside others."""
         ops = self.ops
-        shared = moe.shared
-        liveness = self.batch_info.liveness(self.stage.device)
-        ops.add_experts(residual, x, moe.experts, liveness, router_input)
-        if shared is None:
-            return
-        intermediate = ops.norm_glu(Residual(x), None, shared.gate_up, shared.activation)
+        logits = ops.router_logits(x, moe.experts)
+        if (shared := moe.shared) is None:
+            return ops.add_experts(residual, x, moe.experts, logits, self.liveness)
+        intermediate = self.glu_beside_router(shared, x, moe)
+        ops.add_experts(residual, x, moe.experts, logits, self.liveness)
         if moe.shared_gate is None:
-            return ops.add_linear(residual, intermediate, shared.down)
-        gate = ops.linear(x, moe.shared_gate)
-        output = ops.linear(intermediate, shared.down)
+            return ops.beside_experts(intermediate).add_linear(residual, intermediate, shared.down)
+        gate = ops.beside_experts(x).linear(x, moe.shared_gate)
+        output = ops.beside_experts(intermediate).linear(intermediate, shared.down)
         residual.add(ops.act_and_mul(gate, output, "sigmoid")[None], shared.down.all_reduce)
+
+    def glu_beside_router(self, mlp: MLP, x: Tensor, moe: MoE) -> Tensor:
+        ops = self.ops.beside_router(x, moe.experts)
+        return ops.norm_glu(Residual(x), None, mlp.gate_up, mlp.activation)
 
     def add_layer_input(
         self, part: LayerInputGate, residual: Residual, output_tokens: Tensor | None

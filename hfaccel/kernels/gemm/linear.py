@@ -42,6 +42,7 @@ def gemm(
     activation: Activation | None = None,
     add_to: Tensor | None = None,
     num_segments: int = 1,
+    x_is_ready: bool = False,
 ) -> Tensor:
     """Multiply `x` [rows, in_features] by each linear, which has at most one adapter.
 
@@ -50,6 +51,7 @@ def gemm(
     unless they are a gate and an up projection that `activation` combines. `norm` needs a tile of
     one row; `activation` and `add_to` need a `split_k` of 1. Only a lone linear may have a scale.
     With `num_segments`, so many equal runs of inputs are summed apart, and then added in order.
+    If `x_is_ready`, the kernel before cannot still be writing it, and the two run side by side.
     """
     num_rows, in_features = x.shape
     epilogue, plan = prepare_epilogue(x, linears, tile.split_k, lora_hidden, activation, add_to)
@@ -87,6 +89,7 @@ def gemm(
         PREFETCHED=prefetched // input_bytes,
         HANDOVER=handover // input_bytes + 1,
         USE_PDL=gpu.supports_pdl,
+        X_IS_READY=x_is_ready,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         launch_pdl=gpu.supports_pdl,
@@ -140,6 +143,7 @@ def _gemm(
     PREFETCHED: tl.constexpr,
     HANDOVER: tl.constexpr,
     USE_PDL: tl.constexpr,
+    X_IS_READY: tl.constexpr,
 ) -> None:
     """PREFETCHED and HANDOVER are counted in inputs."""
     GATED: tl.constexpr = PLAN.activation is not None
@@ -174,7 +178,8 @@ def _gemm(
             if GATED:
                 _prefetch_rows(weights[1], tile * TILE_N, size, begin, K, min(PREFETCHED, K), TILE)
             handover = begin + max(K_SPAN - HANDOVER, 0) // TILE_K * TILE_K
-            gdc_wait()
+            if not X_IS_READY:
+                gdc_wait()
         if x_descriptor is None:
             rows = x + m_offsets.to(tl.int64)[:, None] * K
         else:
@@ -193,6 +198,8 @@ def _gemm(
                 rows, m_offsets < num_rows, up_rows, up_rows, n_mask, begin, begin + K_SPAN,
                 K, False, TILE_K, 0, 0, x_descriptor is not None, PRECISION, NUM_SEGMENTS,
             )[0]  # fmt: skip
+        if USE_PDL and X_IS_READY:  # The kernel before may still be reading the result's memory.
+            gdc_wait()
 
     if weight_scales[0] is not None:
         acc, up_acc = acc * channel_scales, up_acc * up_channel_scales

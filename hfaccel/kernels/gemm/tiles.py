@@ -89,6 +89,9 @@ def gemm_tile(rows: int, problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
 
 def _few_rows_tile(problem: GemmProblem, gpu: GPUProperties) -> GemmTile:
     """A warp's sum is one chain of instructions, so each warp gets as few outputs as it can."""
+    is_narrow = problem.out_features <= 32 * gpu.num_sms and problem.in_features >= 2048
+    if problem.gated and is_narrow:  # A shared expert. Its few programs each load further ahead.
+        return GemmTile(8, 16, 256, num_warps=1, num_stages=4)
     if problem.gated:
         return GemmTile(8, 16, 128, num_warps=1, num_stages=3)
     if problem.out_features > 64 * gpu.num_sms:  # Several programs share an SM.

@@ -6,11 +6,11 @@ import torch
 from hfaccel.kernels import layer_ops as projection
 from hfaccel.kernels.activation import act_and_mul, act_and_mul_reference
 from hfaccel.kernels.backend import TORCH, TRITON
-from hfaccel.kernels.moe.operands import RoutingRule
+from hfaccel.kernels.moe.operands import Experts, RoutingRule
 from hfaccel.kernels.moe.routing import route, route_reference
 from hfaccel.kernels.operands import Linear, Lora, RMSNorm
-from hfaccel.kernels.residual import Residual
-from hfaccel.kernels.residual_norm import add_rms_norm, add_rms_norm_reference
+from hfaccel.kernels.residual import Branch, Residual
+from hfaccel.kernels.residual_norm import add_rms_norms, add_rms_norms_reference
 from tests.helpers.cards import has_fast_dot
 from tests.helpers.kernels import assert_as_accurate, each_dtype, in_fp32, random, scaled
 
@@ -59,27 +59,35 @@ def compare(monkeypatch):
 
 @each_dtype
 @pytest.mark.parametrize(("tokens", "width", "terms"), [(1, 64, 0), (5, 577, 1), (3, 4096, 3)])
-@pytest.mark.parametrize("form", ["plain", "sandwich", "post-norm", "weightless"])
+@pytest.mark.parametrize("form", ["plain", "sandwich", "post-norm", "weightless", "branches"])
 def test_add_rms_norm(dtype, tokens, width, terms, form):
     total, norm = random(tokens, width, dtype=dtype), random_norm(width, dtype, form == "sandwich")
     pending = tuple(
         random(count, tokens, width, dtype=dtype) for count in (terms, terms // 2) if count
     )
-    post_norm = norm if form in ("sandwich", "post-norm") else None
+    post_norm = norm if form in ("sandwich", "post-norm", "branches") else None
     multiplier = random(1, dtype=dtype) if form == "sandwich" else None
-    norm = {"post-norm": None, "weightless": RMSNorm(None, 0.01)}.get(form, norm)
+    norms = (({"post-norm": None, "weightless": RMSNorm(None, 0.01)}.get(form, norm), 1),)
+    branches = ()
+    if form == "branches":
+        others = [random_norm(width, dtype, x)._replace(eps=0.3 + x) for x in (False, True)]
+        branches = tuple(
+            Branch(random(count, tokens, width, dtype=dtype), own)
+            for count, own in zip((1, 3), others, strict=True)
+        )
+        norms += ((others[0], 0.4), (others[1], 1))
 
-    def run(operation, total, pending, post_norm, multiplier, norm):
-        residual = Residual(total.clone(), list(pending), post_norm, multiplier)
-        normed = operation(residual, norm, total.dtype)
+    def run(operation, total, pending, post_norm, multiplier, branches, norms):
+        residual = Residual(total.clone(), list(pending), post_norm, multiplier, list(branches))
+        normed = operation(residual, norms, total.dtype)
         assert residual.is_current and residual.post_norm is None
-        return torch.cat([normed, residual.hidden_states])
+        return torch.cat([*normed, residual.hidden_states])
 
-    operands = (total, pending, post_norm, multiplier, norm)
+    operands = (total, pending, post_norm, multiplier, branches, norms)
     assert_as_accurate(
-        run(add_rms_norm, *operands),
-        run(add_rms_norm_reference, *operands),
-        run(add_rms_norm_reference, *in_fp32(operands)),
+        run(add_rms_norms, *operands),
+        run(add_rms_norms_reference, *operands),
+        run(add_rms_norms_reference, *in_fp32(operands)),
     )
 
 
@@ -188,12 +196,32 @@ def test_fp32_weights_under_autocast(compare, rows):
     compare(lambda ops, *rest: ops.linear(*rest), random(rows, 128, dtype=torch.float16), linear)
 
 
+def test_a_product_waits_for_what_is_made_from_a_ready_input(monkeypatch):
+    waits = []
+
+    def note(x, *args, x_is_ready, **fused):
+        waits.append(not x_is_ready)
+        return x[None]
+
+    monkeypatch.setattr(projection, "gemm", note)
+    x, linear = random(3, 64, dtype=torch.float32), random_linear(64, 64, torch.float32)
+    ops = TRITON.decode_ops.beside_experts(x)
+    ops.norm_linears(Residual(x), None, [linear])
+    ops.norm_linears(Residual(x), random_norm(64, x.dtype), [linear])
+    packed_router = Experts(
+        linear._replace(weight=scaled(linear.weight, "fp8")), (), None, True, None
+    )
+    TRITON.decode_ops.beside_router(x, packed_router).linear(x, linear)
+    assert waits == [False, True, True]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("rows", [1, 40])
 def test_a_router_in_fp32_is_not_rounded_to_the_models_dtype(dtype, rows):
     router, x = random_linear(24, 600, torch.float32, bias=True), random(rows, 600, dtype=dtype)
     rule = RoutingRule(3, False)
-    actual = route(TRITON.decode_ops._router_logits(x, router), rule)
+    experts = Experts(router, (), None, True, rule)
+    actual = route(TRITON.decode_ops.router_logits(x, experts), rule)
     expected = route_reference(TORCH.decode_ops.linear(x, router), rule)
     assert torch.equal(actual.topk_ids, expected.topk_ids)
     torch.testing.assert_close(actual.topk_weights, expected.topk_weights, rtol=5e-5, atol=0)

@@ -24,7 +24,7 @@ from hfaccel.kernels.gemm.grouped import grouped_gemm
 from hfaccel.kernels.gemm.weights import ChannelScaledWeight, DeepSpeedFPWeight, dequantize
 from hfaccel.kernels.moe.operands import Experts, RoutingRule
 from hfaccel.kernels.operands import AttentionParams, Linear, Lora, RMSNorm
-from hfaccel.kernels.residual import Residual
+from hfaccel.kernels.residual import Branch, Residual
 from hfaccel.kernels.sampling.noise import draw_layout, philox_noise
 from hfaccel.kernels.sampling.sampler import SamplerState, SamplingParams
 from tests.helpers.attention import metadata_for
@@ -95,7 +95,16 @@ def launch_experts(dtype, tokens, ops, form=None):
         Linear(router, None, dtype), ([matrix],) * 3, table, True, RoutingRule(8, True)
     )
     x = torch.empty(tokens, 4096, dtype=dtype)
-    ops.add_experts(Residual(x), x, experts, live)
+    ops.add_experts(Residual(x), x, experts, ops.router_logits(x, experts), live)
+
+
+def launch_shared_expert(dtype, rows):
+    """With the norms that Gemma 4 has around it."""
+    x, norm = torch.empty(rows, 2816, dtype=dtype), RMSNorm(torch.empty(2816, dtype=dtype), 1e-6)
+    residual = Residual(x, post_norm=norm, branches=[Branch(x[None], norm)] * 2)
+    ops = TRITON.decode_ops.beside_experts(x)
+    ops.norms(residual, [(norm, 1), (norm, 0.5)], dtype)
+    ops.norm_glu(Residual(x), None, [Linear(stored(dtype, 2112, 2816), None, dtype)] * 2, "silu")
 
 
 def launch_attention(dtype, size, windowed, scales=None, rows=1):
@@ -199,6 +208,7 @@ def launch_every_variant():
     launch_masked_attention(torch.bfloat16, 128, 128, 1, tail_dim=64)
     launch_masked_attention(torch.float16, 128, 256, 64, tail_dim=128)
     launch_grouped_gemm(torch.float32, 128)
+    launch_shared_expert(torch.bfloat16, 1)
     for rows in (16, 32, 128, 256, 2048 if has_fast_dot() else 2):
         launch_projections(torch.bfloat16, rows, rank=0)
     launch_projections(torch.float16, 1, rank=16)
