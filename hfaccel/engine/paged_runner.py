@@ -114,7 +114,7 @@ class PagedRunner(Runner):
         cos_sin = executor.cos_sin(positions, max(int(positions.max()), self.max_position))
         has_graph = not step.decodes and lookaheads is None and self._has_prefill_graph(batch)
         if not self._step_graphs and (has_graph or self.outlook):
-            self._rehearse(batch, prompt, cos_sin, has_graph)
+            self._rehearse(batch, prompt, cos_sin)
         self.outlook = None
         if has_graph:
             outputs = self._replay_prefill(batch, prompt, cos_sin)
@@ -253,15 +253,19 @@ class PagedRunner(Runner):
             inputs = self.executor.embed(inputs)
         return inputs.flatten(0, 1)
 
+    @property
+    def _max_graph_prompt(self) -> int:
+        capturable = self.executor.capturable_prefill_tokens
+        return int(min(step_graph.MAX_CAPTURED_PREFILL_TOKENS, capturable))
+
     def _has_prefill_graph(self, batch: Batch) -> bool:
         if not self.uses_graphs or len(batch.sequences) > step_graph.MAX_CAPTURED_PROMPTS:
             return False
-        limit = min(step_graph.MAX_CAPTURED_PREFILL_TOKENS, self.executor.capturable_prefill_tokens)
         num_tokens = int(batch.query_lens.sum())
         size = step_graph.padded_prompt_size(num_tokens)
         if any(group.spec.latent_dim for group in self.executor.cache_groups):
             num_tokens += sum(x.seq_len for x in batch.sequences)  # It expands the context too.
-        return num_tokens <= size <= limit
+        return num_tokens <= size <= self._max_graph_prompt
 
     def _replay_prefill(self, batch: Batch, prompt: PromptInputs, cos_sin: Tensor) -> Tensor:
         """Return every token's hidden state."""
@@ -273,14 +277,10 @@ class PagedRunner(Runner):
         inputs = GraphInputs(shape, tokens, cos_sin, buffers, None, prompt.deep_features)
         return self._replay(inputs)[0]
 
-    def _rehearse(
-        self, batch: Batch, prompt: PromptInputs, cos_sin: Tensor, has_graph: bool
-    ) -> None:
-        """A pass that is too large for a graph has mostly the kernels that one would have."""
+    def _rehearse(self, batch: Batch, prompt: PromptInputs, cos_sin: Tensor) -> None:
+        """A pass that is too large for a graph has mostly the kernels of the largest one."""
         shape = _prefill_shape(batch, prompt)
-        if not has_graph:
-            size = min(len(prompt.tokens), self.executor.capturable_prefill_tokens)
-            shape = shape._replace(num_padded=int(size))
+        shape = shape._replace(num_padded=min(shape.num_padded, self._max_graph_prompt))
         if shape.num_padded and self.is_replaying:
             rehearse_call(self, self.executor, batch.sequences, shape, cos_sin)
 
