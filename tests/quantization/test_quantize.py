@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 import hfaccel
 from hfaccel.kernels.gemm import weights as matrices
 from hfaccel.kernels.gemm.deepspeed_fp import decode_reference, encode
+from hfaccel.kernels.layer_ops import LayerOps
 from hfaccel.models import ArcticForCausalLM, DeepSpeedFPConfig, LlamaGenForImageGeneration
 from hfaccel.quantization import scaled
 from tests.helpers.models import TINY, assert_on_graphs, needs_torchao, same_state
@@ -142,6 +143,24 @@ def test_llamagen(name):
     options = {"class_ids": torch.tensor([1, 2], device=DEVICE), "do_sample": False}
     expected = model.generate(**options)
     assert torch.equal(hfaccel.patch(model, strict=True).generate(**options), expected)
+
+
+@needs_torchao
+def test_one_experts_misaligned_scales_keep_all_from_the_packed_kernels(monkeypatch):
+    model = hfaccel.patch(hfaccel.quantize(build_model("arctic", **TINY["arctic"]), "fp8"))
+    are_aligned, add_experts = [], LayerOps.add_experts
+
+    def note(ops, residual, x, experts, *args):
+        are_aligned.append(experts.aligned)
+        return add_experts(ops, residual, x, experts, *args)
+
+    monkeypatch.setattr(LayerOps, "add_experts", note)
+    expected = generate(model, **prompts(9))
+    assert all(are_aligned)
+    weight = next(x for name, x in model.named_parameters() if ".experts.1.w2" in name)
+    weight.scale = torch.cat([weight.scale[:1], weight.scale])[1:]
+    assert torch.equal(generate(model, **prompts(9)), expected)
+    assert not all(are_aligned)
 
 
 def test_a_mis_shaped_expert_is_not_quantised_silently(tmp_path):

@@ -78,7 +78,7 @@ def apply_experts(x: Tensor, experts: Experts, routing: Routing, skinny: bool) -
     num_experts = experts.addresses.shape[1]
     gpu = runtime.gpu_properties(x.device)
     gate, _, down = (role[0] for role in experts.matrices)
-    # `as_packed` sees one expert, and another's 8-bit codes may lie anywhere.
+    # `as_packed` sees one expert, and another's 8-bit codes and scales may lie anywhere.
     may_pack = experts.aligned or not isinstance(gate, ChannelScaledWeight)
     packed_gate = as_packed(gate, x.dtype) if may_pack else None
     packed_down = as_packed(down, x.dtype)

@@ -167,7 +167,7 @@ def _gated_experts(
     if weights is None:
         return None
     matrices, addresses, all_reduce = weights
-    aligned = not (addresses[:3] % 16).any()
+    aligned = not (addresses % 16).any()
     table = upload(addresses, context.device)
     return Experts(router, matrices, table, aligned, rule, all_reduce, activation=activation)
 
