@@ -45,9 +45,8 @@ class LayerOps(NamedTuple):
     triton: bool  # Norms, activations, experts and products on tensor cores are kernels.
     skinny: bool  # There may be few rows. Then products without tensor cores are kernels too.
     captured: bool = False  # The references are in a graph, so the host reads nothing.
-    ready: Tensor | None = (
-        None  # An input that was whole before the latest kernel let others start.
-    )
+    # An input that was whole before the latest kernel let the next one start.
+    ready: Tensor | None = None
 
     def norms(
         self, residual: Residual, norms: Sequence[ScaledNorm], dtype: torch.dtype

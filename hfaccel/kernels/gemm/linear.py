@@ -89,7 +89,8 @@ def gemm(
         PREFETCHED=prefetched // input_bytes,
         HANDOVER=handover // input_bytes + 1,
         USE_PDL=gpu.supports_pdl,
-        X_IS_READY=x_is_ready,
+        # Before its wait a kernel has to skip L1, which only whole 16-byte copies can.
+        X_IS_READY=x_is_ready and in_features % 64 == 0,
         num_warps=tile.num_warps,
         num_stages=tile.num_stages,
         launch_pdl=gpu.supports_pdl,
@@ -189,14 +190,17 @@ def _gemm(
             up_rows = (descriptors[len(weights) - 1], tile * TILE_N)
         # Four accumulators would leave room only for a small tile, so gate and up then take turns.
         TOGETHER: tl.constexpr = GATED and NUM_SEGMENTS == 1
+        X_CACHE: tl.constexpr = ".cg" if X_IS_READY else ""
         acc, up_acc = gemm_main_loop(
             rows, m_offsets < num_rows, weight_rows, up_rows, n_mask, begin, begin + K_SPAN,
             K, TOGETHER, TILE_K, 0, 0, x_descriptor is not None, PRECISION, NUM_SEGMENTS, handover,
+            X_CACHE,
         )  # fmt: skip
         if GATED and not TOGETHER:
             up_acc = gemm_main_loop(
                 rows, m_offsets < num_rows, up_rows, up_rows, n_mask, begin, begin + K_SPAN,
                 K, False, TILE_K, 0, 0, x_descriptor is not None, PRECISION, NUM_SEGMENTS,
+                None, X_CACHE,
             )[0]  # fmt: skip
         if USE_PDL and X_IS_READY:  # The kernel before may still be reading the result's memory.
             gdc_wait()

@@ -151,11 +151,13 @@ def gemm_main_loop(
     PRECISION: tl.constexpr = None,
     NUM_SEGMENTS: tl.constexpr = 1,
     handover: tl.tensor = None,
+    X_CACHE: tl.constexpr = "",
 ) -> tuple[tl.tensor, tl.tensor]:
     """Multiply rows by the tile's weights, over k in [begin, end). Returns [TILE_N, TILE_M].
 
     PRECISION is None for the input's dtype, "fp32", or "bf16x2" for `split_dot`.
     At k = `handover` the next kernel may start. NUM_SEGMENTS is as in `gemm`, and not for GATED.
+    X_CACHE is the cache modifier of the input's loads.
     """
     zeros = tl.zeros((n_mask.shape[0], m_mask.shape[0]), tl.float32)
     acc = zeros
@@ -175,7 +177,7 @@ def gemm_main_loop(
             mask = m_mask[:, None]
             if K % TILE_K != 0:
                 mask &= k_indices < K
-            x_tile = tl.load(x + k_indices, mask, 0.0)
+            x_tile = tl.load(x + k_indices, mask, 0.0, cache_modifier=X_CACHE)
             weights = _load_weights(weight_rows, n_mask, start, k_indices, K, BITS, GROUP_SIZE)
             if GATED:
                 ups = _load_weights(up_rows, n_mask, start, k_indices, K, BITS, GROUP_SIZE)
