@@ -88,6 +88,7 @@ def _never_loaded(
         return None
     fellows = [(x.name, x.tensor) for x in stored]
     for name, child in module.named_children():
+        fellows += child.named_parameters(name, recurse=False)
         fellows += ((f"{name}.{x.name}", x.tensor) for x in stored_by(child))
     marked = (name for name, tensor in fellows if _was_loaded(tensor) and not name.endswith("bias"))
     number = re.search(r"\.\d+\.", path)

@@ -168,8 +168,9 @@ def assert_missing(folder, keys, load=load):
 
 
 @pytest.mark.parametrize("names", [["v_scale"], ["k_scale", "v_scale"]], ids="+".join)
-def test_missing_kv_scales(names, tmp_path):
-    write_compressed(tmp_path, "w4a16", small_model(), kv_scheme=FP8_KV)
+@pytest.mark.parametrize("unquantised", ["lm_head", "re:.*(lm_head|[qkvo]_proj)"])
+def test_missing_kv_scales(unquantised, names, tmp_path):
+    write_compressed(tmp_path, "w4a16", small_model(), [unquantised], FP8_KV)
     assert_missing(tmp_path, [f"model.layers.0.self_attn.{name}" for name in names])
 
 
