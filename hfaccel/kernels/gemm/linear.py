@@ -190,17 +190,16 @@ def _gemm(
             up_rows = (descriptors[len(weights) - 1], tile * TILE_N)
         # Four accumulators would leave room only for a small tile, so gate and up then take turns.
         TOGETHER: tl.constexpr = GATED and NUM_SEGMENTS == 1
-        X_CACHE: tl.constexpr = ".cg" if X_IS_READY else ""
         acc, up_acc = gemm_main_loop(
             rows, m_offsets < num_rows, weight_rows, up_rows, n_mask, begin, begin + K_SPAN,
             K, TOGETHER, TILE_K, 0, 0, x_descriptor is not None, PRECISION, NUM_SEGMENTS, handover,
-            X_CACHE,
+            X_IS_READY,
         )  # fmt: skip
         if GATED and not TOGETHER:
             up_acc = gemm_main_loop(
                 rows, m_offsets < num_rows, up_rows, up_rows, n_mask, begin, begin + K_SPAN,
                 K, False, TILE_K, 0, 0, x_descriptor is not None, PRECISION, NUM_SEGMENTS,
-                None, X_CACHE,
+                None, X_IS_READY,
             )[0]  # fmt: skip
         if USE_PDL and X_IS_READY:  # The kernel before may still be reading the result's memory.
             gdc_wait()

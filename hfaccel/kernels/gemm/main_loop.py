@@ -151,14 +151,14 @@ def gemm_main_loop(
     PRECISION: tl.constexpr = None,
     NUM_SEGMENTS: tl.constexpr = 1,
     handover: tl.tensor = None,
-    X_CACHE: tl.constexpr = "",
+    X_SKIPS_L1: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Multiply rows by the tile's weights, over k in [begin, end). Returns [TILE_N, TILE_M].
 
     PRECISION is None for the input's dtype, "fp32", or "bf16x2" for `split_dot`.
     At k = `handover` the next kernel may start. NUM_SEGMENTS is as in `gemm`, and not for GATED.
-    X_CACHE is the cache modifier of the input's loads.
     """
+    X_CACHE: tl.constexpr = ".cg" if X_SKIPS_L1 else ""
     zeros = tl.zeros((n_mask.shape[0], m_mask.shape[0]), tl.float32)
     acc = zeros
     up_acc = zeros

@@ -193,6 +193,7 @@ def launch_each_kernel():
     dequantize(stored(torch.uint8, 64, 512), torch.bfloat16)
     launch_attention(torch.bfloat16, 128, windowed=False)
     launch_experts(torch.bfloat16, 8, TRITON.prefill_ops)
+    launch_experts(torch.float32, 8, TRITON.prefill_ops, torch.int8)
     TRITON.checksums([torch.empty(64)])
     launch_sampler()
     launch_drafter()
@@ -235,7 +236,6 @@ def launch_every_variant():
     launch_projections(torch.bfloat16, 128 if has_fast_dot() else 2, rank=0, form=torch.float32)
     odd = Linear(stored(torch.uint8, 100, 4104), None, torch.bfloat16)
     TRITON.decode_ops.linear(torch.empty(70, 4104, dtype=torch.bfloat16), odd)
-    launch_experts(torch.float32, 8, TRITON.prefill_ops, torch.int8)
     for form in (torch.uint8, 8, 6):
         launch_experts(torch.bfloat16, 1, TRITON.decode_ops, form)
         launch_experts(torch.bfloat16, 128, TRITON.decode_ops, form)
