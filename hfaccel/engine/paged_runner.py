@@ -13,14 +13,12 @@ from hfaccel.cache.batch_info import (
     Phase,
     pack_metadata,
     pack_node_states,
-    pack_states,
     set_seq_lens,
     view_metadata,
-    view_states,
 )
 from hfaccel.cache.prefix_tree import PrefixTree
 from hfaccel.cache.shared_prefix import mark_shared_prefixes
-from hfaccel.engine import graph_capture, step_graph
+from hfaccel.engine import batch_arrays, graph_capture, step_graph
 from hfaccel.engine.blocks import Blocks
 from hfaccel.engine.drafts import costs
 from hfaccel.engine.graphs import Graphs, remember
@@ -31,8 +29,7 @@ from hfaccel.engine.sequence import Sequence
 from hfaccel.engine.step_graph import GraphInputs, GraphShape, StepGraph, padded_size
 from hfaccel.errors import Uncapturable, Unsupported
 from hfaccel.executors.base import Executor
-from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE, VarlenMetadata
-from hfaccel.kernels.delta_rule.state import StateMetadata
+from hfaccel.kernels.attention.paged_kv import BLOCK_SIZE
 from hfaccel.kernels.drafts.nodes import MAX_REACH, Trees
 from hfaccel.kernels.drafts.table import CandidateTable
 from hfaccel.kernels.runtime import joined_ranges, upload
@@ -101,14 +98,14 @@ class PagedRunner(Runner):
         ends = batch.query_lens.cumsum()
         num_outputs = batch.num_outputs()
         wanted = joined_ranges(ends - num_outputs, num_outputs)
-        positions = _positions(batch)
+        positions = batch_arrays.new_positions(batch)
         count = 0
         decoded = None
         if step.decodes and tokens is not None:
             count = len(tokens)
             decoded = tokens[:, 0]
             wanted = np.concatenate([np.arange(count), wanted + count])
-            positions = np.concatenate([_next_positions(step.decodes), positions])
+            positions = np.concatenate([batch_arrays.next_positions(step.decodes), positions])
         prompt = prompt_inputs(batch, positions, decoded, executor)
         inputs, positions, deep_features, lookaheads = prompt
         cos_sin = executor.cos_sin(positions, max(int(positions.max()), self.max_position))
@@ -219,7 +216,7 @@ class PagedRunner(Runner):
             for buffer, pool in zip(inputs.metadata, pools, strict=False)
         ]
         num_seqs = num_tokens if inputs.trees else len(batch.sequences)
-        states = _view_states(batch, inputs.metadata[len(pools) :], num_seqs)
+        states = batch_arrays.states_of(batch, inputs.metadata[len(pools) :], num_seqs)
         batch_info = BatchInfo(phase, inputs.cos_sin, attention, states)
         if trees := inputs.trees:
             batch_info = batch_info.with_trees(
@@ -270,8 +267,11 @@ class PagedRunner(Runner):
     def _replay_prefill(self, batch: Batch, prompt: PromptInputs, cos_sin: Tensor) -> Tensor:
         """Return every token's hidden state."""
         shape = _prefill_shape(batch, prompt)
-        packed = self._pack_metadata(batch, _seq_lens(batch), shape.num_padded)
-        uploaded = (*self._upload_metadata(packed), *_upload_states(batch, shape.num_prompts))
+        packed = self._pack_metadata(batch, batch_arrays.token_seq_lens(batch), shape.num_padded)
+        uploaded = (
+            *self._upload_metadata(packed),
+            *batch_arrays.upload_states(batch, shape.num_prompts),
+        )
         buffers = [steps[0] for steps in uploaded]
         tokens = self._packed(prompt.tokens[None])
         inputs = GraphInputs(shape, tokens, cos_sin, buffers, None, prompt.deep_features)
@@ -288,30 +288,36 @@ class PagedRunner(Runner):
         """Describe one pass that runs without a graph."""
         attention = []
         sizes = (len(cos_sin), len(batch.sequences))
-        metadata = self._upload_metadata(self._pack_metadata(batch, _seq_lens(batch), sizes[0]))
+        metadata = self._upload_metadata(
+            self._pack_metadata(batch, batch_arrays.token_seq_lens(batch), sizes[0])
+        )
         num_kv_tokens = sum(sequence.seq_len for sequence in batch.sequences) + len(cos_sin)
         for index, group in enumerate(self.executor.cache_groups):
             buffer = metadata[index][0]
             storage = batch.sequences[0].block_tables[index].pool.storage
-            varlen = _varlen_metadata(batch, group.spec.sliding_window)
+            varlen = batch_arrays.varlen_metadata(batch, group.spec.sliding_window)
             attention.append(view_metadata(buffer, group, *sizes, storage, varlen, num_kv_tokens))
-        buffers = [steps[0] for steps in _upload_states(batch, len(batch.sequences))]
-        return BatchInfo(phase, cos_sin, attention, _view_states(batch, buffers, sizes[1]))
+        buffers = [steps[0] for steps in batch_arrays.upload_states(batch, len(batch.sequences))]
+        return BatchInfo(
+            phase, cos_sin, attention, batch_arrays.states_of(batch, buffers, sizes[1])
+        )
 
     def _prepare(self, batch: Batch) -> _PreparedSteps:
         executor = self.executor
-        seq_lens = _seq_lens(batch)
+        seq_lens = batch_arrays.token_seq_lens(batch)
         num_tokens = seq_lens.shape[1]
         if num_tokens == len(batch.sequences):
             phase = Phase.DECODE
-            cos_sin = executor.decode_cos_sin(_next_positions(batch), batch.num_steps)
+            cos_sin = executor.decode_cos_sin(batch_arrays.next_positions(batch), batch.num_steps)
         else:
             phase = Phase.VERIFY
-            cos_sin = executor.verify_cos_sin(_positions(batch))[None]
+            cos_sin = executor.verify_cos_sin(batch_arrays.new_positions(batch))[None]
         num_padded = padded_size(num_tokens) if self.uses_graphs else num_tokens
         metadata, shares = self._step_metadata(batch, seq_lens, num_padded)
         shape = GraphShape(phase, num_padded, shares, step_graph.padded_keys(executor, seq_lens))
-        return _PreparedSteps(shape, [*metadata, *_upload_states(batch, num_padded)], cos_sin)
+        return _PreparedSteps(
+            shape, [*metadata, *batch_arrays.upload_states(batch, num_padded)], cos_sin
+        )
 
     def _step_metadata(
         self, batch: Batch, seq_lens: np.ndarray, num_padded: int
@@ -329,7 +335,7 @@ class PagedRunner(Runner):
         packed = []
         for index, group in enumerate(self.executor.cache_groups):
             tables = [sequence.block_tables[index] for sequence in batch.sequences]
-            starts = _window_starts(batch, seq_lens, group.spec.sliding_window)
+            starts = batch_arrays.window_starts(batch, seq_lens, group.spec.sliding_window)
             packed.append(pack_metadata(tables, batch.query_lens, seq_lens, starts, num_padded))
         return packed
 
@@ -346,57 +352,3 @@ def _prefill_shape(batch: Batch, prompt: PromptInputs) -> GraphShape:
         deep_layers=0 if features is None else features.shape[1],
         num_prompts=1 if len(batch.sequences) == 1 else step_graph.MAX_CAPTURED_PROMPTS,
     )
-
-
-def _upload_states(batch: Batch, num_padded: int) -> list[Tensor]:
-    uploaded = []
-    for group in range(len(batch.sequences[0].states)):
-        tables = [sequence.states[group] for sequence in batch.sequences]
-        begins = [sequence.seq_len for sequence in batch.sequences]
-        packed = pack_states(tables, begins, batch.query_lens, batch.num_steps, num_padded)
-        uploaded.append(upload(packed, tables[0].pool.layout.device))
-    return uploaded
-
-
-def _view_states(batch: Batch, buffers: list[Tensor], count: int) -> list[StateMetadata]:
-    return [
-        view_states(buffer, table.pool.group, count, table.pool.storage)
-        for buffer, table in zip(buffers, batch.sequences[0].states, strict=True)
-    ]
-
-
-def _next_positions(batch: Batch) -> np.ndarray:
-    return np.array([x.position_of(x.seq_len) for x in batch.sequences])
-
-
-def _positions(batch: Batch) -> np.ndarray:
-    pairs = zip(batch.sequences, batch.query_lens.tolist(), strict=True)
-    return np.concatenate([x.positions_of(x.seq_len, x.seq_len + count) for x, count in pairs])
-
-
-def _seq_lens(batch: Batch) -> np.ndarray:
-    """Return each token's sequence length, itself included: [steps, tokens]."""
-    seq_lens = np.array([sequence.seq_len + 1 for sequence in batch.sequences])
-    if max(batch.query_lens.tolist()) > 1:
-        seq_lens = joined_ranges(seq_lens, batch.query_lens)
-    return seq_lens + np.arange(batch.num_steps)[:, None]
-
-
-def _window_starts(batch: Batch, seq_lens: np.ndarray, window: int | None) -> np.ndarray | None:
-    if window is None:
-        return None
-    starts = np.maximum(seq_lens - window, 0)
-    begin = 0
-    for sequence, count in zip(batch.sequences, batch.query_lens.tolist(), strict=True):
-        if sequence.gaps:
-            own = slice(begin, begin + count)
-            starts[:, own] = sequence.window_starts(seq_lens[:, own] - 1, window)
-        begin += count
-    return starts
-
-
-def _varlen_metadata(batch: Batch, window: int | None) -> VarlenMetadata | None:
-    """Describe the batch for FlashAttention, which can read neither context nor gaps."""
-    if any(x.seq_len or (window is not None and x.gaps) for x in batch.sequences):
-        return None
-    return VarlenMetadata(int(batch.query_lens.max()), window)
