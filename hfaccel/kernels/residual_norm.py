@@ -21,8 +21,11 @@ def add_rms_norms_reference(
     residual: Residual, norms: Sequence[ScaledNorm], dtype: torch.dtype
 ) -> list[Tensor]:
     x = residual.materialize()
-    normed = ((rms_norm_reference(x, norm) if norm else x).to(dtype) for norm, _ in norms)
-    return [x if scale == 1 else x * scale for x, (_, scale) in zip(normed, norms, strict=True)]
+    results = []
+    for norm, scale in norms:
+        normed = (rms_norm_reference(x, norm) if norm else x).to(dtype)
+        results.append(normed if scale == 1 else normed * scale)
+    return results
 
 
 def add_rms_norms(
