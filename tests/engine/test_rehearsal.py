@@ -47,6 +47,11 @@ def test_a_streamed_batch_rehearses_no_drafts(pair, rehearsed):
     assert rehearsed == [Phase.DECODE, Phase.PREFILL, "sample"]
 
 
+def test_a_call_that_only_prefills_in_a_graph_rehearses_decoding_too(pair, rehearsed):
+    generate(pair.fast, **prompts(9), max_new_tokens=1)
+    assert rehearsed == [Phase.DECODE, Phase.PREFILL]
+
+
 def test_calls_that_will_capture_no_graph_are_not_rehearsed(pair, rehearsed):
     """Each would seem to be the first."""
     generate(pair.fast, **prompts(400, 380, 390), max_new_tokens=1)
