@@ -63,7 +63,9 @@ def best_filtered_token(
             passes = _outranks(scores, winners, lower_bound, bound_token)
             may_win = draws >= tl.max(tl.where(passes, draws, float("-inf")))
             search = _list_groups(listed, may_win & (maxes >= lower_bound))
-            token = _best_above(row, noise, search, lower_bound, bound_token, VOCAB_SIZE, TILE)
+            token = _best_above(
+                row, noise, search, lower_bound, bound_token, max_score, VOCAB_SIZE, TILE
+            )
             score = load_scores(row, token, VOCAB_SIZE)
         too_low = token < 0
         if top_p < 1:
@@ -173,6 +175,7 @@ def _best_above(
     search: tl.tuple,
     lower_bound: tl.tensor,
     bound_token: tl.tensor,
+    max_score: tl.tensor,
     VOCAB_SIZE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tl.tensor:
@@ -180,7 +183,7 @@ def _best_above(
     best_token = tl.zeros(best.shape, tl.int32)
     for start in range(0, search[1], TILE):
         token, score = _load_groups(row, search, start, VOCAB_SIZE, TILE)
-        draw = score - tl.log(tl.load(noise + token, token < VOCAB_SIZE, 1.0))
+        draw = (score - max_score) - tl.log(tl.load(noise + token, token < VOCAB_SIZE, 1.0))
         better = _outranks(score, token, lower_bound, bound_token) & (draw > best)
         best, best_token = tl.where(better, draw, best), tl.where(better, token, best_token)
     return tl.min(tl.where(best == tl.max(best), best_token, VOCAB_SIZE - 1))

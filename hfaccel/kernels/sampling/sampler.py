@@ -2,6 +2,8 @@
 
 `torch.multinomial` returns argmax(probability / noise) for exponential noise, which is
 argmax(score - log(noise)). Given torch's noise, this module therefore draws torch's token.
+As in softmax, the highest score is subtracted first. At a low temperature the scores are so large
+that the noise, which decides between equal ones, would be rounded away.
 """
 
 from __future__ import annotations
@@ -93,7 +95,8 @@ def next_tokens(
     num_groups = ceil_div(vocab_size, int(GROUP_SIZE))
     top_k = params.top_k if params.top_k < vocab_size else 0
     filtered = noise is not None and (top_k > 0 or params.top_p < 1 or params.min_p > 0)
-    # Per group: the best draw, the highest score and the mass relative to that score.
+    # Per group: the best draw, the highest score and the mass.
+    # The draw and the mass are relative to that score.
     summaries = logits.new_empty((num_rows, 3, num_groups), dtype=torch.float32)
     # Per group: the best draw's token. Then the list of groups worth searching.
     indices = logits.new_empty((num_rows, 2, num_groups), dtype=torch.int32)
@@ -171,20 +174,26 @@ def _summarize_groups(
     if seen_tokens is not None:
         seen_tokens += row * VOCAB_SIZE
     score = load_scores((logits, seen_tokens, penalty, temperature), token, VOCAB_SIZE)
+    summaries += row * 3 * NUM_GROUPS + group
     draw = score
     if noise is not None:
-        draw -= tl.log(tl.load(noise + row * VOCAB_SIZE + token, token < VOCAB_SIZE, 1.0))
+        max_score = tl.max(score, 1)
+        score -= _finite(max_score)[:, None]
+        draw = score - tl.log(tl.load(noise + row * VOCAB_SIZE + token, token < VOCAB_SIZE, 1.0))
+        tl.store(summaries + NUM_GROUPS, max_score, group < NUM_GROUPS)
+    if FILTERED:
+        tl.store(summaries + 2 * NUM_GROUPS, tl.sum(tl.exp(score), 1), group < NUM_GROUPS)
 
-    summaries += row * 3 * NUM_GROUPS + group
     best = tl.max(draw, 1)
     best_token = tl.min(tl.where(draw == best[:, None], token, VOCAB_SIZE - 1), 1)
     tl.store(summaries, best, group < NUM_GROUPS)
     tl.store(indices + row * 2 * NUM_GROUPS + group, best_token, group < NUM_GROUPS)
-    if FILTERED:
-        max_score = tl.max(score, 1)
-        mass = tl.sum(tl.exp(score - tl.maximum(max_score, -3e38)[:, None]), 1)
-        tl.store(summaries + NUM_GROUPS, max_score, group < NUM_GROUPS)
-        tl.store(summaries + 2 * NUM_GROUPS, mass, group < NUM_GROUPS)
+
+
+@jit()
+def _finite(score: tl.tensor) -> tl.tensor:
+    """So that subtracting it from an infinite score gives no NaN."""
+    return tl.minimum(tl.maximum(score, -3e38), 3e38)
 
 
 @jit("unfinished", "eos_count", "pad_id", "top_k")
@@ -224,15 +233,15 @@ def _choose_token(
         group = tl.arange(0, NUM_GROUPS_PADDED)
         draws = tl.load(summaries + group, group < NUM_GROUPS, float("-inf"))
         tokens = tl.load(indices + group, group < NUM_GROUPS, VOCAB_SIZE - 1)
+        if noise is not None:
+            group_maxes = tl.load(summaries + NUM_GROUPS + group, group < NUM_GROUPS, float("-inf"))
+            draws += _finite(group_maxes) - _finite(tl.max(group_maxes))
         best = tl.max(draws)
         token = tl.min(tl.where(draws == best, tokens, VOCAB_SIZE - 1))
         if noise is not None:
             is_invalid = tl.abs(best) == float("inf")
         if FILTERED:
             if not is_invalid:
-                group_maxes = tl.load(
-                    summaries + NUM_GROUPS + group, group < NUM_GROUPS, float("-inf")
-                )
                 group_masses = tl.load(summaries + 2 * NUM_GROUPS + group, group < NUM_GROUPS, 0.0)
                 token = best_filtered_token(
                     token,

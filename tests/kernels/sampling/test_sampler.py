@@ -60,6 +60,17 @@ def test_draws_the_references_tokens(dtype, filters, vocab):
 
 
 @each_filter
+@pytest.mark.parametrize("temperature", [1e-5, 1e-9])
+def test_the_noise_decides_a_tie_at_any_temperature(filters, temperature):
+    """Such scores are so large that adding the noise to them would round it away."""
+    filters = filters._replace(temperature=temperature)
+    logits = random(8, 700, dtype=torch.bfloat16)
+    logits[:, 3::50] = 24  # Within groups, and between them.
+    noise = 1 + torch.rand(logits.shape, device=DEVICE) / 2
+    compare(logits, noise, filters, rows_for(logits, filters))
+
+
+@each_filter
 def test_reference_draws_transformers_tokens(filters):
     logits = random(64, 500, dtype=torch.float32, scale=2)
     logits[:32] = logits[:32].round()  # Ties on every boundary.
