@@ -1,15 +1,20 @@
 """Compiles the kernels of a pass side by side. Triton alone would compile each at its launch."""
 
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context, ContextVar
 from functools import partial
+from types import ModuleType
 from typing import Any, TypeVar
 
 import torch
 
+from hfaccel.forks import free_in_child
+
 try:
     import triton
+    import triton.runtime.build
 except ImportError:
     triton = None
 
@@ -18,6 +23,24 @@ Output = TypeVar("Output")
 # During a rehearsal, a context with Triton's asynchronous mode. Only hfaccel's kernels enter it,
 # since another library's launches would get futures in place of kernels.
 _REHEARSAL = ContextVar[Context | None]("rehearsal", default=None)
+_IMPORT_LOCK = free_in_child(threading.Lock())
+
+
+def _import_apart(load: Callable[[str, str], ModuleType], name: str, path: str) -> ModuleType:
+    """Import a kernel's launcher as a module of its own.
+
+    Triton 3.6 gives them all one name, and Python imports a known file into the latest module of
+    that name. So while threads load kernels, one could get another kernel's launcher.
+    """
+    module = ModuleType(name)
+    with _IMPORT_LOCK:
+        vars(module).update(vars(load(name, path)))
+    return module
+
+
+if triton and triton.__version__.startswith("3.6."):  # Later ones have one launcher for all.
+    _build = triton.runtime.build
+    _build._load_module_from_path = partial(_import_apart, _build._load_module_from_path)
 
 
 class _FinishedKernels(dict):

@@ -11,11 +11,22 @@ import torch
 
 import hfaccel
 from hfaccel.kernels.compiling import rehearse
-from hfaccel.kernels.runtime import jit, tl
+from hfaccel.kernels.runtime import jit, missing_build_tools, tl
 from tests.helpers.pairs import DEVICE, build_model, generate, prompts
 from tests.helpers.processes import ROOT
 
 triton = pytest.importorskip("triton")
+
+
+LAUNCHER = """
+#include <Python.h>
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "launcher", NULL, -1};
+PyMODINIT_FUNC PyInit_launcher(void) {
+  PyObject *module = PyModule_Create(&definition);
+  PyModule_AddIntConstant(module, "number", NUMBER);
+  return module;
+}
+"""
 
 
 @jit()
@@ -80,6 +91,18 @@ def test_a_first_call_compiles_its_answers_kernels_beside_its_prompts(
     in_this_thread = {name for name, thread in compilers if thread is threading.current_thread()}
     expected = {"_prefill_attention", "_decode_attention", "_choose_token", "_learn_candidates"}
     assert expected <= dict(compilers).keys() - in_this_thread
+
+
+@pytest.mark.skipif(not triton.__version__.startswith("3.6"), reason="has one launcher for all")
+@pytest.mark.skipif(bool(missing_build_tools()), reason="needs a C compiler")
+def test_a_launcher_stays_itself_while_others_are_imported():
+    """Another thread may import one before Triton has taken the function from the last."""
+    from triton.runtime.build import compile_module_from_src
+
+    numbers = [1, 2, 1, 2, 1]
+    sources = [LAUNCHER.replace("NUMBER", str(number)) for number in numbers]
+    launchers = [compile_module_from_src(source, "launcher") for source in sources]
+    assert [launcher.number for launcher in launchers] == numbers
 
 
 def test_an_interrupted_wait_leaves_the_next_rehearsal_working(monkeypatch):
