@@ -37,6 +37,8 @@ _TORCH_NAMESPACES = (torch, torch.nn, torch.nn.functional)
 _NOT_FOLLOWED = ("lazy_import_flash_attention",)
 # PEFT's layers use these to free memory and to ask which devices exist.
 _HARMLESS_HOMES = ("accelerate.utils.memory", "accelerate.utils.imports")
+# GPTQModel adds these to every model and cache, for old checkpoints' code. No pass depends on them.
+_GPTQ_ADDITIONS = ("__getattr__", "get_max_length", "get_usable_length", "to_legacy_cache")
 _MAX_GUARDS = 256
 _FIRST_BODIES = weakref.WeakKeyDictionary[FunctionType, CodeType]()  # Of guarded functions.
 _CODE_OF = attrgetter("__code__")
@@ -220,8 +222,7 @@ def _is_equivalent(value: Any, owner: Any, name: str) -> bool:
 
 def _is_harmless(function: Any) -> bool:
     home = home_of(function)
-    # GPTQModel fills in a list of tied weights with its `__getattr__`.
-    is_gptqs = home == "gptqmodel.utils.hf" and function.__name__ == "__getattr__"
+    is_gptqs = home == "gptqmodel.utils.hf" and function.__name__ in _GPTQ_ADDITIONS
     return is_gptqs or home in _HARMLESS_HOMES
 
 

@@ -29,6 +29,7 @@ from tests.helpers.pairs import (
     in_thread,
     prompts,
 )
+from tests.helpers.tiny_models import text_model
 from tests.quantization.checkpoints import (
     COMPRESSED,
     aligned,
@@ -240,6 +241,14 @@ def test_gptqmodel_weights_are_the_librarys(method, desc_act, tmp_path):
     weight, x = read_packed(layer), torch.randn(5, 64).to(DEVICE).half()
     actual, expected = packed_reference(x, weight, None), layer(x)
     assert (actual - expected).norm() < 2 * torch.finfo(x.dtype).eps * expected.norm()
+
+
+def test_importing_gptqmodel_costs_other_models_nothing():
+    """`use_cache=False` is served only where all the code is stock's."""
+    pytest.importorskip("gptqmodel")
+    pair = Pair(text_model("gpt_neox"), hfaccel.patch(text_model("gpt_neox"), strict=True))
+    check(pair, **prompts(9, 4), use_cache=False)
+    assert hfaccel.report(pair.fast).executor == "generic"
 
 
 def test_fine_grained_fp8_is_read_as_transformers_writes_and_reads_it():
