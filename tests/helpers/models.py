@@ -8,6 +8,7 @@ import torch
 import hfaccel
 from hfaccel.engine import graph_capture
 from hfaccel.executors.fused.bits import bits_note
+from tests.helpers.cards import has_fast_dot
 from tests.helpers.pairs import DEVICE, assert_accelerated, prompts
 
 _EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 48}
@@ -143,5 +144,6 @@ def assert_on_graphs(model):
 
 
 def speed_notes(report):
-    """Leave out the note on rounding, which every model in fp32 has on a GPU."""
-    return [note for note in report.notes if not note.startswith(bits_note(""))]
+    """Leave out what a card says of every model in some dtype: on rounding, or Turing's on fp16."""
+    notes = [note for note in report.notes if not note.startswith(bits_note(""))]
+    return [note for note in notes if has_fast_dot() or "fast only in fp16" not in note]
