@@ -33,7 +33,7 @@ def keys_per_tile(head_dim: int, itemsize: int, gpu: GPUProperties) -> int:
     if not gpu.has_fast_dot:  # Longer tiles spill registers.
         return 16
     head_bytes = head_dim * itemsize
-    if head_dim == 256 and itemsize == 2 and gpu.shared_memory > 200 * 1024:
+    if head_dim in (256, 512) and itemsize == 2 and gpu.shared_memory > 200 * 1024:
         return 64
     return min(64, max((16384 if itemsize == 2 else 8192) // head_bytes, 16))
 
@@ -48,7 +48,7 @@ def decode_tile(
     if not gpu.has_fast_dot:  # Its bits vary anyway, and decoding has registers for more keys.
         num_warps = 4 if head_dim <= 256 and group_size <= 16 else 8
         return DecodeTile(2 * keys if head_dim <= 128 else keys, num_warps, 1, num_splits)
-    if head_bytes > 1024:  # There is no room for a second tile.
+    if head_bytes > 512 and keys * head_bytes >= 32768:  # There is no room for a second tile.
         return DecodeTile(keys, 8, 1, num_splits)
     if head_bytes > 512 or group_size > 16:  # These need the registers.
         return DecodeTile(keys, 8, 2, num_splits)

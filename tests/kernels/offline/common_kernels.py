@@ -225,6 +225,7 @@ def launch_every_variant():
     launch_attention(torch.float32, 128, windowed=False)
     launch_attention(torch.float32, 256, windowed=False)
     launch_attention(torch.bfloat16, 512, windowed=False)
+    launch_attention(torch.bfloat16, 512, windowed=False, scales=((1.0, 1.0),))
     launch_attention(torch.float32, 512, windowed=False)
     for tokens in (1, 8, 128, 512):
         launch_experts(torch.bfloat16, tokens, TRITON.decode_ops)
