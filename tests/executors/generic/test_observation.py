@@ -18,7 +18,7 @@ import torch
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import hfaccel
-from hfaccel.kernels import activation
+from hfaccel.kernels.runtime import tl
 from tests.helpers.changes import calling
 from tests.helpers.pairs import DEVICE, WITH_LOGITS, Pair, check, check_scenario, generate
 from tests.helpers.tiny_models import settings_for, text_model, text_prompts
@@ -393,13 +393,18 @@ def test_a_debugger_or_coverage_keeps_its_trace_function(checkpoint):
     assert hfaccel.report(checkpoint[0].fast).cuda_graph
 
 
+def _clear_first(values):
+    tl.store(values, 0.0)
+
+
 def test_a_module_that_calls_triton_is_not_replayed():
-    pytest.importorskip("triton")
+    clear_first = pytest.importorskip("triton").jit(_clear_first)
 
     class Launches(torch.nn.Module):
         def forward(self, x):
-            launch = activation._act_and_mul[(1,)]
-            return x * callable(launch)
+            result = x.clone()
+            clear_first[(1,)](result)
+            return result
 
     pair = pair_of()
     for model in pair:
